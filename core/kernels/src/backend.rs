@@ -1,0 +1,135 @@
+//! What a device must implement.
+
+use std::any::Any;
+
+use crate::{
+    AdamW, Array, Attention, Binary, Distribution, Dropout, Fault, MemoryUse, Norm, Reduction,
+    Result, Scalar, Stream, Unary, Window,
+};
+
+/// The kernels of one device. The methods of [`Array`] in `ops/` are their only callers, and
+/// define what each computes. They guarantee, for every call:
+///
+/// - All arrays are on this device, with the dtypes and shapes that the method documents.
+/// - Arrays named `out`, and those said to be updated, belong to the call alone and have no
+///   repeated elements, so a kernel may write them. They are contiguous unless stated otherwise.
+/// - The main result is not empty.
+/// - Inputs have any strides, zero included, unless stated otherwise.
+///
+/// Arithmetic on 16-bit floats is done in `f32`. Arithmetic on integers wraps.
+pub(crate) trait Backend: Any + Send + Sync {
+    fn name(&self) -> String;
+    fn is_host(&self) -> bool;
+    fn synchronize(&self) -> Result<()>;
+    fn take_fault(&self) -> Result<Option<Fault>>;
+    fn memory_use(&self) -> MemoryUse;
+
+    /// Returns the address of at least one byte, aligned to 64 or more, with arbitrary contents.
+    fn allocate(&self, bytes: usize) -> Result<usize>;
+    fn release(&self, address: usize, bytes: usize);
+    fn upload(&self, data: &[u8], out: &Array) -> Result<()>;
+    /// `source` is contiguous.
+    fn download(&self, source: &Array, out: &mut [u8]) -> Result<()>;
+
+    fn fill(&self, value: Scalar, out: &Array) -> Result<()>;
+    /// Converts between dtypes. `out` is strided too, and `source` may have negative strides.
+    fn copy(&self, source: &Array, out: &Array) -> Result<()>;
+    /// `out` is a vector of `i64`.
+    fn iota(&self, start: i64, out: &Array) -> Result<()>;
+    fn random(&self, distribution: Distribution, stream: &Stream, out: &Array) -> Result<()>;
+    /// `x` is contiguous.
+    fn dropout(&self, dropout: &Dropout, x: &Array, out: &Array) -> Result<()>;
+
+    /// `out` may be the very same view as `x`.
+    fn unary(&self, op: Unary, x: &Array, out: &Array) -> Result<()>;
+    /// All have one shape. `out` may be the very same view as `x` or `y`.
+    fn binary(&self, op: Binary, x: &Array, y: &Array, tag: u32, out: &Array) -> Result<()>;
+    /// All have one shape.
+    fn select(&self, condition: &Array, x: &Array, y: &Array, out: &Array) -> Result<()>;
+
+    /// `x` is `[outer, n, inner]` with `n > 0`, and `out` is `[outer, inner]`.
+    fn reduce(&self, op: Reduction, x: &Array, out: &Array) -> Result<()>;
+    /// Both are contiguous `[outer, n, inner]`, summed along `n`.
+    fn cumsum(&self, x: &Array, out: &Array) -> Result<()>;
+    /// `x` is contiguous `[rows, n]`, and `out` is `i64[rows, k]`.
+    fn top_k(&self, x: &Array, out: &Array) -> Result<()>;
+
+    /// `source` is `[outer, n, inner]`, where `n` may be 0. `indices` (`i64`) and `out` are
+    /// `[outer, m, inner]`. A stride of 0 along the `inner` of `indices` means whole rows.
+    fn gather(&self, window: Window, source: &Array, indices: &Array, out: &Array) -> Result<()>;
+    /// Updates `out`, which is `[outer, n, inner]` and never a 16-bit float. `values` has its
+    /// dtype, or widens to it. `indices` and `values` are `[outer, m, inner]` and not empty.
+    fn scatter_add(
+        &self,
+        window: Window,
+        indices: &Array,
+        values: &Array,
+        out: &Array,
+    ) -> Result<()>;
+
+    /// The number of elements of which the row stride of a large product should be a multiple.
+    fn matmul_row_alignment(&self) -> usize {
+        1
+    }
+    /// `a` is `[batch, m, k]` and `b` is `[batch, k, n]` with `k > 0`. `addend` and `out` are
+    /// `[batch, m, n]`. The rows of `out` may be padded, and `addend` may be the very same view.
+    fn matmul(&self, a: &Array, b: &Array, addend: Option<&Array>, out: &Array) -> Result<()>;
+
+    // The fused kernels below take `f32`, `f16` or `bf16`.
+
+    /// All are contiguous. `x` and `out` are `[rows, width]`.
+    fn norm(
+        &self,
+        norm: Norm,
+        x: &Array,
+        weight: &Array,
+        bias: Option<&Array>,
+        out: &Array,
+    ) -> Result<()>;
+    /// All are contiguous. `out` has the gradients of `x`, the weight and the bias.
+    fn norm_grad(
+        &self,
+        norm: Norm,
+        x: &Array,
+        weight: &Array,
+        dy: &Array,
+        out: [&Array; 3],
+    ) -> Result<()>;
+    /// The last dimension of every array has stride 1. Only `log_sums` is contiguous.
+    fn attention(
+        &self,
+        attention: &Attention,
+        qkv: [&Array; 3],
+        out: &Array,
+        log_sums: &Array,
+    ) -> Result<()>;
+    /// Strides are as in `attention`. `forward` has its result and log sums. `out` has the
+    /// gradients of `qkv`.
+    fn attention_grad(
+        &self,
+        attention: &Attention,
+        qkv: [&Array; 3],
+        forward: [&Array; 2],
+        dy: &Array,
+        out: [&Array; 3],
+    ) -> Result<()>;
+    /// `logits` and `out` are `[rows, classes]` with the same strides: rows may be padded.
+    /// `out` may be the very same view. `per_row` has the contiguous labels (`i64`), log sums
+    /// (`f32`) and scales (`f32`).
+    fn cross_entropy_grad(
+        &self,
+        first_class: usize,
+        logits: &Array,
+        per_row: [&Array; 3],
+        out: &Array,
+    ) -> Result<()>;
+    /// Updates `state`: the parameter and its two moments. All are contiguous `f32`, and
+    /// `grad_scale` has one element.
+    fn adamw(
+        &self,
+        step: &AdamW,
+        grad: &Array,
+        grad_scale: &Array,
+        state: [&Array; 3],
+    ) -> Result<()>;
+}

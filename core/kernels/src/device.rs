@@ -1,0 +1,77 @@
+use std::fmt;
+use std::sync::Arc;
+
+use crate::Result;
+use crate::backend::Backend;
+use crate::cpu::Cpu;
+
+/// One rank's processor and memory. Clones share both.
+#[derive(Clone)]
+pub struct Device(pub(crate) Arc<dyn Backend>);
+
+/// A value that a kernel could not use: an index out of range, or an integer divisor of zero.
+///
+/// Kernels run asynchronously on some devices, so they record it and carry on with a zero.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Fault {
+    /// The number that the caller gave the kernel, to tell its calls apart.
+    pub tag: u32,
+    /// The offending value.
+    pub value: i64,
+}
+
+/// What a device's buffers take up.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct MemoryUse {
+    /// Bytes in live buffers.
+    pub live_bytes: usize,
+    /// The most that `live_bytes` has been.
+    pub peak_bytes: usize,
+    /// The largest single buffer so far.
+    pub largest_buffer_bytes: usize,
+}
+
+impl Device {
+    /// The host's processor, with its own allocator and this many compute threads.
+    pub fn cpu(threads: usize) -> Result<Device> {
+        Cpu::open(threads).map(Device)
+    }
+
+    /// Whether the host can address this device's memory.
+    pub fn is_host(&self) -> bool {
+        self.0.is_host()
+    }
+
+    /// Waits for every kernel that has been started.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.synchronize()
+    }
+
+    /// Waits for every kernel, then returns and clears the first fault since the last call.
+    pub fn take_fault(&self) -> Result<Option<Fault>> {
+        self.0.take_fault()
+    }
+
+    /// What this device's buffers take up.
+    pub fn memory_use(&self) -> MemoryUse {
+        self.0.memory_use()
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Device) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.name())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

@@ -1,0 +1,21 @@
+//! Buffers, allocators and compute kernels: everything that one rank does on its own.
+//!
+//! An [`Array`] is a strided view of memory on a [`Device`]. Its methods check their arguments,
+//! allocate the results and call the device's back end. This crate knows nothing of ranks or
+//! gradients.
+
+mod array;
+mod backend;
+mod cpu;
+mod device;
+mod dtype;
+mod error;
+mod ops;
+mod view;
+
+pub use array::{Array, Dims};
+pub use device::{Device, Fault, MemoryUse};
+pub use dtype::{DType, Element, Scalar};
+pub use error::{Error, Result};
+pub use half::{bf16, f16};
+pub use ops::*;

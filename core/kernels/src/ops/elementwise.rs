@@ -1,0 +1,123 @@
+use crate::error::ensure;
+use crate::{Array, DType, Result};
+
+/// A function of one element.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Unary {
+    Neg,
+    Abs,
+    /// -1, 0 or 1. NaN stays NaN.
+    Sign,
+    /// NaN stays NaN.
+    Relu,
+    Exp,
+    Log,
+    Sqrt,
+    Rsqrt,
+    Tanh,
+    Sigmoid,
+    /// The tanh form.
+    Gelu,
+    Silu,
+    Sin,
+    Cos,
+    Not,
+}
+
+impl Unary {
+    /// Whether the function is defined on this dtype. The result has the same dtype.
+    pub fn accepts(self, dtype: DType) -> bool {
+        match self {
+            Unary::Not => dtype == DType::Bool,
+            Unary::Neg | Unary::Abs | Unary::Sign | Unary::Relu => dtype != DType::Bool,
+            _ => dtype.is_float(),
+        }
+    }
+}
+
+/// A function of two elements of one dtype.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Binary {
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    /// NaN wins.
+    Maximum,
+    /// NaN wins.
+    Minimum,
+    /// Rounds as in Python. A divisor of zero is a [`Fault`](crate::Fault).
+    FloorDiv,
+    /// Has the divisor's sign, as in Python. A divisor of zero is a [`Fault`](crate::Fault).
+    Rem,
+    /// The slope of [`Unary::Gelu`] at the first operand, times the second.
+    GeluGrad,
+    Lt,
+    Le,
+    Gt,
+    Ge,
+    Eq,
+    Ne,
+    And,
+    Or,
+}
+
+impl Binary {
+    /// The dtype of the result, if the function is defined on operands of this dtype.
+    pub fn result(self, dtype: DType) -> Option<DType> {
+        use Binary::*;
+        match self {
+            Lt | Le | Gt | Ge | Eq | Ne => Some(DType::Bool),
+            And | Or => (dtype == DType::Bool).then_some(dtype),
+            Add | Sub | Mul | Maximum | Minimum => (dtype != DType::Bool).then_some(dtype),
+            Div | Pow | GeluGrad => dtype.is_float().then_some(dtype),
+            FloorDiv | Rem => dtype.is_integer().then_some(dtype),
+        }
+    }
+}
+
+impl Array {
+    /// Applies `op` to each element.
+    pub fn unary(mut self, op: Unary) -> Result<Array> {
+        ensure!(op.accepts(self.dtype), "{op:?} is not defined on {self:?}");
+        if !self.is_empty() && self.is_writable() {
+            self.backend().unary(op, &self, &self)?;
+            return Ok(self);
+        }
+        self.compute(self.dtype, &self.shape, |backend, out| backend.unary(op, &self, out))
+    }
+
+    /// Applies `op` to each pair of elements of two arrays that broadcast to `shape`.
+    /// `tag` marks any [`Fault`](crate::Fault).
+    pub fn binary(mut self, op: Binary, mut y: Array, shape: &[usize], tag: u32) -> Result<Array> {
+        let Some(dtype) = op.result(self.dtype) else {
+            return Err(crate::Error::Invalid(format!("{op:?} is not defined on {self:?}")));
+        };
+        let reusable = |x: &mut Array| x.dtype == dtype && x.shape() == shape && x.is_writable();
+        let out = if reusable(&mut self) {
+            self.clone()
+        } else if reusable(&mut y) {
+            y.clone()
+        } else {
+            Array::scratch(self.device(), dtype, shape)?
+        };
+        let (x, y) = (self.broadcast_to(shape)?, y.broadcast_to(shape)?);
+        x.expect(&y, x.dtype, shape)?;
+        if !out.is_empty() {
+            x.backend().binary(op, &x, &y, tag, &out)?;
+        }
+        Ok(out)
+    }
+
+    /// Takes from `x` where this array is true, and from `y` elsewhere. All broadcast to `shape`.
+    pub fn select(&self, x: &Array, y: &Array, shape: &[usize]) -> Result<Array> {
+        let condition = self.broadcast_to(shape)?;
+        let (x, y) = (x.broadcast_to(shape)?, y.broadcast_to(shape)?);
+        x.expect(&condition, DType::Bool, shape)?;
+        x.expect(&y, x.dtype, shape)?;
+        x.compute(x.dtype, shape, |backend, out| backend.select(&condition, &x, &y, out))
+    }
+}

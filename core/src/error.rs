@@ -1,0 +1,87 @@
+use std::fmt;
+use std::panic::Location;
+
+/// The result of a fallible call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A line of the user's code.
+pub type Site = &'static Location<'static>;
+
+/// What went wrong, and at which line of the caller's code.
+///
+/// `Debug` prints the same message as `Display`, so an error returned from `main` reads well.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    site: Option<Site>,
+}
+
+/// The broad cause of an [`Error`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Shapes, dtypes, placements or options do not fit. Every rank gets the same error, and the
+    /// job can go on.
+    Invalid,
+    /// A tensor held a value that an op cannot take, such as an index out of range. Every rank
+    /// gets it at the next read by the host, and the job can go on.
+    Value,
+    /// A file or a download is missing, damaged or cannot be written.
+    Input,
+    /// A device is missing, failed or ran out of memory.
+    Device,
+    /// Ranks could not reach each other, or did not agree. The job cannot go on.
+    Transport,
+}
+
+impl Error {
+    /// An error with this message.
+    pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Error {
+        Error(Box::new(Details { kind, message: message.to_string(), site: None }))
+    }
+
+    /// The broad cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The line of the caller's code that failed, if the error has one.
+    pub fn location(&self) -> Option<&'static Location<'static>> {
+        self.0.site
+    }
+
+    pub(crate) fn invalid(message: impl fmt::Display) -> Error {
+        Error::new(ErrorKind::Invalid, message)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.message)?;
+        match self.0.site {
+            Some(site) => write!(f, " (at {}:{})", site.file(), site.line()),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<oarlock_kernels::Error> for Error {
+    fn from(error: oarlock_kernels::Error) -> Error {
+        match error {
+            oarlock_kernels::Error::Invalid(_) => Error::invalid(error),
+            _ => Error::new(ErrorKind::Device, error),
+        }
+    }
+}

@@ -1,0 +1,68 @@
+use std::sync::Arc;
+
+use oarlock_kernels::{Array, DType};
+
+use crate::Result;
+use crate::error::Site;
+
+/// How a collective folds the ranks' elements into one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Combine {
+    /// Of any dtype but `bool`. Integers wrap.
+    Sum,
+    /// Of any dtype. NaN wins.
+    Max,
+    /// Of any dtype. NaN wins.
+    Min,
+}
+
+/// A group of ranks, and the transfers between them.
+///
+/// Arrays are contiguous vectors on the communicator's device, and may be empty or longer than
+/// 2^31 bytes. Counts are in elements, with one for each rank. Every rank of the group makes the
+/// same calls in the same order, `exchange` aside; `site` is the user's line that caused the call.
+/// Reductions give every rank the same bits, and the same bits on every run.
+///
+/// Methods that take an array by value reuse its buffer if nothing else shares it.
+pub trait Communicator: Send + Sync {
+    /// `shm`, `mpi` or `nccl`.
+    fn backend(&self) -> &'static str;
+
+    /// This rank's index in the group.
+    fn rank(&self) -> usize;
+
+    /// The number of ranks in the group.
+    fn size(&self) -> usize;
+
+    /// Cuts the group into disjoint sub-groups. Every rank calls this, with the ranks of the
+    /// sub-group that it joins, in the order that they take there.
+    fn split(&self, members: &[usize], site: Site) -> Result<Arc<dyn Communicator>>;
+
+    /// Returns once every rank has called it.
+    fn barrier(&self, site: Site) -> Result<()>;
+
+    /// Gives every rank the root's `data`. The others pass an array of the same dtype and length.
+    fn broadcast(&self, data: Array, root: usize, site: Site) -> Result<Array>;
+
+    /// Gives every rank the elementwise fold of all ranks' `data`.
+    fn all_reduce(&self, data: Array, combine: Combine, site: Site) -> Result<Array>;
+
+    /// Sums all ranks' `data`, and gives rank `r` the `r`-th piece, of `counts[r]` elements.
+    fn reduce_scatter(&self, data: &Array, counts: &[usize], site: Site) -> Result<Array>;
+
+    /// Gives every rank all ranks' pieces, one after another. Rank `r`'s has `counts[r]` elements.
+    fn all_gather(&self, piece: &Array, counts: &[usize], site: Site) -> Result<Array>;
+
+    /// Sends `pieces[r]` to rank `r`, and returns the `counts[r]` elements that each rank `r` sent.
+    fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>>;
+
+    /// Sends each array to its rank while it receives each count of elements from its rank, so
+    /// that no order of calls can deadlock. Only the ranks involved call it. Messages between two
+    /// ranks arrive in order, and none goes to the sender itself.
+    fn exchange(
+        &self,
+        dtype: DType,
+        sends: &[(usize, Array)],
+        receives: &[(usize, usize)],
+    ) -> Result<Vec<Array>>;
+}

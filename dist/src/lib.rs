@@ -1,0 +1,1 @@
+//! Joining a job, and the communicators between its ranks.

@@ -1,0 +1,3 @@
+//! The `oarlock` command.
+
+fn main() {}

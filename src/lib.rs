@@ -1,0 +1,1 @@
+//! Distributed auto-parallel training.

@@ -1,0 +1,323 @@
+//! The collectives.
+//!
+//! In each of them every rank sends at least one packet to every other, so all ranks see a
+//! disagreement. Each element crosses between two ranks at most twice, whatever their number.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use oarlock_core::spmd::{Combine, Communicator, Site};
+use oarlock_core::{Error, ErrorKind, Result};
+use oarlock_kernels::{Array, DType, Device};
+
+use super::call::{Call, Endpoint, Message, PerPeer};
+use super::signature::{Kind, Signature, digest};
+use super::{Link, failure, fold};
+
+/// Below this many bytes sent by a rank, an all-reduce saves a step by sending all to everyone.
+const ONE_STEP_BYTES: usize = 32 << 10;
+
+pub(super) struct Group {
+    endpoint: Arc<Mutex<Endpoint>>,
+    backend: &'static str,
+    device: Device,
+    /// Each member's rank in the job.
+    members: Vec<usize>,
+    rank: usize,
+    id: u32,
+    collectives: AtomicU64,
+}
+
+/// Returns an [`ErrorKind::Invalid`] error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err(Error::new(ErrorKind::Invalid, format_args!($($message)+)));
+        }
+    };
+}
+
+impl Group {
+    pub(super) fn world(link: Box<dyn Link>, device: Device, timeout: Duration) -> Group {
+        let members: Vec<usize> = (0..link.size()).collect();
+        Group {
+            backend: link.backend(),
+            rank: link.rank(),
+            endpoint: Arc::new(Mutex::new(Endpoint::new(link, timeout))),
+            device,
+            id: digest(&members),
+            members,
+            collectives: AtomicU64::new(0),
+        }
+    }
+
+    /// The other members, as ranks in the group and in the job. Each rank starts with another.
+    fn peers(&self) -> impl Iterator<Item = (usize, usize)> {
+        (self.rank + 1..self.size()).chain(0..self.rank).map(|rank| (rank, self.members[rank]))
+    }
+
+    fn sign(&self, kind: Kind, dtype: DType, elements: usize, site: Site) -> Signature {
+        let sequence = self.collectives.fetch_add(1, Ordering::Relaxed) + 1;
+        Signature::new(kind, self.id, dtype).with_elements(elements).at(sequence, site)
+    }
+
+    fn call(&self, signature: Signature, body: impl FnOnce(&mut Call) -> Result<()>) -> Result<()> {
+        let peers: PerPeer<usize> = self.peers().map(|(_, peer)| peer).collect();
+        let mut endpoint =
+            self.endpoint.lock().map_err(|_| failure("an earlier collective panicked"))?;
+        endpoint.call(signature, &peers, body)
+    }
+
+    /// One message for each other member, from a list with an entry for every member.
+    fn messages<Bytes>(
+        &self,
+        parts: impl IntoIterator<Item = (usize, Bytes)>,
+    ) -> PerPeer<Message<Bytes>> {
+        let message = |(&peer, (elements, bytes))| Message { peer, elements, bytes };
+        let mut messages: PerPeer<_> = self.members.iter().zip(parts).map(message).collect();
+        messages.remove(self.rank);
+        messages.rotate_left(self.rank);
+        messages
+    }
+
+    /// The byte range of each rank's piece, when the pieces lie one after another.
+    fn ranges(&self, counts: &[usize], dtype: DType) -> Result<PerPeer<Range<usize>>> {
+        let ranks = self.size();
+        ensure!(counts.len() == ranks, "the counts {counts:?} do not fit {ranks} ranks");
+        let mut ranges = PerPeer::new();
+        let mut start = 0_usize;
+        for count in counts {
+            let end = start.saturating_add(count.saturating_mul(dtype.size()));
+            ensure!(isize::try_from(end).is_ok(), "the counts {counts:?} overflow");
+            ranges.push(std::mem::replace(&mut start, end)..end);
+        }
+        Ok(ranges)
+    }
+
+    fn vector(&self, dtype: DType, elements: usize) -> Result<Array> {
+        Ok(Array::scratch(&self.device, dtype, &[elements])?)
+    }
+
+    fn peer(&self, rank: usize) -> Result<usize> {
+        let (me, ranks) = (self.rank, self.size());
+        ensure!(rank < ranks && rank != me, "rank {me} of {ranks} has no peer {rank}");
+        Ok(self.members[rank])
+    }
+}
+
+impl Communicator for Group {
+    fn backend(&self) -> &'static str {
+        self.backend
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// Sends nothing: ranks that disagree on the members find out in their first collective.
+    fn split(&self, members: &[usize], _site: Site) -> Result<Arc<dyn Communicator>> {
+        let (me, ranks) = (self.rank, self.size());
+        let mut sorted = members.to_vec();
+        sorted.sort_unstable();
+        ensure!(
+            sorted.is_sorted_by(|a, b| a < b)
+                && sorted.contains(&me)
+                && sorted.last() < Some(&ranks),
+            "{members:?} is not a sub-group that rank {me} of {ranks} can join"
+        );
+        let rank = members.iter().take_while(|&&member| member != me).count();
+        let members: Vec<usize> = members.iter().map(|&member| self.members[member]).collect();
+        Ok(Arc::new(Group {
+            endpoint: self.endpoint.clone(),
+            backend: self.backend,
+            device: self.device.clone(),
+            id: digest(&members),
+            members,
+            rank,
+            collectives: AtomicU64::new(0),
+        }))
+    }
+
+    fn barrier(&self, site: Site) -> Result<()> {
+        self.call(self.sign(Kind::Barrier, DType::U8, 0, site), |call| {
+            self.peers().try_for_each(|(_, peer)| call.send(peer, &[]))?;
+            self.peers().try_for_each(|(_, peer)| call.receive(peer, &mut []))
+        })
+    }
+
+    fn broadcast(&self, mut data: Array, root: usize, site: Site) -> Result<Array> {
+        let (dtype, elements, ranks) = (data.dtype(), data.len(), self.size());
+        ensure!(root < ranks, "cannot broadcast from rank {root} of {ranks}");
+        let mut sent: &[u8] = &[];
+        let mut received: PerPeer<&mut [u8]> = (0..ranks).map(|_| Default::default()).collect();
+        if self.rank == root {
+            sent = data.host_bytes()?;
+        } else {
+            if data.host_bytes_mut().is_err() {
+                data = Array::scratch(&self.device, dtype, data.shape())?;
+            }
+            received[root] = data.host_bytes_mut()?;
+        }
+        let sends = self.messages(std::iter::repeat((elements, sent)));
+        let receives = self.messages(received.into_iter().map(|bytes| (elements, bytes)));
+        let signature = self.sign(Kind::Broadcast, dtype, elements, site).with_layout(&[root]);
+        self.call(signature, |call| call.transfer(sends, receives))?;
+        Ok(data)
+    }
+
+    fn all_reduce(&self, data: Array, combine: Combine, site: Site) -> Result<Array> {
+        let (dtype, ranks) = (data.dtype(), self.size());
+        let fold = fold::select(dtype, combine)?;
+        if ranks == 1 {
+            return Ok(data);
+        }
+        let mut data = data.into_writable()?;
+        let signature = self.sign(Kind::all_reduce(combine), dtype, data.len(), site);
+        let bytes = data.host_bytes_mut()?;
+        let total = bytes.len();
+        // Between two ranks, one step moves no more bytes than two.
+        if ranks == 2 || total * (ranks - 1) <= ONE_STEP_BYTES {
+            self.call(signature, |call| {
+                let packet = call.packet_bytes();
+                (0..rounds(total, packet)).try_for_each(|round| {
+                    let chunk = &mut bytes[part(0..total, packet, round)];
+                    self.peers().try_for_each(|(_, peer)| call.send(peer, chunk))?;
+                    call.fold(&self.members, fold, None, chunk)
+                })
+            })?;
+            return Ok(data);
+        }
+        // A reduce-scatter and an all-gather of one chunk at a time, while it is in the cache.
+        self.call(signature, |call| {
+            bytes.chunks_mut(call.packet_bytes() * ranks).try_for_each(|chunk| {
+                let length = chunk.len();
+                let share = length.div_ceil(ranks).next_multiple_of(dtype.size());
+                let piece = |rank| part(0..length, share, rank);
+                self.peers().try_for_each(|(rank, peer)| call.send(peer, &chunk[piece(rank)]))?;
+                let own = &mut chunk[piece(self.rank)];
+                call.fold(&self.members, fold, None, own)?;
+                self.peers().try_for_each(|(_, peer)| call.send(peer, own))?;
+                self.peers()
+                    .try_for_each(|(rank, peer)| call.receive(peer, &mut chunk[piece(rank)]))
+            })
+        })?;
+        Ok(data)
+    }
+
+    fn reduce_scatter(&self, data: &Array, counts: &[usize], site: Site) -> Result<Array> {
+        let dtype = data.dtype();
+        let fold = fold::select(dtype, Combine::Sum)?;
+        let ranges = self.ranges(counts, dtype)?;
+        ensure!(counts.iter().sum::<usize>() == data.len(), "cannot cut {data:?} into {counts:?}");
+        if self.size() == 1 {
+            return Ok(data.clone());
+        }
+        let mut result = self.vector(dtype, counts[self.rank])?;
+        let (bytes, out) = (data.host_bytes()?, result.host_bytes_mut()?);
+        let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
+        let signature = self.sign(Kind::ReduceScatter, dtype, data.len(), site).with_layout(counts);
+        self.call(signature, |call| {
+            let packet = call.packet_bytes();
+            (0..rounds(longest, packet)).try_for_each(|round| {
+                let piece = |rank: usize| &bytes[part(ranges[rank].clone(), packet, round)];
+                self.peers().try_for_each(|(rank, peer)| call.send(peer, piece(rank)))?;
+                let to = part(0..out.len(), packet, round);
+                call.fold(&self.members, fold, Some(piece(self.rank)), &mut out[to])
+            })
+        })?;
+        Ok(result)
+    }
+
+    fn all_gather(&self, piece: &Array, counts: &[usize], site: Site) -> Result<Array> {
+        let (dtype, me) = (piece.dtype(), self.rank);
+        let ranges = self.ranges(counts, dtype)?;
+        ensure!(counts[me] == piece.len(), "{piece:?} is not piece {me} of {counts:?}");
+        if self.size() == 1 {
+            return Ok(piece.clone());
+        }
+        let mut result = self.vector(dtype, counts.iter().sum())?;
+        let signature = self.sign(Kind::AllGather, dtype, result.len(), site).with_layout(counts);
+        let (own, out) = (piece.host_bytes()?, result.host_bytes_mut()?);
+        let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
+        self.call(signature, |call| {
+            let packet = call.packet_bytes();
+            (0..rounds(longest, packet)).try_for_each(|round| {
+                let place = |rank: usize| part(ranges[rank].clone(), packet, round);
+                let chunk = &own[part(0..own.len(), packet, round)];
+                self.peers().try_for_each(|(_, peer)| call.send(peer, chunk))?;
+                out[place(me)].copy_from_slice(chunk);
+                self.peers().try_for_each(|(rank, peer)| call.receive(peer, &mut out[place(rank)]))
+            })
+        })?;
+        Ok(result)
+    }
+
+    fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>> {
+        let (me, ranks) = (self.rank, self.size());
+        ensure!(
+            pieces.len() == ranks && counts.len() == ranks && pieces[me].len() == counts[me],
+            "{pieces:?} and the counts {counts:?} do not fit rank {me} of {ranks}"
+        );
+        let dtype = pieces[me].dtype();
+        let outgoing = pieces.iter().map(|piece| outgoing(piece, dtype));
+        let sends = self.messages(outgoing.collect::<Result<PerPeer<_>>>()?);
+        let mut results = (0..ranks)
+            .map(|rank| self.vector(dtype, if rank == me { 0 } else { counts[rank] }))
+            .collect::<Result<Vec<_>>>()?;
+        let receives =
+            self.messages(results.iter_mut().map(incoming).collect::<Result<PerPeer<_>>>()?);
+        self.call(self.sign(Kind::AllToAll, dtype, 0, site), |call| {
+            call.transfer(sends, receives)
+        })?;
+        results[me] = pieces[me].clone();
+        Ok(results)
+    }
+
+    fn exchange(
+        &self,
+        dtype: DType,
+        sends: &[(usize, Array)],
+        receives: &[(usize, usize)],
+    ) -> Result<Vec<Array>> {
+        let mut results = (receives.iter())
+            .map(|&(_, count)| self.vector(dtype, count))
+            .collect::<Result<Vec<_>>>()?;
+        let (mut to, mut from) = (PerPeer::new(), PerPeer::new());
+        for (rank, array) in sends {
+            let (elements, bytes) = outgoing(array, dtype)?;
+            to.push(Message { peer: self.peer(*rank)?, elements, bytes });
+        }
+        for (&(rank, _), array) in receives.iter().zip(&mut results) {
+            let (elements, bytes) = incoming(array)?;
+            from.push(Message { peer: self.peer(rank)?, elements, bytes });
+        }
+        self.call(Signature::new(Kind::Exchange, self.id, dtype), |call| call.transfer(to, from))?;
+        Ok(results)
+    }
+}
+
+/// The packets that carry this many bytes.
+fn rounds(bytes: usize, packet: usize) -> usize {
+    bytes.div_ceil(packet).max(1)
+}
+
+/// The `index`-th stretch of `step` bytes in a range: short at its end, and empty past it.
+fn part(range: Range<usize>, step: usize, index: usize) -> Range<usize> {
+    let edge = |index| range.end.min(range.start + index * step);
+    edge(index)..edge(index + 1)
+}
+
+fn outgoing(array: &Array, dtype: DType) -> Result<(usize, &[u8])> {
+    ensure!(array.dtype() == dtype, "cannot send {array:?} as {dtype}");
+    Ok((array.len(), array.host_bytes()?))
+}
+
+fn incoming(array: &mut Array) -> Result<(usize, &mut [u8])> {
+    Ok((array.len(), array.host_bytes_mut()?))
+}

@@ -1,0 +1,74 @@
+//! Collectives on the host's memory.
+//!
+//! A back end is only a [`Link`]: an ordered stream of packets between each pair of ranks. The
+//! collectives are written once on top of it, so every back end gives the same bits and makes the
+//! same checks, and a sub-group is no more than a list of ranks.
+
+mod call;
+mod fold;
+mod group;
+pub(crate) mod shm;
+mod signature;
+
+use std::fmt::Display;
+use std::sync::Arc;
+use std::time::Duration;
+
+use oarlock_core::spmd::Communicator;
+use oarlock_core::{Error, ErrorKind, Result};
+use oarlock_kernels::Device;
+
+use signature::Signature;
+
+/// One rank's end of the packet streams to and from each other rank of the job. Only `idle` blocks.
+pub(crate) trait Link: Send {
+    fn backend(&self) -> &'static str;
+
+    fn rank(&self) -> usize;
+
+    fn size(&self) -> usize;
+
+    /// The longest payload: the same on every rank, and a multiple of every element's size.
+    fn packet_bytes(&self) -> usize;
+
+    /// Copies a packet into the stream, if it has room.
+    fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool>;
+
+    /// Whether all that was sent will arrive with no more help from this rank.
+    fn is_flushed(&mut self, to: usize) -> Result<bool>;
+
+    /// Whether the next packet has arrived.
+    fn poll(&mut self, from: usize) -> Result<bool>;
+
+    /// The packet that `poll` found. Its payload is aligned for every dtype.
+    fn packet(&self, from: usize) -> (&Signature, &[u8]);
+
+    /// Moves on from the packet that `poll` found.
+    fn consume(&mut self, from: usize);
+
+    /// Whether the peer has left the job. If so, `poll` finds all that it ever sent.
+    fn is_gone(&mut self, peer: usize) -> Result<bool>;
+
+    /// Passes a little time, after a try in which no stream moved. `waited` is since one last did.
+    fn idle(&mut self, waited: Duration);
+}
+
+/// The group of all the job's ranks, for arrays on a host `device`. A wait for a peer ends in an
+/// error after `timeout`.
+pub(crate) fn communicator(
+    link: Box<dyn Link>,
+    device: &Device,
+    timeout: Duration,
+) -> Arc<dyn Communicator> {
+    Arc::new(group::Group::world(link, device.clone(), timeout))
+}
+
+/// The cores that this process may use.
+pub(crate) fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// An error after which the job cannot go on.
+pub(crate) fn failure(message: impl Display) -> Error {
+    Error::new(ErrorKind::Transport, message)
+}

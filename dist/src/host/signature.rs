@@ -1,0 +1,131 @@
+//! What a rank believes it is doing. Every packet carries this, and its receiver compares.
+
+use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use bytemuck::{Pod, Zeroable};
+use oarlock_core::Error;
+use oarlock_core::spmd::{Combine, Site};
+use oarlock_kernels::DType;
+
+use super::failure;
+
+#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Signature {
+    /// Counts the group's collectives from 1. Zero for send and receive.
+    sequence: u64,
+    elements: u64,
+    /// Digest of the group's ranks.
+    group: u32,
+    /// Digest of the root or the counts.
+    layout: u32,
+    line: u32,
+    column: u32,
+    kind: u16,
+    dtype: u16,
+    /// The end of the file's name, padded with zeros. Its address means nothing to another process.
+    file: [u8; FILE_BYTES],
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Kind {
+    Barrier,
+    Broadcast,
+    AllReduceSum,
+    AllReduceMax,
+    AllReduceMin,
+    ReduceScatter,
+    AllGather,
+    AllToAll,
+    Exchange,
+}
+
+/// In the order of [`Kind`].
+const KIND_NAMES: [&str; 9] = [
+    "barrier",
+    "broadcast",
+    "all-reduce (sum)",
+    "all-reduce (max)",
+    "all-reduce (min)",
+    "reduce-scatter",
+    "all-gather",
+    "all-to-all",
+    "send or receive",
+];
+
+/// With a link's own 16 bytes, a signature fills two cache lines.
+const FILE_BYTES: usize = 76;
+
+impl Kind {
+    pub(super) fn all_reduce(combine: Combine) -> Kind {
+        match combine {
+            Combine::Sum => Kind::AllReduceSum,
+            Combine::Max => Kind::AllReduceMax,
+            Combine::Min => Kind::AllReduceMin,
+        }
+    }
+}
+
+impl Signature {
+    pub(super) fn new(kind: Kind, group: u32, dtype: DType) -> Signature {
+        let dtype = DType::ALL.iter().take_while(|&&other| other != dtype).count();
+        Signature { group, kind: kind as u16, dtype: dtype as u16, ..Signature::zeroed() }
+    }
+
+    pub(super) fn at(mut self, sequence: u64, site: Site) -> Signature {
+        let file = site.file();
+        let end = &file[file.ceil_char_boundary(file.len().saturating_sub(FILE_BYTES))..];
+        self.file[..end.len()].copy_from_slice(end.as_bytes());
+        Signature { sequence, line: site.line(), column: site.column(), ..self }
+    }
+
+    pub(super) fn with_elements(self, elements: usize) -> Signature {
+        Signature { elements: elements as u64, ..self }
+    }
+
+    pub(super) fn with_layout(self, layout: &[usize]) -> Signature {
+        Signature { layout: digest(layout), ..self }
+    }
+
+    /// The error for two ranks whose signatures differ, in the same words on both.
+    pub(super) fn disagreement(mut sides: [(usize, &Signature); 2]) -> Error {
+        sides.sort_by_key(|(rank, _)| *rank);
+        let [(first, a), (second, b)] = sides;
+        let unseen = if a.group != b.group {
+            ", in another group of ranks"
+        } else if a.sequence != b.sequence && a.sequence.min(b.sequence) > 0 {
+            &format!(" (collectives {} and {} of their group)", a.sequence, b.sequence)
+        } else if a.layout != b.layout && (a.kind, a.elements) == (b.kind, b.elements) {
+            if a.kind == Kind::Broadcast as u16 { ", from another root" } else { ", cut otherwise" }
+        } else {
+            ""
+        };
+        failure(format_args!(
+            "ranks disagree: rank {first} is in {a}, but rank {second} is in {b}{unseen}"
+        ))
+    }
+}
+
+impl fmt::Display for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(KIND_NAMES.get(usize::from(self.kind)).unwrap_or(&"an unknown call"))?;
+        if self.kind != Kind::Barrier as u16
+            && let Some(dtype) = DType::ALL.get(usize::from(self.dtype))
+        {
+            write!(f, " of {dtype}[{}]", self.elements)?;
+        }
+        if self.sequence > 0 {
+            let file = String::from_utf8_lossy(&self.file);
+            write!(f, " at {}:{}:{}", file.trim_end_matches('\0'), self.line, self.column)?;
+        }
+        Ok(())
+    }
+}
+
+/// The same in every process of one build.
+pub(super) fn digest(numbers: &[usize]) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    numbers.hash(&mut hasher);
+    hasher.finish() as u32
+}

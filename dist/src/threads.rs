@@ -1,0 +1,90 @@
+//! A job whose ranks are threads of this process.
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Mutex, PoisonError};
+use std::thread;
+use std::time::Duration;
+
+use oarlock_core::{Error, ErrorKind, Result, World};
+use oarlock_kernels::Device;
+
+use crate::host::{self, shm::Segment};
+
+/// Runs `body` on this many ranks, each a thread with a CPU device of its own, and returns their
+/// results in rank order.
+///
+/// Once a rank has returned or panicked, any rank that waits for it gets an error. The caller sees
+/// the first error or panic, never those that follow from it.
+///
+/// ```
+/// let ranks = oarlock_dist::run_on_threads(3, |world| Ok(world.rank()))?;
+/// assert_eq!(ranks, [0, 1, 2]);
+/// # Ok::<(), oarlock_core::Error>(())
+/// ```
+pub fn run_on_threads<T: Send>(
+    ranks: usize,
+    body: impl Fn(World) -> Result<T> + Sync,
+) -> Result<Vec<T>> {
+    let results: Vec<_> = (0..ranks).map(|_| Mutex::new(None)).collect();
+    run(ranks, TIMEOUT, &|world| {
+        let result = &results[world.rank()];
+        let value = body(world)?;
+        *result.lock().unwrap_or_else(PoisonError::into_inner) = Some(value);
+        Ok(())
+    })?;
+    Ok(results.into_iter().filter_map(|result| result.into_inner().ok()?).collect())
+}
+
+const TIMEOUT: Duration = Duration::from_secs(600);
+
+/// As much as a process's main thread usually has.
+const STACK_BYTES: usize = 8 << 20;
+
+enum Failure {
+    Error(Error),
+    Panic(Box<dyn Any + Send>),
+}
+
+fn run(ranks: usize, timeout: Duration, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> {
+    if ranks == 0 {
+        return Err(Error::new(ErrorKind::Invalid, "a job needs at least one rank"));
+    }
+    let segment = Segment::private(ranks)?;
+    let threads = (host::cores() / ranks).max(1);
+    let first_failure = Mutex::new(None);
+    // The failure is noted before the peers can tell, so it comes ahead of its consequences.
+    let finish = |rank: usize, failure: Option<Failure>| {
+        if let Some(failure) = failure {
+            first_failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(failure);
+        }
+        segment.mark_gone(rank);
+    };
+    let run_rank = |rank: usize| {
+        let work = || {
+            let device = Device::cpu(threads)?;
+            let communicator = host::communicator(segment.link(rank), &device, timeout);
+            body(World::new(device, communicator))
+        };
+        match panic::catch_unwind(AssertUnwindSafe(work)) {
+            Ok(result) => finish(rank, result.err().map(Failure::Error)),
+            Err(payload) => finish(rank, Some(Failure::Panic(payload))),
+        }
+    };
+    thread::scope(|scope| {
+        for rank in 0..ranks {
+            let builder = thread::Builder::new().name(format!("rank {rank}"));
+            if let Err(cause) =
+                builder.stack_size(STACK_BYTES).spawn_scoped(scope, move || run_rank(rank))
+            {
+                let error = host::failure(format_args!("cannot start rank {rank}: {cause}"));
+                finish(rank, Some(Failure::Error(error)));
+            }
+        }
+    });
+    match first_failure.into_inner().unwrap_or_else(PoisonError::into_inner) {
+        None => Ok(()),
+        Some(Failure::Error(error)) => Err(error),
+        Some(Failure::Panic(payload)) => panic::resume_unwind(payload),
+    }
+}

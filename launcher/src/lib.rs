@@ -1,1 +1,63 @@
 //! Starts and watches the ranks of a job.
+//!
+//! ```text
+//! launch ──(mpirun)── keeper ── rank
+//!    └───── control connections ──┘
+//! ```
+//!
+//! Each rank is the child of a keeper: a second `launch` process that relays the rank's output and
+//! exit status, and kills it if the launcher vanishes. Supervision is therefore the same whether
+//! the launcher or `mpirun` started the keepers. A rank that calls `init` connects too, through
+//! [`rank::Membership`].
+
+mod control;
+mod keeper;
+mod options;
+mod output;
+mod port;
+mod process;
+mod program;
+pub mod rank;
+mod signals;
+mod starter;
+mod supervisor;
+
+use std::process::ExitCode;
+use std::{env, fmt, io};
+
+use clap::Parser;
+
+use options::Options;
+
+/// The whole of the `launch` command.
+pub fn main() -> ExitCode {
+    let result = match env::args_os().skip(1).collect::<Vec<_>>().as_slice() {
+        [flag, rank] if flag == keeper::FLAG => keeper::run(rank).map(|()| 0),
+        _ => launch(&Options::parse()),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        output::say(&error);
+        1
+    }))
+}
+
+fn launch(options: &Options) -> io::Result<u8> {
+    if options.verbose {
+        let logger = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
+        logger.with_writer(io::stderr).init();
+    }
+    let program = program::find(options)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let status = runtime.block_on(supervisor::run(options, &program));
+    // A thread may be stuck writing to a pipe that nobody reads.
+    runtime.shutdown_background();
+    status
+}
+
+/// Says what was being done when an error came.
+fn context<E: Into<io::Error>>(doing: impl fmt::Display) -> impl FnOnce(E) -> io::Error {
+    move |cause| {
+        let cause = cause.into();
+        io::Error::new(cause.kind(), format!("{doing}: {cause}"))
+    }
+}

@@ -1,0 +1,92 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, ValueEnum};
+
+use crate::rank::{DEFAULT_TIMEOUT, cores, parse_count, parse_seconds};
+
+/// Starts the ranks of a job, passes on their output, and ends them all when one fails.
+#[derive(Parser)]
+#[command(
+    name = "launch",
+    version,
+    override_usage = "launch --nproc N [OPTIONS] PROGRAM [ARGS]...\n       \
+                      launch --nproc N [OPTIONS] --example NAME [-- ARGS...]"
+)]
+pub(crate) struct Options {
+    /// Ranks on this host; `auto` is one for each core
+    #[arg(long, value_name = "N", value_parser = parse_ranks)]
+    #[arg(visible_alias = "nproc-per-node", alias = "nproc_per_node")]
+    pub nproc: usize,
+
+    /// What carries tensors between ranks
+    #[arg(long, value_enum, default_value = "auto")]
+    pub backend: Backend,
+
+    /// Compute threads for each rank [default: the cores divided among the ranks]
+    #[arg(long, value_name = "K", value_parser = parse_count)]
+    threads: Option<usize>,
+
+    /// Build this cargo example (release), and start it in place of PROGRAM
+    #[arg(long, value_name = "NAME")]
+    pub example: Option<String>,
+
+    /// Cargo features for --example; `mpi` is added when the back end needs it
+    #[arg(long, value_name = "F", requires = "example")]
+    pub features: Vec<String>,
+
+    /// Start all ranks again after a failure, up to K times
+    #[arg(long, value_name = "K", default_value_t = 0)]
+    pub max_restarts: usize,
+
+    /// How long ranks may wait for one that makes no progress [default: 600]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    timeout: Option<Duration>,
+
+    /// Also write each rank's output to DIR/rank-N.log
+    #[arg(long, value_name = "DIR")]
+    pub log_dir: Option<PathBuf>,
+
+    /// Log what the launcher itself does
+    #[arg(long)]
+    pub verbose: bool,
+
+    /// Any executable, looked for beside `launch` and then on PATH, and its arguments
+    #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present = "example")]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub(crate) enum Backend {
+    /// The best for this job: shm on one host
+    Auto,
+    /// Shared memory
+    Shm,
+    /// MPI, through mpirun; the program needs the cargo feature `mpi`
+    Mpi,
+}
+
+/// More ranks than this on one host is a slip of the finger, and would swamp it.
+const MAX_RANKS: usize = 1024;
+
+impl Options {
+    pub(crate) fn threads(&self) -> usize {
+        self.threads.unwrap_or((cores() / self.nproc).max(1))
+    }
+
+    pub(crate) fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+}
+
+fn parse_ranks(text: &str) -> Result<usize, String> {
+    if text == "auto" {
+        return Ok(cores());
+    }
+    (parse_count(text).ok())
+        .filter(|&ranks| ranks <= MAX_RANKS)
+        .ok_or(format!("expected `auto` or a number from 1 to {MAX_RANKS}"))
+}

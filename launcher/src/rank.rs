@@ -1,0 +1,110 @@
+//! A rank's side of the launcher: what it is told, and how it joins.
+
+use std::io::{self, IsTerminal};
+use std::net::TcpStream;
+use std::path::PathBuf;
+use std::time::Duration;
+use std::{env, thread};
+
+use bincode::{Decode, Encode};
+
+use crate::control::{self, Order, Role};
+
+/// How long ranks wait for one that makes no progress, unless told otherwise.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+pub(crate) const THREADS: &str = "OARLOCK_THREADS";
+pub(crate) const TIMEOUT: &str = "OARLOCK_TIMEOUT";
+pub(crate) const TERMINAL: &str = "OARLOCK_TERMINAL";
+
+/// This process's place in a job that `launch` started.
+pub struct Membership {
+    /// This rank's index, from 0.
+    pub rank: usize,
+    /// The number of ranks.
+    pub size: usize,
+    /// How the ranks reach each other's memory.
+    pub transport: Transport,
+    connection: TcpStream,
+}
+
+/// How the ranks of a job reach each other's memory.
+#[derive(Debug, Clone, Encode, Decode)]
+pub enum Transport {
+    /// Through the launcher's memory file, empty at first, which this path opens.
+    Shm(PathBuf),
+    /// Through MPI: `mpirun` started them.
+    Mpi,
+}
+
+impl Membership {
+    /// Joins the job, if `launch` started this process. Each rank can join once.
+    pub fn join() -> io::Result<Option<Membership>> {
+        if env::var_os(control::ADDRESS).is_none() {
+            return Ok(None);
+        }
+        let rank = setting("RANK", |text| text.parse().map_err(|_| "expected a number"))?
+            .ok_or_else(|| control::invalid("RANK is not set"))?;
+        match control::connect(Role::Rank, rank)? {
+            (connection, Order::Welcome { size, transport }) if rank < size => {
+                Ok(Some(Membership { rank, size, transport, connection }))
+            }
+            _ => Err(control::invalid("the launcher's reply is not a welcome")),
+        }
+    }
+
+    /// Calls `exited`, on a thread of its own, with each peer that exits with success. A peer that
+    /// fails ends the whole job instead. If the launcher vanishes, this process is killed.
+    pub fn watch(mut self, exited: impl Fn(usize) + Send + 'static) -> io::Result<()> {
+        let listen = move || {
+            while let Ok(order) = control::read(&mut self.connection) {
+                match order {
+                    Order::Exited(peer) if peer < self.size => exited(peer),
+                    _ => {}
+                }
+            }
+            // The keeper does this too, unless it was killed along with the launcher.
+            rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)
+        };
+        thread::Builder::new().name("oarlock-control".into()).spawn(listen).map(drop)
+    }
+}
+
+/// The compute threads that this rank was given, or else all the cores.
+pub fn threads() -> io::Result<usize> {
+    Ok(setting(THREADS, parse_count)?.unwrap_or_else(cores))
+}
+
+/// How long this rank may wait for another.
+pub fn timeout() -> io::Result<Duration> {
+    Ok(setting(TIMEOUT, parse_seconds)?.unwrap_or(DEFAULT_TIMEOUT))
+}
+
+/// Whether standard error ends up on a terminal.
+pub fn on_terminal() -> bool {
+    io::stderr().is_terminal() || env::var_os(TERMINAL).is_some_and(|value| value == "1")
+}
+
+/// The cores that this process may use.
+pub fn cores() -> usize {
+    thread::available_parallelism().map_or(1, usize::from)
+}
+
+type Parsed<T> = Result<T, &'static str>;
+
+pub(crate) fn parse_count(text: &str) -> Parsed<usize> {
+    text.parse().ok().filter(|&count| count > 0).ok_or("expected a whole number above 0")
+}
+
+pub(crate) fn parse_seconds(text: &str) -> Parsed<Duration> {
+    (text.parse().ok())
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .filter(|duration| !duration.is_zero())
+        .ok_or("expected a number of seconds above 0")
+}
+
+fn setting<T>(name: &str, parse: fn(&str) -> Parsed<T>) -> io::Result<Option<T>> {
+    let Some(value) = env::var_os(name) else { return Ok(None) };
+    let value = value.to_string_lossy();
+    parse(&value).map(Some).map_err(|cause| control::invalid(format!("{name}={value}: {cause}")))
+}

@@ -1,0 +1,5 @@
+//! The `launch` command.
+
+fn main() -> std::process::ExitCode {
+    oarlock_launcher::main()
+}

@@ -1,8 +1,224 @@
-pub(crate) struct Cpu;
+//! The host's processor as a back end.
+//!
+//! Kernels are loops over slices of `f32`, `f64` or `i64`, which the compiler vectorises. A
+//! [`Line`](view::Line) turns any dtype and stride into such slices, a block at a time, so each
+//! kernel is compiled three times at most.
+
+mod allocator;
+mod arena;
+mod attention;
+mod copy;
+mod elementwise;
+mod fused;
+mod index;
+mod math;
+mod matmul;
+mod number;
+mod random;
+mod reduce;
+mod simd;
+mod threads;
+mod view;
+mod walk;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use self::allocator::Allocator;
+use self::number::with_number;
+use self::threads::Threads;
+use crate::backend::Backend;
+use crate::{
+    AdamW, Array, Attention, Binary, Distribution, Dropout, Fault, MemoryUse, Norm, Reduction,
+    Result, Scalar, Stream, Unary, Window,
+};
+
+const NAME: &str = "cpu";
+
+pub(crate) struct Cpu {
+    allocator: Allocator,
+    threads: Threads,
+    fault: Mutex<Option<Fault>>,
+}
+
 impl Cpu {
-    pub(crate) fn open(
-        _threads: usize,
-    ) -> crate::Result<std::sync::Arc<dyn crate::backend::Backend>> {
-        Err(crate::Error::Device("this build has no CPU back end".into()))
+    pub(crate) fn open(threads: usize) -> Result<Arc<dyn Backend>> {
+        let threads = Threads::new(threads)?;
+        Ok(Arc::new(Cpu { allocator: Allocator::new(), threads, fault: Mutex::new(None) }))
+    }
+
+    fn record(&self, fault: Fault) {
+        lock(&self.fault).get_or_insert(fault);
+    }
+}
+
+/// Buffers are released while a panic unwinds, so a poisoned lock must still open.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Backend for Cpu {
+    fn name(&self) -> String {
+        NAME.into()
+    }
+
+    fn is_host(&self) -> bool {
+        true
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn take_fault(&self) -> Result<Option<Fault>> {
+        Ok(lock(&self.fault).take())
+    }
+
+    fn memory_use(&self) -> MemoryUse {
+        self.allocator.memory_use()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<usize> {
+        self.allocator.allocate(bytes)
+    }
+
+    fn release(&self, address: usize, bytes: usize) {
+        self.allocator.release(address, bytes);
+    }
+
+    fn upload(&self, data: &[u8], out: &Array) -> Result<()> {
+        // SAFETY: `out` is contiguous, as long as `data`, and this call's alone.
+        unsafe { data.as_ptr().copy_to_nonoverlapping(out.address() as *mut u8, data.len()) };
+        Ok(())
+    }
+
+    fn download(&self, source: &Array, out: &mut [u8]) -> Result<()> {
+        out.copy_from_slice(source.host_bytes()?);
+        Ok(())
+    }
+
+    fn fill(&self, value: Scalar, out: &Array) -> Result<()> {
+        copy::fill(self, value, out)
+    }
+
+    fn copy(&self, source: &Array, out: &Array) -> Result<()> {
+        copy::copy(self, source, out)
+    }
+
+    fn iota(&self, start: i64, out: &Array) -> Result<()> {
+        copy::iota(start, out);
+        Ok(())
+    }
+
+    fn random(&self, distribution: Distribution, stream: &Stream, out: &Array) -> Result<()> {
+        random::random(self, distribution, stream, out)
+    }
+
+    fn dropout(&self, dropout: &Dropout, x: &Array, out: &Array) -> Result<()> {
+        with_number!(x.dtype, T => random::dropout::<T>(self, dropout, x, out))
+    }
+
+    fn unary(&self, op: Unary, x: &Array, out: &Array) -> Result<()> {
+        with_number!(x.dtype, T => elementwise::unary::<T>(self, op, x, out))
+    }
+
+    fn binary(&self, op: Binary, x: &Array, y: &Array, tag: u32, out: &Array) -> Result<()> {
+        with_number!(x.dtype, T => elementwise::binary::<T>(self, op, [x, y], tag, out))
+    }
+
+    fn select(&self, condition: &Array, x: &Array, y: &Array, out: &Array) -> Result<()> {
+        with_number!(x.dtype, T => elementwise::select::<T>(self, [condition, x, y], out))
+    }
+
+    fn reduce(&self, op: Reduction, x: &Array, out: &Array) -> Result<()> {
+        with_number!(x.dtype, T => reduce::reduce::<T>(self, op, x, out))
+    }
+
+    fn cumsum(&self, x: &Array, out: &Array) -> Result<()> {
+        with_number!(x.dtype, T => reduce::cumsum::<<T as number::Number>::Wide>(self, x, out))
+    }
+
+    fn top_k(&self, x: &Array, out: &Array) -> Result<()> {
+        with_number!(x.dtype, T => reduce::top_k::<<T as number::Number>::Wide>(self, x, out))
+    }
+
+    fn gather(&self, window: Window, source: &Array, indices: &Array, out: &Array) -> Result<()> {
+        index::gather(self, window, source, indices, out)
+    }
+
+    fn scatter_add(
+        &self,
+        window: Window,
+        indices: &Array,
+        values: &Array,
+        out: &Array,
+    ) -> Result<()> {
+        with_number!(out.dtype, T => index::scatter_add::<T>(self, window, indices, values, out))
+    }
+
+    fn matmul(&self, a: &Array, b: &Array, addend: Option<&Array>, out: &Array) -> Result<()> {
+        matmul::matmul(self, a, b, addend, out)
+    }
+
+    fn norm(
+        &self,
+        norm: Norm,
+        x: &Array,
+        weight: &Array,
+        bias: Option<&Array>,
+        out: &Array,
+    ) -> Result<()> {
+        fused::norm(self, norm, x, weight, bias, out)
+    }
+
+    fn norm_grad(
+        &self,
+        norm: Norm,
+        x: &Array,
+        weight: &Array,
+        dy: &Array,
+        out: [&Array; 3],
+    ) -> Result<()> {
+        fused::norm_grad(self, norm, x, weight, dy, out)
+    }
+
+    fn attention(
+        &self,
+        attention: &Attention,
+        qkv: [&Array; 3],
+        out: &Array,
+        log_sums: &Array,
+    ) -> Result<()> {
+        attention::forward(self, attention, qkv, out, log_sums)
+    }
+
+    fn attention_grad(
+        &self,
+        attention: &Attention,
+        qkv: [&Array; 3],
+        forward: [&Array; 2],
+        dy: &Array,
+        out: [&Array; 3],
+    ) -> Result<()> {
+        attention::backward(self, attention, qkv, forward, dy, out)
+    }
+
+    fn cross_entropy_grad(
+        &self,
+        first_class: usize,
+        logits: &Array,
+        per_row: [&Array; 3],
+        out: &Array,
+    ) -> Result<()> {
+        fused::cross_entropy_grad(self, first_class, logits, per_row, out)
+    }
+
+    fn adamw(
+        &self,
+        step: &AdamW,
+        grad: &Array,
+        grad_scale: &Array,
+        state: [&Array; 3],
+    ) -> Result<()> {
+        fused::adamw(self, step, grad, grad_scale, state)
     }
 }

@@ -1,0 +1,142 @@
+//! Best-fit allocation from large mappings, with resident memory held near the peak of live bytes.
+//!
+//! Freed pages stay resident, so a training step takes no page faults. When no hole fits a
+//! request, its pages are taken from the holes, and fragmentation costs only address space.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::c_void;
+use std::ops::Range;
+
+/// A huge page.
+const PAGE: usize = 2 << 20;
+/// How much address space to reserve at a time.
+const REGION: usize = 1 << 30;
+/// How many resident pages beyond the peak's are left in holes, to save moving them.
+const SLACK_PAGES: usize = 8;
+
+#[derive(Default)]
+pub(super) struct Arena {
+    mappings: Vec<Range<usize>>,
+    /// The size of the hole at each address. No two holes touch.
+    holes: BTreeMap<usize, usize>,
+    /// The same holes, as size and address.
+    by_size: BTreeSet<(usize, usize)>,
+    /// The numbers of the pages that may take up physical memory.
+    resident: BTreeSet<usize>,
+    live_bytes: usize,
+    peak_bytes: usize,
+}
+
+impl Arena {
+    pub(super) fn take(&mut self, bytes: usize) -> Option<usize> {
+        let best = self.by_size.range((bytes, 0)..).next().copied();
+        let (size, address) =
+            best.or_else(|| self.reserve(bytes.max(REGION))).or_else(|| self.reserve(bytes))?;
+        self.remove_hole(address, size);
+        if size > bytes {
+            self.add_hole(address + bytes, size - bytes);
+        }
+        self.live_bytes += bytes;
+        self.peak_bytes = self.peak_bytes.max(self.live_bytes);
+        self.make_resident(address / PAGE..(address + bytes).div_ceil(PAGE));
+        Some(address)
+    }
+
+    pub(super) fn give_back(&mut self, mut address: usize, mut bytes: usize) {
+        self.live_bytes -= bytes;
+        if let Some(&size) = self.holes.get(&(address + bytes)) {
+            self.remove_hole(address + bytes, size);
+            bytes += size;
+        }
+        if let Some((&start, &size)) = self.holes.range(..address).next_back()
+            && start + size == address
+        {
+            self.remove_hole(start, size);
+            (address, bytes) = (start, bytes + size);
+        }
+        self.add_hole(address, bytes);
+    }
+
+    fn add_hole(&mut self, address: usize, size: usize) {
+        self.holes.insert(address, size);
+        self.by_size.insert((size, address));
+    }
+
+    fn remove_hole(&mut self, address: usize, size: usize) {
+        self.holes.remove(&address);
+        self.by_size.remove(&(size, address));
+    }
+
+    /// Maps a new hole of at least `bytes`, and returns its size and address.
+    fn reserve(&mut self, bytes: usize) -> Option<(usize, usize)> {
+        let size = bytes.next_multiple_of(PAGE);
+        // The extra page allows for alignment, and keeps the holes of two mappings apart.
+        let mapped = size + PAGE;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: a new anonymous mapping at an address of the system's choice affects no other.
+        let start = unsafe { libc::mmap(std::ptr::null_mut(), mapped, access, flags, -1, 0) };
+        if start == libc::MAP_FAILED {
+            return None;
+        }
+        #[cfg(target_os = "linux")]
+        // SAFETY: the advice covers only the new mapping. If refused, pages are merely small.
+        unsafe {
+            libc::madvise(start, mapped, libc::MADV_HUGEPAGE)
+        };
+        let start = start as usize;
+        self.mappings.push(start..start + mapped);
+        let address = start.next_multiple_of(PAGE);
+        self.add_hole(address, size);
+        Some((size, address))
+    }
+
+    /// Accounts for the pages of a new buffer, and takes from the holes what exceeds the budget.
+    fn make_resident(&mut self, pages: Range<usize>) {
+        let fresh: Vec<usize> = pages.filter(|&page| self.resident.insert(page)).collect();
+        let budget = self.peak_bytes.div_ceil(PAGE) + SLACK_PAGES;
+        let excess = self.resident.len().saturating_sub(budget).min(fresh.len());
+        if excess == 0 {
+            return;
+        }
+        // Best fit uses the far ends of the largest holes last.
+        let idle: Vec<usize> = (self.by_size.range((PAGE, 0)..).rev())
+            .map(|&(size, address)| address.div_ceil(PAGE)..(address + size) / PAGE)
+            .flat_map(|pages| self.resident.range(pages).rev().copied())
+            .take(excess)
+            .collect();
+        for (from, to) in idle.into_iter().zip(fresh) {
+            self.resident.remove(&from);
+            // SAFETY: `from` lies wholly in a hole. No live buffer but the new one touches `to`,
+            // or it would have been resident.
+            unsafe { move_page((from * PAGE) as *mut c_void, (to * PAGE) as *mut c_void) };
+        }
+    }
+}
+
+/// Hands the physical memory of one page to another, or failing that to the system.
+///
+/// # Safety
+/// Both are pages of an arena, and the contents of neither are needed.
+#[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
+unsafe fn move_page(from: *mut c_void, to: *mut c_void) {
+    #[cfg(target_os = "linux")]
+    {
+        let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
+        // SAFETY: both pages stay mapped, and only their contents change.
+        if unsafe { libc::mremap(from, PAGE, PAGE, flags, to) } != libc::MAP_FAILED {
+            return;
+        }
+    }
+    // SAFETY: the page stays mapped, and only its contents change.
+    unsafe { libc::madvise(from, PAGE, libc::MADV_DONTNEED) };
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        for mapping in &self.mappings {
+            // SAFETY: buffers keep their device alive, so none is left.
+            unsafe { libc::munmap(mapping.start as *mut c_void, mapping.len()) };
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Reading and adding at indices.
+
+use super::Cpu;
+use super::number::Number;
+use super::reduce::column_blocks;
+use super::simd::vectorized;
+use super::view::{BLOCK, Block, Line, Matrix};
+use super::walk::for_each_line;
+use crate::{Array, Fault, Result, Window};
+
+pub(super) fn gather(
+    cpu: &Cpu,
+    window: Window,
+    source: &Array,
+    indices: &Array,
+    out: &Array,
+) -> Result<()> {
+    check(cpu, window, indices)?;
+    let (n, m, inner) = (source.shape[1], out.shape[1], out.shape[2]);
+    cpu.threads.split(out.shape[0] * m, inner, |rows| {
+        let mut zeros = Block::<i64>::new();
+        for (outer, j) in rows.map(|row| (row / m, row % m)) {
+            let [indices, out] = [indices, out].map(|array| Matrix::of(array, &[outer]).row(j));
+            let source = Matrix::of(source, &[outer]);
+            for_each_run(indices, |index, start, len| {
+                let (columns, to) = (start..start + len, out.part(start..start + len));
+                // SAFETY: threads write disjoint rows of `out`.
+                unsafe {
+                    match locate(window, n, index) {
+                        Some(row) => to.copy_from(source.row(row).part(columns)),
+                        None => to.store(zeros.first(len)),
+                    }
+                }
+            });
+        }
+        Ok(())
+    })
+}
+
+/// Each thread takes whole columns, so every element gets its terms in the order of the indices.
+pub(super) fn scatter_add<T: Number>(
+    cpu: &Cpu,
+    window: Window,
+    indices: &Array,
+    values: &Array,
+    out: &Array,
+) -> Result<()> {
+    check(cpu, window, indices)?;
+    let (n, m, inner) = (out.shape[1], values.shape[1], out.shape[2]);
+    cpu.threads.split(out.shape[0] * inner, m, |range| {
+        let (mut terms, mut sums) = (Block::<T>::new(), Block::<T>::new());
+        for (outer, columns) in column_blocks(range, inner) {
+            let [indices, values, out] =
+                [indices, values, out].map(|x| Matrix::of(x, &[outer]).columns(columns.clone()));
+            for j in 0..m {
+                for_each_run(indices.row(j), |index, start, len| {
+                    let Some(row) = locate(window, n, index) else { return };
+                    let terms = values.row(j).part(start..start + len).read(terms.first(len));
+                    let (target, sums) = (out.row(row).part(start..start + len), sums.first(len));
+                    target.load(sums);
+                    vectorized!(sums.iter_mut().zip(terms).for_each(|(s, &x)| *s = s.plus(x)));
+                    // SAFETY: threads write disjoint columns of `out`.
+                    unsafe { target.store(sums) };
+                });
+            }
+        }
+        Ok(())
+    })
+}
+
+/// Calls `visit` with an index, and the start and length of a block of columns that share it.
+fn for_each_run(indices: Line, mut visit: impl FnMut(i64, usize, usize)) {
+    let len = if indices.stride() == 0 { BLOCK } else { 1 };
+    for start in (0..indices.len()).step_by(len) {
+        visit(indices.get(start), start, len.min(indices.len() - start));
+    }
+}
+
+/// Where an index falls among the `len` held here.
+fn locate(window: Window, len: usize, index: i64) -> Option<usize> {
+    let index = usize::try_from(index).ok().filter(|&index| index < window.total)?;
+    index.checked_sub(window.start).filter(|&local| local < len)
+}
+
+/// Records the first index out of range. One thread looks, so that it is always the same one.
+fn check(cpu: &Cpu, window: Window, indices: &Array) -> Result<()> {
+    let distinct =
+        &indices.narrow(2, 0..if indices.strides[2] == 0 { 1 } else { indices.shape[2] })?;
+    let outside = |index: &&i64| !usize::try_from(**index).is_ok_and(|index| index < window.total);
+    let mut block = Block::<i64>::new();
+    for_each_line([distinct], 0..distinct.len(), BLOCK, |[line]| {
+        if let Some(&value) = line.read(block.first(line.len())).iter().find(outside) {
+            cpu.record(Fault { tag: window.tag, value });
+        }
+    });
+    Ok(())
+}

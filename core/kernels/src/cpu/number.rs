@@ -1,0 +1,142 @@
+//! The three types in which the kernels do arithmetic.
+
+use std::ops::{Add, Div, Mul, Neg, Sub};
+
+use bytemuck::Pod;
+
+use super::math;
+use crate::Element;
+
+/// Evaluates the body with a type alias for the [`Number`] that holds every value of a dtype.
+macro_rules! with_number {
+    ($dtype:expr, $alias:ident => $body:expr) => {
+        match $dtype.widened() {
+            $crate::DType::F32 => {
+                type $alias = f32;
+                $body
+            }
+            $crate::DType::F64 => {
+                type $alias = f64;
+                $body
+            }
+            _ => {
+                type $alias = i64;
+                $body
+            }
+        }
+    };
+}
+pub(super) use with_number;
+
+pub(super) trait Number: Element + Pod {
+    /// The type of long sums.
+    type Wide: Number;
+    const ZERO: Self;
+    const ONE: Self;
+    const LOWEST: Self;
+    const HIGHEST: Self;
+
+    fn plus(self, other: Self) -> Self;
+    fn minus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+
+    #[inline(always)]
+    fn of(value: impl Element) -> Self {
+        Self::from_scalar(value.to_scalar())
+    }
+
+    #[inline(always)]
+    fn is_nan(self) -> bool {
+        self.partial_cmp(&self).is_none()
+    }
+
+    /// NaN wins.
+    #[inline(always)]
+    fn larger(self, other: Self) -> Self {
+        if (other > self) | other.is_nan() { other } else { self }
+    }
+
+    /// NaN wins.
+    #[inline(always)]
+    fn smaller(self, other: Self) -> Self {
+        if (other < self) | other.is_nan() { other } else { self }
+    }
+}
+
+/// The functions that only floats have. Those of `f32` vectorise, except as marked.
+pub(super) trait Float:
+    Number
+    + Add<Output = Self>
+    + Sub<Output = Self>
+    + Mul<Output = Self>
+    + Div<Output = Self>
+    + Neg<Output = Self>
+{
+    fn exp(self) -> Self;
+    /// For arguments up to about zero. Results too small to be normal may be zero.
+    fn exp_weight(self) -> Self;
+    fn tanh(self) -> Self;
+    fn ln(self) -> Self;
+    fn sqrt(self) -> Self;
+    fn abs(self) -> Self;
+    /// Not vectorised.
+    fn sin(self) -> Self;
+    /// Not vectorised.
+    fn cos(self) -> Self;
+    /// Not vectorised.
+    fn powf(self, exponent: Self) -> Self;
+}
+
+impl Number for i64 {
+    type Wide = i64;
+    const ZERO: i64 = 0;
+    const ONE: i64 = 1;
+    const LOWEST: i64 = i64::MIN;
+    const HIGHEST: i64 = i64::MAX;
+
+    #[inline(always)]
+    fn plus(self, other: i64) -> i64 {
+        self.wrapping_add(other)
+    }
+
+    #[inline(always)]
+    fn minus(self, other: i64) -> i64 {
+        self.wrapping_sub(other)
+    }
+
+    #[inline(always)]
+    fn times(self, other: i64) -> i64 {
+        self.wrapping_mul(other)
+    }
+}
+
+macro_rules! forward {
+    ($($name:ident($($argument:ident)?) => $function:expr),+ $(,)?) => {$(
+        #[inline(always)]
+        fn $name(self $(, $argument: Self)?) -> Self {
+            $function(self $(, $argument)?)
+        }
+    )+};
+}
+
+macro_rules! float {
+    ($type:ident, $($own:tt)+) => {
+        impl Number for $type {
+            type Wide = f64;
+            const ZERO: $type = 0.0;
+            const ONE: $type = 1.0;
+            const LOWEST: $type = $type::NEG_INFINITY;
+            const HIGHEST: $type = $type::INFINITY;
+
+            forward!(plus(y) => Add::add, minus(y) => Sub::sub, times(y) => Mul::mul);
+        }
+
+        impl Float for $type {
+            forward!(sqrt() => $type::sqrt, abs() => $type::abs, powf(y) => $type::powf);
+            forward!(sin() => $type::sin, cos() => $type::cos, $($own)+);
+        }
+    };
+}
+
+float!(f32, exp() => math::exp, exp_weight() => math::exp_weight, tanh() => math::tanh, ln() => math::ln);
+float!(f64, exp() => f64::exp, exp_weight() => f64::exp, tanh() => f64::tanh, ln() => f64::ln);

@@ -1,0 +1,88 @@
+//! Run-time choice of vector instructions, and loops shaped for the compiler to use them.
+
+use super::number::Number;
+
+/// Evaluates the body, compiled both for AVX2 with FMA and for the baseline. Whatever its loops
+/// call must be `#[inline(always)]`.
+macro_rules! vectorized {
+    ($body:expr) => {
+        $crate::cpu::simd::dispatch(
+            #[inline(always)]
+            || $body,
+        )
+    };
+}
+pub(super) use vectorized;
+
+#[inline(always)]
+pub(super) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(simd) = pulp::x86::V3::try_new() {
+        return simd.vectorize(body);
+    }
+    body()
+}
+
+/// Independent partial results, enough to hide the latency of an addition.
+const LANES: usize = 32;
+
+/// Folds pairs from two slices of one length, in an order that is the same on every processor.
+#[inline(always)]
+fn fold<T: Copy>(
+    [x, y]: [&[T]; 2],
+    identity: T,
+    step: impl Fn(T, T, T) -> T,
+    merge: impl Fn(T, T) -> T,
+) -> T {
+    let ((x, x_rest), (y, y_rest)) = (x.as_chunks::<LANES>(), y.as_chunks::<LANES>());
+    let mut total = identity;
+    if !x.is_empty() {
+        let mut lanes = [identity; LANES];
+        for (x, y) in x.iter().zip(y) {
+            for lane in 0..LANES {
+                lanes[lane] = step(lanes[lane], x[lane], y[lane]);
+            }
+        }
+        // Seeing the halving below, the compiler would narrow the vectors of the loop above.
+        let mut lanes = std::hint::black_box(lanes);
+        for width in [16, 8, 4, 2, 1] {
+            for lane in 0..width {
+                lanes[lane] = merge(lanes[lane], lanes[lane + width]);
+            }
+        }
+        total = lanes[0];
+    }
+    for (&x, &y) in x_rest.iter().zip(y_rest) {
+        total = step(total, x, y);
+    }
+    total
+}
+
+#[inline(always)]
+pub(super) fn sum<T: Number>(x: &[T]) -> T {
+    fold([x, x], T::ZERO, |total, x, _| total.plus(x), T::plus)
+}
+
+#[inline(always)]
+pub(super) fn dot<T: Number>(x: &[T], y: &[T]) -> T {
+    fold([x, y], T::ZERO, |total, x, y| total.plus(x.times(y)), T::plus)
+}
+
+/// NaN wins.
+#[inline(always)]
+pub(super) fn maximum<T: Number>(x: &[T]) -> T {
+    fold([x, x], T::LOWEST, |most, x, _| most.larger(x), T::larger)
+}
+
+/// NaN wins.
+#[inline(always)]
+pub(super) fn minimum<T: Number>(x: &[T]) -> T {
+    fold([x, x], T::HIGHEST, |least, x, _| least.smaller(x), T::smaller)
+}
+
+/// Passes over NaN, which takes a third of the instructions of [`maximum`].
+#[inline(always)]
+pub(super) fn largest_number<T: Number>(x: &[T]) -> T {
+    let larger = |most: T, x: T| if x > most { x } else { most };
+    fold([x, x], T::LOWEST, |most, x, _| larger(most, x), larger)
+}

@@ -48,11 +48,7 @@ const DANGLING: usize = 256;
 impl Array {
     /// A contiguous array with arbitrary contents, for a caller that overwrites all of it.
     pub fn scratch(device: &Device, dtype: DType, shape: &[usize]) -> Result<Array> {
-        let too_large = || Error::Invalid(format!("the size of {dtype}{shape:?} overflows"));
-        let span = (shape.iter())
-            .try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)))
-            .filter(|&bytes| isize::try_from(bytes).is_ok())
-            .ok_or_else(too_large)?;
+        let span = checked_span(dtype, shape)?;
         let bytes = if shape.contains(&0) { 0 } else { span };
         let address = if bytes == 0 { DANGLING } else { device.0.allocate(bytes)? };
         Ok(Array {
@@ -195,6 +191,14 @@ impl Array {
         ensure!(self.is_contiguous(), "{self:?} is not contiguous");
         Ok(())
     }
+}
+
+/// The bytes of a shape with its zeros counted as ones. If that fits, so do its length and strides.
+pub(crate) fn checked_span(dtype: DType, shape: &[usize]) -> Result<usize> {
+    (shape.iter())
+        .try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size.max(1)))
+        .filter(|&bytes| isize::try_from(bytes).is_ok())
+        .ok_or_else(|| Error::Invalid(format!("the size of {dtype}{shape:?} overflows")))
 }
 
 pub(crate) fn row_major_strides(shape: &[usize]) -> Strides {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::array::{Strides, row_major_strides};
+use crate::array::{Strides, checked_span, row_major_strides};
 use crate::error::ensure;
 use crate::{Array, Result};
 
@@ -52,6 +52,7 @@ impl Array {
         let fits = shape.len() >= self.ndim()
             && (self.shape.iter().rev().zip(shape.iter().rev())).all(|(a, b)| a == b || *a == 1);
         ensure!(fits, "{self:?} does not broadcast to {shape:?}");
+        checked_span(self.dtype, shape)?;
         let added = shape.len() - self.ndim();
         let mut view = self.clone();
         view.shape = shape.into();
@@ -66,8 +67,9 @@ impl Array {
 
     /// The same elements in row-major order with another shape. Copies only if no view has them.
     pub fn reshape(&self, shape: &[usize]) -> Result<Array> {
-        let len = shape.iter().try_fold(1usize, |len, &size| len.checked_mul(size));
-        ensure!(len == Some(self.len()), "{self:?} cannot take the shape {shape:?}");
+        checked_span(self.dtype, shape)?;
+        let len: usize = shape.iter().product();
+        ensure!(len == self.len(), "{self:?} cannot take the shape {shape:?}");
         let (mut view, strides) = match self.reshaped_strides(shape) {
             Some(strides) => (self.clone(), strides),
             None => (self.contiguous()?, row_major_strides(shape)),

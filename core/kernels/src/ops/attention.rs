@@ -63,10 +63,11 @@ impl Attention {
         q.expect_fusable()?;
         q.expect(k, q.dtype, &[batch, groups, s, d])?;
         q.expect(v, q.dtype, &k.shape)?;
+        ensure!(d > 0, "the heads of {q:?} have no width");
         let least_keys = if self.causal { t } else { t.min(1) };
         ensure!(s >= least_keys, "some of {t} queries would see none of {s} keys");
         if let Some(dropout) = &self.dropout {
-            dropout.stream.expect_ndim(5)?;
+            dropout.check(5)?;
         }
         Ok([dense_rows(q)?, dense_rows(k)?, dense_rows(v)?])
     }

@@ -50,6 +50,12 @@ impl Dropout {
     pub fn scale(&self) -> f64 {
         1.0 / (1.0 - self.probability)
     }
+
+    pub(super) fn check(&self, ndim: usize) -> Result<()> {
+        let allowed = (0.0..1.0).contains(&self.probability);
+        ensure!(allowed, "a dropout probability of {} is outside 0..1", self.probability);
+        self.stream.expect_ndim(ndim)
+    }
 }
 
 /// Philox4x32-10, with the counter `[low half of block, high half, 0, 0]` and the key
@@ -73,7 +79,7 @@ pub fn philox(key: u64, block: u64) -> [u32; 4] {
 }
 
 impl Stream {
-    pub(super) fn expect_ndim(&self, ndim: usize) -> Result<()> {
+    fn expect_ndim(&self, ndim: usize) -> Result<()> {
         let fits = self.strides.len() == ndim && self.strides.last().is_none_or(|&last| last == 1);
         ensure!(fits, "{:?} are not row-major strides of {ndim} dimensions", self.strides);
         Ok(())
@@ -100,7 +106,7 @@ impl Array {
     /// Applies dropout to an array of floats.
     pub fn dropout(&self, dropout: &Dropout) -> Result<Array> {
         ensure!(self.dtype.is_float(), "dropout is not defined on {self:?}");
-        dropout.stream.expect_ndim(self.ndim())?;
+        dropout.check(self.ndim())?;
         let x = self.contiguous()?;
         x.compute(x.dtype, &x.shape, |backend, out| backend.dropout(dropout, &x, out))
     }

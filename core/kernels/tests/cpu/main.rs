@@ -1,0 +1,12 @@
+//! Every CPU kernel against a plain `f64` reference, on one thread and on three.
+
+mod allocator;
+mod attention;
+mod elementwise;
+mod fused;
+mod index;
+mod matmul;
+mod random;
+mod reduce;
+mod support;
+mod views;

@@ -37,6 +37,13 @@ impl Device {
         Cpu::open(threads).map(Device)
     }
 
+    /// The NVIDIA GPU with this number, with its own allocator and stream.
+    ///
+    /// If the driver, the GPU or a library is missing, the error says which, and what to install.
+    pub fn cuda(ordinal: usize) -> Result<Device> {
+        Ok(Device(Arc::new(crate::cuda::Gpu::open(ordinal)?)))
+    }
+
     /// Whether the host can address this device's memory.
     pub fn is_host(&self) -> bool {
         self.0.is_host()

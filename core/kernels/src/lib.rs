@@ -7,6 +7,7 @@
 mod array;
 mod backend;
 mod cpu;
+pub mod cuda;
 mod device;
 mod dtype;
 mod error;

@@ -1,0 +1,183 @@
+// Attention for any head size, in f32 arithmetic. Scores exist one tile at a time, with queries
+// as rows and keys as columns. A block computes one tile of a result: 64 tokens by 64 features.
+
+// An array [batch, group, head, token, feature]. Keys and values have a head stride of 0.
+template <class T> struct Heads {
+    T* start;
+    i64 batch_stride, group_stride, head_stride, token_stride;
+};
+
+struct Problem {
+    i64 groups, heads, queries, keys, features, causal;
+    f64 scale;
+    // Dropout keeps the elements whose random word is at least `threshold`.
+    u64 threshold, random_key, origin, position_strides[4];
+    f64 kept_scale;
+
+    // `head` counts over batches and groups too.
+    template <class T> Matrix<T> of(Heads<T> array, i64 head, i64 tokens) const {
+        i64 group = head / heads;
+        T* start = array.start + group / groups * array.batch_stride + group % groups * array.group_stride;
+        return {start + head % heads * array.head_stride, tokens, features, array.token_stride, 1};
+    }
+
+    // How many keys, from the first, a query sees.
+    i64 seen_by(i64 query) const { return causal ? minimum(keys, query + 1 + keys - queries) : keys; }
+
+    // What dropout multiplies the tile of probabilities at `query` and `key` by.
+    Patch<f32> dropout(i64 head, i64 query, i64 key) const {
+        Patch<f32> factors;
+        for_patch([&](int i, int j, int, int) { factors.at[i][j] = kept_scale; });
+        if (threshold == 0) return factors;
+        i64 group = head / heads;
+        u64 first = origin + group / groups * position_strides[0] + group % groups * position_strides[1] +
+                    head % heads * position_strides[2] + query * position_strides[3] + key;
+        Philox random = {random_key};
+        for_patch([&](int i, int j, int row, int column) {
+            if (random.word(first + row * position_strides[3] + column) < threshold) factors.at[i][j] = 0;
+        });
+        return factors;
+    }
+};
+
+// The tile that this block computes, of a result with `tokens` rows for each head or group.
+struct Assignment {
+    i64 matrix, token, feature;
+
+    Assignment(const Problem& p, i64 tokens) {
+        i64 across = ceil_div(p.features, TILE), down = ceil_div(tokens, TILE);
+        feature = blockIdx.x % across * TILE;
+        token = blockIdx.x / across % down * TILE;
+        matrix = blockIdx.x / across / down;
+    }
+};
+
+using Shared = Factors<f32, TILE>;
+
+// Adds the tile `weights`, or its transpose, times the first tile of `rows`.
+template <bool TRANSPOSED, class T>
+void mix(Shared& shared, const Patch<f32>& weights, Matrix<T> rows, Patch<f32>& sums) {
+    for_patch([&](int i, int j, int row, int column) {
+        (TRANSPOSED ? shared.left[row][column] : shared.left[column][row]) = weights.at[i][j];
+    });
+    shared.stage(shared.right, rows);
+    shared.accumulate(sums, rows.rows);
+}
+
+struct Largest {
+    f32 value;
+
+    void merge(Largest other) { value = fmax(value, other.value); }
+};
+
+// Softmax is computed online: what has been summed is rescaled whenever a larger score turns up.
+template <class T>
+KERNEL attention(Problem p, Heads<const T> qs, Heads<const T> ks, Heads<const T> vs, Heads<T> out, f32* log_sums) {
+    __shared__ Shared shared;
+    Assignment mine(p, p.queries);
+    i64 head = mine.matrix, query = mine.token;
+    auto q = p.of(qs, head, p.queries).from(query, 0), k = p.of(ks, head, p.keys), v = p.of(vs, head, p.keys);
+    Patch<f32> result = {};
+    Several<Total<f32>, PATCH> sums = {};
+    Several<Largest, PATCH> largest;
+    // Finite, so that no infinity is subtracted from another.
+    for (Largest& start : largest.at) start.value = -0x1.fffffep127f;
+
+    for (i64 key = 0; key < p.seen_by(query + TILE - 1); key += TILE) {
+        Patch<f32> scores = shared.product(q, k.from(key, 0).transposed());
+        auto before = largest;
+        for_patch([&](int i, int j, int row, int column) {
+            bool seen = key + column < p.seen_by(query + row);
+            scores.at[i][j] = seen ? scores.at[i][j] * (f32)p.scale : lowest<f32>();
+            largest.at[i].merge({scores.at[i][j]});
+        });
+        largest = across_row(largest);
+        Patch<f32> kept = p.dropout(head, query, key);
+        for_patch([&](int i, int j, int, int) {
+            f32 rescale = exp(before.at[i].value - largest.at[i].value);
+            f32 weight = exp(scores.at[i][j] - largest.at[i].value);
+            sums.at[i].value = sums.at[i].value * (j == 0 ? rescale : 1) + weight;
+            result.at[i][j] *= rescale;
+            scores.at[i][j] = weight * kept.at[i][j];
+        });
+        mix<false>(shared, scores, v.from(key, mine.feature), result);
+    }
+    sums = across_row(sums);
+    for_patch([&](int i, int j, int row, int column) {
+        result.at[i][j] /= sums.at[i].value;
+        if (mine.feature + column > 0 || row >= q.rows) return;
+        log_sums[head * p.queries + query + row] = largest.at[i].value + log(sums.at[i].value);
+    });
+    store_patch(result, p.of(out, head, p.queries).from(query, mine.feature));
+}
+
+// Each row of a block computes, for one query, the dot product of its result and that gradient.
+template <class T> KERNEL attention_dots(Problem p, i64 rows, Heads<const T> ys, Heads<const T> dys, f32* dots) {
+    i64 row = (i64)blockIdx.x * blockDim.y + threadIdx.y, head = row / p.queries, query = row % p.queries;
+    auto y = p.of(ys, head, p.queries), dy = p.of(dys, head, p.queries);
+    Total<f32> dot = {};
+    for (i64 feature = threadIdx.x; row < rows && feature < p.features; feature += blockDim.x) {
+        dot.value += widen(y(query, feature)) * widen(dy(query, feature));
+    }
+    dot = across_row(dot);
+    if (row < rows && threadIdx.x == 0) dots[row] = dot.value;
+}
+
+template <class T> struct Saved {
+    Heads<const T> q, k, v, dy;
+    const f32 *log_sums, *dots;
+};
+
+// One tile of probabilities after dropout, and of the gradient of the unscaled scores.
+struct Recomputed {
+    Patch<f32> weights, slopes;
+
+    template <class T>
+    Recomputed(Shared& shared, const Problem& p, const Saved<T>& saved, i64 head, i64 query, i64 key) {
+        auto dot_products = [&](Heads<const T> of_queries, Heads<const T> of_keys) {
+            auto rows = p.of(of_queries, head, p.queries).from(query, 0);
+            return shared.product(rows, p.of(of_keys, head, p.keys).from(key, 0).transposed());
+        };
+        weights = dot_products(saved.q, saved.k);
+        slopes = dot_products(saved.dy, saved.v);
+        Patch<f32> kept = p.dropout(head, query, key);
+        for_patch([&](int i, int j, int row, int column) {
+            bool seen = query + row < p.queries && key + column < p.seen_by(query + row);
+            i64 at = head * p.queries + minimum(query + row, p.queries - 1);
+            f32 probability = exp(weights.at[i][j] * (f32)p.scale - saved.log_sums[at]);
+            f32 slope = probability * (slopes.at[i][j] * kept.at[i][j] - saved.dots[at]);
+            weights.at[i][j] = seen ? probability * kept.at[i][j] : 0;
+            slopes.at[i][j] = seen ? slope * (f32)p.scale : 0;
+        });
+    }
+};
+
+template <class T> KERNEL attention_query_grad(Problem p, Saved<T> saved, Heads<T> dq) {
+    __shared__ Shared shared;
+    Assignment mine(p, p.queries);
+    i64 head = mine.matrix, query = mine.token;
+    Patch<f32> sums = {};
+    for (i64 key = 0; key < p.seen_by(query + TILE - 1); key += TILE) {
+        Recomputed tile(shared, p, saved, head, query, key);
+        mix<false>(shared, tile.slopes, p.of(saved.k, head, p.keys).from(key, mine.feature), sums);
+    }
+    store_patch(sums, p.of(dq, head, p.queries).from(query, mine.feature));
+}
+
+// A block sums over the heads of its group, so nothing is added atomically.
+template <class T> KERNEL attention_key_grad(Problem p, Saved<T> saved, Heads<T> dk, Heads<T> dv) {
+    __shared__ Shared shared;
+    Assignment mine(p, p.keys);
+    i64 first_head = mine.matrix * p.heads, key = mine.token;
+    i64 first_query = p.causal ? maximum<i64>(0, key - (p.keys - p.queries)) : 0;
+    Patch<f32> of_keys = {}, of_values = {};
+    for (i64 head = first_head; head < first_head + p.heads; head++) {
+        for (i64 query = first_query; query < p.queries; query += TILE) {
+            Recomputed tile(shared, p, saved, head, query, key);
+            mix<true>(shared, tile.slopes, p.of(saved.q, head, p.queries).from(query, mine.feature), of_keys);
+            mix<true>(shared, tile.weights, p.of(saved.dy, head, p.queries).from(query, mine.feature), of_values);
+        }
+    }
+    store_patch(of_keys, p.of(dk, first_head, p.keys).from(key, mine.feature));
+    store_patch(of_values, p.of(dv, first_head, p.keys).from(key, mine.feature));
+}

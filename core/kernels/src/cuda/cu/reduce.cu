@@ -1,0 +1,125 @@
+// Folds of [outer, n, inner] along n. A long n is cut into parts, for separate blocks, and
+// `out` is [outer, parts, inner]; a second launch folds the parts.
+
+// A fold starts from `of` its `neutral` element, and merges the folds `of` others.
+
+template <class T> struct Sum : Total<Wide<T>> {
+    static Wide<T> neutral() { return 0; }
+    template <int N, class Values> static Sum of(const Values& x) {
+        Sum sum = {{x[0]}};
+#pragma unroll
+        for (int i = 1; i < N; i++) sum.merge({x[i]});
+        return sum;
+    }
+    Wide<T> result() const { return this->value; }
+};
+
+template <class T> struct SumOfSquares : Sum<T> {
+    template <int N, class Values> static SumOfSquares of(const Values& x) {
+        SumOfSquares sum = {};
+#pragma unroll
+        for (int i = 0; i < N; i++) sum.value += x[i] * x[i];
+        return sum;
+    }
+};
+
+template <class T, bool LARGEST> struct Extreme {
+    Wide<T> value;
+
+    static Wide<T> neutral() { return LARGEST ? lowest<Wide<T>>() : highest<Wide<T>>(); }
+    template <int N, class Values> static Extreme of(const Values& x) {
+        Extreme extreme = {x[0]};
+#pragma unroll
+        for (int i = 1; i < N; i++) extreme.merge({x[i]});
+        return extreme;
+    }
+    void merge(Extreme other) { value = LARGEST ? maximum(value, other.value) : minimum(value, other.value); }
+    Wide<T> result() const { return value; }
+};
+template <class T> using Max = Extreme<T, true>;
+template <class T> using Min = Extreme<T, false>;
+
+// `sum` is that of exp(x - shift()). Infinities and NaN reach the result through it.
+template <class T> struct LogSumExp {
+    using A = Wide<T>;
+    A largest, sum;
+
+    static A neutral() { return lowest<A>(); }
+    template <int N, class Values> static LogSumExp of(const Values& x) {
+        LogSumExp fold = {x[0], 0};
+#pragma unroll
+        for (int i = 1; i < N; i++) fold.largest = fmax(fold.largest, x[i]);
+#pragma unroll
+        for (int i = 0; i < N; i++) fold.sum += exp_for<T>(x[i] - fold.shift());
+        return fold;
+    }
+    void merge(LogSumExp other) {
+        A before = largest;
+        largest = fmax(largest, other.largest);
+        sum = sum * exp_for<T>(before - shift()) + other.sum * exp_for<T>(other.largest - shift());
+    }
+    A shift() const { return fabs(largest) < highest<A>() ? largest : 0; }
+    A result() const { return shift() + log(sum); }
+};
+
+template <class Fold> Fold empty_fold() {
+    decltype(Fold::neutral()) neutral[] = {Fold::neutral()};
+    return Fold::template of<1>(neutral);
+}
+
+struct Extent {
+    i64 outer, n, inner;
+    i64 outer_stride, stride, inner_stride;
+    i64 parts, part_length;
+};
+
+// For any strides, and fastest if the one along n is 1. Each row of a block folds one part of one
+// line, and each thread has two packs in flight.
+template <class Fold, class T, class Out> KERNEL reduce_rows(Extent e, const T* x, Out* out) {
+    constexpr int N = PACK<T>;
+    i64 result = (i64)blockIdx.x * blockDim.y + threadIdx.y;
+    i64 inner = result % e.inner, part = result / e.inner % e.parts, outer = result / e.inner / e.parts;
+    i64 end = outer < e.outer ? minimum(e.n, (part + 1) * e.part_length) : 0, step = blockDim.x * N;
+    x += outer * e.outer_stride + inner * e.inner_stride;
+    T padding = convert<T>(Fold::neutral());
+    Fold fold = empty_fold<Fold>();
+    for (i64 at = part * e.part_length + threadIdx.x * N; at < end; at += 2 * step) {
+        auto first = Pack<T>::load(x + at * e.stride, e.stride, end - at, padding);
+        auto second = Pack<T>::load(x + (at + step) * e.stride, e.stride, end - at - step, padding);
+        fold.merge(Fold::template of<N>(first));
+        fold.merge(Fold::template of<N>(second));
+    }
+    fold = across_row(fold);
+    if (threadIdx.x == 0 && outer < e.outer) out[result] = convert<Out>(fold.result());
+}
+
+// For a stride of 1 along inner. Each column of a block folds one part of a pack
+// of lines, and each thread has four packs in flight.
+template <class Fold, class T, class Out> KERNEL reduce_columns(Extent e, const T* x, Out* out) {
+    constexpr int N = PACK<T>, AHEAD = 4;
+    i64 strips = ceil_div(e.inner, blockDim.x * N), slab = blockIdx.x / strips;
+    i64 inner = (blockIdx.x % strips * blockDim.x + threadIdx.x) * N, left = e.inner - inner;
+    i64 part = slab % e.parts, end = left > 0 ? minimum(e.n, (part + 1) * e.part_length) : 0;
+    x += slab / e.parts * e.outer_stride + inner;
+    T padding = convert<T>(Fold::neutral());
+    Several<Fold, N> folds;
+#pragma unroll
+    for (Fold& fold : folds.at) fold = empty_fold<Fold>();
+    for (i64 first = part * e.part_length + threadIdx.y; first < end; first += AHEAD * blockDim.y) {
+        Pack<T> packs[AHEAD];
+#pragma unroll
+        for (int k = 0; k < AHEAD; k++) {
+            i64 at = first + k * blockDim.y;
+            packs[k] = Pack<T>::load(x + at * e.stride, 1, at < end ? left : 0, padding);
+        }
+#pragma unroll
+        for (int i = 0; i < N; i++) {
+            Wide<T> values[AHEAD] = {packs[0][i], packs[1][i], packs[2][i], packs[3][i]};
+            folds.at[i].merge(Fold::template of<AHEAD>(values));
+        }
+    }
+    folds = across_column(folds);
+    if (threadIdx.y > 0) return;
+    auto results = Pack<Out, N>::rounding([&](int i) { return folds.at[i].result(); });
+    results.store(out + slab * e.inner + inner, 1, left);
+}

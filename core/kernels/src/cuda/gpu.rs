@@ -1,0 +1,213 @@
+//! The state of one open GPU.
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+
+use super::compiler::Kernel;
+use super::memory::Pool;
+use super::nvidia::blas::{Blas, Gemm, WORKSPACE_BYTES};
+use super::nvidia::driver::{self, Context, Function, Grid};
+use super::staging::Staging;
+use super::{Event, GpuInfo, Library, Stream, lock};
+use crate::{Array, Device, Error, Fault, MemoryUse, Result};
+
+/// The first with `bf16`.
+const LEAST_CAPABILITY: [u32; 2] = [8, 0];
+/// The device's own memory has cuBLASLt's workspace, then the record of `Faults` in `common.cu`.
+const FAULT_OFFSET: usize = WORKSPACE_BYTES;
+const FAULT_BYTES: usize = 16;
+
+/// The GPU behind a CUDA [`Device`].
+///
+/// All kernels run on its [`stream`](Gpu::stream), and a dropped array's memory is reused in that
+/// stream's order. So keep an array that another stream uses until this one waits for that use.
+pub struct Gpu {
+    info: GpuInfo,
+    blas: Mutex<Blas>,
+    functions: Mutex<HashMap<Kernel, Function>>,
+    pool: Mutex<Pool>,
+    staging: Mutex<Staging>,
+    own_memory: usize,
+    stream: Stream,
+    context: Arc<Context>,
+}
+
+impl Gpu {
+    /// The GPU of a device, unless that is the CPU.
+    pub fn of(device: &Device) -> Option<&Gpu> {
+        (&*device.0 as &dyn Any).downcast_ref()
+    }
+
+    /// Which GPU this is.
+    pub fn info(&self) -> &GpuInfo {
+        &self.info
+    }
+
+    /// Makes this the calling thread's GPU, for calls into other CUDA libraries.
+    pub fn make_current(&self) -> Result<()> {
+        self.context.make_current()
+    }
+
+    /// The stream on which the device's kernels run.
+    pub fn stream(&self) -> &Stream {
+        &self.stream
+    }
+
+    /// Creates a stream whose work runs alongside the kernels, and goes first when both are ready.
+    pub fn new_stream(&self) -> Result<Stream> {
+        Stream::new(&self.context, -1)
+    }
+
+    /// Creates an event for this GPU's streams.
+    pub fn new_event(&self) -> Result<Event> {
+        Event::new(&self.context)
+    }
+
+    pub(crate) fn open(ordinal: usize) -> Result<Gpu> {
+        let info = driver::describe(ordinal)?;
+        let (name, [major, minor]) = (&info.name, info.capability);
+        if info.capability < LEAST_CAPABILITY {
+            return Err(Error::Device(format!(
+                "GPU {ordinal} ({name}) has compute capability {major}.{minor}, but 8.0 is needed"
+            )));
+        }
+        Library::Nvrtc.load()?;
+        let context = Arc::new(Context::retain(ordinal)?);
+        let stream = Stream::new(&context, 0)?;
+        let (blas, own_bytes) = (Blas::new()?, FAULT_OFFSET + FAULT_BYTES);
+        let own_memory = context.allocate(own_bytes)?;
+        let gpu = Gpu {
+            own_memory: own_memory.ok_or_else(|| out_of_memory(&info, own_bytes, 0))?,
+            info,
+            blas: Mutex::new(blas),
+            functions: Mutex::default(),
+            pool: Mutex::default(),
+            staging: Mutex::default(),
+            stream,
+            context,
+        };
+        gpu.clear_fault()?;
+        Ok(gpu)
+    }
+
+    /// Queues a kernel, compiling it first if need be. See [`parameters`].
+    ///
+    /// # Safety
+    ///
+    /// The parameters have the kernel's types, and with them it stays within live buffers.
+    pub(super) unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        grid: Grid,
+        parameters: &[*const c_void],
+    ) -> Result<()> {
+        let function = self.function(kernel, grid.shared_bytes)?;
+        // SAFETY: as the caller promises.
+        unsafe { self.context.launch(function, grid, parameters, &self.stream) }
+    }
+
+    /// How many blocks of this size the whole GPU runs at a time.
+    pub(super) fn resident_blocks(&self, kernel: &Kernel, threads: usize) -> Result<usize> {
+        let each = self.context.resident_blocks(self.function(kernel, 0)?, threads)?;
+        Ok(each.max(1) * self.info.multiprocessors)
+    }
+
+    /// Queues a product, or returns `false` if cuBLASLt has no algorithm for it.
+    ///
+    /// # Safety
+    ///
+    /// The addresses are of live memory that is as `gemm` describes.
+    pub(super) unsafe fn gemm(&self, gemm: &Gemm, addresses: [usize; 4]) -> Result<bool> {
+        self.make_current()?;
+        // SAFETY: as the caller promises, and only this stream uses the workspace.
+        unsafe { lock(&self.blas).multiply(gemm, addresses, self.own_memory, &self.stream) }
+    }
+
+    /// `Faults` in `common.cu`.
+    pub(super) fn faults(&self, tag: u32) -> [usize; 2] {
+        [self.own_memory + FAULT_OFFSET, tag as usize]
+    }
+
+    pub(super) fn read_fault(&self) -> Result<Option<Fault>> {
+        let mut record = [0u8; FAULT_BYTES];
+        // SAFETY: the record lives as long as `self`.
+        unsafe { self.stream.download(self.own_memory + FAULT_OFFSET, &mut record) }?;
+        let [taken, tag] = bytemuck::pod_read_unaligned::<[u32; 2]>(&record[..8]);
+        if taken == 0 {
+            return Ok(None);
+        }
+        self.clear_fault()?;
+        Ok(Some(Fault { tag, value: bytemuck::pod_read_unaligned(&record[8..]) }))
+    }
+
+    pub(super) fn take_memory(&self, bytes: usize) -> Result<usize> {
+        let mut pool = lock(&self.pool);
+        let address = pool.take(bytes, &self.context, &self.stream)?;
+        address.ok_or_else(|| out_of_memory(&self.info, bytes, pool.usage.live_bytes))
+    }
+
+    pub(super) fn give_memory_back(&self, address: usize, bytes: usize) {
+        lock(&self.pool).give_back(address, bytes);
+    }
+
+    pub(super) fn usage(&self) -> MemoryUse {
+        lock(&self.pool).usage
+    }
+
+    pub(super) fn stage(&self, data: &[u8], out: &Array) -> Result<()> {
+        // SAFETY: `Backend::upload` is given a contiguous array of the data's size.
+        unsafe { lock(&self.staging).upload(data, out.address(), &self.context, &self.stream) }
+    }
+
+    fn clear_fault(&self) -> Result<()> {
+        // SAFETY: the record lives as long as `self`.
+        unsafe { self.stream.clear(self.own_memory + FAULT_OFFSET, FAULT_BYTES) }
+    }
+
+    fn function(&self, kernel: &Kernel, shared_bytes: usize) -> Result<Function> {
+        let mut functions = lock(&self.functions);
+        if let Some(&function) = functions.get(kernel) {
+            return Ok(function);
+        }
+        let compiled = kernel.compiled(self.info.capability)?;
+        // SAFETY: the cubin is from NVRTC, or from a file whose checksum holds.
+        let function =
+            unsafe { self.context.load(&compiled.cubin, &compiled.symbols[0], shared_bytes) }?;
+        functions.insert(kernel.clone(), function);
+        Ok(function)
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        // After a failure the driver refuses all calls, and frees everything with the context.
+        if lock(&self.pool).free_idle(&self.context, &self.stream).is_ok() {
+            // SAFETY: the stream has finished, and no array is left to queue more.
+            unsafe {
+                let _ = self.context.free(self.own_memory);
+                for &function in lock(&self.functions).values() {
+                    let _ = self.context.unload(function);
+                }
+            }
+        }
+    }
+}
+
+pub(super) fn device_name(info: &GpuInfo) -> String {
+    format!("cuda:{}", info.ordinal)
+}
+
+fn out_of_memory(info: &GpuInfo, requested: usize, in_use: usize) -> Error {
+    Error::OutOfMemory { device: device_name(info), requested, in_use, capacity: info.memory_bytes }
+}
+
+/// A kernel's parameters, for [`Gpu::launch`]. Our kernels take every integer as 64 bits, so
+/// `usize` stands for an integer or a pointer, and an array of them for a struct.
+macro_rules! parameters {
+    ($($value:expr),+ $(,)?) => {
+        &[$(std::ptr::from_ref(&$value).cast()),+]
+    };
+}
+pub(super) use parameters;

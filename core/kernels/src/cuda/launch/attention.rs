@@ -1,0 +1,118 @@
+//! Attention for any dtype and head size, without tensor cores.
+
+use super::WARP;
+use crate::cuda::Gpu;
+use crate::cuda::compiler::{Kernel, Unit, unit};
+use crate::cuda::gpu::parameters;
+use crate::cuda::nvidia::driver::Grid;
+use crate::{Array, Attention, DType, Result};
+
+static ATTENTION: Unit = unit!("philox", "tile", "attention");
+
+pub(crate) fn forward(
+    gpu: &Gpu,
+    attention: &Attention,
+    qkv: [&Array; 3],
+    out: &Array,
+    log_sums: &Array,
+) -> Result<()> {
+    let problem = Problem::new(attention, qkv);
+    let ([q, k, v], y) = (qkv.map(heads), heads(out));
+    let (kernel, grid) = (kernel("attention", out.dtype), tiles(out));
+    // SAFETY: the problem has the arrays' sizes, and each array comes with its strides.
+    unsafe { gpu.launch(&kernel, grid, parameters![problem, q, k, v, y, log_sums.address()]) }
+}
+
+pub(crate) fn backward(
+    gpu: &Gpu,
+    attention: &Attention,
+    qkv: [&Array; 3],
+    [y, log_sums]: [&Array; 2],
+    dy: &Array,
+    out: [&Array; 3],
+) -> Result<()> {
+    let (problem, rows) = (Problem::new(attention, qkv), log_sums.len());
+    let dots = Array::scratch(y.device(), DType::F32, &[rows])?;
+    let per_query = [log_sums.address(), dots.address()];
+    let saved = Saved { qkv: qkv.map(heads), dy: heads(dy), per_query };
+    let [dq, dk, dv] = out.map(heads);
+    let [of_dots, of_queries, of_keys] =
+        ["attention_dots", "attention_query_grad", "attention_key_grad"]
+            .map(|name| kernel(name, y.dtype));
+    let grid = Grid::of_rows(rows, WARP);
+    // SAFETY: the problem has the arrays' sizes, and each array comes with its strides.
+    unsafe {
+        gpu.launch(&of_dots, grid, parameters![problem, rows, heads(y), saved.dy, dots.address()])?;
+        gpu.launch(&of_queries, tiles(out[0]), parameters![problem, saved, dq])?;
+        gpu.launch(&of_keys, tiles(out[1]), parameters![problem, saved, dk, dv])
+    }
+}
+
+pub(super) fn kernel(name: &str, dtype: DType) -> Kernel {
+    Kernel::new(&ATTENTION, format!("{name}<{dtype}>"))
+}
+
+fn tiles(result: &Array) -> Grid {
+    let (matrices, each) = result.shape.split_at(result.ndim() - 2);
+    Grid::of_tiles(matrices.iter().product(), each[0], each[1])
+}
+
+/// `Heads` in `attention.cu`.
+type Heads = [usize; 5];
+
+fn heads(array: &Array) -> Heads {
+    let stride = |dim: usize| array.strides[dim] as usize;
+    let (head, token) = if array.ndim() == 5 { (stride(2), stride(3)) } else { (0, stride(2)) };
+    [array.address(), stride(0), stride(1), head, token]
+}
+
+/// As in `attention.cu`.
+#[repr(C)]
+struct Saved {
+    qkv: [Heads; 3],
+    dy: Heads,
+    per_query: [usize; 2],
+}
+
+/// As in `attention.cu`.
+#[derive(Default)]
+#[repr(C)]
+struct Problem {
+    groups: usize,
+    heads: usize,
+    queries: usize,
+    keys: usize,
+    features: usize,
+    causal: usize,
+    scale: f64,
+    threshold: u64,
+    random_key: u64,
+    origin: u64,
+    position_strides: [usize; 4],
+    kept_scale: f64,
+}
+
+impl Problem {
+    fn new(attention: &Attention, [q, k, _]: [&Array; 3]) -> Problem {
+        let plain = Problem {
+            groups: q.shape[1],
+            heads: q.shape[2],
+            queries: q.shape[3],
+            keys: k.shape[2],
+            features: q.shape[4],
+            causal: attention.causal.into(),
+            scale: (q.shape[4] as f64).sqrt().recip(),
+            kept_scale: 1.,
+            ..Problem::default()
+        };
+        let Some(dropout) = &attention.dropout else { return plain };
+        Problem {
+            threshold: dropout.threshold().into(),
+            random_key: dropout.stream.key,
+            origin: dropout.stream.origin,
+            position_strides: [0, 1, 2, 3].map(|dim| dropout.stream.strides[dim]),
+            kept_scale: dropout.scale(),
+            ..plain
+        }
+    }
+}

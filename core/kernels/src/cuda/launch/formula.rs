@@ -1,0 +1,149 @@
+//! Generates elementwise kernels from C++ expressions.
+
+use std::fmt::Write;
+
+use super::opaque;
+use crate::cuda::compiler::{Kernel, Unit, unit};
+use crate::{Binary, DType, Distribution, Unary};
+
+static MAP: Unit = unit!("philox", "map");
+
+/// A kernel for `map.cu`.
+pub(super) struct Formula {
+    pub kernel: Kernel,
+    /// The elements that each thread computes.
+    pub pack: usize,
+}
+
+/// The type of an input or result.
+#[derive(Clone, Copy)]
+enum Type {
+    /// Computed with, after widening.
+    Number(DType),
+    /// Moved bit for bit.
+    Opaque(DType),
+    /// A counter, which takes no memory.
+    Position,
+}
+
+use Type::{Number, Opaque, Position};
+
+impl Formula {
+    /// The expression may use the inputs `x0`, `x1` and so on, `constants`, the generator `random`,
+    /// the result's type `T` and the functions in `map.cu`. Its value is converted to `T`.
+    fn new(expression: &str, inputs: &[Type], result: Type) -> Formula {
+        let pack = inputs.iter().map(|input| input.pack()).fold(result.pack(), usize::max);
+        let (result, mut parameters, mut readers) = (result.name(), String::new(), String::new());
+        for (index, &input) in inputs.iter().enumerate() {
+            let (name, operand) = (input.name(), index + 1);
+            let _ = write!(parameters, ", Wide<{name}> x{index}");
+            let _ = match input {
+                Position => write!(readers, ", Counted<{operand}>"),
+                _ => write!(readers, ", Stored<{operand}, {name}>"),
+            };
+        }
+        let generated = format!(
+            "struct Formula {{ using T = {result}; \
+             static auto at(const Constants& constants, Philox& random{parameters}) \
+             {{ return {expression}; }} }};"
+        );
+        let name = format!("map<Formula, {pack}, {result}{readers}>");
+        Formula { kernel: Kernel { unit: &MAP, generated, name }, pack }
+    }
+
+    /// The bits of the element are in `constants.integer`.
+    pub(super) fn fill(dtype: DType) -> Formula {
+        Formula::new("constants.integer", &[], Opaque(dtype))
+    }
+
+    pub(super) fn copy(from: DType, to: DType) -> Formula {
+        let of = if from == to { Opaque } else { Number };
+        Formula::new("x0", &[of(from)], of(to))
+    }
+
+    pub(super) fn iota() -> Formula {
+        Formula::new("x0", &[Position], Number(DType::I64))
+    }
+
+    pub(super) fn random(distribution: Distribution) -> Formula {
+        let (expression, dtype) = match distribution {
+            Distribution::Bits => ("random.word(x0)", DType::I64),
+            Distribution::Uniform => ("random.uniform(x0)", DType::F32),
+            Distribution::Normal => ("random.normal(x0)", DType::F32),
+        };
+        Formula::new(expression, &[Position], Number(dtype))
+    }
+
+    /// The threshold is in `constants.integer`, and the scale in `constants.real`.
+    pub(super) fn dropout(dtype: DType) -> Formula {
+        let expression = "random.word(x1) < constants.integer ? 0 : x0 * (Wide<T>)constants.real";
+        Formula::new(expression, &[Number(dtype), Position], Number(dtype))
+    }
+
+    pub(super) fn select(dtype: DType) -> Formula {
+        let value = Opaque(dtype);
+        Formula::new("x0 ? x1 : x2", &[Number(DType::Bool), value, value], value)
+    }
+
+    pub(super) fn unary(op: Unary, dtype: DType) -> Formula {
+        let expression = match op {
+            Unary::Neg => "negate(x0)",
+            Unary::Abs => "absolute(x0)",
+            Unary::Sign => "sign(x0)",
+            Unary::Relu => "maximum<Wide<T>>(x0, 0)",
+            Unary::Exp => "exp(x0)",
+            Unary::Log => "log(x0)",
+            Unary::Sqrt => "sqrt(x0)",
+            Unary::Rsqrt => "rsqrt(x0)",
+            Unary::Tanh => "tanh(x0)",
+            Unary::Sigmoid => "sigmoid<T>(x0)",
+            Unary::Gelu => "x0 * gelu_gate<T>(x0)",
+            Unary::Silu => "x0 * sigmoid<T>(x0)",
+            Unary::Sin => "sin(x0)",
+            Unary::Cos => "cos(x0)",
+            Unary::Not => "!x0",
+        };
+        Formula::new(expression, &[Number(dtype)], Number(dtype))
+    }
+
+    pub(super) fn binary(op: Binary, operands: DType, result: DType) -> Formula {
+        let expression = match op {
+            Binary::Add => "add(x0, x1)",
+            Binary::Sub => "subtract(x0, x1)",
+            Binary::Mul => "multiply(x0, x1)",
+            Binary::Div => "x0 / x1",
+            Binary::Pow => "pow(x0, x1)",
+            Binary::Maximum => "maximum(x0, x1)",
+            Binary::Minimum => "minimum(x0, x1)",
+            Binary::FloorDiv => "divide(x0, x1, constants.faults).quotient",
+            Binary::Rem => "divide(x0, x1, constants.faults).remainder",
+            Binary::GeluGrad => "gelu_slope<T>(x0) * x1",
+            Binary::Lt => "x0 < x1",
+            Binary::Le => "x0 <= x1",
+            Binary::Gt => "x0 > x1",
+            Binary::Ge => "x0 >= x1",
+            Binary::Eq => "x0 == x1",
+            Binary::Ne => "x0 != x1",
+            Binary::And => "x0 && x1",
+            Binary::Or => "x0 || x1",
+        };
+        Formula::new(expression, &[Number(operands); 2], Number(result))
+    }
+}
+
+impl Type {
+    fn name(self) -> &'static str {
+        match self {
+            Number(dtype) => dtype.name(),
+            Opaque(dtype) => opaque(dtype),
+            Position => "i64",
+        }
+    }
+
+    fn pack(self) -> usize {
+        match self {
+            Number(dtype) | Opaque(dtype) => super::pack(dtype),
+            Position => 1,
+        }
+    }
+}

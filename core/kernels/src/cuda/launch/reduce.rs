@@ -1,0 +1,88 @@
+//! Reductions, running sums and ranks.
+
+use super::{THREADS, WARP, pack};
+use crate::cuda::Gpu;
+use crate::cuda::compiler::{Kernel, Unit, unit};
+use crate::cuda::gpu::parameters;
+use crate::cuda::nvidia::driver::Grid;
+use crate::{Array, DType, Reduction, Result};
+
+static REDUCE: Unit = unit!("reduce");
+static ORDER: Unit = unit!("order");
+
+/// Lines are cut into parts until each multiprocessor has this many blocks.
+const BLOCKS_EACH: usize = 4;
+/// A thread folds at least this many packs before a line is cut.
+const LEAST_PACKS: usize = 16;
+
+/// `out` may have any dtype, to which the results are converted.
+pub(crate) fn reduce(gpu: &Gpu, op: Reduction, x: &Array, out: &Array) -> Result<()> {
+    let ([outer, n, inner], pack) = ([0, 1, 2].map(|dim| x.shape[dim]), pack(x.dtype));
+    let by_columns = inner >= pack && x.strides[2] == 1;
+    let (width, step) = if by_columns {
+        // Eight packs are a cache line. Blocks are no taller than short lines can keep busy.
+        let tallest = n.div_ceil(4).next_power_of_two().min(THREADS / 8);
+        let width = inner.div_ceil(pack).next_power_of_two().min(THREADS / tallest);
+        (width, THREADS / width)
+    } else {
+        let width = n.div_ceil(2 * pack).next_power_of_two().min(THREADS);
+        (width, width * pack)
+    };
+    let grid = |parts: usize| match by_columns {
+        true => {
+            Grid { blocks: outer * parts * inner.div_ceil(width * pack), ..Grid::of_rows(1, width) }
+        }
+        false => Grid::of_rows(outer * parts * inner, width),
+    };
+    let wanted = (gpu.info().multiprocessors * BLOCKS_EACH / grid(1).blocks).max(1);
+    let part_length = n.div_ceil(wanted).max(LEAST_PACKS * step).next_multiple_of(step);
+    let parts = n.div_ceil(part_length);
+
+    let mut results = out.clone();
+    if parts > 1 {
+        let dtype = op.result(x.dtype).unwrap_or(x.dtype);
+        results = Array::scratch(x.device(), dtype, &[outer, parts, inner])?;
+    }
+    let strides = [0, 1, 2].map(|dim| x.strides[dim] as usize);
+    let extent = [outer, n, inner, strides[0], strides[1], strides[2], parts, part_length];
+    let kernel = reduce_kernel(op, by_columns, x.dtype, results.dtype);
+    // SAFETY: the extent is that of `x`, and `results` has an element for each part of each line.
+    unsafe {
+        gpu.launch(&kernel, grid(parts), parameters![extent, x.address(), results.address()])
+    }?;
+    match op {
+        _ if parts == 1 => Ok(()),
+        Reduction::SumOfSquares => reduce(gpu, Reduction::Sum, &results, out),
+        _ => reduce(gpu, op, &results, out),
+    }
+}
+
+pub(crate) fn cumsum(gpu: &Gpu, x: &Array, out: &Array) -> Result<()> {
+    let (n, inner) = (x.shape[1], x.shape[2]);
+    // Neighbouring threads take neighbouring lines if those are neighbours in memory.
+    let widest = if inner < WARP { WARP } else { 1 };
+    let (lines, width) = (x.len() / n, n.div_ceil(pack(x.dtype)).next_power_of_two().min(widest));
+    let (kernel, grid) = (cumsum_kernel(x.dtype), Grid::of_rows(lines, width));
+    // SAFETY: both arrays are contiguous, with these sizes.
+    unsafe { gpu.launch(&kernel, grid, parameters![lines, n, inner, x.address(), out.address()]) }
+}
+
+pub(crate) fn top_k(gpu: &Gpu, x: &Array, out: &Array) -> Result<()> {
+    let (rows, n, k) = (x.shape[0], x.shape[1], out.shape[1]);
+    let (kernel, grid) = (top_k_kernel(x.dtype), Grid::of_threads(x.len()));
+    // SAFETY: both arrays are contiguous, with these sizes.
+    unsafe { gpu.launch(&kernel, grid, parameters![rows, n, k, x.address(), out.address()]) }
+}
+
+pub(super) fn reduce_kernel(op: Reduction, by_columns: bool, from: DType, to: DType) -> Kernel {
+    let by = if by_columns { "columns" } else { "rows" };
+    Kernel::new(&REDUCE, format!("reduce_{by}<{op:?}<{from}>, {from}, {to}>"))
+}
+
+pub(super) fn cumsum_kernel(dtype: DType) -> Kernel {
+    Kernel::new(&ORDER, format!("cumsum<{dtype}>"))
+}
+
+pub(super) fn top_k_kernel(dtype: DType) -> Kernel {
+    Kernel::new(&ORDER, format!("top_k<{dtype}>"))
+}

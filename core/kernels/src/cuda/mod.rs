@@ -1,0 +1,26 @@
+//! NVIDIA GPUs: what is installed, and the streams and events behind a CUDA [`Device`].
+//!
+//! NVIDIA's libraries are loaded when they are first needed, so a program builds and starts
+//! without them.
+//!
+//! [`Device`]: crate::Device
+
+mod backend;
+mod compiler;
+mod gpu;
+mod launch;
+mod memory;
+mod nvidia;
+mod staging;
+mod survey;
+
+pub use gpu::Gpu;
+pub use nvidia::driver::{GpuInfo, device_count};
+pub use nvidia::library::{Library, Loaded};
+pub use nvidia::stream::{Event, Stream};
+pub use survey::{Survey, survey};
+
+/// Locks state that stays valid if another thread panics while holding it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -57,7 +57,26 @@ impl Error {
     pub(crate) fn invalid(message: impl fmt::Display) -> Error {
         Error::new(ErrorKind::Invalid, message)
     }
+
+    /// Rewrites the message and gives the error a line, unless it has one already.
+    pub(crate) fn locate(mut self, site: Site, reword: impl FnOnce(&str) -> String) -> Error {
+        if self.0.site.is_none() {
+            self.0.message = reword(&self.0.message);
+            self.0.site = Some(site);
+        }
+        self
+    }
 }
+
+/// Returns an [`ErrorKind::Invalid`] error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::Error::invalid(format_args!($($message)+)));
+        }
+    };
+}
+pub(crate) use ensure;
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,8 +1,30 @@
 //! The placement-aware tensor: its ops, sharding rules and gradients.
+//!
+//! Programs use these items through the `oarlock` crate.
 
+mod apply;
+mod autodiff;
 mod error;
+mod faults;
+mod key;
+mod layout;
+mod mesh;
+mod ops;
+mod shape;
 pub mod spmd;
+mod tensor;
+mod tree;
 mod world;
 
+pub use autodiff::{grad, value_and_grad};
 pub use error::{Error, ErrorKind, Result};
+pub use key::Key;
+pub use layout::{Layout, Placement};
+pub use mesh::Mesh;
+pub use oarlock_derive::Tree;
+pub use oarlock_kernels::{DType, Element, MemoryUse, bf16, f16};
+pub use ops::{Attention, IGNORED_LABEL, Operand, concat, einsum, stack};
+pub use shape::{Ints, Shape};
+pub use tensor::Tensor;
+pub use tree::{Tree, join_path};
 pub use world::World;

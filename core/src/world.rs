@@ -1,23 +1,56 @@
-use std::sync::Arc;
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use oarlock_kernels::Device;
+use oarlock_kernels::{Device, MemoryUse};
 
+use crate::error::Site;
+use crate::faults::Suspect;
 use crate::spmd::Communicator;
+use crate::{Mesh, Result};
 
 /// This rank's handle on the job: its device, and its link to all the other ranks.
+///
+/// All state of a run lives here, so ranks can be threads of one process. Use a world, and its
+/// tensors, from one thread at a time.
 #[derive(Clone)]
 pub struct World(Arc<Shared>);
 
 struct Shared {
     device: Device,
     communicator: Arc<dyn Communicator>,
+    bytes_received: AtomicU64,
+    nodes_recorded: AtomicU64,
+    call: Mutex<Option<Call>>,
+    suspects: Mutex<Vec<Suspect>>,
+}
+
+/// The user's call that is being carried out. Ops that others are composed of, and the ops of
+/// gradients, are attributed to it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Call {
+    pub op: &'static str,
+    pub site: Site,
+}
+
+/// Restores the world's earlier call when dropped.
+pub(crate) struct CallGuard {
+    world: World,
+    earlier: Option<Call>,
 }
 
 impl World {
     /// Wraps a back end. Programs call `init` instead.
     #[doc(hidden)]
     pub fn new(device: Device, communicator: Arc<dyn Communicator>) -> World {
-        World(Arc::new(Shared { device, communicator }))
+        World(Arc::new(Shared {
+            device,
+            communicator,
+            bytes_received: AtomicU64::new(0),
+            nodes_recorded: AtomicU64::new(0),
+            call: Mutex::default(),
+            suspects: Mutex::default(),
+        }))
     }
 
     /// This rank's index, from 0.
@@ -35,6 +68,34 @@ impl World {
         self.0.communicator.backend()
     }
 
+    /// Arranges all ranks in a grid with these named axes, the last varying fastest.
+    /// Every rank must call it.
+    #[track_caller]
+    pub fn mesh<S: AsRef<str>>(&self, axes: impl IntoIterator<Item = (S, usize)>) -> Result<Mesh> {
+        let axes = axes.into_iter().map(|(name, size)| (name.as_ref().to_owned(), size));
+        let site = Location::caller();
+        Mesh::new(self, axes.collect(), site)
+            .map_err(|error| error.locate(site, |message| format!("mesh: {message}")))
+    }
+
+    /// Returns once every rank has called it.
+    #[track_caller]
+    pub fn barrier(&self) -> Result<()> {
+        self.0.communicator.barrier(Location::caller())
+    }
+
+    /// The tensor bytes that this rank has received from others so far.
+    ///
+    /// An all-reduce of `n` bytes among `k` ranks counts as `2n(k - 1)/k`.
+    pub fn bytes_received(&self) -> u64 {
+        self.0.bytes_received.load(Relaxed)
+    }
+
+    /// What this rank's tensors take up on its device.
+    pub fn memory_use(&self) -> MemoryUse {
+        self.0.device.memory_use()
+    }
+
     #[doc(hidden)]
     pub fn communicator(&self) -> &Arc<dyn Communicator> {
         &self.0.communicator
@@ -44,4 +105,45 @@ impl World {
     pub fn device(&self) -> &Device {
         &self.0.device
     }
+
+    pub(crate) fn is(&self, other: &World) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn count_received(&self, bytes: usize) {
+        self.0.bytes_received.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// A number greater than that of every node recorded before.
+    pub(crate) fn next_node_id(&self) -> u64 {
+        self.0.nodes_recorded.fetch_add(1, Relaxed)
+    }
+
+    pub(crate) fn current_call(&self) -> Option<Call> {
+        *lock(&self.0.call)
+    }
+
+    /// The line to which a transfer is attributed.
+    #[track_caller]
+    pub(crate) fn site(&self) -> Site {
+        self.current_call().map_or(Location::caller(), |call| call.site)
+    }
+
+    pub(crate) fn enter(&self, call: Call) -> CallGuard {
+        CallGuard { world: self.clone(), earlier: lock(&self.0.call).replace(call) }
+    }
+
+    pub(crate) fn suspects(&self) -> MutexGuard<'_, Vec<Suspect>> {
+        lock(&self.0.suspects)
+    }
+}
+
+impl Drop for CallGuard {
+    fn drop(&mut self) {
+        *lock(&self.world.0.call) = self.earlier;
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,6 +1,13 @@
 //! One program, many ranks: choosing placements and moving data between them.
+//!
+//! Only what a back end must implement is public.
 
+pub(crate) mod collectives;
 mod communicator;
+pub(crate) mod reshard;
+pub(crate) mod route;
+pub(crate) mod rule;
+pub(crate) mod solver;
 
 pub use crate::error::Site;
 pub use communicator::{Combine, Communicator};

@@ -51,8 +51,19 @@ impl Array {
     /// Overwrites a box with `source`, which broadcasts to it. In place, if nothing else shares
     /// the buffer.
     pub fn write(self, ranges: &[Range<usize>], source: &Array) -> Result<Array> {
+        self.write_stepped(ranges, &[], source)
+    }
+
+    /// As [`write`](Array::write), but to every `steps[d]`-th index of the box along dimension `d`.
+    pub fn write_stepped(
+        self,
+        ranges: &[Range<usize>],
+        steps: &[usize],
+        source: &Array,
+    ) -> Result<Array> {
         let out = self.into_writable()?;
-        let target = out.region(ranges)?;
+        let stepped = |view: Array, (dim, &step)| view.step_by(dim, step);
+        let target = steps.iter().enumerate().try_fold(out.region(ranges)?, stepped)?;
         let source = source.broadcast_to(target.shape())?;
         out.expect(&source, out.dtype, target.shape())?;
         if !target.is_empty() {

@@ -1,0 +1,253 @@
+//! The reverse pass.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use super::tape::{Edge, Node, ancestors};
+use crate::Placement::{Partial, Replicate, Shard};
+use crate::layout::{Placements, Spec};
+use crate::{Error, Result, Tensor};
+
+/// A gradient, or none, for each operand. Trailing ones may be left out.
+pub(crate) type Gradients = Vec<Option<Tensor>>;
+
+/// What an op's gradient rule works from.
+pub(crate) struct Backward<'a> {
+    /// The operands as the kernel saw them.
+    pub operands: &'a [Arc<Spec>],
+    results: &'a [Arc<Spec>],
+    saved: Vec<Option<Tensor>>,
+    cotangents: Vec<Option<Tensor>>,
+    /// Where each operand's gradient goes, if it is wanted.
+    slots: &'a [Option<Slot>],
+    sums: &'a mut BTreeMap<Slot, Tensor>,
+}
+
+/// Whether the reverse pass is itself recorded.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Order {
+    First,
+    Higher,
+}
+
+/// A node's id, and one of its results.
+type Slot = (u64, usize);
+
+impl Backward<'_> {
+    pub fn wants(&self, operand: usize) -> bool {
+        self.slots.get(operand).is_some_and(Option::is_some)
+    }
+
+    /// Computes one operand's gradient, if it is wanted.
+    pub fn if_wanted(
+        &self,
+        operand: usize,
+        gradient: impl FnOnce() -> Result<Tensor>,
+    ) -> Result<Option<Tensor>> {
+        self.wants(operand).then(gradient).transpose()
+    }
+
+    /// Takes the gradient of a result.
+    pub fn cotangent(&mut self, result: usize) -> Result<Tensor> {
+        let Spec { ty, layout } = &*self.results[result];
+        self.cotangents[result]
+            .take()
+            .map_or_else(|| layout.summed().zeros(&ty.shape, ty.dtype), Ok)
+    }
+
+    /// Takes the gradients of all results.
+    pub fn cotangents(&mut self) -> Result<Vec<Tensor>> {
+        (0..self.results.len()).map(|result| self.cotangent(result)).collect()
+    }
+
+    /// Takes a saved operand.
+    pub fn operand(&mut self, index: usize) -> Result<Tensor> {
+        self.saved[index].take().ok_or_else(|| Error::invalid("a gradient lacks a value it needs"))
+    }
+
+    /// Takes a saved result.
+    pub fn result(&mut self, index: usize) -> Result<Tensor> {
+        self.operand(self.operands.len() + index)
+    }
+
+    /// Takes what other uses of an operand have added to its gradient so far. The rule must
+    /// include it in what it returns, which spares a sparse gradient a dense sum.
+    pub fn gradient_so_far(&mut self, operand: usize) -> Option<Tensor> {
+        self.sums.remove(&self.slots[operand]?)
+    }
+}
+
+/// The gradients of `f(inputs)` for each input, given those of its results.
+pub(crate) fn pullback(
+    inputs: &[Tensor],
+    cotangents: Vec<Tensor>,
+    f: impl FnOnce(&[Tensor]) -> Result<Vec<Tensor>>,
+) -> Result<Gradients> {
+    let tracked = inputs.iter().chain(&cotangents).any(|tensor| tensor.origin.is_some());
+    let inputs: Vec<Tensor> = inputs.iter().map(Tensor::watched).collect();
+    let seeds = f(&inputs)?.into_iter().zip(cotangents).collect();
+    backpropagate(
+        seeds,
+        &Vec::from_iter(&inputs),
+        if tracked { Order::Higher } else { Order::First },
+    )
+}
+
+/// Carries each seed's gradient from its tensor back to `targets`.
+pub(super) fn backpropagate(
+    seeds: Vec<(Tensor, Tensor)>,
+    targets: &[&Tensor],
+    order: Order,
+) -> Result<Gradients> {
+    let target_slots: Vec<Option<Slot>> =
+        targets.iter().map(|it| it.origin.as_ref().map(slot)).collect();
+    let mut nodes = nodes_between(&seeds, &target_slots);
+    // For each result, how many uses have yet to add to its gradient.
+    let mut uses = BTreeMap::<Slot, usize>::new();
+    for edge in nodes.values().flat_map(|node| node.origins.iter().flatten()) {
+        *uses.entry(slot(edge)).or_default() += 1;
+    }
+    let mut sums = BTreeMap::new();
+    for (tensor, gradient) in seeds {
+        if let Some(edge) = &tensor.origin {
+            accumulate(&mut sums, edge, gradient)?;
+        }
+    }
+
+    let mut gradients = vec![None; targets.len()];
+    let mut waiting = BTreeMap::<Slot, Vec<usize>>::new();
+    for (index, target) in target_slots.iter().enumerate() {
+        target.iter().for_each(|&target| waiting.entry(target).or_default().push(index));
+    }
+    let mut deliver = |complete: Slot, sums: &mut BTreeMap<Slot, Tensor>| -> Result<()> {
+        for index in waiting.remove(&complete).unwrap_or_default() {
+            if let Some(sum) = sums.remove(&complete) {
+                let gradient = placed_like(sum, targets[index])?;
+                sums.insert(complete, gradient.clone());
+                gradients[index] = Some(gradient);
+            }
+        }
+        Ok(())
+    };
+    for &unused in target_slots.iter().flatten().filter(|slot| !uses.contains_key(slot)) {
+        deliver(unused, &mut sums)?;
+    }
+
+    while let Some((_, node)) = nodes.pop_last() {
+        let wanted = |edge: &Edge| nodes.contains_key(&edge.node.id).then(|| slot(edge));
+        let slots: Vec<_> =
+            node.origins.iter().map(|edge| edge.as_ref().and_then(wanted)).collect();
+        let world = node.results[0].layout.mesh.world();
+        let _call = node.call.map(|call| world.enter(call));
+        reverse(node, &slots, &mut sums, order)?;
+        for &slot in slots.iter().flatten() {
+            if *uses.entry(slot).and_modify(|count| *count -= 1).or_default() == 0 {
+                deliver(slot, &mut sums)?;
+            }
+        }
+    }
+    Ok(gradients)
+}
+
+/// The nodes on some path from a target to a seed, by id.
+fn nodes_between(seeds: &[(Tensor, Tensor)], targets: &[Option<Slot>]) -> BTreeMap<u64, Arc<Node>> {
+    let mut reached: BTreeSet<u64> = targets.iter().flatten().map(|(id, _)| *id).collect();
+    let oldest = reached.first().copied().unwrap_or(u64::MAX);
+    let mut nodes =
+        ancestors(seeds.iter().filter_map(|(tensor, _)| tensor.origin.as_ref()), oldest);
+    nodes.retain(|&id, node| {
+        if node.origins.iter().flatten().any(|edge| reached.contains(&edge.node.id)) {
+            reached.insert(id);
+        }
+        reached.contains(&id)
+    });
+    nodes
+}
+
+/// Runs one node's gradient rule, and adds what it gives to the sums of the operands.
+fn reverse(
+    mut node: Arc<Node>,
+    slots: &[Option<Slot>],
+    sums: &mut BTreeMap<Slot, Tensor>,
+    order: Order,
+) -> Result<()> {
+    let cotangents: Gradients =
+        (0..node.results.len()).map(|it| sums.remove(&(node.id, it))).collect();
+    if cotangents.iter().all(Option::is_none) || slots.iter().all(Option::is_none) {
+        return Ok(());
+    }
+    let saved = saved_values(&mut node, order);
+    let align = |(cotangent, result): (Option<Tensor>, &Arc<Spec>)| {
+        cotangent.map(|cotangent| aligned(cotangent, result, &node.divided)).transpose()
+    };
+    let cotangents = cotangents.into_iter().zip(&node.results).map(align).collect::<Result<_>>()?;
+    let gradients = match &node.op {
+        Some(op) => {
+            let Node { operands, results, .. } = &*node;
+            op.gradient(&mut Backward { operands, results, saved, cotangents, slots, sums })?
+        }
+        None => cotangents,
+    };
+    for ((gradient, edge), slot) in gradients.into_iter().zip(&node.origins).zip(slots) {
+        if let (Some(gradient), Some(edge), Some(_)) = (gradient, edge, slot) {
+            accumulate(sums, edge, gradient)?;
+        }
+    }
+    Ok(())
+}
+
+fn saved_values(node: &mut Arc<Node>, order: Order) -> Vec<Option<Tensor>> {
+    if order == Order::First {
+        // Once nobody else can reach the node, the rule may reuse the buffers.
+        return match Arc::get_mut(node) {
+            Some(node) => std::mem::take(&mut node.saved),
+            None => node.saved.clone(),
+        };
+    }
+    let results = (0..node.results.len()).map(|result| Some(Edge { node: node.clone(), result }));
+    let origins = node.origins.iter().cloned().chain(results);
+    let reconnect =
+        |(saved, origin): (&Option<Tensor>, _)| Some(Tensor { origin, ..saved.clone()? });
+    node.saved.iter().zip(origins).map(reconnect).collect()
+}
+
+/// Where the ranks divided an op, its gradient divides the same way with no further transfers,
+/// once each rank has the cotangent of just the elements that it computed a term of.
+fn aligned(cotangent: Tensor, result: &Spec, divided: &[bool]) -> Result<Tensor> {
+    let placements: Placements = (result.layout.placements.iter().zip(cotangent.placements()))
+        .zip(divided)
+        .map(|((&forward, &current), &divided)| match (divided, forward) {
+            (false, _) => current,
+            (true, Shard(dim)) => Shard(dim),
+            (true, Partial | Replicate) => Replicate,
+        })
+        .collect();
+    cotangent.moved(&placements)
+}
+
+/// Moves a finished gradient to its tensor's placements. It stays partial only if both are.
+fn placed_like(gradient: Tensor, target: &Tensor) -> Result<Tensor> {
+    let placements: Placements = (target.placements().iter().zip(gradient.placements()))
+        .map(
+            |(&wanted, &current)| {
+                if wanted == Partial && current != Partial { Replicate } else { wanted }
+            },
+        )
+        .collect();
+    gradient.moved(&placements)
+}
+
+/// Sums in the dtype of the edge, which is wider than that of a parameter computed in 16 bits.
+fn accumulate(sums: &mut BTreeMap<Slot, Tensor>, edge: &Edge, gradient: Tensor) -> Result<()> {
+    let gradient = gradient.into_dtype(edge.node.results[edge.result].ty.dtype)?;
+    let sum = match sums.remove(&slot(edge)) {
+        Some(sum) => (sum + gradient)?,
+        None => gradient,
+    };
+    sums.insert(slot(edge), sum);
+    Ok(())
+}
+
+fn slot(edge: &Edge) -> Slot {
+    (edge.node.id, edge.result)
+}

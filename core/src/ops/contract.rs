@@ -1,0 +1,196 @@
+//! Products of two tensors over any number of shared dimensions.
+
+use oarlock_kernels::{Array, Dims};
+
+use super::{Local, Op, same_dtype};
+use crate::apply::{apply, composite};
+use crate::autodiff::{Backward, Gradients, Saves};
+use crate::error::ensure;
+use crate::shape::Type;
+use crate::spmd::rule::{Rule, factors};
+use crate::{DType, Error, Result, Shape, Tensor};
+
+/// Multiplies two tensors and sums over the letters that the result lacks, as in
+/// `einsum("btw,vw->btv", &x, &table)`.
+///
+/// Each letter stands in at least two of the three terms, and at most once in each.
+#[track_caller]
+pub fn einsum(equation: &str, a: &Tensor, b: &Tensor) -> Result<Tensor> {
+    composite("einsum", &[a, b], || apply(Contract::parse(equation)?, [a.clone(), b.clone()]))
+}
+
+impl Tensor {
+    /// The matrix product as in NumPy: leading dimensions broadcast, and a vector counts as a row
+    /// on the left or a column on the right.
+    #[track_caller]
+    pub fn matmul(&self, other: &Tensor) -> Result<Tensor> {
+        composite("matmul", &[self, other], || {
+            ensure!(self.ndim() > 0 && other.ndim() > 0, "it does not take scalars");
+            let batch_of = |x: &Tensor| Shape::from(&x.shape()[..x.ndim().saturating_sub(2)]);
+            let batch = batch_of(self).broadcast(&batch_of(other))?;
+            let [row, inner, column] = [0, 1, 2].map(|offset| batch.len() + offset);
+            // A batch dimension that would be broadcast is dropped instead.
+            let labelled = |x: &Tensor, matrix: [usize; 2]| -> Result<(Tensor, Dims)> {
+                let own = batch_of(x);
+                let kept = (batch.len() - own.len()..).zip(own.iter());
+                let (mut labels, mut shape): (Dims, Vec<usize>) =
+                    kept.filter(|&(label, &size)| size == batch[label]).unzip();
+                labels.extend(matrix.into_iter().filter(|&label| x.ndim() > 1 || label == inner));
+                shape.extend(&x.shape()[own.len()..]);
+                Ok((x.clone().into_shape(shape.into())?, labels))
+            };
+            let (a, a_labels) = labelled(self, [row, inner])?;
+            let (b, b_labels) = labelled(other, [inner, column])?;
+            let used = |label: &usize| a_labels.contains(label) || b_labels.contains(label);
+            let result = (0..=column).filter(|label| *label != inner && used(label)).collect();
+            apply(Contract { a: a_labels, b: b_labels, result }, [a, b])
+        })
+    }
+
+    /// `x · weight + bias`, which sums over the last `dims` dimensions of this tensor and the
+    /// first `dims` of `weight`. `bias` has the shape of the rest of `weight`.
+    #[track_caller]
+    pub fn linear(&self, weight: &Tensor, bias: Option<&Tensor>, dims: usize) -> Result<Tensor> {
+        let operands = Vec::from_iter([self, weight].into_iter().chain(bias));
+        composite("linear", &operands, || {
+            ensure!(
+                dims <= self.ndim().min(weight.ndim()),
+                "there are not {dims} dimensions to sum"
+            );
+            let (first, end) = (self.ndim() - dims, self.ndim() - dims + weight.ndim());
+            let result = (0..first).chain(self.ndim()..end).collect();
+            let op = Contract { a: (0..self.ndim()).collect(), b: (first..end).collect(), result };
+            apply(op, Vec::from_iter(operands.iter().copied().cloned()))
+        })
+    }
+}
+
+/// A label for each dimension. A third operand is a bias, with the labels that only `b` gives.
+struct Contract {
+    a: Dims,
+    b: Dims,
+    result: Dims,
+}
+
+impl Contract {
+    fn parse(equation: &str) -> Result<Contract> {
+        let malformed = || Error::invalid(format!("`{equation}` is not of the form `ij,jk->ik`"));
+        let (operands, result) = equation.split_once("->").ok_or_else(malformed)?;
+        let (a, b) = operands.split_once(',').ok_or_else(malformed)?;
+        let terms = [a, b, result].map(str::trim);
+        let mut letters = Vec::new();
+        for letter in terms.iter().flat_map(|term| term.chars()) {
+            ensure!(letter.is_ascii_alphabetic(), "{}", malformed());
+            let counts = terms.map(|term| term.matches(letter).count());
+            ensure!(
+                counts.iter().all(|&count| count < 2),
+                "`{letter}` repeats within a term of `{equation}`"
+            );
+            ensure!(
+                counts.iter().sum::<usize>() > 1,
+                "`{letter}` is in only one term of `{equation}`"
+            );
+            if !letters.contains(&letter) {
+                letters.push(letter);
+            }
+        }
+        let label = |letter| letters.iter().position(|&known| known == letter);
+        let [a, b, result] = terms.map(|term| term.chars().filter_map(label).collect());
+        Ok(Contract { a, b, result })
+    }
+
+    /// The result's labels that are, or are not, in each operand.
+    fn result_labels(&self, in_a: bool, in_b: bool) -> Dims {
+        let wanted =
+            |label: &usize| (self.a.contains(label), self.b.contains(label)) == (in_a, in_b);
+        self.result.iter().copied().filter(wanted).collect()
+    }
+
+    fn sizes(&self, labels: &[usize], a: &[usize], b: &[usize]) -> Dims {
+        let sized = || self.a.iter().zip(a).chain(self.b.iter().zip(b));
+        let size =
+            |label: &usize| sized().find(|(known, _)| *known == label).map(|(_, &size)| size);
+        labels.iter().filter_map(size).collect()
+    }
+}
+
+impl Op for Contract {
+    fn name(&self) -> &'static str {
+        "contract"
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        let (dtype, a, b) = (same_dtype(operands)?, &operands[0].shape, &operands[1].shape);
+        ensure!(dtype != DType::Bool, "it is not defined on bool");
+        let (wanted, found) = ((self.a.len(), self.b.len()), (a.len(), b.len()));
+        ensure!(wanted == found, "the operands must have {} and {} dimensions", wanted.0, wanted.1);
+        for (first, second) in self.sizes(&self.b, a, b).iter().zip(b.iter()) {
+            ensure!(first == second, "the sizes {first} and {second} of a shared dimension differ");
+        }
+        if let Some(bias) = operands.get(2) {
+            let shape = self.sizes(&self.result_labels(false, true), a, b);
+            ensure!(*bias.shape == *shape, "the bias must have the shape {shape:?}");
+        }
+        Ok(vec![Type::new(dtype, &*self.sizes(&self.result, a, b))])
+    }
+
+    fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
+        let labels = [self.a.clone(), self.b.clone(), self.result_labels(false, true)];
+        let bias = (operands.len() > 2).then_some(2);
+        let rule = Rule::new(
+            labels.into_iter().take(operands.len()).map(factors),
+            [factors(self.result.clone())],
+        );
+        Rule { addend: bias, ..rule }
+            .linear_in([0].into_iter().chain(bias))
+            .linear_in([1].into_iter().chain(bias))
+    }
+
+    fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let sizes = |labels: &[usize]| self.sizes(labels, operands[0].shape(), operands[1].shape());
+        let batch = self.result_labels(true, true);
+        let summed: Dims = self.a.iter().copied().filter(|it| !self.result.contains(it)).collect();
+        let mut sides = [
+            (&operands[0], &self.a, self.result_labels(true, false)),
+            (&operands[1], &self.b, self.result_labels(false, true)),
+        ];
+        // Whichever operand gives the result's last dimension goes on the right, so that the
+        // result comes out in row-major order.
+        if operands.len() == 2 && self.result.last().is_some_and(|last| sides[0].2.contains(last)) {
+            sides.swap(0, 1);
+        }
+        let [(left, left_labels, rows), (right, right_labels, columns)] = sides;
+        let matrices = |array: &Array, labels: &[usize], groups: [&[usize]; 3]| {
+            let merged = groups.map(|group| sizes(group).iter().product());
+            array.permute(&positions(&groups.concat(), labels))?.reshape(&merged)
+        };
+        let left = matrices(left, left_labels, [&batch, &rows, &summed])?;
+        let right = matrices(right, right_labels, [&batch, &summed, &columns])?;
+        let bias = operands.get(2).map(|bias| bias.reshape(&[1, 1, bias.len()])).transpose()?;
+        let computed = [&batch[..], &rows, &columns].concat();
+        let product = left.matmul(&right, bias)?.reshape(&sizes(&computed))?;
+        Ok(vec![product.permute(&positions(&self.result, &computed))?])
+    }
+
+    fn saves(&self) -> Saves {
+        Saves::Operands
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let (a, b, dy) = (backward.operand(0)?, backward.operand(1)?, backward.cotangent(0)?);
+        let toward = |own: &Dims, other: &Dims, other_operand: Tensor| {
+            let op = Contract { a: self.result.clone(), b: other.clone(), result: own.clone() };
+            apply(op, [dy.clone(), other_operand])
+        };
+        Ok(vec![
+            backward.if_wanted(0, || toward(&self.a, &self.b, b))?,
+            backward.if_wanted(1, || toward(&self.b, &self.a, a))?,
+            backward.if_wanted(2, || dy.clone().sum_to(&backward.operands[2].ty.shape))?,
+        ])
+    }
+}
+
+/// Where each of `labels` stands in `among`.
+fn positions(labels: &[usize], among: &[usize]) -> Dims {
+    labels.iter().filter_map(|label| among.iter().position(|known| known == label)).collect()
+}

@@ -1,0 +1,140 @@
+//! Cross-entropy. When the classes are sharded, ranks exchange one number for each row.
+
+use oarlock_kernels::{Array, Binary, Reduction, Scalar, Window};
+
+use super::reduce::Over;
+use super::{Composition, Local, Op, exactly};
+use crate::apply::{apply, composite};
+use crate::autodiff::{Backward, Gradients, Saves};
+use crate::error::ensure;
+use crate::faults::Hazard;
+use crate::shape::Type;
+use crate::spmd::rule::{Rule, factors};
+use crate::{DType, Result, Tensor};
+
+/// The label of a row that does not count toward the loss.
+pub const IGNORED_LABEL: i64 = -100;
+
+impl Tensor {
+    /// The mean of [`cross_entropies`](Tensor::cross_entropies) over the rows that count.
+    #[track_caller]
+    pub fn cross_entropy(&self, labels: &Tensor) -> Result<Tensor> {
+        composite("cross_entropy", &[self, labels], || {
+            let total = self.cross_entropies(labels)?.sum_all()?;
+            let count = labels.as_indices()?.ne(IGNORED_LABEL)?.sum_all()?;
+            &total / count.cast(total.dtype())
+        })
+    }
+
+    /// For logits `[.., classes]` and integer labels `[..]`, each row's `-log(softmax[label])`,
+    /// or 0 if its label is [`IGNORED_LABEL`]. The result is `f32` for 16-bit logits.
+    ///
+    /// Any other label outside `0..classes` is an error at the next read by the host.
+    #[track_caller]
+    pub fn cross_entropies(&self, labels: &Tensor) -> Result<Tensor> {
+        composite("cross_entropy", &[self, labels], || {
+            let fits = self.shape().split_last().is_some_and(|(_, rows)| *rows == **labels.shape());
+            ensure!(fits, "the labels must have the shape of the logits without the last axis");
+            let logits = self.summed()?;
+            let classes = Over::new([self.ndim() - 1], false);
+            let log_sums = classes.reduce(Reduction::LogSumExp, logits.detach())?;
+            apply(CrossEntropy, [logits, labels.as_indices()?, log_sums])
+        })
+    }
+}
+
+/// The factors of the logits, and then of the operands that have one number for each row.
+fn rule(operands: &[&Type], result: &Type) -> Rule {
+    Rule::new(operands.iter().map(|ty| factors(0..ty.ndim())), [factors(0..result.ndim())])
+}
+
+/// From logits, labels and each row's log-sum-exp. The last is a function of the first, and the
+/// gradient accounts for that. Only the rank that holds a row's label gives its loss.
+struct CrossEntropy;
+
+impl Op for CrossEntropy {
+    fn name(&self) -> &'static str {
+        "cross_entropy"
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![operands[2].clone()])
+    }
+
+    fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
+        rule(operands, &results[0])
+    }
+
+    fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let [logits, labels, log_sums] = exactly(operands)?;
+        let (rows, last) = (labels.shape(), labels.ndim());
+        let (classes, held) =
+            (local.operands[0].ty.shape[last], local.operands[0].region().remove(last));
+        let number = |dtype, value| Array::full(local.device(), dtype, &[], Scalar::Int(value));
+        let label_is = |op, value| labels.clone().binary(op, number(DType::I64, value)?, rows, 0);
+
+        let safe =
+            label_is(Binary::Eq, IGNORED_LABEL)?.select(&number(DType::I64, 0)?, &labels, rows)?;
+        let tag = local.fault_tag(Hazard::Label { classes });
+        let window = Window { start: held.start, total: classes, tag };
+        let picked = logits.gather(last, &safe.reshape(&[rows, &[1]].concat())?, window)?;
+        let dtype = log_sums.dtype();
+        let losses = log_sums.binary(Binary::Sub, picked.cast(dtype)?.reshape(rows)?, rows, 0)?;
+        let (from, below) =
+            (label_is(Binary::Ge, held.start as i64)?, label_is(Binary::Lt, held.end as i64)?);
+        Ok(vec![from.binary(Binary::And, below, rows, 0)?.select(
+            &losses,
+            &number(dtype, 0)?,
+            rows,
+        )?])
+    }
+
+    fn saves(&self) -> Saves {
+        Saves::Operands
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let [logits, labels, log_sums] =
+            [backward.operand(0)?, backward.operand(1)?, backward.operand(2)?];
+        let scales = labels.ne(IGNORED_LABEL)?.select(backward.cotangent(0), 0)?;
+        Ok(vec![Some(apply(CrossEntropyGrad, [logits, labels, log_sums, scales])?)])
+    }
+}
+
+/// `(softmax(logits) - one_hot(labels)) * scales`, given the log-sum-exps as its third operand.
+struct CrossEntropyGrad;
+
+impl Op for CrossEntropyGrad {
+    fn name(&self) -> &'static str {
+        "cross_entropy_grad"
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![operands[0].clone()])
+    }
+
+    fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
+        rule(operands, &results[0])
+    }
+
+    fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let [logits, labels, log_sums, scales] = exactly(operands)?;
+        let first_class = local.operands[0].region()[labels.ndim()].start;
+        Ok(vec![logits.cross_entropy_grad(first_class, &labels, &log_sums, &scales)?])
+    }
+
+    fn composition(&self) -> Option<&dyn Composition> {
+        Some(self)
+    }
+}
+
+impl Composition for CrossEntropyGrad {
+    fn compose(&self, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+        let (logits, labels, scales) = (&operands[0], &operands[1], &operands[3]);
+        let probabilities = logits.widened()?.softmax(-1)?;
+        let classes = logits.mesh().replicated().arange(logits.shape()[labels.ndim()])?;
+        let is_label = labels.unsqueeze(-1)?.eq(classes)?;
+        let errors = is_label.select(&probabilities - 1, &probabilities)?;
+        Ok(vec![(errors * scales.unsqueeze(-1))?.into_dtype(logits.dtype())?])
+    }
+}

@@ -1,0 +1,117 @@
+//! Layer norm and RMS norm.
+
+use oarlock_kernels::{Array, Norm};
+
+use super::{Composition, Local, Op, same_float_dtype};
+use crate::apply::{apply, apply_all};
+use crate::autodiff::{Backward, Gradients, pullback};
+use crate::error::ensure;
+use crate::shape::Type;
+use crate::spmd::rule::{Factors, Rule};
+use crate::{DType, Placement, Result, Tensor};
+
+impl Tensor {
+    /// `(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis, with the biased
+    /// variance.
+    #[track_caller]
+    pub fn layer_norm(&self, weight: &Tensor, bias: &Tensor, eps: f64) -> Result<Tensor> {
+        apply(Norm { centered: true, eps }, [self.clone(), weight.clone(), bias.clone()])
+    }
+
+    /// `x / sqrt(mean(x²) + eps) * weight` over the last axis.
+    #[track_caller]
+    pub fn rms_norm(&self, weight: &Tensor, eps: f64) -> Result<Tensor> {
+        apply(Norm { centered: false, eps }, [self.clone(), weight.clone()])
+    }
+}
+
+/// Rows can be cut apart, but not cut.
+fn whole_rows(ty: &Type) -> Factors {
+    (0..ty.ndim()).map(|dim| (dim + 1 < ty.ndim()).then_some(dim)).collect()
+}
+
+impl Op for Norm {
+    fn name(&self) -> &'static str {
+        if self.centered { "layer_norm" } else { "rms_norm" }
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        same_float_dtype(operands)?;
+        let width = &operands[0].shape[operands[0].ndim().saturating_sub(1)..];
+        let fits = !width.is_empty() && operands[1..].iter().all(|it| *it.shape == *width);
+        ensure!(fits, "each parameter must be a vector as long as the last axis");
+        Ok(vec![operands[0].clone()])
+    }
+
+    fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
+        Rule::new(operands.iter().copied().map(whole_rows), results.iter().map(whole_rows))
+    }
+
+    fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        Ok(vec![operands[0].norm(*self, &operands[1], operands.get(2))?])
+    }
+
+    fn composition(&self) -> Option<&dyn Composition> {
+        Some(self)
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let operands = [backward.operand(0)?, backward.operand(1)?, backward.cotangent(0)?];
+        Ok(apply_all(NormGrad(*self), operands)?.into_iter().map(Some).collect())
+    }
+}
+
+impl Composition for Norm {
+    fn compose(&self, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+        let mut x = operands[0].widened()?;
+        if self.centered {
+            x = (&x - x.mean_keepdim(-1))?;
+        }
+        let scale = ((&x * &x)?.mean_keepdim(-1)? + self.eps)?.rsqrt()?;
+        let mut y = ((x * scale)? * operands[1].widened())?;
+        if let Some(bias) = operands.get(2) {
+            y = (y + bias.widened())?;
+        }
+        Ok(vec![y.into_dtype(operands[0].dtype())?])
+    }
+
+    /// When rows are cut, the composition exchanges only their statistics.
+    fn kernel_takes(&self, operands: &[Tensor]) -> bool {
+        let x = &operands[0];
+        x.dtype() != DType::F64 && !x.placements().contains(&Placement::Shard(x.ndim() - 1))
+    }
+}
+
+/// From `x`, the weight and the cotangent, gives the gradients of `x`, the weight and the bias.
+struct NormGrad(Norm);
+
+impl Op for NormGrad {
+    fn name(&self) -> &'static str {
+        "norm_grad"
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        Ok([0, 1, 1].map(|index| operands[index].clone()).into())
+    }
+
+    fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
+        self.0.rule(operands, results).linear_in([2])
+    }
+
+    fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        Ok(operands[0].norm_grad(self.0, &operands[1], &operands[2])?.into())
+    }
+
+    fn composition(&self) -> Option<&dyn Composition> {
+        Some(self)
+    }
+}
+
+impl Composition for NormGrad {
+    fn compose(&self, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+        // No gradient depends on the value of the bias, so the weight's stands in for it.
+        let inputs = [operands[0].clone(), operands[1].clone(), operands[1].detach()];
+        let gradients = pullback(&inputs, vec![operands[2].clone()], |it| self.0.compose(it))?;
+        Ok(gradients.into_iter().flatten().collect())
+    }
+}

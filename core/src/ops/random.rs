@@ -1,0 +1,79 @@
+//! Dropout, and the random stream of one rank's piece.
+
+use std::ops::Range;
+
+use oarlock_kernels::{self as kernels, Array, Dims, Stream};
+
+use super::{Local, Op, same_float_dtype};
+use crate::apply::apply;
+use crate::autodiff::{Backward, Gradients};
+use crate::error::ensure;
+use crate::shape::Type;
+use crate::spmd::rule::Rule;
+use crate::{Key, Result, Tensor};
+
+impl Tensor {
+    /// Zeroes each element with this probability, and scales the others to keep the mean.
+    /// The mask depends on the key and the shape, and not on the layout.
+    #[track_caller]
+    pub fn dropout(&self, probability: f64, key: Key) -> Result<Tensor> {
+        if probability == 0.0 {
+            return Ok(self.clone());
+        }
+        apply(Dropout { probability, key }, [self.clone()])
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Dropout {
+    pub probability: f64,
+    pub key: Key,
+}
+
+impl Dropout {
+    pub fn check(&self) -> Result<()> {
+        let probability = self.probability;
+        ensure!(
+            (0.0..1.0).contains(&probability),
+            "the probability {probability} is not in [0, 1)"
+        );
+        Ok(())
+    }
+
+    /// The mask of the piece at `region` of a tensor of this shape.
+    pub fn for_piece(&self, shape: &[usize], region: &[Range<usize>]) -> kernels::Dropout {
+        kernels::Dropout { probability: self.probability, stream: stream(self.key, shape, region) }
+    }
+}
+
+impl Op for Dropout {
+    fn name(&self) -> &'static str {
+        "dropout"
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        self.check()?;
+        Ok(vec![Type::new(same_float_dtype(operands)?, &operands[0].shape)])
+    }
+
+    fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
+        Rule::elementwise(operands, results).linear_in([0])
+    }
+
+    fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let x = &local.operands[0];
+        Ok(vec![operands[0].dropout(&self.for_piece(&x.ty.shape, &x.region()))?])
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        Ok(vec![Some(apply(*self, [backward.cotangent(0)?])?)])
+    }
+}
+
+/// Numbers the elements of a piece by their row-major positions in the whole tensor.
+pub(super) fn stream(key: Key, shape: &[usize], region: &[Range<usize>]) -> Stream {
+    let strides: Dims = (0..shape.len()).map(|dim| shape[dim + 1..].iter().product()).collect();
+    let origin: usize =
+        region.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
+    Stream { key: key.0, origin: origin as u64, strides }
+}

@@ -1,0 +1,232 @@
+//! Reductions, and softmax. Along a sharded axis, ranks exchange only their summaries.
+
+use oarlock_kernels::{Array, Dims, Reduction};
+
+use super::{Local, Op};
+use crate::apply::{apply, composite};
+use crate::autodiff::{Backward, Gradients, Saves};
+use crate::error::ensure;
+use crate::shape::Type;
+use crate::spmd::Combine;
+use crate::spmd::rule::{Rule, factors};
+use crate::{DType, Error, Ints, Result, Shape, Tensor};
+
+macro_rules! reductions {
+    ($($what:literal $(, $note:literal)?: $name:ident $keepdim:ident $all:ident => $fold:expr;)*) => {
+        impl Tensor {$(
+            #[doc = concat!($what, " over one axis or several, which are dropped.")]
+            $(#[doc = $note])?
+            #[track_caller]
+            pub fn $name(&self, axes: impl Ints) -> Result<Tensor> {
+                self.fold(stringify!($name), &axes.to_ints(), false, $fold)
+            }
+
+            #[doc = concat!($what, " over one axis or several, which are kept with size 1.")]
+            #[track_caller]
+            pub fn $keepdim(&self, axes: impl Ints) -> Result<Tensor> {
+                self.fold(stringify!($name), &axes.to_ints(), true, $fold)
+            }
+
+            #[doc = concat!($what, " over all axes.")]
+            #[track_caller]
+            pub fn $all(&self) -> Result<Tensor> {
+                self.fold(stringify!($name), &Vec::from_iter(0..self.ndim() as i64), false, $fold)
+            }
+        )*}
+    };
+}
+
+reductions! {
+    "The sum", "Booleans count as `i64`. Over a sharded axis, the result is partial.":
+        sum sum_keepdim sum_all => sum;
+    "The mean": mean mean_keepdim mean_all => mean;
+    "The largest element", "Ties share the gradient evenly.":
+        max max_keepdim max_all => |x, over| extreme(x, over, Reduction::Max);
+    "The smallest element", "Ties share the gradient evenly.":
+        min min_keepdim min_all => |x, over| extreme(x, over, Reduction::Min);
+    "`log(sum(exp(x)))`, without overflow,": logsumexp logsumexp_keepdim logsumexp_all =>
+        |x, over| over.reduce(Reduction::LogSumExp, x.clone())?.into_dtype(x.dtype());
+    "Whether any element is not zero": any any_keepdim any_all =>
+        |x, over| over.reduce(Reduction::Max, x.cast(DType::Bool)?);
+    "Whether no element is zero": all all_keepdim all_all =>
+        |x, over| over.reduce(Reduction::Min, x.cast(DType::Bool)?);
+}
+
+impl Tensor {
+    /// The sum of the squares of all elements, in one pass. It is `f32` for 16-bit floats.
+    #[track_caller]
+    pub fn sum_of_squares(&self) -> Result<Tensor> {
+        Over::new(0..self.ndim(), false).reduce(Reduction::SumOfSquares, self.clone())
+    }
+
+    /// `exp(x) / sum(exp(x))` along an axis.
+    #[track_caller]
+    pub fn softmax(&self, axis: isize) -> Result<Tensor> {
+        composite("softmax", &[self], || {
+            let powers = self.below_max(axis)?.exp()?;
+            (&powers / powers.sum_keepdim(axis))?.into_dtype(self.dtype())
+        })
+    }
+
+    /// The logarithm of [`softmax`](Tensor::softmax), without underflow.
+    #[track_caller]
+    pub fn log_softmax(&self, axis: isize) -> Result<Tensor> {
+        composite("log_softmax", &[self], || {
+            let shifted = self.below_max(axis)?;
+            (&shifted - shifted.logsumexp_keepdim(axis))?.into_dtype(self.dtype())
+        })
+    }
+
+    /// The reverse of broadcasting from `shape`. Sums of 16-bit floats stay `f32`.
+    pub(super) fn sum_to(self, shape: &Shape) -> Result<Tensor> {
+        let added = self.ndim() - shape.len();
+        let grown = |&dim: &usize| dim < added || self.shape()[dim] != shape[dim - added];
+        let over = Over::new((0..self.ndim()).filter(grown), false);
+        if over.dims.is_empty() {
+            return Ok(self);
+        }
+        over.reduce(Reduction::Sum, self)?.into_shape(shape.clone())
+    }
+
+    fn below_max(&self, axis: isize) -> Result<Tensor> {
+        let (x, over) = (self.widened()?, Over::new([self.shape().dim_of(axis)?], true));
+        &x - over.reduce(Reduction::Max, x.detach())
+    }
+
+    #[track_caller]
+    fn fold(
+        &self,
+        name: &'static str,
+        axes: &[i64],
+        keepdim: bool,
+        fold: fn(&Tensor, Over) -> Result<Tensor>,
+    ) -> Result<Tensor> {
+        composite(name, &[self], || fold(self, Over::new(self.shape().dims_of(axes)?, keepdim)))
+    }
+}
+
+fn sum(x: &Tensor, over: Over) -> Result<Tensor> {
+    let dtype = if x.dtype() == DType::Bool { DType::I64 } else { x.dtype() };
+    over.reduce(Reduction::Sum, x.cast(dtype)?)?.into_dtype(dtype)
+}
+
+fn mean(x: &Tensor, over: Over) -> Result<Tensor> {
+    ensure!(x.dtype().is_float(), "it takes floats, not {}", x.dtype());
+    let count = over.count(x.shape()) as f64;
+    (over.reduce(Reduction::Sum, x.clone())? / count)?.into_dtype(x.dtype())
+}
+
+fn extreme(x: &Tensor, over: Over, reduction: Reduction) -> Result<Tensor> {
+    ensure!(over.count(x.shape()) > 0, "an axis to reduce is empty");
+    over.reduce(reduction, x.clone())
+}
+
+/// The dimensions that a reduction folds.
+#[derive(Clone)]
+pub(super) struct Over {
+    dims: Dims,
+    keepdim: bool,
+}
+
+impl Over {
+    pub fn new(dims: impl IntoIterator<Item = usize>, keepdim: bool) -> Over {
+        let mut dims = Dims::from_iter(dims);
+        dims.sort_unstable();
+        Over { dims, keepdim }
+    }
+
+    #[track_caller]
+    pub fn reduce(self, reduction: Reduction, x: Tensor) -> Result<Tensor> {
+        apply(Reduce { reduction, over: self }, [x])
+    }
+
+    fn count(&self, shape: &Shape) -> usize {
+        self.dims.iter().map(|&dim| shape[dim]).product()
+    }
+
+    /// For each dimension of the result, that of the operand, unless it is a folded one.
+    fn kept(&self, ndim: usize) -> impl Iterator<Item = Option<usize>> {
+        let kept = (0..ndim).map(|dim| (!self.dims.contains(&dim)).then_some(dim));
+        kept.filter(|dim| self.keepdim || dim.is_some())
+    }
+
+    fn shape(&self, of: &Shape) -> Shape {
+        self.kept(of.len()).map(|dim| dim.map_or(1, |dim| of[dim])).collect()
+    }
+}
+
+struct Reduce {
+    reduction: Reduction,
+    over: Over,
+}
+
+impl Op for Reduce {
+    fn name(&self) -> &'static str {
+        match self.reduction {
+            Reduction::Sum => "sum",
+            Reduction::Max => "max",
+            Reduction::Min => "min",
+            Reduction::SumOfSquares => "sum_of_squares",
+            Reduction::LogSumExp => "logsumexp",
+        }
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        let Type { dtype, shape } = operands[0];
+        let undefined = || Error::invalid(format!("it is not defined on {dtype}"));
+        Ok(vec![Type::new(
+            self.reduction.result(*dtype).ok_or_else(undefined)?,
+            self.over.shape(shape),
+        )])
+    }
+
+    fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
+        let ndim = operands[0].ndim();
+        let rule = Rule::new([factors(0..ndim)], [self.over.kept(ndim).collect()]);
+        match self.reduction {
+            Reduction::Sum => rule.linear_in([0]),
+            Reduction::SumOfSquares => rule,
+            _ => Rule { combines: true, ..rule },
+        }
+    }
+
+    fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let (mesh, layout) = (local.mesh, &local.operands[0].layout);
+        let mut summary = operands[0].reduce(self.reduction, &self.over.dims)?;
+        for axis in self.over.dims.iter().flat_map(|&dim| layout.axes_sharding(dim)) {
+            summary = match self.reduction {
+                Reduction::Sum | Reduction::SumOfSquares => summary,
+                Reduction::Max => mesh.all_reduce(axis, summary, Combine::Max)?,
+                Reduction::Min => mesh.all_reduce(axis, summary, Combine::Min)?,
+                Reduction::LogSumExp => {
+                    mesh.stack_summaries(&[axis], &summary)?.reduce(self.reduction, &[0])?
+                }
+            };
+        }
+        Ok(vec![summary.reshape(&local.results[0].local_shape())?])
+    }
+
+    fn saves(&self) -> Saves {
+        if self.reduction == Reduction::Sum { Saves::Nothing } else { Saves::Everything }
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let Type { dtype, shape } = &backward.operands[0].ty;
+        let over = Over { keepdim: true, ..self.over.clone() };
+        let kept = over.shape(shape);
+        let dy = backward.cotangent(0)?.into_shape(kept.clone())?;
+        let dx = match self.reduction {
+            Reduction::Sum => dy.into_dtype(*dtype)?.broadcast_to(shape),
+            Reduction::SumOfSquares => backward.operand(0)?.widened()? * (dy * 2),
+            Reduction::LogSumExp => {
+                dy * (backward.operand(0)?.widened()? - backward.result(0)?.into_shape(kept))?.exp()
+            }
+            Reduction::Max | Reduction::Min => {
+                let ties = backward.operand(0)?.eq(backward.result(0)?.into_shape(kept))?;
+                let count = over.reduce(Reduction::Sum, ties.cast(*dtype)?)?;
+                ties.select(dy.into_dtype(count.dtype())? / count, 0)
+            }
+        };
+        Ok(vec![Some(dx?)])
+    }
+}

@@ -1,0 +1,211 @@
+//! Functions of one element, casts, and changes of placement.
+
+use oarlock_kernels::{Array, Unary};
+
+use super::{Local, Op, exactly};
+use crate::apply::{apply, composite};
+use crate::autodiff::{Backward, Gradients, Saves};
+use crate::error::ensure;
+use crate::layout::Placements;
+use crate::shape::Type;
+use crate::spmd::rule::Rule;
+use crate::{DType, Placement, Result, Tensor};
+
+macro_rules! unary_ops {
+    ($($(#[$doc:meta])* $method:ident => $op:ident,)*) => {
+        impl Tensor {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $method(&self) -> Result<Tensor> {
+                apply(Unary::$op, [self.clone()])
+            }
+        )*}
+
+        fn name(op: Unary) -> &'static str {
+            match op { $(Unary::$op => stringify!($method),)* }
+        }
+    };
+}
+
+unary_ops! {
+    /// `-x`.
+    neg => Neg,
+    /// `|x|`, with gradient 0 at 0.
+    abs => Abs,
+    /// -1, 0 or 1.
+    sign => Sign,
+    /// `max(x, 0)`, with gradient 0 at 0.
+    relu => Relu,
+    /// `e^x`.
+    exp => Exp,
+    /// The natural logarithm.
+    log => Log,
+    /// The square root.
+    sqrt => Sqrt,
+    /// `1 / sqrt(x)`.
+    rsqrt => Rsqrt,
+    /// The hyperbolic tangent.
+    tanh => Tanh,
+    /// `1 / (1 + e^-x)`.
+    sigmoid => Sigmoid,
+    /// The Gaussian error linear unit, in its tanh form.
+    gelu => Gelu,
+    /// `x * sigmoid(x)`.
+    silu => Silu,
+    /// The sine.
+    sin => Sin,
+    /// The cosine.
+    cos => Cos,
+    /// Logical negation of booleans.
+    not => Not,
+}
+
+impl Tensor {
+    /// Converts the elements. Floats become integers by truncation, and all but zero is `true`.
+    #[track_caller]
+    pub fn cast(&self, dtype: DType) -> Result<Tensor> {
+        self.clone().into_dtype(dtype)
+    }
+
+    /// The same value under other placements, one for each mesh axis.
+    #[track_caller]
+    pub fn reshard(&self, placements: impl AsRef<[Placement]>) -> Result<Tensor> {
+        composite("reshard", &[self], || {
+            let mut moved = apply(Identity::At(placements.as_ref().into()), [self.clone()])?;
+            moved.local = moved.local.compact()?;
+            Ok(moved)
+        })
+    }
+
+    #[track_caller]
+    pub(crate) fn into_dtype(self, dtype: DType) -> Result<Tensor> {
+        if dtype == self.dtype() { Ok(self) } else { apply(Cast(dtype), [self]) }
+    }
+
+    /// The same value, no longer partial, for a composition that would otherwise sum it at each use.
+    pub(crate) fn summed(&self) -> Result<Tensor> {
+        match self.placements().contains(&Placement::Partial) {
+            true => apply(Identity::Summed, [self.clone()]),
+            false => Ok(self.clone()),
+        }
+    }
+
+    /// This float tensor ready for a composition: summed, and in `f32` if it has 16 bits.
+    pub(crate) fn widened(&self) -> Result<Tensor> {
+        ensure!(self.dtype().is_float(), "it takes floats, not {}", self.dtype());
+        self.summed()?.into_dtype(self.dtype().widened())
+    }
+}
+
+impl Op for Unary {
+    fn name(&self) -> &'static str {
+        name(*self)
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        ensure!(self.accepts(operands[0].dtype), "it is not defined on {}", operands[0].dtype);
+        Ok(vec![operands[0].clone()])
+    }
+
+    fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
+        let rule = Rule::elementwise(operands, results);
+        if *self == Unary::Neg { rule.linear_in([0]) } else { rule }
+    }
+
+    fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let [x] = exactly(operands)?;
+        Ok(vec![x.unary(*self)?])
+    }
+
+    fn saves(&self) -> Saves {
+        use Unary::*;
+        match self {
+            Neg | Sign | Not => Saves::Nothing,
+            Relu | Exp | Sqrt | Rsqrt | Tanh | Sigmoid => Saves::Results,
+            Abs | Log | Gelu | Silu | Sin | Cos => Saves::Operands,
+        }
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let dy = backward.cotangent(0)?;
+        let dx = match self {
+            Unary::Sign | Unary::Not => return Ok(Vec::new()),
+            Unary::Neg => -dy,
+            Unary::Abs => dy * backward.operand(0)?.sign(),
+            Unary::Relu => backward.result(0)?.gt(0)?.select(dy, 0),
+            Unary::Exp => dy * backward.result(0),
+            Unary::Log => dy / backward.operand(0),
+            Unary::Sqrt => dy / (backward.result(0)? * 2),
+            Unary::Rsqrt => backward.result(0).and_then(|y| dy * (y.pow(3)? * -0.5)),
+            Unary::Tanh => backward.result(0).and_then(|y| dy * (1.0 - (&y * &y)?)),
+            Unary::Sigmoid => backward.result(0).and_then(|y| dy * ((1.0 - &y) * y)),
+            Unary::Gelu => backward.operand(0)?.gelu_grad(dy),
+            Unary::Silu => {
+                let x = backward.operand(0)?;
+                let gate = x.sigmoid()?;
+                dy * (((x * (1.0 - &gate))? + 1) * gate)
+            }
+            Unary::Sin => dy * backward.operand(0)?.cos(),
+            Unary::Cos => dy * -backward.operand(0)?.sin()?,
+        };
+        Ok(vec![Some(dx?)])
+    }
+}
+
+struct Cast(DType);
+
+impl Op for Cast {
+    fn name(&self) -> &'static str {
+        "cast"
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![Type::new(self.0, &operands[0].shape)])
+    }
+
+    fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
+        let (from, rule) = (operands[0].dtype, Rule::elementwise(operands, results));
+        // Rounding the terms of a sum is not rounding the sum.
+        let exact = from.is_float() && self.0.is_float() && self.0.size() > from.size();
+        if exact { rule.linear_in([0]) } else { rule }
+    }
+
+    fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        Ok(vec![operands[0].cast(self.0)?])
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        Ok(vec![Some(backward.cotangent(0)?)])
+    }
+}
+
+/// Does nothing, so its rule alone has an effect.
+enum Identity {
+    At(Placements),
+    Summed,
+}
+
+impl Op for Identity {
+    fn name(&self) -> &'static str {
+        "reshard"
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![operands[0].clone()])
+    }
+
+    fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
+        match self {
+            Identity::At(placements) => Rule::fixed(placements),
+            Identity::Summed => Rule::elementwise(operands, results),
+        }
+    }
+
+    fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        Ok(operands)
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        Ok(vec![Some(backward.cotangent(0)?)])
+    }
+}

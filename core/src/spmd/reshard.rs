@@ -1,0 +1,260 @@
+//! From any layout to any other on the same mesh: a plan, its cost, and carrying it out.
+
+use std::ops::Range;
+
+use oarlock_kernels::{Array, Dims, Scalar};
+use smallvec::SmallVec;
+
+use super::collectives::share_of_others;
+use super::route::{Route, Tiling, deliver};
+use super::{Combine, Communicator};
+use crate::Placement::{self, Partial, Replicate, Shard};
+use crate::layout::{Placements, Region, Spec, extents, intersection, piece, region_at, volume};
+use crate::mesh::all_coordinates;
+use crate::shape::Type;
+use crate::{Mesh, Result};
+
+enum Step {
+    AllReduce {
+        axis: usize,
+    },
+    ReduceScatter {
+        axis: usize,
+        dim: usize,
+    },
+    AllGather {
+        axis: usize,
+        dim: usize,
+    },
+    AllToAll {
+        axis: usize,
+        from: usize,
+        to: usize,
+    },
+    /// Any other change between `Shard` and `Replicate`, local slicing included.
+    Route,
+    /// To `Partial`, with no transfer: each element stays on one rank, and is zero on the others.
+    Isolate,
+}
+
+/// A step, and the placements before and after it.
+type Stage = (Step, Placements, Placements);
+
+/// Returns this rank's piece of the tensor under the placements `to`.
+pub(crate) fn reshard(spec: &Spec, local: Array, to: &[Placement]) -> Result<Array> {
+    let (mesh, shape) = (&spec.layout.mesh, &spec.ty.shape);
+    let region =
+        |placements: &Placements| region_at(shape, placements, mesh.sizes(), mesh.coordinates());
+    let line = |axis: usize| mesh.line(axis).expect("plans skip axes of one rank");
+    let run = |local: Array, (step, before, after): Stage| match step {
+        Step::AllReduce { axis } => mesh.all_reduce(axis, local, Combine::Sum),
+        Step::ReduceScatter { axis, dim } => reduce_scatter(mesh, line(axis), &local, dim),
+        Step::AllGather { axis, dim } => {
+            let blocks = Blocks::new(&extents(&region(&after)), dim, line(axis));
+            blocks.join_flat(&mesh.all_gather(line(axis), &local, &blocks.counts())?)
+        }
+        Step::AllToAll { axis, from, to } => {
+            let sent = Blocks::new(local.shape(), to, line(axis)).cut(&local)?;
+            let blocks = Blocks::new(&extents(&region(&after)), from, line(axis));
+            blocks.join(&mesh.all_to_all(line(axis), &sent, &blocks.counts())?)
+        }
+        Step::Route => {
+            let (source, target) = (Tiling::new(shape, &before), Tiling::new(shape, &after));
+            let routes = [Route::whole(shape)];
+            Ok(deliver(mesh, &[(source, local)], &[target], &routes, Scalar::Int(0))?.remove(0))
+        }
+        Step::Isolate => {
+            let silent = |axis: usize| {
+                (before[axis], after[axis]) == (Replicate, Partial) && mesh.coordinates()[axis] > 0
+            };
+            isolate(local, &region(&before), &region(&after), (0..before.len()).any(silent))
+        }
+    };
+    plan(mesh.sizes(), &spec.layout.placements, to).into_iter().try_fold(local, run)
+}
+
+/// The bytes that [`reshard`] makes the busiest rank of each step receive.
+pub(crate) fn cost(ty: &Type, mesh: &[usize], from: &[Placement], to: &[Placement]) -> usize {
+    let bytes = |(step, before, after): Stage| {
+        let received = |coordinates: Dims| {
+            let held = region_at(&ty.shape, &before, mesh, &coordinates);
+            let wanted = region_at(&ty.shape, &after, mesh, &coordinates);
+            let size = ty.dtype.size();
+            match step {
+                Step::AllReduce { axis } => 2 * share_of_others(volume(&held) * size, mesh[axis]),
+                Step::ReduceScatter { axis, .. } => volume(&wanted) * size * (mesh[axis] - 1),
+                Step::Isolate => 0,
+                _ => (volume(&wanted) - volume(&intersection(&held, &wanted))) * size,
+            }
+        };
+        all_coordinates(mesh).map(received).max().unwrap_or(0)
+    };
+    plan(mesh, from, to).into_iter().map(bytes).fold(0, usize::saturating_add)
+}
+
+/// The fewest bytes that a rank must receive before a tensor so placed is no longer partial.
+pub(crate) fn cost_to_sum(ty: &Type, mesh: &[usize], placements: &[Placement]) -> usize {
+    let first = region_at(&ty.shape, placements, mesh, &Dims::from_elem(0, mesh.len()));
+    let terms = mesh.iter().zip(placements).filter(|(_, it)| **it == Partial).map(|(size, _)| size);
+    share_of_others(volume(&first) * ty.dtype.size(), terms.product())
+}
+
+fn plan(mesh: &[usize], from: &[Placement], to: &[Placement]) -> SmallVec<[Stage; 2]> {
+    // On an axis of one rank, all placements hold the same.
+    let significant = |placements: &[Placement]| -> Placements {
+        mesh.iter()
+            .zip(placements)
+            .map(|(&size, &it)| if size == 1 { Replicate } else { it })
+            .collect()
+    };
+    let (mut now, to) = (significant(from), significant(to));
+    let mut stages = SmallVec::new();
+    let mut advance = |now: &mut Placements, step: Step, next: Placements| {
+        if *now != next {
+            stages.push((step, std::mem::replace(now, next.clone()), next));
+        }
+    };
+    let with = |placements: &Placements, axis: usize, placement: Placement| {
+        let mut changed = placements.clone();
+        changed[axis] = placement;
+        changed
+    };
+    let axes = 0..mesh.len();
+    let must_sum = |now: &Placements, axis: usize| now[axis] == Partial && to[axis] != Partial;
+
+    // Shrink the pieces first, so that the sums that follow are of less.
+    if axes.clone().any(|axis| must_sum(&now, axis)) {
+        for axis in axes.clone() {
+            let step = match (now[axis], to[axis]) {
+                (Partial, Shard(dim)) if cuts_last(&now, axis, dim) => {
+                    Step::ReduceScatter { axis, dim }
+                }
+                (Replicate, Shard(dim)) if cuts_last(&now, axis, dim) => Step::Route,
+                _ => continue,
+            };
+            let next = with(&now, axis, to[axis]);
+            advance(&mut now, step, next);
+        }
+    }
+    for axis in axes.clone() {
+        if must_sum(&now, axis) {
+            let next = with(&now, axis, Replicate);
+            advance(&mut now, Step::AllReduce { axis }, next);
+        }
+    }
+
+    // An axis that becomes partial waits as it is, provided its pieces lie within the final ones.
+    let moved: Placements = (axes.clone())
+        .map(|axis| match (now[axis], to[axis]) {
+            (Shard(dim), Partial) if !cuts_last(&to, axis, dim) => Replicate,
+            (current, Partial) => current,
+            (_, wanted) => wanted,
+        })
+        .collect();
+    let changing: Dims = axes.filter(|&axis| now[axis] != moved[axis]).collect();
+    let step = match *changing {
+        [axis] => match (now[axis], moved[axis]) {
+            (Shard(dim), Replicate) if cuts_last(&now, axis, dim) => Step::AllGather { axis, dim },
+            (Shard(from), Shard(to))
+                if cuts_last(&now, axis, from) && cuts_last(&now, axis, to) =>
+            {
+                Step::AllToAll { axis, from, to }
+            }
+            _ => Step::Route,
+        },
+        _ => Step::Route,
+    };
+    advance(&mut now, step, moved);
+    advance(&mut now, Step::Isolate, to);
+    stages
+}
+
+/// Whether no later axis shards `dim`, so that `axis` cuts each rank's own piece of it.
+fn cuts_last(placements: &[Placement], axis: usize, dim: usize) -> bool {
+    !placements[axis + 1..].contains(&Shard(dim))
+}
+
+fn reduce_scatter(
+    mesh: &Mesh,
+    line: &dyn Communicator,
+    local: &Array,
+    dim: usize,
+) -> Result<Array> {
+    let blocks = Blocks::new(local.shape(), dim, line);
+    let total = mesh.reduce_scatter(line, &blocks.cut_flat(local)?, &blocks.counts())?;
+    Ok(total.reshape(&extents(&blocks.regions[line.rank()]))?)
+}
+
+fn isolate(local: Array, held: &Region, wanted: &Region, silent: bool) -> Result<Array> {
+    let (device, dtype, shape) = (local.device(), local.dtype(), extents(wanted));
+    if silent || local.is_empty() {
+        return Ok(Array::zeros(device, dtype, &[])?.broadcast_to(&shape)?);
+    }
+    if held == wanted {
+        return Ok(local);
+    }
+    let relative = |(held, wanted): (&Range<usize>, &Range<usize>)| {
+        held.start - wanted.start..held.end - wanted.start
+    };
+    let within: Region = held.iter().zip(wanted).map(relative).collect();
+    Ok(Array::zeros(device, dtype, &shape)?.write(&within, &local)?)
+}
+
+/// An array cut along one dimension, into a block for each rank of a line.
+struct Blocks {
+    shape: Dims,
+    regions: Vec<Region>,
+    /// Whether the blocks already follow one another in row-major order.
+    consecutive: bool,
+}
+
+impl Blocks {
+    fn new(shape: &[usize], dim: usize, line: &dyn Communicator) -> Blocks {
+        let block = |rank| {
+            let mut region: Region = shape.iter().map(|&size| 0..size).collect();
+            region[dim] = piece(&region[dim], line.size(), rank);
+            region
+        };
+        let consecutive = shape[..dim].iter().all(|&size| size == 1);
+        Blocks { shape: shape.into(), regions: (0..line.size()).map(block).collect(), consecutive }
+    }
+
+    fn counts(&self) -> Vec<usize> {
+        self.regions.iter().map(|region| volume(region)).collect()
+    }
+
+    /// Where each block lies when they follow one another in a vector.
+    fn spans(&self) -> impl Iterator<Item = Range<usize>> {
+        self.regions.iter().scan(0, |end, region| {
+            let start = std::mem::replace(end, *end + volume(region));
+            Some(start..*end)
+        })
+    }
+
+    fn cut(&self, whole: &Array) -> Result<Vec<Array>> {
+        self.regions.iter().map(|region| Ok(whole.region(region)?)).collect()
+    }
+
+    fn cut_flat(&self, whole: &Array) -> Result<Array> {
+        if self.consecutive {
+            return Ok(whole.flatten()?);
+        }
+        let blank = Array::scratch(whole.device(), whole.dtype(), &[whole.len()])?;
+        (self.cut(whole)?.iter().zip(self.spans()))
+            .try_fold(blank, |flat, (block, span)| Ok(flat.write(&[span], &block.flatten()?)?))
+    }
+
+    fn join(&self, blocks: &[Array]) -> Result<Array> {
+        let blank = Array::scratch(blocks[0].device(), blocks[0].dtype(), &self.shape)?;
+        (blocks.iter().zip(&self.regions)).try_fold(blank, |whole, (block, region)| {
+            Ok(whole.write(region, &block.reshape(&extents(region))?)?)
+        })
+    }
+
+    fn join_flat(&self, flat: &Array) -> Result<Array> {
+        if self.consecutive {
+            return Ok(flat.reshape(&self.shape)?);
+        }
+        self.join(&self.spans().map(|span| flat.narrow(0, span)).collect::<Result<Vec<_>, _>>()?)
+    }
+}

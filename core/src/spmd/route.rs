@@ -1,0 +1,184 @@
+//! The one mechanism that moves elements: it copies boxes of global indices from their owners to
+//! their new owners. Only elements that change owner cross between ranks.
+
+use std::ops::Range;
+
+use oarlock_kernels::{Array, Dims, Scalar};
+use smallvec::SmallVec;
+
+use crate::layout::{Placements, Region, Spec, extents, intersection, region_at, volume};
+use crate::mesh::all_coordinates;
+use crate::{Mesh, Placement, Result};
+
+/// Copies a box of one source into a box of one target. Routes never overlap at either end.
+#[derive(Clone)]
+pub(crate) struct Route {
+    pub from: End,
+    pub to: End,
+    /// The number of elements along each dimension.
+    pub extents: Dims,
+}
+
+#[derive(Clone)]
+pub(crate) struct End {
+    pub tensor: usize,
+    pub lanes: SmallVec<[Lane; 6]>,
+}
+
+/// Along one dimension, the route's element `k` is at index `first + k * step`.
+#[derive(Clone, Copy)]
+pub(crate) struct Lane {
+    pub first: usize,
+    pub step: isize,
+}
+
+/// Which rank holds which indices.
+pub(crate) struct Tiling {
+    /// The size of each dimension, in blocks that are never cut.
+    pub blocks: Dims,
+    /// The indices in one block of each dimension.
+    pub block_sizes: Dims,
+    pub placements: Placements,
+}
+
+impl Route {
+    /// Copies all of the first source to the same indices of the first target.
+    pub fn whole(shape: &[usize]) -> Route {
+        let end =
+            End { tensor: 0, lanes: shape.iter().map(|_| Lane { first: 0, step: 1 }).collect() };
+        Route { from: end.clone(), to: end, extents: shape.into() }
+    }
+
+    pub fn reversed(self) -> Route {
+        Route { from: self.to, to: self.from, ..self }
+    }
+
+    /// The route's elements that start within `source` and end within `target`, if any.
+    fn part(&self, source: &Region, target: &Region) -> Option<Region> {
+        let within = |end: &End, region: &Region| -> Region {
+            let lanes = end.lanes.iter().zip(region).zip(&self.extents);
+            lanes.map(|((lane, range), &count)| lane.within(range, count)).collect()
+        };
+        let part = intersection(&within(&self.from, source), &within(&self.to, target));
+        (volume(&part) > 0).then_some(part)
+    }
+}
+
+impl Lane {
+    /// The `k` below `count` whose index is in `range`.
+    fn within(self, range: &Range<usize>, count: usize) -> Range<usize> {
+        let (near, far) = match self.step > 0 {
+            true => (range.start.saturating_sub(self.first), range.end.saturating_sub(self.first)),
+            false => (
+                (self.first + 1).saturating_sub(range.end),
+                (self.first + 1).saturating_sub(range.start),
+            ),
+        };
+        let steps = |distance: usize| distance.div_ceil(self.step.unsigned_abs()).min(count);
+        steps(near)..steps(far)
+    }
+}
+
+impl End {
+    /// Where `part` lies in the array that holds `region`: the box around it, and its steps.
+    fn locate(&self, part: &Region, region: &Region) -> (Region, Dims) {
+        let span = |((lane, part), held): ((&Lane, &Range<usize>), &Range<usize>)| {
+            let index =
+                |k: usize| lane.first.wrapping_add_signed(k as isize * lane.step) - held.start;
+            let (a, b) = (index(part.start), index(part.end - 1));
+            (a.min(b)..a.max(b) + 1, lane.step.unsigned_abs())
+        };
+        self.lanes.iter().zip(part).zip(region).map(span).unzip()
+    }
+
+    /// Converts between the route's order and that of increasing indices.
+    fn orient(&self, array: Array) -> Result<Array> {
+        let mut backward = (0..self.lanes.len()).filter(|&dim| self.lanes[dim].step < 0);
+        Ok(backward.try_fold(array, |array, dim| array.flip(dim))?)
+    }
+
+    fn read(&self, part: &Region, region: &Region, array: &Array) -> Result<Array> {
+        let (span, steps) = self.locate(part, region);
+        let stepped = |view: Array, (dim, &step)| view.step_by(dim, step);
+        self.orient(steps.iter().enumerate().try_fold(array.region(&span)?, stepped)?)
+    }
+}
+
+impl Tiling {
+    pub fn new(shape: &[usize], placements: &[Placement]) -> Tiling {
+        let block_sizes = Dims::from_elem(1, shape.len());
+        Tiling { blocks: shape.into(), block_sizes, placements: placements.into() }
+    }
+
+    pub fn of(spec: &Spec) -> Tiling {
+        Tiling::new(&spec.ty.shape, &spec.layout.placements)
+    }
+
+    pub fn region(&self, mesh: &Mesh, coordinates: &[usize]) -> Region {
+        let blocks = region_at(&self.blocks, &self.placements, mesh.sizes(), coordinates);
+        let scaled = |(range, size): (&Range<usize>, &usize)| range.start * size..range.end * size;
+        blocks.iter().zip(&self.block_sizes).map(scaled).collect()
+    }
+
+    /// Of the ranks that hold an element, a rank takes it from the one that agrees with it on every
+    /// axis that does not shard. That is itself whenever it can be, and keeps partial terms apart.
+    fn links(&self, a: &[usize], b: &[usize]) -> bool {
+        (self.placements.iter().enumerate())
+            .all(|(axis, placement)| matches!(placement, Placement::Shard(_)) || a[axis] == b[axis])
+    }
+}
+
+/// Returns this rank's piece of each target. Elements that no route reaches are `fill`.
+/// A target that is all in one local source is a view of it.
+pub(crate) fn deliver(
+    mesh: &Mesh,
+    sources: &[(Tiling, Array)],
+    targets: &[Tiling],
+    routes: &[Route],
+    fill: Scalar,
+) -> Result<Vec<Array>> {
+    let (here, dtype) = (mesh.coordinates(), sources[0].1.dtype());
+    let mut arrivals: Vec<Vec<(&End, Region, Array)>> = vec![Vec::new(); targets.len()];
+    let (mut sends, mut receives, mut awaited) = (Vec::new(), Vec::new(), Vec::new());
+    for route in routes {
+        let ((source, array), target) = (&sources[route.from.tensor], &targets[route.to.tensor]);
+        let (held, wanted) = (source.region(mesh, here), target.region(mesh, here));
+        let ranks = all_coordinates(mesh.sizes()).enumerate();
+        for (rank, there) in ranks.filter(|(_, there)| source.links(here, there)) {
+            if let Some(part) = route.part(&held, &target.region(mesh, &there)) {
+                let elements = route.from.read(&part, &held, array)?;
+                if *there == *here {
+                    arrivals[route.to.tensor].push((&route.to, part, elements));
+                    continue;
+                }
+                sends.push((rank, elements.flatten()?));
+            }
+            if let Some(part) = route.part(&source.region(mesh, &there), &wanted) {
+                receives.push((rank, volume(&part)));
+                awaited.push((&route.to, part));
+            }
+        }
+    }
+    for ((end, part), flat) in awaited.into_iter().zip(mesh.exchange(dtype, &sends, &receives)?) {
+        let elements = flat.reshape(&extents(&part))?;
+        arrivals[end.tensor].push((end, part, elements));
+    }
+
+    let assemble = |(target, mut parts): (&Tiling, Vec<(&End, Region, Array)>)| {
+        let (region, device) = (target.region(mesh, here), mesh.world().device());
+        let complete = parts.iter().map(|part| part.2.len()).sum::<usize>() == volume(&region);
+        if complete && parts.len() == 1 {
+            let (end, _, elements) = parts.remove(0);
+            return end.orient(elements);
+        }
+        let blank = match complete {
+            true => Array::scratch(device, dtype, &extents(&region))?,
+            false => Array::full(device, dtype, &extents(&region), fill)?,
+        };
+        parts.into_iter().try_fold(blank, |piece, (end, part, elements)| {
+            let (span, steps) = end.locate(&part, &region);
+            Ok(piece.write_stepped(&span, &steps, &end.orient(elements)?)?)
+        })
+    };
+    targets.iter().zip(arrivals).map(assemble).collect()
+}

@@ -1,0 +1,66 @@
+//! Sharding rules, as data.
+
+use smallvec::SmallVec;
+
+use crate::layout::Placements;
+use crate::shape::Type;
+
+/// The factor of each dimension of one tensor. `None` is a dimension that must stay whole.
+pub(crate) type Factors = SmallVec<[Option<usize>; 6]>;
+
+/// How an op may be cut among ranks.
+///
+/// Factors are like the letters of an einsum: dimensions that share one are cut together. When a
+/// mesh axis shards a factor, an operand without it is replicated, and a result without it is a
+/// partial sum.
+#[derive(Default)]
+pub(crate) struct Rule {
+    pub operands: Vec<Factors>,
+    pub results: Vec<Factors>,
+    /// Sets of operands in which the op is jointly linear. If one set is partial and the other
+    /// operands are replicated, the results are partial.
+    pub linear: Vec<SmallVec<[usize; 2]>>,
+    /// An operand that is added to the result, and so must be partial whenever the result is.
+    pub addend: Option<usize>,
+    /// The op combines the ranks' summaries itself, so a result without the factor is replicated.
+    pub combines: bool,
+    /// The op fetches the elements that it needs, wherever its operands are sharded.
+    pub fetches: bool,
+    /// Leaves no choice: all operands and results have these placements.
+    pub fixed: Option<Placements>,
+}
+
+impl Rule {
+    pub fn new(
+        operands: impl IntoIterator<Item = Factors>,
+        results: impl IntoIterator<Item = Factors>,
+    ) -> Rule {
+        let (operands, results) = (Vec::from_iter(operands), Vec::from_iter(results));
+        Rule { operands, results, ..Rule::default() }
+    }
+
+    /// Each dimension of the results is a factor, and operands broadcast to it.
+    pub fn elementwise(operands: &[&Type], results: &[Type]) -> Rule {
+        let shape = &results[0].shape;
+        let aligned = |operand: &&Type| {
+            let dims = shape.len() - operand.ndim()..;
+            let factor = |(dim, &size): (usize, &usize)| (size == shape[dim]).then_some(dim);
+            dims.zip(operand.shape.iter()).map(factor).collect()
+        };
+        Rule::new(operands.iter().map(aligned), results.iter().map(|_| factors(0..shape.len())))
+    }
+
+    pub fn fixed(placements: &Placements) -> Rule {
+        Rule { fixed: Some(placements.clone()), ..Rule::default() }
+    }
+
+    pub fn linear_in(mut self, operands: impl IntoIterator<Item = usize>) -> Rule {
+        self.linear.push(operands.into_iter().collect());
+        self
+    }
+}
+
+/// Dimensions that can all be cut.
+pub(crate) fn factors(ids: impl IntoIterator<Item = usize>) -> Factors {
+    ids.into_iter().map(Some).collect()
+}

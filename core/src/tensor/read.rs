@@ -1,0 +1,37 @@
+//! Values back on the host.
+
+use crate::apply::composite;
+use crate::error::ensure;
+use crate::{Element, Result, Tensor};
+
+impl Tensor {
+    /// All elements of the global value, in row-major order, converted to `T`.
+    ///
+    /// Every rank must call it, even if only one uses the result. This is also where all ranks
+    /// learn of a bad value, such as an index out of range, that an earlier op met on any of them.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        composite("to_vec", &[self], || {
+            let whole = self.clone().moved(self.mesh().replicated().placements())?;
+            self.mesh().world().agree_on_faults()?;
+            Ok(whole.local.to_vec()?)
+        })
+    }
+
+    /// The value of a tensor with one element. Every rank must call it, as for
+    /// [`to_vec`](Tensor::to_vec). A partial tensor reads as its total.
+    #[track_caller]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        composite("item", &[self], || {
+            ensure!(self.shape().numel() == 1, "the tensor must have exactly one element");
+            Ok(self.to_vec()?[0])
+        })
+    }
+
+    /// The elements that this rank holds, in row-major order: those at
+    /// [`local_region`](Tensor::local_region), or its term of them. It does not communicate.
+    #[track_caller]
+    pub fn local_to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        composite("local_to_vec", &[self], || Ok(self.local.to_vec()?))
+    }
+}

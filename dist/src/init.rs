@@ -1,11 +1,14 @@
 //! Finding out how this process was started, and joining the other ranks.
 
-use std::io::IsTerminal;
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, io};
 
-use oarlock_core::{Result, World};
+use oarlock_core::{Error, ErrorKind, Result, World};
+use oarlock_launcher::rank::{self, Membership, Transport};
 
-use crate::host::{self, shm::Segment};
+use crate::host::shm::Segment;
+use crate::host::{self, Link, failure};
 
 /// The kind of processor that a rank computes on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,16 +18,95 @@ pub enum Device {
     Cpu,
 }
 
-/// Joins the job that started this process. A process started on its own is a job of one rank.
+/// Joins the job that started this process, under `launch`, `mpirun` or `srun`. Each rank calls it
+/// once. A process started on its own is a job of one rank.
+///
+/// `mpirun` and `srun` need the cargo feature `mpi`. Without it, a process that is one of several
+/// tasks gets an error rather than running as a job of its own.
 pub fn init(device: Device) -> Result<World> {
-    let cpu = oarlock_kernels::Device::cpu(host::cores())?;
-    let communicator = host::communicator(Segment::private(1)?.link(0), &cpu, Duration::MAX);
+    let invalid = |cause: io::Error| Error::new(ErrorKind::Invalid, cause);
+    let timeout = rank::timeout().map_err(invalid)?;
+    let cpu = oarlock_kernels::Device::cpu(rank::threads().map_err(invalid)?)?;
+    let on_host = host::communicator(join()?, &cpu, timeout);
     match device {
-        Device::Cpu => Ok(World::new(cpu, communicator)),
+        Device::Cpu => Ok(World::new(cpu, on_host)),
     }
 }
 
 /// Whether this rank's standard error ends up on a terminal, directly or through `launch`.
 pub fn on_terminal() -> bool {
-    std::io::stderr().is_terminal()
+    rank::on_terminal()
+}
+
+/// The variables in which Open MPI, MPICH's family and `srun` give the number of tasks.
+/// `SLURM_NTASKS` is not one: a batch script sees it too, and is a single process.
+const TASK_COUNTS: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+
+fn join() -> Result<Box<dyn Link>> {
+    if let Some(membership) = Membership::join().map_err(failure)? {
+        return join_launcher(membership);
+    }
+    let count = |name| env::var(name).ok()?.parse::<usize>().ok();
+    match TASK_COUNTS.into_iter().find_map(|name| Some((name, count(name)?))) {
+        Some((name, tasks @ 2..)) => {
+            join_mpi(&format!("this process is one of several tasks ({name}={tasks})"), tasks)
+        }
+        _ => match count("WORLD_SIZE") {
+            Some(ranks @ 2..) if env::var_os("RANK").is_some() => Err(failure(format_args!(
+                "RANK and WORLD_SIZE={ranks} are set, but not by launch: start the ranks with \
+                 `launch --nproc {ranks}`, or unset both to run alone"
+            ))),
+            _ => Ok(Segment::private(1)?.link(0)),
+        },
+    }
+}
+
+fn join_launcher(membership: Membership) -> Result<Box<dyn Link>> {
+    let (rank, size) = (membership.rank, membership.size);
+    match &membership.transport {
+        Transport::Shm(path) => {
+            let segment = Segment::open(path, size)?;
+            let link = segment.link(rank);
+            membership.watch(move |peer| segment.mark_gone(peer)).map_err(failure)?;
+            Ok(link)
+        }
+        Transport::Mpi => {
+            // MPI's start waits for every rank and cannot be called off, so a peer that exits
+            // without joining leaves no choice but to exit too.
+            let joined = Arc::new(AtomicBool::new(false));
+            let has_joined = joined.clone();
+            let exited = move |peer| {
+                if cfg!(feature = "mpi") && !has_joined.load(Ordering::SeqCst) {
+                    eprintln!("error: rank {peer} has exited without joining the job");
+                    std::process::exit(1);
+                }
+            };
+            membership.watch(exited).map_err(failure)?;
+            let link = join_mpi("launch was given --backend mpi", size);
+            joined.store(true, Ordering::SeqCst);
+            link
+        }
+    }
+}
+
+/// `reason` is why MPI is needed.
+#[cfg(feature = "mpi")]
+fn join_mpi(reason: &str, tasks: usize) -> Result<Box<dyn Link>> {
+    let link = host::mpi::link()?;
+    if link.size() != tasks {
+        return Err(failure(format_args!(
+            "{reason}, but MPI joined {} of {tasks}: use the mpirun of the MPI that this program \
+             was built with, or `srun --mpi=pmix`",
+            link.size()
+        )));
+    }
+    Ok(link)
+}
+
+#[cfg(not(feature = "mpi"))]
+fn join_mpi(reason: &str, _tasks: usize) -> Result<Box<dyn Link>> {
+    Err(failure(format_args!(
+        "{reason}, but this program was built without MPI: build it with `--features mpi` (the \
+         `mpi` feature of oarlock), which needs Open MPI and libclang"
+    )))
 }

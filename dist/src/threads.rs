@@ -4,10 +4,10 @@ use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
 
 use oarlock_core::{Error, ErrorKind, Result, World};
 use oarlock_kernels::Device;
+use oarlock_launcher::rank::{DEFAULT_TIMEOUT, cores};
 
 use crate::host::{self, shm::Segment};
 
@@ -27,7 +27,7 @@ pub fn run_on_threads<T: Send>(
     body: impl Fn(World) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
     let results: Vec<_> = (0..ranks).map(|_| Mutex::new(None)).collect();
-    run(ranks, TIMEOUT, &|world| {
+    run(ranks, &|world| {
         let result = &results[world.rank()];
         let value = body(world)?;
         *result.lock().unwrap_or_else(PoisonError::into_inner) = Some(value);
@@ -35,8 +35,6 @@ pub fn run_on_threads<T: Send>(
     })?;
     Ok(results.into_iter().filter_map(|result| result.into_inner().ok()?).collect())
 }
-
-const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// As much as a process's main thread usually has.
 const STACK_BYTES: usize = 8 << 20;
@@ -46,12 +44,12 @@ enum Failure {
     Panic(Box<dyn Any + Send>),
 }
 
-fn run(ranks: usize, timeout: Duration, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> {
+fn run(ranks: usize, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> {
     if ranks == 0 {
         return Err(Error::new(ErrorKind::Invalid, "a job needs at least one rank"));
     }
     let segment = Segment::private(ranks)?;
-    let threads = (host::cores() / ranks).max(1);
+    let threads = (cores() / ranks).max(1);
     let first_failure = Mutex::new(None);
     // The failure is noted before the peers can tell, so it comes ahead of its consequences.
     let finish = |rank: usize, failure: Option<Failure>| {
@@ -63,7 +61,7 @@ fn run(ranks: usize, timeout: Duration, body: &(dyn Fn(World) -> Result<()> + Sy
     let run_rank = |rank: usize| {
         let work = || {
             let device = Device::cpu(threads)?;
-            let communicator = host::communicator(segment.link(rank), &device, timeout);
+            let communicator = host::communicator(segment.link(rank), &device, DEFAULT_TIMEOUT);
             body(World::new(device, communicator))
         };
         match panic::catch_unwind(AssertUnwindSafe(work)) {

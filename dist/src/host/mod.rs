@@ -7,6 +7,8 @@
 mod call;
 mod fold;
 mod group;
+#[cfg(feature = "mpi")]
+pub(crate) mod mpi;
 pub(crate) mod shm;
 mod signature;
 
@@ -61,11 +63,6 @@ pub(crate) fn communicator(
     timeout: Duration,
 ) -> Arc<dyn Communicator> {
     Arc::new(group::Group::world(link, device.clone(), timeout))
-}
-
-/// The cores that this process may use.
-pub(crate) fn cores() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 /// An error after which the job cannot go on.

@@ -5,6 +5,7 @@
 
 use std::fs::File;
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64, fence};
@@ -12,11 +13,12 @@ use std::time::Duration;
 
 use memmap2::MmapRaw;
 use oarlock_core::Result;
+use oarlock_launcher::rank::cores;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::futex;
 
 use super::signature::Signature;
-use super::{Link, cores, failure};
+use super::{Link, failure};
 
 const SLOTS: usize = 2;
 
@@ -75,6 +77,11 @@ impl Segment {
     pub(crate) fn private(ranks: usize) -> Result<Segment> {
         let file = memfd_create("oarlock", MemfdFlags::CLOEXEC).map(File::from);
         Segment::map(file.map_err(io::Error::from), ranks)
+    }
+
+    /// The segment in a file that all the ranks' processes open.
+    pub(crate) fn open(path: &Path, ranks: usize) -> Result<Segment> {
+        Segment::map(File::options().read(true).write(true).open(path), ranks)
     }
 
     fn map(file: io::Result<File>, ranks: usize) -> Result<Segment> {

@@ -1,0 +1,99 @@
+//! Runs a test's body on several ranks. For real processes, `launch` starts this test binary again
+//! with only the current test selected.
+
+use std::cell::Cell;
+use std::process::{Command, Output};
+use std::{env, process, thread};
+
+use oarlock_core::{Result, World};
+use oarlock_dist::{Device, init, run_on_threads};
+
+/// The values of `--backend` that this build can use.
+pub const BACKENDS: &[&str] = if cfg!(feature = "mpi") { &["shm", "mpi"] } else { &["shm"] };
+
+/// Set in the processes that `launch_self` starts.
+const IS_RANK: &str = "OARLOCK_TEST_RANK";
+const FINISHED: &str = "the test's body has finished";
+
+/// Runs `body` with each number of ranks: on threads, then in processes over every back end.
+pub fn on_every_backend(sizes: &[usize], body: impl Fn(World) -> Result<()> + Sync) {
+    if !is_rank() {
+        sizes.iter().for_each(|&ranks| _ = run_on_threads(ranks, &body).unwrap());
+    }
+    in_processes(sizes, body);
+}
+
+/// Runs `body` with each number of ranks, in processes over every back end.
+pub fn in_processes(sizes: &[usize], body: impl FnOnce(World) -> Result<()>) {
+    as_rank(body);
+    for backend in BACKENDS {
+        for &ranks in sizes {
+            let job = run(&mut launch_self(backend, ranks, &[]));
+            let passed = job.status == Some(0) && job.stdout.matches(FINISHED).count() == ranks;
+            assert!(passed, "{ranks} ranks over {backend}: {job:#?}");
+        }
+    }
+}
+
+/// In a process that `launch_self` started, runs `body` and exits as `main` would. Otherwise does
+/// nothing. A test has one such body, and gives it before it starts any job.
+pub fn as_rank(body: impl FnOnce(World) -> Result<()>) {
+    thread_local!(static HAS_BODY: Cell<bool> = const { Cell::new(false) });
+    assert!(!HAS_BODY.replace(true), "the ranks would run this test's first body, not this one");
+    if is_rank() {
+        if let Err(error) = init(Device::Cpu).and_then(body) {
+            eprintln!("error: {error}");
+            process::exit(1);
+        }
+        println!("{FINISHED}");
+        process::exit(0);
+    }
+}
+
+pub fn is_rank() -> bool {
+    env::var_os(IS_RANK).is_some()
+}
+
+/// `launch`, with a time-out short enough to turn a hang into a failure.
+pub fn launch(backend: &str, ranks: usize, options: &[&str]) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_launch"));
+    command.args(["--backend", backend, "--nproc", &ranks.to_string()]).args(options);
+    if !options.contains(&"--timeout") {
+        command.args(["--timeout", "60"]);
+    }
+    command
+}
+
+/// A job whose ranks run the current test as far as its `as_rank`.
+pub fn launch_self(backend: &str, ranks: usize, options: &[&str]) -> Command {
+    let mut command = launch(backend, ranks, options);
+    run_self(&mut command);
+    command
+}
+
+/// Appends the command line on which this binary runs the current test as a rank.
+pub fn run_self(starter: &mut Command) -> &mut Command {
+    let test = thread::current().name().expect("a test's thread has its name").to_owned();
+    starter.arg(env::current_exe().unwrap()).args([&test, "--exact", "--nocapture", "--quiet"]);
+    starter.env(IS_RANK, "1").env("RUST_BACKTRACE", "0")
+}
+
+/// What a finished command did.
+#[derive(Debug)]
+pub struct Finished {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+pub fn run(command: &mut Command) -> Finished {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
+    Finished { status: status.code(), stdout, stderr }
+}
+
+/// The caller's line, as a collective's site.
+#[track_caller]
+pub fn here() -> oarlock_core::spmd::Site {
+    std::panic::Location::caller()
+}

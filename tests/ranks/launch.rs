@@ -1,0 +1,307 @@
+//! The `launch` command, mostly with shell scripts as its ranks.
+
+use std::ffi::OsStr;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::process::{Child, ChildStdout, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::harness::{BACKENDS, as_rank, here, launch, launch_self, run};
+
+fn shell(backend: &str, ranks: usize, options: &[&str], script: &str) -> Command {
+    let mut command = launch(backend, ranks, options);
+    command.args(["sh", "-c", script]);
+    command
+}
+
+fn bare(arguments: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_launch"));
+    command.args(arguments.split_whitespace());
+    command
+}
+
+fn sorted_lines(text: &str) -> Vec<&str> {
+    let mut lines: Vec<&str> = text.lines().collect();
+    lines.sort_unstable();
+    lines
+}
+
+/// A job that is still running.
+struct Running(Child, BufReader<ChildStdout>);
+
+impl Running {
+    fn start(mut command: Command) -> Running {
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        Running(child, stdout)
+    }
+
+    /// What follows `marker` in the next `count` lines that have it.
+    fn expect(&mut self, count: usize, marker: &str) -> Vec<String> {
+        let lines = self.1.by_ref().lines().map(Result::unwrap);
+        let found = lines.filter_map(|line| Some(line.split_once(marker)?.1.to_owned()));
+        let found: Vec<String> = found.take(count).collect();
+        assert_eq!(found.len(), count, "too few lines with `{marker}`");
+        found
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    fn status(&mut self) -> Option<i32> {
+        self.0.wait().unwrap().code()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// The state letter and the parent of a process.
+fn stat(pid: &str) -> Option<(String, String)> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let mut fields = stat.rsplit(')').next()?.split_whitespace().map(String::from);
+    Some((fields.next()?, fields.next()?))
+}
+
+#[track_caller]
+fn assert_all_end<'a>(pids: impl IntoIterator<Item = &'a str>) {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    for pid in pids {
+        while stat(pid).is_some_and(|(state, _)| state != "Z") {
+            assert!(Instant::now() < deadline, "process {pid} has outlived its job");
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
+}
+
+#[test]
+fn ranks_get_their_environment_and_all_but_the_first_a_prefix() {
+    let script = "echo $RANK/$WORLD_SIZE $LOCAL_RANK/$LOCAL_WORLD_SIZE $MASTER_ADDR \
+                  $OARLOCK_THREADS $OARLOCK_TERMINAL; echo same >&2";
+    for backend in BACKENDS {
+        let job = run(&mut shell(backend, 2, &["--threads", "3"], script));
+        assert_eq!(job.status, Some(0), "{job:#?}");
+        let expected = ["0/2 0/2 127.0.0.1 3 0", "[rank 1] 1/2 1/2 127.0.0.1 3 0"];
+        assert_eq!(sorted_lines(&job.stdout), expected);
+        assert_eq!(sorted_lines(&job.stderr), ["[rank 1] same", "same"]);
+    }
+}
+
+#[test]
+fn arguments_arrive_unchanged() {
+    for backend in BACKENDS {
+        let mut command = launch(backend, 1, &[]);
+        command.args(["printf", "%s|", "--nproc", "-h", "--", ":", "a 'b' \"$c\"", ""]);
+        let output = command.arg(OsStr::from_bytes(b"\xff")).output().unwrap();
+        assert_eq!(output.stdout, b"--nproc|-h|--|:|a 'b' \"$c\"||\xff|");
+    }
+}
+
+#[test]
+fn much_output_arrives_in_whole_lines_and_in_the_logs() {
+    let directory = tempfile::tempdir().unwrap();
+    let options = ["--log-dir", directory.path().to_str().unwrap()];
+    let job = run(&mut shell("shm", 2, &options, "seq 20000"));
+    let expected: String = (1..=20000).map(|number| format!("{number}\n")).collect();
+    let (second, first): (Vec<_>, Vec<_>) =
+        job.stdout.split_inclusive('\n').partition(|line| line.starts_with("[rank 1] "));
+    assert!(first.concat() == expected && second.concat().replace("[rank 1] ", "") == expected);
+    for log in ["rank-0.log", "rank-1.log"] {
+        assert!(fs::read_to_string(directory.path().join(log)).unwrap() == expected);
+    }
+}
+
+#[test]
+fn a_progress_bar_is_not_held_back() {
+    let command = shell("shm", 1, &[], r"printf '\r50%%'; exec sleep 60");
+    let (mut job, mut bar) = (Running::start(command), [0; 4]);
+    job.1.read_exact(&mut bar).unwrap();
+    job.signal(Signal::TERM);
+    assert_eq!((&bar, job.status()), (b"\r50%", Some(143)));
+}
+
+#[test]
+fn the_first_failure_gives_the_status_and_ends_even_a_stubborn_rank() {
+    let script = "trap '' TERM; if [ $RANK = 1 ]; then echo why >&2; exit 7; fi; sleep 600";
+    for backend in BACKENDS {
+        let job = run(&mut shell(backend, 3, &[], script));
+        assert_eq!(job.status, Some(7));
+        assert_eq!(job.stderr, "[rank 1] why\nlaunch: rank 1 exited with status 7\n");
+    }
+}
+
+#[test]
+fn an_error_that_every_rank_has_is_said_once() {
+    for backend in BACKENDS {
+        let job = run(&mut shell(backend, 3, &[], "echo 'error: no such model' >&2; exit 2"));
+        assert_eq!((job.status, job.stderr.matches("no such model").count()), (Some(2), 1));
+    }
+}
+
+#[test]
+fn signals_are_forwarded_and_the_second_request_to_stop_kills() {
+    let script = "trap 'echo got USR1' USR1; trap 'echo got TERM' TERM; echo ready; \
+                  while :; do sleep 600 & wait; done";
+    for backend in BACKENDS {
+        let mut job = Running::start(shell(backend, 2, &[], script));
+        job.expect(2, "ready");
+        for (signal, name) in [(Signal::USR1, "USR1"), (Signal::TERM, "TERM")] {
+            job.signal(signal);
+            assert_eq!(job.expect(2, "got "), [name; 2]);
+        }
+        job.signal(Signal::INT);
+        assert_eq!(job.status(), Some(137));
+    }
+}
+
+#[test]
+fn an_interrupted_job_is_not_restarted() {
+    let mut job =
+        Running::start(shell("shm", 1, &["--max-restarts", "3"], "echo up; exec sleep 5"));
+    job.expect(1, "up");
+    job.signal(Signal::INT);
+    assert_eq!(job.status(), Some(130));
+}
+
+#[test]
+fn a_failed_job_is_restarted_as_often_as_allowed() {
+    let script = "echo try $OARLOCK_RESTARTS; [ $OARLOCK_RESTARTS = 2 ] || exit 5";
+    let job = run(&mut shell("shm", 1, &["--max-restarts", "5"], script));
+    assert_eq!((job.status, &*job.stdout), (Some(0), "try 0\ntry 1\ntry 2\n"));
+    let job = run(&mut shell("shm", 1, &["--max-restarts", "1"], script));
+    assert_eq!((job.status, &*job.stdout), (Some(5), "try 0\ntry 1\n"));
+}
+
+#[test]
+fn a_job_ends_when_its_reader_leaves() {
+    let mut child = launch("shm", 2, &[])
+        .arg("yes")
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    drop(child.stdout.take());
+    assert_eq!(child.wait().unwrap().code(), Some(143));
+}
+
+#[test]
+fn a_finished_rank_leaves_no_descendants() {
+    let job = run(&mut shell("shm", 1, &[], "sleep 600 & echo $!; setsid sleep 600 & echo $!"));
+    assert_eq!((job.status, job.stdout.lines().count()), (Some(0), 2));
+    assert_all_end(job.stdout.lines());
+}
+
+#[test]
+fn nothing_outlives_a_killed_launcher() {
+    as_rank(|world| {
+        world.communicator().barrier(here())?;
+        let mut daemon = Command::new("setsid").args(["sleep", "600"]).spawn().unwrap();
+        let me = std::process::id().to_string();
+        let keeper = stat(&me).unwrap().1;
+        let starter = stat(&keeper).unwrap().1;
+        let maps = fs::read_to_string("/proc/self/maps").unwrap();
+        let files = maps.split_whitespace().filter(|word| word.starts_with("/dev/shm/"));
+        let files = files.collect::<Vec<_>>().join(" ");
+        println!("left: {} {me} {keeper} {starter} {files}", daemon.id());
+        daemon.wait().unwrap();
+        Ok(())
+    });
+    for backend in BACKENDS {
+        let mut job = Running::start(launch_self(backend, 2, &[]));
+        let left = job.expect(2, "left: ").join(" ");
+        job.signal(Signal::KILL);
+        let (files, pids): (Vec<_>, Vec<_>) =
+            left.split_whitespace().partition(|word| word.starts_with('/'));
+        assert_all_end(pids);
+        assert!(files.iter().all(|file| !fs::exists(file).unwrap()), "{files:?}");
+    }
+}
+
+#[test]
+fn two_jobs_at_once_never_meet() {
+    as_rank(|world| {
+        (0..500).try_for_each(|_| world.communicator().barrier(here()))?;
+        let variables = ["OARLOCK_CONTROL", "OARLOCK_SECRET", "MASTER_PORT"];
+        println!("job: {}", variables.map(|name| std::env::var(name).unwrap()).join(" "));
+        loop {
+            thread::park();
+        }
+    });
+    for backend in BACKENDS {
+        let mut jobs =
+            [2, 3].map(|ranks| (ranks, Running::start(launch_self(backend, ranks, &[]))));
+        let [a, b] = jobs.each_mut().map(|(ranks, job)| job.expect(*ranks, "job: "));
+        assert!(a.iter().all(|line| *line == a[0]) && b.iter().all(|line| *line == b[0]));
+        assert!(a[0].split(' ').zip(b[0].split(' ')).take(2).all(|(a, b)| a != b));
+    }
+}
+
+#[test]
+fn every_spelling_of_nproc_works_and_programs_are_found_beside_launch() {
+    for option in ["--nproc 2", "--nproc-per-node 2", "--nproc_per_node=2"] {
+        assert_eq!(run(&mut bare(&format!("{option} echo hi"))).stdout.lines().count(), 2);
+    }
+    let cores = thread::available_parallelism().unwrap().get();
+    assert_eq!(run(&mut bare("--nproc auto echo hi")).stdout.lines().count(), cores);
+    assert!(run(bare("--nproc 1 launch --version").env("PATH", "")).stdout.starts_with("launch "));
+}
+
+#[test]
+fn bad_command_lines_get_one_message() {
+    for (arguments, status, message) in [
+        ("true", 2, "not provided"),
+        ("--nproc 2", 2, "not provided"),
+        ("--nproc 0 true", 2, "a number from 1"),
+        ("--nproc 2 --threads 0 true", 2, "above 0"),
+        ("--nproc 2 --timeout nan true", 2, "seconds above 0"),
+        ("--nproc 2 --backend tcp true", 2, "possible values"),
+        ("--nproc 2 --features mpi true", 2, "not provided"),
+        ("--nproc 2 --frobnicate true", 2, "unexpected argument"),
+        ("--nproc 2 no-such-program", 1, "no program `no-such-program`"),
+        ("--nproc 2 --max-restarts 3 /no/such/program", 126, "cannot start /no/such/program"),
+        ("--nproc 2 --log-dir /dev/null/logs true", 1, "cannot create /dev/null/logs"),
+    ] {
+        let job = run(&mut bare(arguments));
+        assert_eq!(
+            (job.status, job.stderr.matches(message).count()),
+            (Some(status), 1),
+            "{job:#?}"
+        );
+    }
+    let job = run(bare("--nproc 2 --backend mpi /bin/true").env("PATH", "/no/such/directory"));
+    assert!(job.status == Some(1) && job.stderr.contains("needs Open MPI"), "{job:#?}");
+}
+
+#[test]
+fn an_example_is_built_once_and_then_started() {
+    let project = tempfile::tempdir().unwrap();
+    let manifest = "[package]\nname = \"oarlock\"\nedition = \"2024\"\n[features]\nloud = []\nmpi = []\n[workspace]";
+    let source = r#"fn main() {
+        let words: Vec<_> = std::env::args().skip(1).collect();
+        println!("{words:?} {} {}", cfg!(feature = "loud"), cfg!(feature = "mpi"));
+    }"#;
+    fs::create_dir(project.path().join("examples")).unwrap();
+    fs::write(project.path().join("Cargo.toml"), manifest).unwrap();
+    fs::write(project.path().join("examples/greet.rs"), source).unwrap();
+    let in_project = |mut command: Command| {
+        run(command.current_dir(&project).env("CARGO_TARGET_DIR", project.path().join("target")))
+    };
+    for backend in BACKENDS {
+        let options = ["--example", "greet", "--features", "loud"];
+        let mut command = launch(backend, 2, &options);
+        command.args(["--", "--to", "all"]);
+        let job = in_project(command);
+        let line = format!(r#"["--to", "all"] true {}"#, *backend == "mpi");
+        assert_eq!(job.stdout.matches(&line).count(), 2, "{job:#?}");
+        assert_eq!(job.stderr.matches("Compiling").count(), 1, "{job:#?}");
+    }
+    let job = in_project(bare("--nproc 2 --example absent"));
+    assert!(job.status == Some(1) && job.stderr.contains("could not build the example `absent`"));
+}

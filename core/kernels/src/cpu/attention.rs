@@ -44,7 +44,7 @@ pub(super) fn forward(
             for rows in pieces(0..t, block) {
                 let (n, seen) = (rows.len(), sizes.seen_by(rows.end - 1));
                 queries.load(Matrix::of(q, &head).rows(rows.clone()));
-                scores.set_product(queries.view(n, d), keys_t.view(d, seen));
+                scores.set_product(queries.view(n, d), keys_t.view(d, seen))?;
                 for (i, query) in rows.clone().enumerate() {
                     let (row, visible) = sizes.masked(&mut scores, i, query, seen);
                     row_log_sums[i] = vectorized!(softmax(row, sizes.scale));
@@ -53,7 +53,7 @@ pub(super) fn forward(
                         drop_out(dropout, &head, query, &mut words, &mut [row]);
                     }
                 }
-                result.set_product(scores.view(n, seen), values.view(seen, d));
+                result.set_product(scores.view(n, seen), values.view(seen, d))?;
                 let log_sums = Matrix::of(log_sums, &head[..2]).row(head[2]).part(rows.clone());
                 // SAFETY: threads write disjoint heads.
                 unsafe {
@@ -98,8 +98,8 @@ pub(super) fn backward(
                 queries.load(part(q));
                 results.load(part(y));
                 d_results.load(part(dy));
-                weights.set_product(queries.view(n, d), keys_t.view(d, seen));
-                d_scores.set_product(d_results.view(n, d), values_t.view(d, seen));
+                weights.set_product(queries.view(n, d), keys_t.view(d, seen))?;
+                d_scores.set_product(d_results.view(n, d), values_t.view(d, seen))?;
                 for (i, query) in rows.clone().enumerate() {
                     let (weights, visible) = sizes.masked(&mut weights, i, query, seen);
                     let d_scores = d_scores.row(i, weights.len());
@@ -121,9 +121,9 @@ pub(super) fn backward(
                     });
                     mask(weights, &mut words);
                 }
-                d_values.add_product(weights.view(n, seen).transposed(), d_results.view(n, d));
-                d_keys.add_product(d_scores.view(n, seen).transposed(), queries.view(n, d));
-                d_queries.set_product(d_scores.view(n, seen), keys.view(seen, d));
+                d_values.add_product(weights.view(n, seen).transposed(), d_results.view(n, d))?;
+                d_keys.add_product(d_scores.view(n, seen).transposed(), queries.view(n, d))?;
+                d_queries.set_product(d_scores.view(n, seen), keys.view(seen, d))?;
                 // SAFETY: threads write disjoint groups.
                 unsafe { copy_matrix(d_queries.view(n, d), part(dq)) };
             }
@@ -201,7 +201,8 @@ fn drop_out(
         let words = random::words(stream.key, position, end - start, block);
         for row in rows.iter_mut() {
             vectorized!(for (x, &word) in row[start..end].iter_mut().zip(words) {
-                *x = if word < threshold { 0.0 } else { *x * scale };
+                let kept = *x * scale;
+                *x = if word < threshold { 0.0 } else { kept };
             });
         }
     }
@@ -209,6 +210,7 @@ fn drop_out(
 
 /// A dense `f32` matrix in scratch memory.
 struct Tile<'a> {
+    cpu: &'a Cpu,
     values: Scratch<'a, f32>,
     pitch: usize,
 }
@@ -217,7 +219,7 @@ impl<'a> Tile<'a> {
     fn new(cpu: &'a Cpu, rows: usize, columns: usize) -> Result<Self> {
         // An odd number of lines spreads a column over all the sets of the cache.
         let pitch = columns.next_multiple_of(2 * LINE) + LINE;
-        Ok(Tile { values: cpu.allocator.scratch(rows.saturating_mul(pitch))?, pitch })
+        Ok(Tile { cpu, values: cpu.allocator.scratch(rows.saturating_mul(pitch))?, pitch })
     }
 
     fn view(&mut self, rows: usize, columns: usize) -> Matrix<'_> {
@@ -234,13 +236,14 @@ impl<'a> Tile<'a> {
         unsafe { copy_matrix(source, self.view(rows, columns)) };
     }
 
-    fn set_product(&mut self, a: Matrix, b: Matrix) {
+    fn set_product(&mut self, a: Matrix, b: Matrix) -> Result<()> {
         // SAFETY: the tile is borrowed mutably.
-        unsafe { product(a, b, self.view(a.shape()[0], b.shape()[1]), false) };
+        unsafe { product(self.cpu, [a, b], None, self.view(a.shape()[0], b.shape()[1])) }
     }
 
-    fn add_product(&mut self, a: Matrix, b: Matrix) {
+    fn add_product(&mut self, a: Matrix, b: Matrix) -> Result<()> {
+        let (cpu, sums) = (self.cpu, self.view(a.shape()[0], b.shape()[1]));
         // SAFETY: the tile is borrowed mutably.
-        unsafe { product(a, b, self.view(a.shape()[0], b.shape()[1]), true) };
+        unsafe { product(cpu, [a, b], Some(sums), sums) }
     }
 }

@@ -85,8 +85,24 @@ fn transpose(cpu: &Cpu, source: &Array, out: &Array) -> Result<()> {
 /// # Safety
 /// Nothing else reads or writes `to` meanwhile, and `from` has none of its elements.
 pub(super) unsafe fn copy_matrix(from: Matrix, to: Matrix) {
-    let [rows, columns] = to.shape();
     assert_eq!(from.shape(), to.shape());
+    // SAFETY: the shapes agree, and the caller has `to` alone.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if super::avx2::available() {
+            let ([rows, columns], [m, n]) = (super::avx2::transpose(from, to), to.shape());
+            for (rows, columns) in [(0..rows, columns..n), (rows..m, 0..n)] {
+                let [from, to] = [from, to].map(|x| x.rows(rows.clone()).columns(columns.clone()));
+                copy_by_rows(from, to);
+            }
+            return;
+        }
+        copy_by_rows(from, to);
+    }
+}
+
+unsafe fn copy_by_rows(from: Matrix, to: Matrix) {
+    let [rows, columns] = to.shape();
     let width = if from.strides()[1] > 1 { TILE } else { BLOCK };
     let mut block = Block::<f32>::new();
     for strip in pieces(0..columns, width) {

@@ -7,6 +7,8 @@
 mod allocator;
 mod arena;
 mod attention;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod copy;
 mod elementwise;
 mod fused;

@@ -65,7 +65,8 @@ pub(super) fn dropout<T: Number>(
             let x: &[T] = Line::of(x).part(run.clone()).read(x_block.first(words.len()));
             let mask = |out: &mut [T]| {
                 vectorized!(for ((out, &x), &word) in out.iter_mut().zip(x).zip(words) {
-                    *out = if word < threshold { T::ZERO } else { x.times(scale) };
+                    let kept = x.times(scale);
+                    *out = if word < threshold { T::ZERO } else { kept };
                 });
             };
             // SAFETY: threads write disjoint ranges of `out`.
@@ -85,9 +86,18 @@ pub(super) fn words(key: u64, position: u64, len: usize, block: &mut Block<u32>)
 fn generate(key: u64, position: u64, len: usize, block: &mut Block<u32>) -> (&[u32], Range<usize>) {
     let (first, skipped) = (position / WORDS as u64, position as usize % WORDS);
     let words = block.first((skipped + len).next_multiple_of(WORDS));
-    vectorized!(for (index, words) in words.as_chunks_mut::<WORDS>().0.iter_mut().enumerate() {
-        *words = philox(key, first + index as u64);
-    });
+    let blocks = words.as_chunks_mut::<WORDS>().0;
+    let done = cfg_select! {
+        target_arch = "x86_64" => match super::avx2::available() {
+            // SAFETY: the processor has AVX2.
+            true => unsafe { super::avx2::philox_blocks(key, first, blocks) },
+            false => 0,
+        },
+        _ => 0,
+    };
+    for (words, block) in blocks[done..].iter_mut().zip(first + done as u64..) {
+        *words = philox(key, block);
+    }
     (words, skipped..skipped + len)
 }
 

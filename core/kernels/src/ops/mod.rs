@@ -14,6 +14,8 @@ pub use elementwise::{Binary, Unary};
 pub use fused::{AdamW, Norm};
 pub use index::Window;
 pub use random::{Distribution, Dropout, Stream, philox};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use random::{PHILOX_KEY_STEPS, PHILOX_MULTIPLIERS, PHILOX_ROUNDS};
 pub use reduce::Reduction;
 
 use crate::backend::Backend;

@@ -58,22 +58,26 @@ impl Dropout {
     }
 }
 
+pub(crate) const PHILOX_ROUNDS: usize = 10;
+pub(crate) const PHILOX_MULTIPLIERS: [u32; 2] = [0xD251_1F53, 0xCD9E_8D57];
+pub(crate) const PHILOX_KEY_STEPS: [u32; 2] = [0x9E37_79B9, 0xBB67_AE85];
+
 /// Philox4x32-10, with the counter `[low half of block, high half, 0, 0]` and the key
 /// `[low half, high half]`.
 #[inline(always)]
 pub fn philox(key: u64, block: u64) -> [u32; 4] {
     let mut words = [block as u32, (block >> 32) as u32, 0, 0];
     let mut key = [key as u32, (key >> 32) as u32];
-    for _ in 0..10 {
-        let first = 0xD251_1F53 * u64::from(words[0]);
-        let second = 0xCD9E_8D57 * u64::from(words[2]);
+    for _ in 0..PHILOX_ROUNDS {
+        let first = u64::from(PHILOX_MULTIPLIERS[0]) * u64::from(words[0]);
+        let second = u64::from(PHILOX_MULTIPLIERS[1]) * u64::from(words[2]);
         words = [
             (second >> 32) as u32 ^ words[1] ^ key[0],
             second as u32,
             (first >> 32) as u32 ^ words[3] ^ key[1],
             first as u32,
         ];
-        key = [key[0].wrapping_add(0x9E37_79B9), key[1].wrapping_add(0xBB67_AE85)];
+        key = [0, 1].map(|half| key[half].wrapping_add(PHILOX_KEY_STEPS[half]));
     }
     words
 }

@@ -21,11 +21,15 @@ pub(super) fn matmul(
 ) -> Result<()> {
     if out.dtype != out.dtype.widened() {
         let addend = addend.map(|addend| addend.cast(DType::F32)).transpose()?;
-        return copy(cpu, &a.cast(DType::F32)?.matmul(&b.cast(DType::F32)?, addend)?, out);
+        return copy(cpu, &widen(a)?.matmul(&widen(b)?, addend)?, out);
     }
-    if let Some(addend) = addend.filter(|addend| addend.address() != out.address()) {
-        copy(cpu, addend, out)?;
-    }
+    let addend = match addend {
+        Some(addend) if addend.strides[2] != 1 && addend.address() != out.address() => {
+            copy(cpu, addend, out)?;
+            Some(out)
+        }
+        other => other,
+    };
     let (batch, m, n, k) = (out.shape[0], out.shape[1], out.shape[2], a.shape[2]);
     let strips = m.max(n).div_ceil(STRIP);
     let work = (STRIP * m.min(n)).saturating_mul(k) / SPEEDUP;
@@ -36,30 +40,53 @@ pub(super) fn matmul(
             let (rows, columns) = if m >= n { (part, 0..n) } else { (0..m, part) };
             let a = Matrix::of(a, &[index]).rows(rows.clone());
             let b = Matrix::of(b, &[index]).columns(columns.clone());
-            let out = Matrix::of(out, &[index]).rows(rows).columns(columns);
+            let strip = |x| Matrix::of(x, &[index]).rows(rows.clone()).columns(columns.clone());
             // SAFETY: threads write disjoint strips of `out`.
-            unsafe { product(a, b, out, addend.is_some()) };
+            unsafe { product(cpu, [a, b], addend.map(strip), strip(out))? };
         }
         Ok(())
     })
 }
 
-/// Sets `out` to `a b`, or adds that to it. All have one dtype, which is not a 16-bit float.
+/// Converts an operand to `f32` in the order that it has in memory.
+fn widen(x: &Array) -> Result<Array> {
+    let order = if x.strides[1] < x.strides[2] { [0, 2, 1] } else { [0, 1, 2] };
+    x.permute(&order)?.cast(DType::F32)?.permute(&order)
+}
+
+/// Sets `out` to `addend + a b`. All have one dtype, which is not a 16-bit float. `addend` is
+/// `out` itself, or has adjacent columns.
 ///
 /// # Safety
-/// Nothing else reads or writes `out` meanwhile, and the operands have none of its elements.
-pub(super) unsafe fn product(a: Matrix, b: Matrix, out: Matrix, accumulate: bool) {
-    let [m, n] = out.shape();
+/// Nothing else reads or writes `out` meanwhile, and no other matrix has some of its elements.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) unsafe fn product(
+    cpu: &Cpu,
+    [a, b]: [Matrix; 2],
+    addend: Option<Matrix>,
+    out: Matrix,
+) -> Result<()> {
+    let ([m, n], accumulate) = (out.shape(), addend.is_some());
     assert!(a.shape()[0] == m && b.shape() == [a.shape()[1], n]);
-    assert!(a.dtype() == out.dtype() && b.dtype() == out.dtype());
+    assert!([a, b, addend.unwrap_or(out)].iter().all(|x| x.dtype() == out.dtype()));
+    let addend_apart = addend.filter(|addend| addend.address() != out.address());
+    assert!(addend_apart.is_none_or(|addend| addend.shape() == [m, n] && addend.strides()[1] == 1));
     // SAFETY: the shapes and dtypes agree, and the caller has `out` alone.
     unsafe {
+        #[cfg(target_arch = "x86_64")]
+        if super::avx2::suits(out) {
+            return super::avx2::product(cpu, [a, b], addend, out);
+        }
+        if let Some(addend) = addend_apart {
+            (0..m).for_each(|row| out.row(row).copy_from(addend.row(row)));
+        }
         match out.dtype() {
             DType::F32 => float_product::<f32>(a, b, out, accumulate),
             DType::F64 => float_product::<f64>(a, b, out, accumulate),
             _ => integer_product(a, b, out, accumulate),
         }
     }
+    Ok(())
 }
 
 unsafe fn float_product<T: Number>(a: Matrix, b: Matrix, out: Matrix, accumulate: bool) {

@@ -1,0 +1,178 @@
+//! Times the CPU kernels on the shapes of GPT-2 training, and `gemm` on the same products.
+//!
+//! `cargo bench -p oarlock-kernels --bench cpu -- [FILTER] [THREADS]`
+
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
+
+use oarlock_kernels::{
+    AdamW, Array, Attention, Binary, DType, Device, Distribution, Dropout, Norm, Reduction, Result,
+    Stream, Unary,
+};
+
+const TIME_PER_CASE: Duration = Duration::from_millis(60);
+const LEAST_ROUNDS: usize = 3;
+const COLD_BYTES: usize = 64 << 20;
+const SEQUENCE: usize = 128;
+const HEAD: usize = 64;
+
+struct Bench {
+    device: Device,
+    filter: String,
+}
+
+fn main() -> Result<()> {
+    let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
+    let filter = arguments.next().unwrap_or_default();
+    let threads = arguments.next().map_or(1, |text| text.parse().expect("THREADS is a number"));
+    let bench = Bench { device: Device::cpu(threads)?, filter };
+    for (tokens, width) in [(512, 256), (256, 768), (512, 768)] {
+        for [inputs, outputs] in [[width, width], [width, 4 * width], [4 * width, width]] {
+            bench.product("x W", [tokens, inputs, outputs], [false, false])?;
+            bench.product("dy W'", [tokens, outputs, inputs], [false, true])?;
+            bench.product("x' dy", [inputs, tokens, outputs], [true, false])?;
+        }
+    }
+    bench.product("vocabulary x W'", [256, 768, 50257], [false, true])?;
+    bench.product("vocabulary dy W", [256, 50257, 768], [false, false])?;
+    bench.product("vocabulary dy' x", [50257, 256, 768], [true, false])?;
+    bench.attention(4, 12, SEQUENCE)?;
+    bench.attention(1, 4, 8 * SEQUENCE)?;
+    bench.passes(512, 256)?;
+    bench.passes(256, 50257)
+}
+
+impl Bench {
+    fn product(&self, name: &str, [m, k, n]: [usize; 3], transposed: [bool; 2]) -> Result<()> {
+        let name = format!("matmul {name} {m}x{k}x{n}");
+        if !name.contains(&self.filter) {
+            return Ok(());
+        }
+        let operand = |rows: usize, columns: usize, transposed| match transposed {
+            true => Ok((self.normal(&[1, columns, rows])?.permute(&[0, 2, 1])?, [1, rows])),
+            false => Ok((self.normal(&[1, rows, columns])?, [columns, 1])),
+        };
+        let (a, a_strides) = operand(m, k, transposed[0])?;
+        let (b, b_strides) = operand(k, n, transposed[1])?;
+        // A model's weights and saved activations come from memory, not from the cache.
+        let stored = if transposed[1] { [0, 2, 1] } else { [0, 1, 2] };
+        let copy = |_| b.permute(&stored)?.unary(Unary::Neg)?.permute(&stored);
+        let copies = (0..COLD_BYTES.div_ceil(b.bytes())).map(copy).collect::<Result<Vec<_>>>()?;
+        let turns = RefCell::new(copies.iter().cycle());
+        let next = || turns.borrow_mut().next().expect("there is a copy");
+        let mut by_gemm = || {
+            let out = Array::scratch(&self.device, DType::F32, &[m, n])?;
+            let [to, a, b] = [&out, &a, next()].map(|array| array.address() as *mut f32);
+            let [[a0, a1], [b0, b1]] = [a_strides, b_strides].map(|s| s.map(|s| s as isize));
+            let (row, alone) = (n as isize, gemm::Parallelism::None);
+            #[rustfmt::skip]
+            // SAFETY: the three arrays have these shapes and strides, and `out` is unshared.
+            unsafe {
+                gemm::gemm(
+                    m, n, k, to, 1, row, false, a, a1, a0, b, b1, b0,
+                    0.0, 1.0, false, false, false, alone,
+                );
+            };
+            Ok(())
+        };
+        let seconds = fastest([&mut || a.matmul(next(), None).map(drop), &mut by_gemm])?;
+        let [ours, theirs] = seconds.map(|seconds| (2 * m * k * n) as f64 / seconds / 1e9);
+        println!("{name:44}{ours:8.1} GFLOP/s, gemm on one thread {theirs:.1}");
+        Ok(())
+    }
+
+    fn attention(&self, batch: usize, heads: usize, t: usize) -> Result<()> {
+        if self.filter.starts_with("matmul") {
+            return Ok(());
+        }
+        let q = self.normal(&[batch, t, heads, 1, HEAD])?.permute(&[0, 2, 3, 1, 4])?;
+        let k = self.normal(&[batch, t, heads, HEAD])?.permute(&[0, 2, 1, 3])?;
+        let scores = [batch, heads, 1, t, t];
+        let dropout = Dropout { probability: 0.1, stream: stream(&scores) };
+        for (name, dropout) in [("attention", None), ("attention with dropout", Some(dropout))] {
+            let (attention, qkv) = (Attention { causal: true, dropout }, [&q, &k, &k]);
+            let forward = attention.forward(qkv)?;
+            self.time(name, &scores, || attention.forward(qkv))?;
+            self.time("  attention back", &scores, || {
+                attention.backward(qkv, forward.each_ref(), &q)
+            })?;
+        }
+        Ok(())
+    }
+
+    fn passes(&self, rows: usize, width: usize) -> Result<()> {
+        if self.filter.starts_with("matmul") || self.filter.starts_with("attention") {
+            return Ok(());
+        }
+        let shape = &[rows, width];
+        let (x, y, row) = (self.normal(shape)?, self.normal(shape)?, self.normal(&[width])?);
+        let one = self.normal(&[])?;
+        let binary = |op, y: &Array| x.clone().binary(op, y.clone(), shape, 0);
+        self.time("tiny add", &[], || one.clone().binary(Binary::Add, one.clone(), &[], 0))?;
+        self.time("zeros", shape, || Array::zeros(&self.device, DType::F32, shape))?;
+        self.time("transpose", shape, || x.permute(&[1, 0])?.contiguous())?;
+        self.time("to bf16", shape, || x.cast(DType::BF16))?;
+        self.time("add", shape, || binary(Binary::Add, &y))?;
+        self.time("add a row", shape, || binary(Binary::Add, &row))?;
+        self.time("scale", shape, || binary(Binary::Mul, &one))?;
+        self.time("gelu", shape, || x.clone().unary(Unary::Gelu))?;
+        self.time("gelu back", shape, || binary(Binary::GeluGrad, &y))?;
+        self.time("column sums", shape, || x.reduce(Reduction::Sum, &[0]))?;
+        self.time("sum of squares", shape, || x.reduce(Reduction::SumOfSquares, &[0, 1]))?;
+        self.time("log-sum-exp", shape, || x.reduce(Reduction::LogSumExp, &[1]))?;
+        let (labels, sums) = (Array::iota(&self.device, 0..rows)?, self.normal(&[rows])?);
+        self.time("cross-entropy back", shape, || {
+            x.clone().cross_entropy_grad(0, &labels, &sums, &sums)
+        })?;
+        let norm = Norm { centered: true, eps: 1e-5 };
+        self.time("norm", shape, || x.norm(norm, &row, Some(&row)))?;
+        self.time("norm back", shape, || x.norm_grad(norm, &row, &y))?;
+        let dropout = Dropout { probability: 0.1, stream: stream(shape) };
+        self.time("dropout", shape, || x.dropout(&dropout))?;
+        self.time("normal", shape, || self.normal(shape))?;
+        let step = AdamW { lr: 1e-3, betas: [0.9, 0.99], eps: 1e-8, weight_decay: 0.1, step: 1 };
+        let mut state = Some([y.clone(), y.clone(), y.unary(Unary::Abs)?]);
+        self.time("adamw", shape, || {
+            state = state.take().map(|state| x.adamw(&step, &one, state)).transpose()?;
+            Ok(())
+        })
+    }
+
+    fn time<T>(
+        &self,
+        name: &str,
+        shape: &[usize],
+        mut run: impl FnMut() -> Result<T>,
+    ) -> Result<()> {
+        let name = format!("{name} {shape:?}");
+        if name.contains(&self.filter) {
+            let [seconds] = fastest([&mut || run().map(drop)])?;
+            let each = seconds * 1e9 / shape.iter().product::<usize>() as f64;
+            println!("{name:44}{:8.1} µs, {each:.2} ns an element", seconds * 1e6);
+        }
+        Ok(())
+    }
+
+    fn normal(&self, shape: &[usize]) -> Result<Array> {
+        Array::random(&self.device, Distribution::Normal, &stream(shape), shape)
+    }
+}
+
+fn stream(shape: &[usize]) -> Stream {
+    let strides = (1..=shape.len()).map(|dim| shape[dim..].iter().product()).collect();
+    Stream { key: 1, origin: 0, strides }
+}
+
+/// The least seconds that each rival took, in interleaved rounds.
+fn fastest<const N: usize>(mut rivals: [&mut dyn FnMut() -> Result<()>; N]) -> Result<[f64; N]> {
+    let (start, mut rounds, mut best) = (Instant::now(), 0, [f64::INFINITY; N]);
+    while rounds < LEAST_ROUNDS || start.elapsed() < TIME_PER_CASE {
+        for (run, best) in rivals.iter_mut().zip(&mut best) {
+            let start = Instant::now();
+            run()?;
+            *best = best.min(start.elapsed().as_secs_f64());
+        }
+        rounds += 1;
+    }
+    Ok(best)
+}

@@ -1,0 +1,18 @@
+//! The few loops that the compiler cannot vectorise well, written for AVX2 with FMA.
+
+mod matmul;
+mod philox;
+mod tile;
+mod transpose;
+
+pub(super) use matmul::{product, suits};
+pub(super) use philox::philox_blocks;
+pub(super) use transpose::transpose;
+
+/// Floats in a vector.
+const LANES: usize = 8;
+
+/// Whether the processor can run this module's functions.
+pub(super) fn available() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+}

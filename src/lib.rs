@@ -1,7 +1,44 @@
-//! Distributed auto-parallel training.
+//! Write a model once, as for one device, and run it on any number of ranks.
+//!
+//! A [`Tensor`] always stands for a whole value, and knows how it lies on a [`Mesh`] of ranks.
+//! Its ops choose the placements of their results and insert the collectives.
+//!
+//! ```
+//! use oarlock::{Key, Partial, Replicate, Shard, grad};
+//!
+//! // A program calls `oarlock::init` instead, and is started by `launch --nproc 4`.
+//! oarlock::run_on_threads(4, |world| {
+//!     let mesh = world.mesh([("data", 2), ("tensor", 2)])?;
+//!     let [kx, ku, kd] = Key::new(0).split();
+//!     let x = mesh.place([Shard(0), Replicate]).normal(kx, [8, 16])?;
+//!     let up = mesh.place([Replicate, Shard(1)]).normal(ku, [16, 64])?.requires_grad();
+//!     let down = mesh.place([Replicate, Shard(0)]).normal(kd, [64, 16])?;
+//!
+//!     let y = x.matmul(&up)?.gelu()?.matmul(&down)?;
+//!     assert_eq!(y.placements(), [Shard(0), Partial]);
+//!     assert_eq!(world.bytes_received(), 0);
+//!
+//!     let [gradient] = grad(&(&y * &y)?.mean_all()?, [&up])?;
+//!     assert_eq!(gradient.placements(), up.placements());
+//!     Ok(())
+//! })?;
+//! # Ok::<(), oarlock::Error>(())
+//! ```
+//!
+//! To train, build a model from [`nn`], place it with a [`Plan`], differentiate it with
+//! [`value_and_grad`] and update it with [`optim`].
 
 // Lets `#[derive(Tree)]` name this crate from within it.
 extern crate self as oarlock;
+
+#[doc(hidden)]
+pub mod cli;
+pub mod data;
+mod errors;
+pub mod models;
+pub mod nn;
+pub mod optim;
+mod progress;
 
 pub use oarlock_core::Placement::{Partial, Replicate, Shard};
 pub use oarlock_core::{
@@ -9,4 +46,4 @@ pub use oarlock_core::{
     Operand, Placement, Result, Shape, Tensor, Tree, World, bf16, concat, einsum, f16, grad,
     join_path, stack, value_and_grad,
 };
-pub use oarlock_dist::{Device, init, run_on_threads};
+pub use oarlock_dist::{Device, Plan, init, run_on_threads};

@@ -49,6 +49,11 @@ impl Error {
         self.0.kind
     }
 
+    /// What went wrong, without the line.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
     /// The line of the caller's code that failed, if the error has one.
     pub fn location(&self) -> Option<&'static Location<'static>> {
         self.0.site

@@ -4,7 +4,9 @@
 
 mod host;
 mod init;
+mod plan;
 mod threads;
 
 pub use init::{Device, init, on_terminal};
+pub use plan::Plan;
 pub use threads::run_on_threads;

@@ -1,3 +1,0 @@
-//! The `oarlock` command.
-
-fn main() {}

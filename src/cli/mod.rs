@@ -1,0 +1,31 @@
+//! The `oarlock` command.
+
+mod options;
+mod report;
+mod train;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Distributed auto-parallel training. Run it alone, or under `launch`, `mpirun` or `srun`.
+#[derive(Parser)]
+#[command(name = "oarlock", version)]
+enum Command {
+    /// Train a language model
+    Train(Box<options::Options>),
+}
+
+/// Runs the command line of this process.
+pub fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Train(options) => train::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,132 @@
+//! The options of `oarlock train`.
+
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true, args_override_self = true)]
+pub(super) struct Options {
+    /// A Hugging Face folder or hub id of a GPT-2 model. A folder with only config.json starts from
+    /// random weights
+    #[arg(long, value_name = "M")]
+    pub model: PathBuf,
+    /// Text, or a .bin file of little-endian u16 tokens, raw or with llm.c's header
+    #[arg(long, value_name = "FILE")]
+    pub data: PathBuf,
+    /// The step at which the run ends
+    #[arg(long, value_name = "N", default_value = "100")]
+    pub steps: NonZeroU64,
+    /// Rows in the global batch, whatever the number of ranks
+    #[arg(long, value_name = "B", default_value = "4")]
+    pub batch: NonZeroUsize,
+    /// Tokens in a row [default: 128, or the model's positions if fewer]
+    #[arg(long, value_name = "T")]
+    pub seq: Option<NonZeroUsize>,
+    /// Take the batches in the order of the data
+    #[arg(long)]
+    pub no_shuffle: bool,
+    /// Selects the initial weights, the order of the data and the dropout masks
+    #[arg(long, value_name = "S", default_value_t = 0)]
+    pub seed: u64,
+    /// The dropout probability [default: those in the model's config.json]
+    #[arg(long, value_name = "P", value_parser = fraction)]
+    pub dropout: Option<f64>,
+    /// Append one JSON line to this file when each step ends
+    #[arg(long, value_name = "FILE")]
+    pub metrics: Option<PathBuf>,
+
+    /// The peak learning rate of AdamW
+    #[arg(long, default_value = "1e-4", value_parser = non_negative, help_heading = "Optimizer")]
+    pub lr: f64,
+    /// The decay of the two moments
+    #[arg(long, value_name = "B1,B2", default_value = "0.9,0.999", value_parser = betas, help_heading = "Optimizer")]
+    pub betas: [f64; 2],
+    /// Applies to every parameter
+    #[arg(long, value_name = "W", default_value_t = 0.01, value_parser = non_negative, help_heading = "Optimizer")]
+    pub weight_decay: f64,
+    /// The largest global norm of the gradients; 0 turns clipping off
+    #[arg(long, value_name = "NORM", default_value_t = 1.0, value_parser = non_negative, help_heading = "Optimizer")]
+    pub clip: f64,
+    /// How the learning rate goes on after the warm-up
+    #[arg(long, default_value = "cosine", help_heading = "Optimizer")]
+    pub schedule: Decay,
+    /// Steps over which the learning rate rises to its peak [default: a twentieth of the steps]
+    #[arg(long, value_name = "N", help_heading = "Optimizer")]
+    pub warmup: Option<u64>,
+
+    /// Put all ranks on one kind of parallelism
+    #[arg(long, value_name = "KIND", default_value = "data", value_parser = AXES, help_heading = "Placement")]
+    pub parallel: String,
+    /// A mix of data, fsdp and tensor axes, such as data=2,tensor=2
+    #[arg(long, value_name = "AXES", value_parser = axes, conflicts_with = "parallel", help_heading = "Placement")]
+    pub mesh: Option<Axes>,
+    /// What each rank computes on
+    #[arg(long, default_value = "cpu", help_heading = "Placement")]
+    pub device: Processor,
+    /// The dtype of the forward and backward passes. Weights and optimizer state stay f32
+    #[arg(long, default_value = "f32", help_heading = "Placement")]
+    pub dtype: Precision,
+    /// Run op by op. This is the only mode
+    #[arg(long, help_heading = "Placement")]
+    pub eager: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Decay {
+    Constant,
+    Cosine,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Processor {
+    Cpu,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Precision {
+    F32,
+    Bf16,
+}
+
+#[derive(Clone)]
+pub(super) struct Axes(pub Vec<(String, usize)>);
+
+const AXES: [&str; 3] = ["data", "fsdp", "tensor"];
+
+fn axes(text: &str) -> Result<Axes, String> {
+    let mut axes: Vec<(String, usize)> = Vec::new();
+    for axis in text.split(',') {
+        let (name, size) =
+            axis.split_once('=').ok_or(format!("`{axis}` is not of the form name=size"))?;
+        let (name, size) = (name.trim(), size.trim());
+        if !AXES.contains(&name) {
+            return Err(format!("the axis `{name}` is not one of {}", AXES.join(", ")));
+        }
+        if axes.iter().any(|(known, _)| known == name) {
+            return Err(format!("the axis `{name}` is given twice"));
+        }
+        let size: NonZeroUsize =
+            size.parse().map_err(|_| format!("`{size}` is not a positive whole number"))?;
+        axes.push((name.to_owned(), size.get()));
+    }
+    Ok(Axes(axes))
+}
+
+fn betas(text: &str) -> Result<[f64; 2], String> {
+    let (first, second) = text.split_once(',').ok_or("give two numbers, such as 0.9,0.999")?;
+    Ok([fraction(first)?, fraction(second)?])
+}
+
+fn fraction(text: &str) -> Result<f64, String> {
+    number_below(text, 1.0).ok_or(format!("`{text}` is not a number from 0 up to, but without, 1"))
+}
+
+fn non_negative(text: &str) -> Result<f64, String> {
+    number_below(text, f64::INFINITY).ok_or(format!("`{text}` is not a finite number of 0 or more"))
+}
+
+fn number_below(text: &str, limit: f64) -> Option<f64> {
+    text.trim().parse().ok().filter(|number| (0.0..limit).contains(number))
+}

@@ -1,0 +1,115 @@
+//! `oarlock train`.
+
+use std::num::NonZeroUsize;
+use std::time::Instant;
+
+use super::options::{Decay, Options, Precision, Processor};
+use super::report::{Reporter, Step};
+use crate::data::{Batches, Tokens};
+use crate::errors::invalid;
+use crate::models::ModelFiles;
+use crate::models::gpt2::{self, Config, Dropout, Gpt2};
+use crate::nn::Params;
+use crate::optim::{AdamW, Schedule};
+use crate::{
+    DType, Device, Error, ErrorKind, Key, Mesh, Result, Tree, World, stack, value_and_grad,
+};
+
+const DEFAULT_SEQ: usize = 128;
+
+pub(super) fn run(options: &Options) -> Result<()> {
+    let world = crate::init(match options.device {
+        Processor::Cpu => Device::Cpu,
+    })?;
+    let mesh = mesh(&world, options)?;
+    let [weights_key, order_key, dropout_key] = Key::new(options.seed).split();
+
+    // The quick checks come first, so that a mistake shows before a long download.
+    let files = ModelFiles::open(&options.model)?;
+    let mut config = Config::read(&files)?;
+    config.dropout = options.dropout.map_or(config.dropout, Dropout::everywhere);
+    let seq = options.seq.map_or(DEFAULT_SEQ.min(config.positions), NonZeroUsize::get);
+    if seq > config.positions {
+        return Err(invalid(format!(
+            "--seq {seq} is more than the model's {} positions",
+            config.positions
+        )));
+    }
+    let tokens = tokens(&files, options)?;
+    tokens.check_vocabulary(config.vocabulary)?;
+    let (rows, token_count) = (options.batch.get(), tokens.count());
+    let batches = Batches::new(tokens, rows, seq, (!options.no_shuffle).then_some(order_key))?;
+    let mut reporter = Reporter::new(&world, options, rows * seq)?;
+
+    let plan = gpt2::plan(&mesh, &config)?;
+    let weights = files.weights()?;
+    let params = match &weights {
+        Some(weights) => Params::stored(&plan, weights),
+        None => Params::random(&plan, weights_key),
+    };
+    let mut model = Gpt2::new(&params, &config)?;
+    let mut optimizer = AdamW::new(&model)?;
+    (optimizer.betas, optimizer.weight_decay) = (options.betas, options.weight_decay);
+    optimizer.clip = (options.clip > 0.0).then_some(options.clip);
+    let schedule = schedule(options);
+    let dtype = match options.dtype {
+        Precision::F32 => DType::F32,
+        Precision::Bf16 => DType::BF16,
+    };
+
+    let parameters: usize = model.leaves().iter().map(|(_, leaf)| leaf.shape().numel()).sum();
+    let origin = if weights.is_some() { "pretrained" } else { "random" };
+    reporter.start(format_args!(
+        "{parameters} {origin} parameters, {token_count} tokens, batches of {rows} x {seq}; \
+         {dtype} on {}, mesh {mesh} over {}",
+        world.device(),
+        world.backend()
+    ));
+
+    for step in 1..=options.steps.get() {
+        let (started, received) = (Instant::now(), world.bytes_received());
+        let batch = batches.get(step - 1, &plan.batch())?;
+        let (loss, gradients) = value_and_grad(&model, |model| {
+            let logits =
+                plan.compute(model, dtype)?.logits(&batch.inputs, Some(dropout_key.at(step)))?;
+            logits.cross_entropy(&batch.targets)
+        })?;
+        let norm = optimizer.step(&mut model, gradients, schedule.at(step))?;
+        // The step's only wait for the device.
+        let figures = stack(&[&loss, &norm], 0)?.to_vec::<f64>()?;
+        let (loss, grad_norm) = (figures[0], figures[1]);
+        if !(loss.is_finite() && grad_norm.is_finite()) {
+            let message = format!(
+                "step {step} diverged: loss {loss}, gradient norm {grad_norm}; try a lower --lr"
+            );
+            return Err(Error::new(ErrorKind::Value, message));
+        }
+        let seconds = started.elapsed().as_secs_f64();
+        reporter
+            .step(Step { step, loss, grad_norm, seconds }, world.bytes_received() - received)?;
+    }
+    reporter.finish();
+    Ok(())
+}
+
+fn mesh(world: &World, options: &Options) -> Result<Mesh> {
+    let Some(axes) = &options.mesh else { return world.mesh([(&options.parallel, world.size())]) };
+    // The mistake is in the option, so the error should not point at a line of this file.
+    world.mesh(axes.0.clone()).map_err(|error| invalid(format!("--{}", error.message())))
+}
+
+fn tokens(files: &ModelFiles, options: &Options) -> Result<Tokens> {
+    match options.data.extension() {
+        Some(extension) if extension.eq_ignore_ascii_case("bin") => Tokens::open(&options.data),
+        _ => Tokens::read_text(&options.data, files.tokenizer()?.as_ref()),
+    }
+}
+
+fn schedule(options: &Options) -> Schedule {
+    let steps = options.steps.get();
+    let warmup = options.warmup.unwrap_or(steps / 20);
+    match options.schedule {
+        Decay::Constant => Schedule::constant(options.lr, warmup),
+        Decay::Cosine => Schedule::cosine(options.lr, warmup, steps),
+    }
+}

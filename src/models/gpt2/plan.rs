@@ -1,0 +1,24 @@
+use super::Config;
+use crate::errors::invalid;
+use crate::{Mesh, Plan, Result};
+
+/// The plan for a mesh whose axes are named `data`, `fsdp` or `tensor`, in any mix and order.
+pub fn plan(mesh: &Mesh, config: &Config) -> Result<Plan> {
+    // Attention is cut by heads, the MLP by its hidden columns, and the tables by vocabulary.
+    let mut shards = vec![
+        ("wte.weight", 0),
+        ("h.*.attn.c_attn.weight", 2),
+        ("h.*.attn.c_attn.bias", 1),
+        ("h.*.attn.c_proj.weight", 0),
+        ("h.*.mlp.c_fc.weight", 1),
+        ("h.*.mlp.c_fc.bias", 0),
+        ("h.*.mlp.c_proj.weight", 0),
+    ];
+    shards.extend((!config.tied).then_some(("lm_head.weight", 0)));
+    mesh.names().iter().try_fold(Plan::new(mesh), |plan, axis| match axis.as_str() {
+        "data" => plan.data(axis),
+        "fsdp" => plan.fsdp(axis),
+        "tensor" => plan.tensor(axis, &shards),
+        _ => Err(invalid(format!("a mesh axis must be `data`, `fsdp` or `tensor`, not `{axis}`"))),
+    })
+}

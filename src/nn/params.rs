@@ -1,0 +1,65 @@
+use std::fmt::Display;
+
+use crate::models::Weights;
+use crate::{Key, Plan, Result, Shape, Tensor, join_path};
+
+/// Where a model's `f32` parameters come from, and where they go. Each rank draws or reads only
+/// its own shards.
+#[derive(Clone)]
+pub struct Params<'a> {
+    plan: &'a Plan,
+    source: Source<'a>,
+    path: String,
+}
+
+#[derive(Clone, Copy)]
+enum Source<'a> {
+    Random(Key),
+    Stored(&'a Weights),
+}
+
+/// How a parameter starts when it is not loaded.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// This value everywhere.
+    Constant(f32),
+    /// Normal, with mean zero and this standard deviation.
+    Normal(f64),
+    /// Uniform between minus and plus this bound.
+    Uniform(f64),
+}
+
+impl<'a> Params<'a> {
+    /// New parameters. Their values depend on the key and their paths, and not on the plan.
+    pub fn random(plan: &'a Plan, key: Key) -> Params<'a> {
+        Params { plan, source: Source::Random(key), path: String::new() }
+    }
+
+    /// Parameters from files, found by their paths.
+    pub fn stored(plan: &'a Plan, weights: &'a Weights) -> Params<'a> {
+        Params { plan, source: Source::Stored(weights), path: String::new() }
+    }
+
+    /// Those of one part of the model. Give it the name or index that the part has in the model's
+    /// [`Tree`](crate::Tree), by which the plan knows it.
+    pub fn at(&self, name: impl Display) -> Params<'a> {
+        Params { path: join_path(&self.path, name), ..*self }
+    }
+
+    /// One parameter, in its stored layout.
+    #[track_caller]
+    pub fn get(&self, name: &str, shape: impl Into<Shape>, init: Init) -> Result<Tensor> {
+        let (path, shape) = (join_path(&self.path, name), shape.into());
+        let layout = self.plan.stored(&path, &shape);
+        let key = match self.source {
+            Source::Stored(weights) => return weights.load(&path, &shape, &layout),
+            Source::Random(key) => key.named(&path),
+        };
+        match init {
+            Init::Constant(value) => layout.full(shape, value),
+            Init::Normal(deviation) => layout.normal(key, shape)? * deviation,
+            Init::Uniform(bound) => (layout.uniform(key, shape)? * (2.0 * bound))? - bound,
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Optimizers, clipping and learning-rate schedules.
+//!
+//! Optimizer state lies as its parameter does, so a sharded model has sharded state.
+
+mod adamw;
+mod schedule;
+mod sgd;
+
+pub use adamw::AdamW;
+pub use schedule::Schedule;
+pub use sgd::Sgd;
+
+use crate::errors::invalid;
+use crate::{DType, Result, Tensor, Tree};
+
+/// The Euclidean norm of all float leaves together. A replica counts once.
+pub fn global_norm(tree: &impl Tree) -> Result<Tensor> {
+    let leaves = floats(tree);
+    let dtype =
+        if leaves.iter().any(|leaf| leaf.dtype() == DType::F64) { DType::F64 } else { DType::F32 };
+    // The terms stay partial as they are added, so the ranks sum only once.
+    let mut squares = leaves.into_iter().map(|leaf| leaf.sum_of_squares()?.cast(dtype));
+    let first = squares.next().ok_or_else(|| invalid("there are no float parameters"))?;
+    squares.try_fold(first?, |total, square| total + square)?.sqrt()
+}
+
+/// The gradients' norm, and the factor that brings it down to `max_norm`, as in PyTorch.
+fn norm_and_scale(gradients: &impl Tree, max_norm: Option<f64>) -> Result<(Tensor, Tensor)> {
+    let norm = global_norm(gradients)?.detach();
+    let scale = match max_norm {
+        Some(max_norm) => (max_norm / (&norm + 1e-6)?)?.minimum(1)?,
+        None => norm.layout().ones([], norm.dtype())?,
+    };
+    Ok((norm, scale))
+}
+
+fn floats(tree: &impl Tree) -> Vec<&Tensor> {
+    tree.leaves().into_iter().map(|(_, leaf)| leaf).filter(|leaf| leaf.dtype().is_float()).collect()
+}
+
+/// Pairs each float parameter with its gradient, after checking all of them against `state`, so
+/// that a mistake leaves the model as it was.
+fn paired<'a, 'state, T: Tree>(
+    model: &'a mut T,
+    gradients: &'a T,
+    state: impl ExactSizeIterator<Item = &'state Tensor>,
+) -> Result<Vec<(&'a mut Tensor, &'a Tensor)>> {
+    let (mut parameters, gradients) = (model.leaves_mut(), floats(gradients));
+    parameters.retain(|(_, leaf)| leaf.dtype().is_float());
+    let counts = [parameters.len(), gradients.len(), state.len()];
+    if counts != [counts[0]; 3] {
+        let [parameters, gradients, state] = counts;
+        return Err(invalid(format!(
+            "the optimizer was made for {state} parameters, but got {parameters} and {gradients} gradients"
+        )));
+    }
+    for (((path, parameter), gradient), state) in parameters.iter().zip(&gradients).zip(state) {
+        let shapes_fit =
+            parameter.shape() == gradient.shape() && parameter.shape() == state.shape();
+        if !shapes_fit || parameter.layout() != state.layout() {
+            return Err(invalid(format!(
+                "`{path}` is {parameter:?}, but has the gradient {gradient:?} and the state {state:?}"
+            )));
+        }
+    }
+    Ok(parameters.into_iter().map(|(_, parameter)| parameter).zip(gradients).collect())
+}
+
+fn zeros_like(parameter: &Tensor) -> Result<Tensor> {
+    parameter.layout().zeros(parameter.shape(), parameter.dtype().widened())
+}
+
+/// Fails unless `value` is in `range`, which NaN never is.
+fn check(name: &str, value: f64, range: std::ops::Range<f64>) -> Result<()> {
+    match range.contains(&value) {
+        true => Ok(()),
+        false => Err(invalid(format!("{name} is {value}, which is not in {range:?}"))),
+    }
+}
+
+/// Checks the settings that all optimizers have.
+fn check_common(lr: f64, weight_decay: f64, clip: Option<f64>) -> Result<()> {
+    check("the learning rate", lr, 0.0..f64::INFINITY)?;
+    check("the weight decay", weight_decay, 0.0..f64::INFINITY)?;
+    check("the clipping norm", clip.unwrap_or(0.0), 0.0..f64::INFINITY)
+}

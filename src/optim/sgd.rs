@@ -1,0 +1,39 @@
+use super::{check, check_common, floats, norm_and_scale, paired, zeros_like};
+use crate::{Result, Tensor, Tree};
+
+/// Stochastic gradient descent with momentum, as in PyTorch.
+#[derive(Debug, Clone)]
+pub struct Sgd {
+    /// The decay of the velocity. `0.0` at first.
+    pub momentum: f64,
+    /// This multiple of each parameter is added to its gradient. `0.0` at first.
+    pub weight_decay: f64,
+    /// Gradients whose global norm is above this are scaled down to it. `None` at first.
+    pub clip: Option<f64>,
+    velocities: Vec<Tensor>,
+}
+
+impl Sgd {
+    /// An optimizer for the float leaves of `model`.
+    pub fn new(model: &impl Tree) -> Result<Sgd> {
+        let velocities = floats(model).into_iter().map(zeros_like).collect::<Result<_>>()?;
+        Ok(Sgd { momentum: 0.0, weight_decay: 0.0, clip: None, velocities })
+    }
+
+    /// Updates the model, and returns the global norm of the gradients before clipping.
+    pub fn step<T: Tree>(&mut self, model: &mut T, gradients: T, lr: f64) -> Result<Tensor> {
+        check_common(lr, self.weight_decay, self.clip)?;
+        check("the momentum", self.momentum, 0.0..1.0)?;
+        let pairs = paired(model, &gradients, self.velocities.iter())?;
+        let (norm, scale) = norm_and_scale(&gradients, self.clip)?;
+        for ((parameter, gradient), velocity) in pairs.into_iter().zip(&mut self.velocities) {
+            let dtype = velocity.dtype();
+            let value = parameter.detach().cast(dtype)?;
+            let gradient = gradient.detach().cast(dtype)?.reshard(value.placements())?;
+            let gradient = ((gradient * scale.cast(dtype))? + &value * self.weight_decay)?;
+            *velocity = (gradient + &*velocity * self.momentum)?;
+            *parameter = (value - &*velocity * lr)?.cast(parameter.dtype())?;
+        }
+        Ok(norm)
+    }
+}

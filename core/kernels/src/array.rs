@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use crate::cuda::{Arrival, Gpu};
 use crate::error::ensure;
 use crate::{DType, Device, Element, Error, Result};
 
@@ -32,10 +33,25 @@ pub(crate) struct Buffer {
     device: Device,
     address: usize,
     bytes: usize,
+    /// The transfer that fills the buffer, if another stream than the kernels' does.
+    arrival: Option<Arc<Arrival>>,
+}
+
+impl Buffer {
+    /// Puts whatever is queued next behind the buffer's arrival.
+    #[inline]
+    fn claim(&self) {
+        if let Some(arrival) = &self.arrival
+            && let Some(gpu) = Gpu::of(&self.device)
+        {
+            gpu.await_arrival(arrival);
+        }
+    }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        self.claim();
         if self.bytes > 0 {
             self.device.0.release(self.address, self.bytes);
         }
@@ -52,7 +68,7 @@ impl Array {
         let bytes = if shape.contains(&0) { 0 } else { span };
         let address = if bytes == 0 { DANGLING } else { device.0.allocate(bytes)? };
         Ok(Array {
-            buffer: Arc::new(Buffer { device: device.clone(), address, bytes }),
+            buffer: Arc::new(Buffer { device: device.clone(), address, bytes, arrival: None }),
             dtype,
             shape: shape.into(),
             strides: row_major_strides(shape),
@@ -121,8 +137,10 @@ impl Array {
         Ok(unsafe { std::slice::from_raw_parts_mut(self.address() as *mut u8, self.bytes()) })
     }
 
-    /// The address of index `[0, 0, ...]` in the device's memory.
+    /// The address of index `[0, 0, ...]` in the device's memory. Kernels that are queued after
+    /// this call see all the elements, even if a transfer is still writing them.
     pub fn address(&self) -> usize {
+        self.buffer.claim();
         self.buffer.address + self.offset * self.dtype.size()
     }
 
@@ -184,6 +202,11 @@ impl Array {
 
     pub(crate) fn is_writable(&mut self) -> bool {
         self.is_contiguous() && Arc::get_mut(&mut self.buffer).is_some()
+    }
+
+    /// Returns `false` if the buffer is shared.
+    pub(crate) fn set_arrival(&mut self, arrival: Arc<Arrival>) -> bool {
+        Arc::get_mut(&mut self.buffer).map(|buffer| buffer.arrival = Some(arrival)).is_some()
     }
 
     fn ensure_host_contiguous(&self) -> Result<()> {

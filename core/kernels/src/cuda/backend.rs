@@ -1,8 +1,8 @@
 //! Connects each method of [`Backend`] to its kernel.
 
-use super::Gpu;
 use super::gpu::device_name;
-use super::launch::{attention, fused, index, map, matmul, norm, reduce};
+use super::launch::{fused, index, map, matmul, norm, reduce};
+use super::{Gpu, flash};
 use crate::backend::Backend;
 use crate::{
     AdamW, Array, Attention, Binary, Distribution, Dropout, Fault, MemoryUse, Norm, Reduction,
@@ -19,11 +19,11 @@ impl Backend for Gpu {
     }
 
     fn synchronize(&self) -> Result<()> {
-        self.stream().synchronize()
+        self.finish()
     }
 
     fn take_fault(&self) -> Result<Option<Fault>> {
-        self.read_fault()
+        self.checked(self.read_fault())
     }
 
     fn memory_use(&self) -> MemoryUse {
@@ -44,7 +44,7 @@ impl Backend for Gpu {
 
     fn download(&self, source: &Array, out: &mut [u8]) -> Result<()> {
         // SAFETY: `source` is contiguous, and has the size of `out`.
-        unsafe { self.stream().download(source.address(), out) }
+        self.checked(unsafe { self.stream().download(source.address(), out) })
     }
 
     fn fill(&self, value: Scalar, out: &Array) -> Result<()> {
@@ -142,7 +142,7 @@ impl Backend for Gpu {
         out: &Array,
         log_sums: &Array,
     ) -> Result<()> {
-        attention::forward(self, attention, qkv, out, log_sums)
+        flash::forward(self, attention, qkv, out, log_sums)
     }
 
     fn attention_grad(
@@ -153,7 +153,7 @@ impl Backend for Gpu {
         dy: &Array,
         out: [&Array; 3],
     ) -> Result<()> {
-        attention::backward(self, attention, qkv, forward, dy, out)
+        flash::backward(self, attention, qkv, forward, dy, out)
     }
 
     fn cross_entropy_grad(

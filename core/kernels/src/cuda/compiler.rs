@@ -53,6 +53,8 @@ impl Hash for Unit {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct Kernel {
     pub unit: &'static Unit,
+    /// Source to put before the unit's.
+    pub defines: String,
     /// Source to add after the unit's.
     pub generated: String,
     /// As C++ writes it, with any template arguments.
@@ -61,12 +63,14 @@ pub(super) struct Kernel {
 
 impl Kernel {
     pub(super) fn new(unit: &'static Unit, name: String) -> Kernel {
-        Kernel { unit, generated: String::new(), name }
+        Kernel { unit, defines: String::new(), generated: String::new(), name }
     }
 
     pub(super) fn compiled(&self, [major, minor]: [u32; 2]) -> Result<Compiled> {
-        let source = [self.unit.text, &self.generated].concat();
-        let target = format!("-arch=sm_{major}{minor}");
+        let source = [&self.defines, self.unit.text, &self.generated].concat();
+        // Hopper's own instructions need the suffix.
+        let suffix = if [major, minor] == [9, 0] { "a" } else { "" };
+        let target = format!("-arch=sm_{major}{minor}{suffix}");
         let options = options(&target);
         let key = (&source, &self.name, options, Library::Nvrtc.load()?.version());
         let name = format!("{:016x}{:016x}", digest((0, &key)), digest((1, &key)));

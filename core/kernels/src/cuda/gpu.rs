@@ -3,14 +3,14 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::compiler::Kernel;
 use super::memory::Pool;
 use super::nvidia::blas::{Blas, Gemm, WORKSPACE_BYTES};
 use super::nvidia::driver::{self, Context, Function, Grid};
 use super::staging::Staging;
-use super::{Event, GpuInfo, Library, Stream, lock};
+use super::{Arrival, Event, GpuInfo, Library, Stream, lock};
 use crate::{Array, Device, Error, Fault, MemoryUse, Result};
 
 /// The first with `bf16`.
@@ -29,6 +29,8 @@ pub struct Gpu {
     functions: Mutex<HashMap<Kernel, Function>>,
     pool: Mutex<Pool>,
     staging: Mutex<Staging>,
+    pub(super) last_arrival: Mutex<Option<Arc<Arrival>>>,
+    failure: OnceLock<Error>,
     own_memory: usize,
     stream: Stream,
     context: Arc<Context>,
@@ -65,6 +67,12 @@ impl Gpu {
         Event::new(&self.context)
     }
 
+    /// Declares that arrays may hold garbage, as after a transfer that was called off. From now
+    /// on, the host gets the first such error in place of any result.
+    pub fn fail(&self, error: Error) {
+        self.failure.get_or_init(|| error);
+    }
+
     pub(crate) fn open(ordinal: usize) -> Result<Gpu> {
         let info = driver::describe(ordinal)?;
         let (name, [major, minor]) = (&info.name, info.capability);
@@ -85,6 +93,8 @@ impl Gpu {
             functions: Mutex::default(),
             pool: Mutex::default(),
             staging: Mutex::default(),
+            last_arrival: Mutex::default(),
+            failure: OnceLock::new(),
             stream,
             context,
         };
@@ -123,6 +133,19 @@ impl Gpu {
         self.make_current()?;
         // SAFETY: as the caller promises, and only this stream uses the workspace.
         unsafe { lock(&self.blas).multiply(gemm, addresses, self.own_memory, &self.stream) }
+    }
+
+    /// Waits for the kernels and the transfers.
+    pub(super) fn finish(&self) -> Result<()> {
+        if let Some(arrival) = &*lock(&self.last_arrival) {
+            self.await_arrival(arrival);
+        }
+        self.checked(self.stream.synchronize())
+    }
+
+    /// What the host has waited for, unless the device failed meanwhile.
+    pub(super) fn checked<T>(&self, result: Result<T>) -> Result<T> {
+        self.failure.get().map_or(result, |error| Err(error.clone()))
     }
 
     /// `Faults` in `common.cu`.

@@ -5,8 +5,10 @@
 //!
 //! [`Device`]: crate::Device
 
+mod arrival;
 mod backend;
 mod compiler;
+mod flash;
 mod gpu;
 mod launch;
 mod memory;
@@ -14,6 +16,7 @@ mod nvidia;
 mod staging;
 mod survey;
 
+pub use arrival::Arrival;
 pub use gpu::Gpu;
 pub use nvidia::driver::{GpuInfo, device_count};
 pub use nvidia::library::{Library, Loaded};

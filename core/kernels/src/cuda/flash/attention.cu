@@ -6,9 +6,10 @@
 // keeps keys. Both compute the scores again, so nothing is summed atomically and every run gives
 // the same bits.
 
-// Limits the registers so that this many blocks fit, or two for the wider heads.
+// Limits the registers so that this many blocks fit, or two for the wider heads. As a template, a
+// kernel is compiled only if it is asked for.
 #define KERNEL(blocks) \
-    extern "C" __global__ void __launch_bounds__(THREADS, PANELS > 1 ? 2 : (blocks))
+    template <int = 0> __global__ void __launch_bounds__(THREADS, PANELS > 1 ? 2 : (blocks))
 
 constexpr int SLOT_BYTES = 2 * TILE_BYTES;
 
@@ -113,7 +114,7 @@ DEVICE float row_dot(const Matrix& x, const Matrix& y, int row) {
 }
 
 // Also writes the notes. Shared memory: the queries, `dy`, then the slots.
-KERNEL(BACKGROUND && !DROPOUT ? 4 : 3) flash_query_grad(const __grid_constant__ Problem p) {
+KERNEL(WGMMA && !DROPOUT ? 4 : 3) flash_query_grad(const __grid_constant__ Problem p) {
     const u32 queries = shared_start(), dys = queries + TILE_BYTES;
     const QueryBlock block(p, dys + TILE_BYTES);
     const Matrix dy = matrix(p.dy, block.at, p.queries);

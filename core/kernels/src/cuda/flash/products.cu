@@ -8,14 +8,12 @@
 
 constexpr int DEPTH_STEPS = (HEAD + 15) / 16;
 
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-
-constexpr bool BACKGROUND = true;
+#if WGMMA
 
 #define FOUR(use, s, e) use(s.at[e]), use(s.at[e + 1]), use(s.at[e + 2]), use(s.at[e + 3])
 #define EIGHT(use, s, e) FOUR(use, s, e), FOUR(use, s, e + 4)
 #define SUMS(use, s) EIGHT(use, s, 0), EIGHT(use, s, 8), EIGHT(use, s, 16), EIGHT(use, s, 24)
-#define WGMMA                                                                       \
+#define MULTIPLY                                                                    \
     "wgmma.mma_async.sync.aligned.m64n64k16.f32." ELEMENT "." ELEMENT               \
     " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, " \
     "%17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "
@@ -35,9 +33,9 @@ DEVICE void start_dots(Sums& sums, u32 own, u32 other) {
         const int offset = step / 4 * PANEL_BYTES + step % 4 * 32;
         const u64 a = describe(own, offset), b = describe(other, offset);
         if (step == 0) {
-            asm volatile(WGMMA "%32, %33, 0, 1, 1, 0, 0;" : SUMS("=f", sums) : "l"(a), "l"(b));
+            asm volatile(MULTIPLY "%32, %33, 0, 1, 1, 0, 0;" : SUMS("=f", sums) : "l"(a), "l"(b));
         } else {
-            asm volatile(WGMMA "%32, %33, 1, 1, 1, 0, 0;" : SUMS("+f", sums) : "l"(a), "l"(b));
+            asm volatile(MULTIPLY "%32, %33, 1, 1, 1, 0, 0;" : SUMS("+f", sums) : "l"(a), "l"(b));
         }
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
@@ -49,7 +47,7 @@ DEVICE void start_mix(Sums (&sums)[PANELS], Weights weights, u32 tile) {
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     EACH(step, 4) EACH(panel, PANELS) {
         const u32* a = &weights.at[step * 4];
-        asm volatile(WGMMA "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+        asm volatile(MULTIPLY "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                      : SUMS("+f", sums[panel])
                      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
                        "l"(describe(tile, panel * PANEL_BYTES + step * 16 * 128)));
@@ -63,8 +61,6 @@ template <int PENDING> DEVICE void finish(Sums& sums) {
 }
 
 #else
-
-constexpr bool BACKGROUND = false;
 
 // Reads four 8 x 8 matrices. Each lane names one of their rows.
 #define LOAD_MATRICES(form, to, address)                                                   \

@@ -1,7 +1,7 @@
 // Tiles of 64 rows, in shared memory and in registers.
 //
-// The host defines ELEMENT ("bf16" or "f16"), HEAD (the head size, a multiple of 8 up to 128) and
-// DROPOUT (0 or 1).
+// The host defines ELEMENT ("bf16" or "f16"), HEAD (the head size, a multiple of 8 up to 128), and
+// DROPOUT and WGMMA (true or false).
 //
 // A block is four warps, each with 16 rows of a result. A tile is stored as panels of 64 columns,
 // in which a row is eight chunks of 16 bytes and chunk `c` of row `r` lies at `c ^ r % 8`. That
@@ -120,7 +120,7 @@ DEVICE void fetch_tile(u32 tile, const Matrix& matrix, int first) {
 // Returns once all tiles have arrived, and every warp is done with the step before.
 DEVICE void await_fetches() {
     asm volatile("cp.async.wait_all;" ::: "memory");
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#if WGMMA
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
     __syncthreads();

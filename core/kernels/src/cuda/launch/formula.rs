@@ -48,7 +48,7 @@ impl Formula {
              {{ return {expression}; }} }};"
         );
         let name = format!("map<Formula, {pack}, {result}{readers}>");
-        Formula { kernel: Kernel { unit: &MAP, generated, name }, pack }
+        Formula { kernel: Kernel { generated, ..Kernel::new(&MAP, name) }, pack }
     }
 
     /// The bits of the element are in `constants.integer`.

@@ -1,0 +1,233 @@
+//! Attention on tensor cores, for 16-bit floats with heads of up to 128 elements.
+//!
+//! Anything else goes to the portable kernels, as does everything on an emulated GPU.
+
+#[cfg(test)]
+mod tests;
+
+use super::Gpu;
+use super::compiler::{Kernel, Unit};
+use super::gpu::parameters;
+use super::launch::attention as portable;
+use super::nvidia::driver::Grid;
+use super::nvidia::is_emulated;
+use crate::{Array, Attention, DType, Result};
+
+pub(super) fn forward(
+    gpu: &Gpu,
+    attention: &Attention,
+    qkv: [&Array; 3],
+    out: &Array,
+    log_sums: &Array,
+) -> Result<()> {
+    match Variant::choose(gpu, attention, &[&qkv, &[out]]) {
+        Some(variant) => variant.forward(gpu, attention, qkv, out, log_sums),
+        None => portable::forward(gpu, attention, qkv, out, log_sums),
+    }
+}
+
+pub(super) fn backward(
+    gpu: &Gpu,
+    attention: &Attention,
+    qkv: [&Array; 3],
+    forward: [&Array; 2],
+    dy: &Array,
+    out: [&Array; 3],
+) -> Result<()> {
+    match Variant::choose(gpu, attention, &[&qkv, &[forward[0], dy], &out]) {
+        Some(variant) => variant.backward(gpu, attention, qkv, forward, dy, out),
+        None => portable::backward(gpu, attention, qkv, forward, dy, out),
+    }
+}
+
+static FLASH: Unit = Unit {
+    name: "flash",
+    text: concat!(
+        "#line 1 \"tiles.cu\"\n",
+        include_str!("tiles.cu"),
+        "#line 1 \"products.cu\"\n",
+        include_str!("products.cu"),
+        "#line 1 \"problem.cu\"\n",
+        include_str!("problem.cu"),
+        "#line 1 \"attention.cu\"\n",
+        include_str!("attention.cu"),
+    ),
+};
+
+// These are as in `tiles.cu`.
+const ROWS: usize = 64;
+const THREADS: usize = 128;
+const CHUNK_BYTES: usize = 16;
+const PANEL_COLUMNS: usize = 64;
+
+/// The floats that the gradient notes for each tile of queries.
+const NOTES: usize = 2 * ROWS;
+
+/// What a kernel is compiled for.
+#[derive(Debug, Clone, Copy)]
+struct Variant {
+    dtype: DType,
+    head: usize,
+    dropout: bool,
+    /// Hopper's `wgmma`, in place of `mma.sync`.
+    wgmma: bool,
+}
+
+#[derive(Clone, Copy)]
+enum Pass {
+    Forward,
+    QueryGrad,
+    KeyGrad,
+}
+
+impl Variant {
+    /// The variant that takes all these arrays, of which the first has the queries.
+    fn choose(gpu: &Gpu, attention: &Attention, arrays: &[&[&Array]]) -> Option<Variant> {
+        let (dtype, head) = (arrays[0][0].dtype, arrays[0][0].shape[4]);
+        let fits = matches!(dtype, DType::BF16 | DType::F16)
+            && head <= 2 * PANEL_COLUMNS
+            && (head * dtype.size()).is_multiple_of(CHUNK_BYTES)
+            && arrays.iter().copied().flatten().all(|array| is_addressable(array));
+        (fits && !is_emulated()).then(|| Variant {
+            dtype,
+            head,
+            dropout: attention.dropout.is_some(),
+            wgmma: gpu.info().capability == [9, 0],
+        })
+    }
+
+    fn forward(
+        self,
+        gpu: &Gpu,
+        attention: &Attention,
+        qkv: [&Array; 3],
+        out: &Array,
+        log_sums: &Array,
+    ) -> Result<()> {
+        self.launch(gpu, Pass::Forward, &Problem::new(attention, qkv, [out, log_sums]), out)
+    }
+
+    fn backward(
+        self,
+        gpu: &Gpu,
+        attention: &Attention,
+        qkv: [&Array; 3],
+        forward: [&Array; 2],
+        dy: &Array,
+        out: [&Array; 3],
+    ) -> Result<()> {
+        let notes = Array::scratch(dy.device(), DType::F32, &[tiles(dy), NOTES])?;
+        let problem = Problem {
+            dy: view(dy),
+            grads: out.map(view),
+            notes: notes.address(),
+            ..Problem::new(attention, qkv, forward)
+        };
+        self.launch(gpu, Pass::QueryGrad, &problem, out[0])?;
+        self.launch(gpu, Pass::KeyGrad, &problem, out[1])
+    }
+
+    /// Starts a block for each tile of `result`.
+    fn launch(self, gpu: &Gpu, pass: Pass, problem: &Problem, result: &Array) -> Result<()> {
+        let tile = ROWS * self.head.next_multiple_of(PANEL_COLUMNS) * self.dtype.size();
+        let shared_bytes = match pass {
+            Pass::Forward => 5 * tile,
+            Pass::QueryGrad => 6 * tile,
+            Pass::KeyGrad => 6 * tile + 2 * NOTES * size_of::<f32>(),
+        };
+        let grid = Grid { blocks: tiles(result), threads: [THREADS, 1], shared_bytes };
+        // SAFETY: the problem has the sizes and strides of live arrays, which `choose` found
+        // aligned. The shared memory is as each kernel's comment lays it out.
+        unsafe { gpu.launch(&self.kernel(pass), grid, parameters![*problem]) }
+    }
+
+    fn kernel(self, pass: Pass) -> Kernel {
+        let name = match pass {
+            Pass::Forward => "flash_forward<>",
+            Pass::QueryGrad => "flash_query_grad<>",
+            Pass::KeyGrad => "flash_key_grad<>",
+        };
+        let Variant { dtype, head, dropout, wgmma } = self;
+        let defines = format!(
+            "#define ELEMENT \"{dtype}\"\n#define HEAD {head}\n\
+             #define DROPOUT {dropout}\n#define WGMMA {wgmma}\n"
+        );
+        Kernel { defines, ..Kernel::new(&FLASH, name.into()) }
+    }
+}
+
+/// Whether every row starts a chunk, and rows can be counted and stepped over in 32 bits.
+fn is_addressable(array: &Array) -> bool {
+    let view @ [.., row_bytes] = view(array);
+    view.iter().all(|bytes| bytes.is_multiple_of(CHUNK_BYTES))
+        && u32::try_from(row_bytes).is_ok()
+        && array.shape[array.ndim() - 2] < 1 << 29
+}
+
+fn tiles(array: &Array) -> usize {
+    let (heads, each) = array.shape.split_at(array.ndim() - 2);
+    heads.iter().product::<usize>() * each[0].div_ceil(ROWS)
+}
+
+/// As in `problem.cu`.
+type View = [usize; 5];
+
+fn view(array: &Array) -> View {
+    let stride = |dim: usize| match array.shape[dim] {
+        1 => 0,
+        _ => array.strides[dim] as usize * array.dtype.size(),
+    };
+    let (head, row) = if array.ndim() == 5 { (stride(2), stride(3)) } else { (0, stride(2)) };
+    [array.address(), stride(0), stride(1), head, row]
+}
+
+/// As in `problem.cu`.
+#[derive(Default)]
+#[repr(C)]
+struct Problem {
+    qkv: [View; 3],
+    out: View,
+    dy: View,
+    grads: [View; 3],
+    log_sums: usize,
+    notes: usize,
+    key: u64,
+    origin: u64,
+    position_strides: [usize; 4],
+    groups: u32,
+    heads: u32,
+    queries: i32,
+    keys: i32,
+    reach: i32,
+    threshold: u32,
+    keep_scale: f32,
+    scale: f32,
+}
+
+impl Problem {
+    fn new(attention: &Attention, qkv: [&Array; 3], [out, log_sums]: [&Array; 2]) -> Problem {
+        let (queries, keys) = (out.shape[3] as i32, qkv[1].shape[2] as i32);
+        let plain = Problem {
+            qkv: qkv.map(view),
+            out: view(out),
+            log_sums: log_sums.address(),
+            groups: out.shape[1] as u32,
+            heads: out.shape[2] as u32,
+            queries,
+            keys,
+            reach: if attention.causal { keys - queries } else { keys },
+            keep_scale: 1.,
+            scale: (out.shape[4] as f32).sqrt().recip(),
+            ..Problem::default()
+        };
+        let Some(dropout) = &attention.dropout else { return plain };
+        Problem {
+            key: dropout.stream.key,
+            origin: dropout.stream.origin,
+            position_strides: [0, 1, 2, 3].map(|dim| dropout.stream.strides[dim]),
+            threshold: dropout.threshold(),
+            keep_scale: dropout.scale() as f32,
+            ..plain
+        }
+    }
+}

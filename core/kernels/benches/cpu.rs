@@ -82,9 +82,6 @@ impl Bench {
     }
 
     fn attention(&self, batch: usize, heads: usize, t: usize) -> Result<()> {
-        if self.filter.starts_with("matmul") {
-            return Ok(());
-        }
         let q = self.normal(&[batch, t, heads, 1, HEAD])?.permute(&[0, 2, 3, 1, 4])?;
         let k = self.normal(&[batch, t, heads, HEAD])?.permute(&[0, 2, 1, 3])?;
         let scores = [batch, heads, 1, t, t];
@@ -101,9 +98,6 @@ impl Bench {
     }
 
     fn passes(&self, rows: usize, width: usize) -> Result<()> {
-        if self.filter.starts_with("matmul") || self.filter.starts_with("attention") {
-            return Ok(());
-        }
         let shape = &[rows, width];
         let (x, y, row) = (self.normal(shape)?, self.normal(shape)?, self.normal(&[width])?);
         let one = self.normal(&[])?;

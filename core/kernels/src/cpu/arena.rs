@@ -13,6 +13,8 @@ const PAGE: usize = 2 << 20;
 const REGION: usize = 1 << 30;
 /// How many resident pages beyond the peak's are left in holes, to save moving them.
 const SLACK_PAGES: usize = 8;
+/// Each page that has moved counts as a mapping, of which Linux allows a process 65,530.
+const MOST_MOVABLE_PAGES: usize = 1 << 14;
 
 #[derive(Default)]
 pub(super) struct Arena {
@@ -79,14 +81,16 @@ impl Arena {
         if start == libc::MAP_FAILED {
             return None;
         }
-        #[cfg(target_os = "linux")]
-        // SAFETY: the advice covers only the new mapping. If refused, pages are merely small.
-        unsafe {
-            libc::madvise(start, mapped, libc::MADV_HUGEPAGE)
-        };
         let start = start as usize;
-        self.mappings.push(start..start + mapped);
         let address = start.next_multiple_of(PAGE);
+        #[cfg(target_os = "linux")]
+        {
+            // A device that is barely used should not pay for clearing a huge page.
+            let small = if self.mappings.is_empty() { PAGE } else { 0 };
+            // SAFETY: the advice covers only the new mapping. If refused, pages are merely small.
+            unsafe { libc::madvise((address + small) as _, size - small, libc::MADV_HUGEPAGE) };
+        }
+        self.mappings.push(start..start + mapped);
         self.add_hole(address, size);
         Some((size, address))
     }
@@ -105,11 +109,13 @@ impl Arena {
             .flat_map(|pages| self.resident.range(pages).rev().copied())
             .take(excess)
             .collect();
+        let reserved: usize = self.mappings.iter().map(Range::len).sum();
         for (from, to) in idle.into_iter().zip(fresh) {
             self.resident.remove(&from);
+            let to = (reserved / PAGE <= MOST_MOVABLE_PAGES).then_some((to * PAGE) as *mut c_void);
             // SAFETY: `from` lies wholly in a hole. No live buffer but the new one touches `to`,
             // or it would have been resident.
-            unsafe { move_page((from * PAGE) as *mut c_void, (to * PAGE) as *mut c_void) };
+            unsafe { move_page((from * PAGE) as *mut c_void, to) };
         }
     }
 }
@@ -119,9 +125,9 @@ impl Arena {
 /// # Safety
 /// Both are pages of an arena, and the contents of neither are needed.
 #[cfg_attr(not(target_os = "linux"), allow(unused_variables))]
-unsafe fn move_page(from: *mut c_void, to: *mut c_void) {
+unsafe fn move_page(from: *mut c_void, to: Option<*mut c_void>) {
     #[cfg(target_os = "linux")]
-    {
+    if let Some(to) = to {
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
         // SAFETY: both pages stay mapped, and only their contents change.
         if unsafe { libc::mremap(from, PAGE, PAGE, flags, to) } != libc::MAP_FAILED {

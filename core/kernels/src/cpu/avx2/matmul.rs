@@ -23,6 +23,8 @@ const SLAB_DEPTH: usize = 1024;
 /// An operand is not worth packing if it spans at most this many elements and is seldom reused.
 const COMPACT: usize = 1 << 17;
 const FEW_USES: usize = 8;
+/// Nor if it spans this many, which stay in the first-level cache.
+const FIRST_LEVEL: usize = 1 << 12;
 /// Floats in a cache line.
 const LINE: usize = 16;
 
@@ -46,10 +48,10 @@ pub(in crate::cpu) unsafe fn product(
     let ([m, n], k) = (out.shape(), a.shape()[1]);
     let compact = |pitch: isize| k * pitch.unsigned_abs() <= COMPACT;
     let a_in_place = a.strides()[1] == 1 || compact(a.strides()[1]) && n <= FEW_USES * COLUMNS;
-    let b_in_place = b.strides()[1] == 1
-        && n.is_multiple_of(COLUMNS)
+    let small = b.strides()[1] == 1
         && compact(b.strides()[0])
-        && m <= FEW_USES * ROWS;
+        && (m <= FEW_USES * ROWS || k * b.strides()[0].unsigned_abs() <= FIRST_LEVEL);
+    let b_in_place = small && n.is_multiple_of(COLUMNS);
     let (slab_rows, slab_depth) = (even(m, SLAB_ROWS, ROWS), even(k, SLAB_DEPTH, LINE));
     let (block_depth, block_columns) =
         (even(slab_depth, BLOCK_DEPTH, LINE), even(n, BLOCK_COLUMNS, COLUMNS));
@@ -83,9 +85,10 @@ pub(in crate::cpu) unsafe fn product(
                     b,
                     addend: addend.map(part),
                     out: part(out),
+                    small,
                 };
                 // SAFETY: each part is within its matrix, and the caller has `out` alone.
-                unsafe { product.compute(next.filter(|_| !b_in_place).map(block)) };
+                unsafe { product.compute(next.filter(|_| !small).map(block)) };
             }
         }
     }
@@ -120,6 +123,8 @@ struct BlockProduct {
     b: Right,
     addend: Option<Rows>,
     out: Rows,
+    /// Whether the operands are too small to be worth fetching ahead.
+    small: bool,
 }
 
 impl BlockProduct {
@@ -129,7 +134,10 @@ impl BlockProduct {
         let panels = n.div_ceil(COLUMNS);
         let mut next_b = Prefetch::of(next_block, panels * m.div_ceil(ROWS));
         for (index, rows) in tile_rows(m).enumerate() {
-            let mut next_a = self.a.prefetch(index + 1, rows.end, depth, panels);
+            let mut next_a = match self.small {
+                true => Prefetch::NOTHING,
+                false => self.a.prefetch(index + 1, rows.end, depth, panels),
+            };
             let mut tile = Tile {
                 rows: rows.len(),
                 columns: 0,
@@ -238,6 +246,7 @@ impl Right {
         for rows in pieces(0..k, 4) {
             for panel in 0..whole_panels {
                 for (row, to) in rows.clone().zip(&mut packed[panel * k..][rows.clone()]) {
+                    _mm_prefetch::<_MM_HINT_T1>(source.at(row + 8, panel * COLUMNS).cast());
                     // SAFETY: these columns of this row are within `b`.
                     *to = unsafe { *source.at(row, panel * COLUMNS).cast() };
                 }
@@ -269,6 +278,13 @@ struct Prefetch {
 impl Prefetch {
     /// More at once would stall the tile that follows.
     const MOST_LINES: usize = 12;
+    const NOTHING: Prefetch = Prefetch {
+        run: Rows { first: std::ptr::null_mut(), pitch: 0 },
+        runs_left: 0,
+        run_len: 0,
+        position: 0,
+        lines_per_step: 0,
+    };
 
     fn new(run: Rows, [runs, run_len]: [usize; 2], steps: usize) -> Prefetch {
         let lines_per_step = (runs * run_len.div_ceil(LINE)).div_ceil(steps).min(Self::MOST_LINES);
@@ -279,7 +295,7 @@ impl Prefetch {
         let mut both_ways = matrix.into_iter().flat_map(|matrix| [matrix, matrix.transposed()]);
         match both_ways.find(|matrix| matrix.strides()[1] == 1) {
             Some(matrix) => Prefetch::new(rows_of(matrix), matrix.shape(), steps),
-            None => Prefetch::new(Rows { first: std::ptr::null_mut(), pitch: 0 }, [0, 0], steps),
+            None => Prefetch::NOTHING,
         }
     }
 

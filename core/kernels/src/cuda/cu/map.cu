@@ -99,8 +99,9 @@ template <class T, class A> A gelu_gate(A x) {
     return sigmoid<T>(x * ((A)GELU_LINEAR + (A)GELU_CUBIC * x * x));
 }
 template <class T, class A> A gelu_slope(A x) {
-    A gate = gelu_gate<T>(x);
-    return gate + gate * (1 - gate) * x * ((A)GELU_LINEAR + (A)(3 * GELU_CUBIC) * x * x);
+    A gate = gelu_gate<T>(x), bend = gate * (1 - gate);
+    // Far from zero, the cube could overflow.
+    return bend == 0 ? gate : gate + bend * x * ((A)GELU_LINEAR + (A)(3 * GELU_CUBIC) * x * x);
 }
 
 // Division as in Python.

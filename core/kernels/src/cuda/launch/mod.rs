@@ -4,6 +4,8 @@
 //! parameters matching the kernel of the same name in `cu/`.
 
 pub(super) mod attention;
+#[cfg(test)]
+mod catalog;
 mod formula;
 pub(super) mod fused;
 pub(super) mod index;

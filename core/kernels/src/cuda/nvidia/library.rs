@@ -49,7 +49,7 @@ impl Library {
     }
 
     fn find(self) -> Result<Loaded> {
-        #[cfg(feature = "emulator")]
+        #[cfg(all(feature = "emulator", not(test)))]
         if let Some(path) = search::emulator()? {
             return self.open(&path).map_err(Error::Device);
         }

@@ -40,8 +40,8 @@ pub(crate) fn is_emulated() -> bool {
 }
 
 /// The library that stands in for all of NVIDIA's, if the tests have asked for it. Cargo builds
-/// it beside the test programs.
-#[cfg(feature = "emulator")]
+/// it beside the test programs. This crate's unit tests are of the real NVRTC.
+#[cfg(all(feature = "emulator", not(test)))]
 pub(super) fn emulator() -> crate::Result<Option<PathBuf>> {
     if !is_emulated() {
         return Ok(None);

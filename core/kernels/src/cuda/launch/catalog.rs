@@ -1,0 +1,114 @@
+//! Compiles every instantiation of every kernel with the real NVRTC, which needs no GPU.
+
+use std::collections::BTreeMap;
+use std::io::Write;
+
+use super::formula::Formula;
+use super::{attention, fused, index, matmul, norm, reduce};
+use crate::cuda::Library;
+use crate::cuda::compiler::{Kernel, options};
+use crate::cuda::nvidia::nvrtc;
+use crate::{Binary, DType, Distribution, Reduction, Unary};
+
+#[test]
+fn every_kernel_compiles_for_ampere() {
+    compile_all("-arch=sm_80");
+}
+
+#[test]
+fn every_kernel_compiles_for_hopper() {
+    compile_all("-arch=sm_90");
+}
+
+#[test]
+fn the_catalog_leaves_no_kernel_out() {
+    let kernels = catalog();
+    for file in std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/src/cuda/cu")).unwrap() {
+        let text = std::fs::read_to_string(file.unwrap().path()).unwrap();
+        for rest in text.replace("#define KERNEL", "").split("KERNEL ").skip(1) {
+            let name = rest.split('(').next();
+            assert!(kernels.iter().any(|kernel| kernel.name.split('<').next() == name), "{name:?}");
+        }
+    }
+}
+
+fn compile_all(target: &str) {
+    if let Err(why) = Library::Nvrtc.load() {
+        // The harness hides what a passing test prints with `eprintln!`.
+        let line = format!("skipped compiling with {target}: {why}\n");
+        return std::io::stderr().write_all(line.as_bytes()).unwrap();
+    }
+    // One program for each unit is faster than one for each kernel.
+    let mut programs = BTreeMap::new();
+    for (index, kernel) in catalog().into_iter().enumerate() {
+        let (source, names): &mut (String, Vec<_>) =
+            programs.entry(kernel.unit.name).or_insert_with(|| (kernel.unit.text.into(), vec![]));
+        let unique = |text: &str| text.replace("Formula", &format!("Formula{index}"));
+        *source += &unique(&kernel.generated);
+        names.push(unique(&kernel.name));
+    }
+    for (source, names) in programs.values() {
+        let names: Vec<_> = names.iter().map(String::as_str).collect();
+        let compiled = nvrtc::compile(source, &names, &options(target));
+        assert!(compiled.unwrap_or_else(|why| panic!("{why}")).cubin.starts_with(b"\x7fELF"));
+    }
+}
+
+fn catalog() -> Vec<Kernel> {
+    let mut kernels = vec![fused::adamw_kernel()];
+    kernels.extend(formulas().into_iter().map(|formula| formula.kernel));
+    for &dtype in DType::ALL {
+        kernels.extend([index::gather_kernel(dtype), reduce::top_k_kernel(dtype)]);
+        for by_columns in [false, true] {
+            use Reduction::*;
+            for op in [Sum, Max, Min, SumOfSquares, LogSumExp] {
+                kernels.extend(
+                    op.result(dtype).map(|to| reduce::reduce_kernel(op, by_columns, dtype, to)),
+                );
+            }
+            if dtype.widened() != dtype {
+                kernels.push(reduce::reduce_kernel(Sum, by_columns, DType::F32, dtype));
+            }
+        }
+        if dtype != DType::Bool {
+            kernels.extend(
+                [index::scatter_add_kernel, reduce::cumsum_kernel, matmul::kernel]
+                    .map(|of| of(dtype)),
+            );
+        }
+        if dtype.widened() == DType::F32 {
+            kernels.push(fused::cross_entropy_grad_kernel(dtype));
+            for held in 0..=norm::MOST_HELD {
+                kernels.extend(["norm", "norm_grad"].map(|name| norm::kernel(name, dtype, held)));
+            }
+            let parts = ["", "_dots", "_query_grad", "_key_grad"];
+            kernels.extend(parts.map(|part| attention::kernel(&format!("attention{part}"), dtype)));
+        }
+    }
+    let mut seen = std::collections::HashSet::new();
+    kernels.retain(|kernel| seen.insert(kernel.clone()));
+    kernels
+}
+
+fn formulas() -> Vec<Formula> {
+    use {Binary::*, Unary::*};
+    let unary =
+        [Neg, Abs, Sign, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin, Cos, Not];
+    let arithmetic = [Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad];
+    let mut formulas = vec![Formula::iota()];
+    formulas.extend(
+        [Distribution::Bits, Distribution::Uniform, Distribution::Normal].map(Formula::random),
+    );
+    for &dtype in DType::ALL {
+        formulas.extend([Formula::fill(dtype), Formula::select(dtype)]);
+        formulas.extend(dtype.is_float().then(|| Formula::dropout(dtype)));
+        formulas.extend(DType::ALL.iter().map(|&to| Formula::copy(dtype, to)));
+        formulas.extend(
+            unary.iter().filter(|op| op.accepts(dtype)).map(|&op| Formula::unary(op, dtype)),
+        );
+        for op in arithmetic.into_iter().chain([Lt, Le, Gt, Ge, Eq, Ne, And, Or]) {
+            formulas.extend(op.result(dtype).map(|result| Formula::binary(op, dtype, result)));
+        }
+    }
+    formulas
+}

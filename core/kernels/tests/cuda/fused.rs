@@ -1,0 +1,71 @@
+use oarlock_kernels::{AdamW, DType, Norm, Unary};
+
+use crate::support::Within::Roundings;
+use crate::support::{FUSABLE, Layout, array, pairs, sample, suite};
+
+#[test]
+fn norms() {
+    // Parts of a warp, several warps, several packs for each thread, and too many for registers.
+    let shapes =
+        [[3, 1], [70, 5], [37, 100], [21, 768], [11, 1031], [5, 3000], [7, 8203], [1300, 520]];
+    suite(|suite| {
+        for (dtype, shape) in pairs(&FUSABLE, &shapes) {
+            for centered in [true, false] {
+                let (norm, what) =
+                    (Norm { centered, eps: 1e-3 }, format!("{dtype}{shape:?} {centered}"));
+                let layout = if centered { Layout::Contiguous } else { Layout::Unaligned };
+                let weight = |on: &_| layout.sample(on, dtype, &shape[1..], 2);
+                suite.check(&format!("norm {what}"), Roundings(16.), |on| {
+                    let bias = sample(on, dtype, &shape[1..], 3)?;
+                    sample(on, dtype, &shape, 1)?.norm(
+                        norm,
+                        &weight(on)?,
+                        centered.then_some(&bias),
+                    )
+                });
+                suite.check_all(
+                    &format!("norm_grad {what}"),
+                    Roundings(64. + shape[0] as f64),
+                    |on| {
+                        let dy = sample(on, dtype, &shape, 4)?;
+                        sample(on, dtype, &shape, 1)?.norm_grad(norm, &weight(on)?, &dy)
+                    },
+                );
+            }
+        }
+    });
+}
+
+#[test]
+fn cross_entropy_gradient() {
+    suite(|suite| {
+        for ((dtype, classes), layout) in pairs(&pairs(&FUSABLE, &[1, 37, 2053]), &Layout::ALL) {
+            for in_place in [true, false] {
+                let what = format!("{dtype} {classes} {layout:?} in place {in_place}");
+                suite.check(&what, Roundings(8.), |on| {
+                    let logits = layout.sample(on, dtype, &[6, classes], 1)?;
+                    let _shared = (!in_place).then(|| logits.clone());
+                    let labels = [5, 4, 4 + classes as i64, 14, -100, 5 + (1 << 32)];
+                    let labels = array(on, DType::I64, &[6], |row| labels[row])?;
+                    let per_row = |seed| sample(on, DType::F32, &[6], seed);
+                    logits.cross_entropy_grad(5, &labels, &per_row(2)?, &per_row(3)?)
+                });
+            }
+        }
+    });
+}
+
+#[test]
+fn adamw() {
+    suite(|suite| {
+        for (count, step) in pairs(&[1, 768, 4099], &[1, 50]) {
+            let adamw = AdamW { lr: 0.1, betas: [0.9, 0.95], eps: 1e-2, weight_decay: 0.2, step };
+            suite.check_all(&format!("{count} elements, step {step}"), Roundings(8.), |on| {
+                let floats = |seed| sample(on, DType::F32, &[count], seed);
+                let grad = Layout::Unaligned.sample(on, DType::F32, &[count], 1)?;
+                let state = [floats(2)?, floats(3)?, floats(4)?.unary(Unary::Abs)?];
+                grad.adamw(&adamw, &sample(on, DType::F32, &[], 5)?, state)
+            });
+        }
+    });
+}

@@ -1,0 +1,12 @@
+//! Every CUDA kernel against the CPU's, on GPU 0 or on the emulator.
+//!
+//! `OARLOCK_EMULATED_GPUS=2 cargo test -p oarlock-kernels --features emulator --test cuda`
+
+mod attention;
+mod device;
+mod elementwise;
+mod fused;
+mod index;
+mod matmul;
+mod reduce;
+mod support;

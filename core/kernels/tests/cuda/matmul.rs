@@ -1,0 +1,80 @@
+use oarlock_kernels::{Array, DType, Device, Result, Scalar, philox};
+
+use crate::support::Within::Exactly;
+use crate::support::{Layout, array, pairs, suite};
+
+/// Batch, m, k and n.
+const SIZES: [[usize; 4]; 8] = [
+    [1, 1, 1, 1],
+    [1, 1, 9, 5],
+    [3, 7, 1, 5],
+    [2, 5, 9, 1],
+    [2, 67, 35, 70],
+    [1, 32, 64, 48],
+    [1, 16, 24, 1033],
+    [1, 16, 1033, 24],
+];
+
+/// Floats are sixteenths up to 2. Their products sum exactly in `f32`, in any order, but not in
+/// 16 bits.
+fn sample(on: &Device, dtype: DType, shape: &[usize], seed: u64) -> Result<Array> {
+    array(on, dtype, shape, |index| {
+        let steps = i64::from(philox(seed, index as u64)[0] % 65) - 32;
+        if dtype.is_float() { Scalar::Float(steps as f64 / 16.) } else { Scalar::Int(steps) }
+    })
+}
+
+#[test]
+fn products() {
+    suite(|suite| {
+        for (dtype, [batch, m, k, n]) in pairs(&DType::ALL[..7], &SIZES) {
+            let what = format!("{dtype} {batch}x{m}x{k}x{n}");
+            let operands = |on: &_, layouts: [Layout; 2], swapped: [bool; 2]| {
+                [(0, [m, k]), (1, [k, n])].map(|(side, [rows, columns])| {
+                    let stored =
+                        |shape| layouts[side].arrange(shape, |x| sample(on, dtype, x, side as u64));
+                    match swapped[side] {
+                        true => stored(&[batch, columns, rows])?.permute(&[0, 2, 1]),
+                        false => stored(&[batch, rows, columns]),
+                    }
+                })
+            };
+            for (index, layout) in Layout::ALL.into_iter().enumerate() {
+                for (left, right) in pairs(&[false, true], &[false, true]) {
+                    let other = if left { layout } else { Layout::ALL[index / 2] };
+                    let what = format!("{what} {layout:?} {left} by {other:?} {right}");
+                    suite.check(&what, Exactly, |on| {
+                        let [a, b] = operands(on, [layout, other], [left, right]);
+                        a?.matmul(&b?, None)
+                    });
+                }
+                suite.check(&format!("{what} plus {layout:?}"), Exactly, |on| {
+                    let [a, b] = operands(on, [Layout::Padded; 2], [false; 2]);
+                    a?.matmul(
+                        &b?,
+                        Some(layout.arrange(&[batch, m, n], |x| sample(on, dtype, x, 3))?),
+                    )
+                });
+            }
+            suite.check(&format!("{what} shared factor, unaligned bias"), Exactly, |on| {
+                let b = sample(on, dtype, &[k, n], 2)?.broadcast_to(&[batch, k, n])?;
+                let bias = Layout::Unaligned.arrange(&[n], |x| sample(on, dtype, x, 3))?;
+                sample(on, dtype, &[batch, m, k], 1)?.matmul(&b, Some(bias))
+            });
+        }
+        suite.check("a batch beyond one grid", Exactly, |on| {
+            let x = sample(on, DType::F32, &[70000, 2, 2], 1)?;
+            x.matmul(&x, Some(x.clone()))
+        });
+    });
+}
+
+#[test]
+fn f32_factors_keep_every_bit() {
+    suite(|suite| {
+        suite.check("a product with the identity", Exactly, |on| {
+            let identity = array(on, DType::F32, &[1, 128, 128], |index| index % 129 == 0)?;
+            crate::support::sample(on, DType::F32, &[1, 128, 128], 1)?.matmul(&identity, None)
+        });
+    });
+}

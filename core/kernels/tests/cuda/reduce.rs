@@ -1,0 +1,69 @@
+use oarlock_kernels::{DType, Reduction};
+
+use crate::support::Within::{Exactly, Roundings};
+use crate::support::{Layout, array, edges, pairs, sample, suite};
+
+#[test]
+fn sums() {
+    reductions(&[Reduction::Sum, Reduction::SumOfSquares]);
+}
+
+#[test]
+fn extremes() {
+    reductions(&[Reduction::Max, Reduction::Min, Reduction::LogSumExp]);
+}
+
+fn reductions(ops: &[Reduction]) {
+    // The last two are long enough to be cut into parts.
+    let shapes = [[3, 1, 5], [5, 37, 1], [2, 9, 43], [3, 701, 1], [1, 1201, 24], [1, 70001, 1]];
+    suite(|suite| {
+        for (op, dtype) in pairs(ops, DType::ALL) {
+            if op.result(dtype).is_none() {
+                continue;
+            }
+            for (shape, layout) in pairs(&shapes, &Layout::ALL) {
+                if shape[1] > 1000 && !matches!(layout, Layout::Contiguous | Layout::Gapped) {
+                    continue;
+                }
+                // Partial sums grow as the root of their length, and so does their number's effect.
+                let within = match op {
+                    Reduction::Max | Reduction::Min => Exactly,
+                    Reduction::Sum => Roundings(4. + shape[1].min(2000) as f64 / 4.),
+                    _ => Roundings(16.),
+                };
+                let case = |on: &_| layout.sample(on, dtype, &shape, 1)?.reduce(op, &[1]);
+                suite.check(&format!("{op:?} {dtype}{shape:?} {layout:?}"), within, case);
+            }
+            suite.check_all(&format!("{op:?} {dtype} edges"), Roundings(4.), |on| {
+                let x = edges(on, dtype)?;
+                let n = x.len();
+                let first = x.reshape(&[1, n, 1])?.broadcast_to(&[1, n, n])?;
+                let both = x.broadcast_to(&[2, n, n])?.write(&[0..1, 0..n, 0..n], &first)?;
+                let adjacent = both.permute(&[1, 2, 0])?.contiguous()?;
+                Ok([both.reduce(op, &[0])?, adjacent.reduce(op, &[2])?])
+            });
+        }
+    });
+}
+
+#[test]
+fn running_sums_and_ranks() {
+    suite(|suite| {
+        for &dtype in DType::ALL {
+            for shape in [[3, 1, 2], [5, 19, 1], [2, 601, 3], [2, 21, 45]] {
+                if dtype != DType::Bool {
+                    let case = |on: &_| sample(on, dtype, &shape, 1)?.cumsum(1);
+                    let within = Roundings(4. + shape[1] as f64 / 4.);
+                    suite.check(&format!("cumsum {dtype}{shape:?}"), within, case);
+                }
+            }
+            for (n, k) in [(1, 1), (37, 5), (37, 37), (1031, 3)] {
+                let case = |on: &_| sample(on, dtype, &[3, n], 1)?.top_k(k);
+                suite.check(&format!("top {k} of {n} {dtype}"), Exactly, case);
+            }
+            suite.check(&format!("top_k {dtype} edges"), Exactly, |on| edges(on, dtype)?.top_k(12));
+            let ties = |on: &_| array(on, dtype, &[9], |at| [f64::NAN, 1., 0.][at % 3])?.top_k(7);
+            suite.check(&format!("top_k {dtype} ties"), Exactly, ties);
+        }
+    });
+}

@@ -41,6 +41,7 @@ pub mod optim;
 mod progress;
 
 pub use oarlock_core::Placement::{Partial, Replicate, Shard};
+pub use oarlock_core::concat_by;
 pub use oarlock_core::{
     Attention, DType, Element, Error, ErrorKind, IGNORED_LABEL, Ints, Key, Layout, MemoryUse, Mesh,
     Operand, Placement, Result, Shape, Tensor, Tree, World, bf16, concat, einsum, f16, grad,

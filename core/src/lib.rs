@@ -23,7 +23,7 @@ pub use layout::{Layout, Placement};
 pub use mesh::Mesh;
 pub use oarlock_derive::Tree;
 pub use oarlock_kernels::{DType, Element, MemoryUse, bf16, f16};
-pub use ops::{Attention, IGNORED_LABEL, Operand, concat, einsum, stack};
+pub use ops::{Attention, IGNORED_LABEL, Operand, concat, concat_by, einsum, stack};
 pub use shape::{Ints, Shape};
 pub use tensor::Tensor;
 pub use tree::{Tree, join_path};

@@ -23,7 +23,7 @@ pub use contract::einsum;
 pub use cross_entropy::IGNORED_LABEL;
 use oarlock_kernels::{Array, Device};
 pub use operators::Operand;
-pub use rearrange::{concat, stack};
+pub use rearrange::{concat, concat_by, stack};
 
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;

@@ -26,6 +26,16 @@ pub fn concat(tensors: &[&Tensor], axis: isize) -> Result<Tensor> {
     })
 }
 
+/// [`concat`] along the axis that an integer tensor of one element holds. It reads that tensor.
+#[track_caller]
+pub fn concat_by(tensors: &[&Tensor], axis: &Tensor) -> Result<Tensor> {
+    composite("concat_by", &[tensors, &[axis]].concat(), || {
+        let fits = axis.dtype().is_integer() && axis.shape().numel() == 1;
+        ensure!(fits, "the axis must be one integer");
+        concat(tensors, axis.item::<i64>()? as isize)
+    })
+}
+
 /// Joins tensors of one type along a new dimension, which is `axis` of the result.
 #[track_caller]
 pub fn stack(tensors: &[&Tensor], axis: isize) -> Result<Tensor> {
@@ -117,6 +127,16 @@ impl Tensor {
                 totals[resolve_axis(axis, self.ndim())?] += i128::from(shift);
             }
             self.rearranged(Movement::Roll { shifts: totals, carries: false })
+        })
+    }
+
+    /// [`roll`](Tensor::roll) by the shifts that an integer tensor holds. It reads that tensor.
+    #[track_caller]
+    pub fn roll_by(&self, shifts: &Tensor, axes: impl Ints) -> Result<Tensor> {
+        composite("roll_by", &[self, shifts], || {
+            let fits = shifts.dtype().is_integer() && shifts.ndim() <= 1;
+            ensure!(fits, "the shifts must be an integer or a vector of them");
+            self.roll(shifts.to_vec::<i64>()?, axes)
         })
     }
 

@@ -14,7 +14,7 @@ use crate::layout::Spec;
 use crate::shape::Type;
 use crate::spmd::reshard::reshard;
 use crate::spmd::solver::Given;
-use crate::{DType, Layout, Mesh, Placement, Result, Shape};
+use crate::{DType, Ints, Layout, Mesh, Placement, Result, Shape};
 
 /// An n-dimensional array that lies across the ranks of a mesh.
 ///
@@ -43,6 +43,12 @@ impl Tensor {
     /// The global shape.
     pub fn shape(&self) -> &Shape {
         &self.spec.ty.shape
+    }
+
+    /// The global shape as a replicated vector of `i64`.
+    #[track_caller]
+    pub fn shape_of(&self) -> Result<Tensor> {
+        self.mesh().replicated().from_slice(&self.shape().to_ints(), [self.ndim()])
     }
 
     /// The number of dimensions.

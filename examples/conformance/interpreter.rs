@@ -1,0 +1,185 @@
+//! Carries out a case's program through the public API.
+
+use std::collections::BTreeMap;
+use std::ops::Bound::{Excluded, Included, Unbounded};
+
+use oarlock::{Attention, Error, Mesh, Tensor, concat, concat_by, stack};
+use serde::de::DeserializeOwned;
+use serde_json::Number;
+
+use crate::case::{DTypeName, Literal, PlacementName, Statement};
+
+/// Why a program stopped.
+pub enum Stop {
+    /// The library returned an error, which some cases ask for.
+    Refused(Error),
+    /// The program could not be put to the library. That fails any case.
+    Unsupported(String),
+}
+
+pub type Values = BTreeMap<String, Tensor>;
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Stop {
+        Stop::Refused(error)
+    }
+}
+
+/// Adds the results of each statement to `values`.
+pub fn run(program: &[Statement], mesh: &Mesh, values: &mut Values) -> Result<(), Stop> {
+    for statement in program {
+        let operands = statement.operands.iter().map(|name| named(values, name));
+        let results = evaluate(statement, mesh, &operands.collect::<Result<Vec<_>, _>>()?)?;
+        if results.len() != statement.results.len() {
+            let (op, count) = (&statement.op, results.len());
+            return Err(Stop::Unsupported(format!("`{op}` gives {count} results")));
+        }
+        values.extend(statement.results.iter().cloned().zip(results));
+    }
+    Ok(())
+}
+
+pub fn named<'a>(values: &'a Values, name: &str) -> Result<&'a Tensor, Stop> {
+    values.get(name).ok_or_else(|| Stop::Unsupported(format!("`{name}` is not defined")))
+}
+
+fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Tensor>, Stop> {
+    let axis = || it.get::<isize>("axis");
+    let axes = || it.get::<Vec<i64>>("axes");
+    let optional_axes = || it.get::<Option<Vec<i64>>>("axes");
+    macro_rules! reduce {
+        ($x:ident, $dropping:ident, $keeping:ident) => {{
+            let axes = optional_axes()?.unwrap_or_else(|| (0..$x.ndim() as i64).collect());
+            if it.flag("keepdim")? { $x.$keeping(axes) } else { $x.$dropping(axes) }
+        }};
+    }
+    let result = match (it.op.as_str(), operands) {
+        ("constant", []) => it.get::<Literal>("value")?.place(&mesh.replicated()),
+
+        ("neg", [x]) => x.neg(),
+        ("abs", [x]) => x.abs(),
+        ("exp", [x]) => x.exp(),
+        ("log", [x]) => x.log(),
+        ("sqrt", [x]) => x.sqrt(),
+        ("rsqrt", [x]) => x.rsqrt(),
+        ("tanh", [x]) => x.tanh(),
+        ("sigmoid", [x]) => x.sigmoid(),
+        ("relu", [x]) => x.relu(),
+        ("gelu", [x]) => x.gelu(),
+        ("silu", [x]) => x.silu(),
+        ("sin", [x]) => x.sin(),
+        ("cos", [x]) => x.cos(),
+        ("not", [x]) => x.not(),
+        ("stop_gradient", [x]) => Ok(x.detach()),
+
+        ("add", &[x, y]) => x + y,
+        ("sub", &[x, y]) => x - y,
+        ("mul", &[x, y]) => x * y,
+        ("div", &[x, y]) => x / y,
+        ("pow", &[x, y]) => x.pow(y),
+        ("maximum", &[x, y]) => x.maximum(y),
+        ("minimum", &[x, y]) => x.minimum(y),
+        ("floor_div", &[x, y]) => x.floor_div(y),
+        ("rem", &[x, y]) => x.rem(y),
+        ("lt", &[x, y]) => x.lt(y),
+        ("le", &[x, y]) => x.le(y),
+        ("gt", &[x, y]) => x.gt(y),
+        ("ge", &[x, y]) => x.ge(y),
+        ("eq", &[x, y]) => x.eq(y),
+        ("ne", &[x, y]) => x.ne(y),
+        ("and", &[x, y]) => x.and(y),
+        ("or", &[x, y]) => x.or(y),
+        ("where", &[condition, x, y]) => condition.select(x, y),
+
+        ("cast", [x]) => x.cast(it.get::<DTypeName>("dtype")?.0),
+        ("reshard", [x]) => {
+            x.reshard([&[it.get::<PlacementName>("to")?.0], &x.placements()[1..]].concat())
+        }
+        ("shape_of", [x]) => x.shape_of(),
+
+        ("sum", [x]) => reduce!(x, sum, sum_keepdim),
+        ("mean", [x]) => reduce!(x, mean, mean_keepdim),
+        ("max", [x]) => reduce!(x, max, max_keepdim),
+        ("min", [x]) => reduce!(x, min, min_keepdim),
+        ("logsumexp", [x]) => reduce!(x, logsumexp, logsumexp_keepdim),
+        ("any", [x]) => reduce!(x, any, any_keepdim),
+        ("all", [x]) => reduce!(x, all, all_keepdim),
+        ("argmax", [x]) => x.argmax(axis()?),
+        ("cumsum", [x]) => x.cumsum(axis()?),
+        ("softmax", [x]) => x.softmax(axis()?),
+        ("log_softmax", [x]) => x.log_softmax(axis()?),
+        ("topk", [x]) => return Ok(<[Tensor; 2]>::from(x.topk(it.size("k")?, axis()?)?).into()),
+
+        ("reshape", [x]) => x.reshape(it.get::<Vec<i64>>("shape")?),
+        ("broadcast_to", [x]) => x.broadcast_to(it.sizes("shape")?),
+        ("permute", [x]) => x.permute(axes()?),
+        ("flip", [x]) => x.flip(axes()?),
+        ("slice", [x]) => {
+            let start = it.get::<Option<isize>>("start")?.map_or(Unbounded, Included);
+            let stop = it.get::<Option<isize>>("stop")?.map_or(Unbounded, Excluded);
+            x.slice_step(axis()?, (start, stop), it.size("step")?)
+        }
+        ("pad", [x]) => {
+            let (before, after) = (it.size("before")?, it.size("after")?);
+            match it.get::<Number>("value")?.as_i64() {
+                Some(integer) => x.pad(axis()?, before, after, integer),
+                None => x.pad(axis()?, before, after, it.get::<f64>("value")?),
+            }
+        }
+        ("concat", xs) => concat(xs, axis()?),
+        ("concat_by", [axis, xs @ ..]) => concat_by(xs, axis),
+        ("stack", xs) => stack(xs, axis()?),
+        ("split", [x]) => return Ok(x.split(&it.sizes("sizes")?, axis()?)?),
+        ("roll", [x]) => match (optional_axes()?, &*it.get::<Vec<i64>>("shifts")?) {
+            (Some(axes), shifts) => x.roll(shifts, axes),
+            (None, &[shift]) => x.roll_flat(shift),
+            (None, shifts) => x.reshape(-1)?.roll(shifts, 0),
+        },
+        ("roll_by", [x, shifts]) => match optional_axes()? {
+            Some(axes) => x.roll_by(shifts, axes),
+            None => x.reshape(-1)?.roll_by(shifts, 0)?.reshape(x.shape()),
+        },
+
+        ("index_select", [x, indices]) => x.index_select(indices, axis()?),
+        ("take_along_axis", [x, indices]) => x.take_along_axis(indices, axis()?),
+        ("embedding", [table, ids]) => table.embedding(ids),
+        ("matmul", [a, b]) => a.matmul(b),
+        ("layer_norm", [x, weight, bias]) => x.layer_norm(weight, bias, it.get("eps")?),
+        ("rms_norm", [x, weight]) => x.rms_norm(weight, it.get("eps")?),
+        ("cross_entropy", [logits, labels]) => logits.cross_entropy(labels),
+        ("attention", [q, k, v]) => {
+            let causal = it.flag("causal")?;
+            q.attention(k, v, if causal { Attention::causal() } else { Attention::full() })
+        }
+        ("grad", [y, xs @ ..]) => return Ok(y.gradients(xs)?),
+
+        (op, _) => {
+            let count = operands.len();
+            return Err(Stop::Unsupported(format!(
+                "`{op}` of {count} operands is not implemented"
+            )));
+        }
+    };
+    Ok(vec![result?])
+}
+
+impl Statement {
+    /// An absent attribute reads as null.
+    fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T, Stop> {
+        T::deserialize(self.attributes.get(name).unwrap_or_default())
+            .map_err(|cause| Stop::Unsupported(format!("`{name}` of `{}`: {cause}", self.op)))
+    }
+
+    fn flag(&self, name: &str) -> Result<bool, Stop> {
+        Ok(self.get::<Option<bool>>(name)?.unwrap_or(false))
+    }
+
+    /// A negative number wraps to one that is far too large, for the library to refuse.
+    fn size(&self, name: &str) -> Result<usize, Stop> {
+        Ok(self.get::<i64>(name)? as usize)
+    }
+
+    fn sizes(&self, name: &str) -> Result<Vec<usize>, Stop> {
+        Ok(self.get::<Vec<i64>>(name)?.into_iter().map(|size| size as usize).collect())
+    }
+}

@@ -3,8 +3,6 @@
 //! Threads take whole heads going forward, and whole groups going backward, where the heads of a
 //! group add to the same gradients. Operands are copied to dense `f32` scratch first.
 
-use std::ops::Range;
-
 use super::allocator::Scratch;
 use super::copy::{copy_matrix, unravel};
 use super::matmul::product;
@@ -49,8 +47,7 @@ pub(super) fn forward(
                     let (row, visible) = sizes.masked(&mut scores, i, query, seen);
                     row_log_sums[i] = vectorized!(softmax(row, sizes.scale));
                     if let Some(dropout) = &attention.dropout {
-                        let row = &mut row[..visible];
-                        drop_out(dropout, &head, query, &mut words, &mut [row]);
+                        drop_out(dropout, &head, query, &mut words, &mut row[..visible]);
                     }
                 }
                 result.set_product(scores.view(n, seen), values.view(seen, d))?;
@@ -83,7 +80,8 @@ pub(super) fn backward(
         let (mut queries, mut d_queries) = (tile(block, d)?, tile(block, d)?);
         let (mut results, mut d_results) = (tile(block, d)?, tile(block, d)?);
         let (mut weights, mut d_scores) = (tile(block, s)?, tile(block, s)?);
-        let mut words = Block::new();
+        let (mut words, mut kept) = (Block::new(), tile(1, s)?.values);
+        kept.fill(1.0);
         for group in range.map(|item| unravel(item, groups)) {
             keys.load(Matrix::of(k, &group));
             keys_t.load(keys.view(s, d).transposed());
@@ -104,22 +102,16 @@ pub(super) fn backward(
                     let (weights, visible) = sizes.masked(&mut weights, i, query, seen);
                     let d_scores = d_scores.row(i, weights.len());
                     d_scores[visible..].fill(0.0);
-                    let dropout = attention.dropout.as_ref();
-                    let mask = |row: &mut [f32], words: &mut Block<u32>| {
-                        if let Some(dropout) = dropout {
-                            drop_out(dropout, &head, query, words, &mut [&mut row[..visible]]);
-                        }
-                    };
-                    mask(d_scores, &mut words);
+                    let kept = &mut kept[..weights.len()];
+                    if let Some(dropout) = &attention.dropout {
+                        kept.fill(1.0);
+                        drop_out(dropout, &head, query, &mut words, &mut kept[..visible]);
+                    }
                     let (log_sum, scale): (f32, f32) = (log_sums.get(query), sizes.scale);
                     vectorized!({
                         let mean = simd::dot(results.row(i, d), d_results.row(i, d));
-                        for (weight, d_score) in weights.iter_mut().zip(d_scores) {
-                            *weight = math::exp_weight(weight.mul_add(scale, -log_sum));
-                            *d_score = *weight * (*d_score - mean) * scale;
-                        }
+                        softmax_grad(weights, d_scores, kept, [scale, log_sum, mean]);
                     });
-                    mask(weights, &mut words);
                 }
                 d_values.add_product(weights.view(n, seen).transposed(), d_results.view(n, d))?;
                 d_keys.add_product(d_scores.view(n, seen).transposed(), queries.view(n, d))?;
@@ -186,25 +178,40 @@ fn softmax(row: &mut [f32], scale: f32) -> f32 {
     most.mul_add(scale, total.ln())
 }
 
-/// Applies one query's dropout mask to rows of one length.
+/// Turns scores into the weights of the values, and the gradients of those weights into the
+/// gradients of the scores. `kept` has dropout's factors, and `mean` is the result times its
+/// gradient.
+#[inline(always)]
+fn softmax_grad(
+    row: &mut [f32],
+    grads: &mut [f32],
+    kept: &[f32],
+    [scale, log_sum, mean]: [f32; 3],
+) {
+    for ((score, grad), &kept) in row.iter_mut().zip(grads).zip(kept) {
+        let probability = math::exp_weight(score.mul_add(scale, -log_sum));
+        *score = probability * kept;
+        *grad = probability * grad.mul_add(kept, -mean) * scale;
+    }
+}
+
+/// Applies one query's dropout mask.
 fn drop_out(
     dropout: &Dropout,
     head: &[usize],
     query: usize,
     block: &mut Block<u32>,
-    rows: &mut [&mut [f32]],
+    row: &mut [f32],
 ) {
     let (stream, threshold, scale) = (&dropout.stream, dropout.threshold(), dropout.scale() as f32);
     let offset: usize = head.iter().chain([&query]).zip(&stream.strides).map(|(i, s)| i * s).sum();
-    for Range { start, end } in pieces(0..rows[0].len(), LONGEST) {
-        let position = stream.origin.wrapping_add((offset + start) as u64);
-        let words = random::words(stream.key, position, end - start, block);
-        for row in rows.iter_mut() {
-            vectorized!(for (x, &word) in row[start..end].iter_mut().zip(words) {
-                let kept = *x * scale;
-                *x = if word < threshold { 0.0 } else { kept };
-            });
-        }
+    for (start, piece) in (offset..).step_by(LONGEST).zip(row.chunks_mut(LONGEST)) {
+        let position = stream.origin.wrapping_add(start as u64);
+        let words = random::words(stream.key, position, piece.len(), block);
+        vectorized!(for (x, &word) in piece.iter_mut().zip(words) {
+            let kept = *x * scale;
+            *x = if word < threshold { 0.0 } else { kept };
+        });
     }
 }
 

@@ -36,10 +36,7 @@ impl Weights {
 
     /// Reads a tensor as `f32`. `shape` may split the dimensions that it has in the file.
     pub(crate) fn load(&self, name: &str, shape: &Shape, layout: &Layout) -> Result<Tensor> {
-        let lookup =
-            |name: &str| self.0.iter().find_map(|part| Some((part, part.tensors.info(name)?)));
-        let Some((part, info)) = lookup(name).or_else(|| lookup(&format!("{BASE_PREFIX}{name}")))
-        else {
+        let Some((part, info)) = self.find(name) else {
             let message = format!("the weights have no tensor `{name}`");
             return Err(self
                 .0
@@ -54,6 +51,16 @@ impl Weights {
             )));
         }
         layout.from_fn(shape, |region| part.read(info, shape, region).map_err(failed))
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.find(name).is_some()
+    }
+
+    fn find(&self, name: &str) -> Option<(&Part, &TensorInfo)> {
+        let exact =
+            |name: &str| self.0.iter().find_map(|part| Some((part, part.tensors.info(name)?)));
+        exact(name).or_else(|| exact(&format!("{BASE_PREFIX}{name}")))
     }
 }
 

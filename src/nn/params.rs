@@ -47,6 +47,11 @@ impl<'a> Params<'a> {
         Params { path: join_path(&self.path, name), ..*self }
     }
 
+    /// Whether the files, if there are any, have a tensor of this name.
+    pub(crate) fn stores(&self, name: &str) -> bool {
+        matches!(self.source, Source::Stored(weights) if weights.contains(&join_path(&self.path, name)))
+    }
+
     /// One parameter, in its stored layout.
     #[track_caller]
     pub fn get(&self, name: &str, shape: impl Into<Shape>, init: Init) -> Result<Tensor> {

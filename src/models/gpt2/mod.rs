@@ -47,6 +47,12 @@ impl Gpt2 {
     /// Draws or loads the parameters.
     pub fn new(params: &Params, config: &Config) -> Result<Gpt2> {
         config.check().map_err(invalid)?;
+        if params.at("h").at(config.layers).stores("ln_1.weight") {
+            return Err(invalid(format!(
+                "the weights have more blocks than `n_layer` ({})",
+                config.layers
+            )));
+        }
         let init = Init::Normal(config.init_deviation);
         let table = |name, rows| Embedding::new(&params.at(name), rows, config.width, init);
         let block = |layer| Block::new(&params.at("h").at(layer), config);

@@ -1,0 +1,9 @@
+//! Training: the `oarlock train` command in real processes, and its parts on threads.
+
+mod data;
+mod hub;
+mod inputs;
+mod job;
+mod layouts;
+mod optim;
+mod plans;

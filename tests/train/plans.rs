@@ -72,7 +72,8 @@ fn tensor_moves_only_activations_even_when_weights_are_smaller() {
         assert!(elements_stored * 100 < parameters * 52, "{elements_stored} of {parameters}");
         // Two sums of the residual stream for each block and one for the tables, in each pass.
         let activations = 2 * (2 * LAYERS + 1) * rows * length * WIDTH;
-        let small = (4 * LAYERS + 2) * WIDTH + 2 * rows * length + 8;
+        // Then the gradients of the norms and the positions, and the loss's number for each token.
+        let small = (4 * LAYERS + 2 + length) * WIDTH + rows * length + 8;
         assert!(
             (activations..=activations + small).contains(&elements_received),
             "{elements_received} for {activations}"

@@ -78,6 +78,10 @@ inline float __fdividef(float x, float y) { return x / y; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
 // On a GPU, `common.cu` has these in PTX.
+inline void store_four(unsigned* to, const unsigned* words) {
+    if ((unsigned long)to % 16 != 0) __builtin_trap();
+    __builtin_memcpy(to, words, 16);
+}
 inline float f16_to_f32(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short f32_to_f16(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
 inline unsigned short f32_to_bf16(float x) {

@@ -6,8 +6,17 @@ use crate::support::{FUSABLE, Layout, array, pairs, sample, suite};
 #[test]
 fn norms() {
     // Parts of a warp, several warps, several packs for each thread, and too many for registers.
-    let shapes =
-        [[3, 1], [70, 5], [37, 100], [21, 768], [11, 1031], [5, 3000], [7, 8203], [1300, 520]];
+    let shapes = [
+        [3, 1],
+        [70, 5],
+        [37, 100],
+        [21, 64],
+        [9, 2048],
+        [11, 1031],
+        [5, 3000],
+        [7, 8203],
+        [3300, 768],
+    ];
     suite(|suite| {
         for (dtype, shape) in pairs(&FUSABLE, &shapes) {
             for centered in [true, false] {

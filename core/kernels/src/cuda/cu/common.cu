@@ -34,6 +34,11 @@ inline u16 f32_to_bf16(f32 x) {
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
     return bits;
 }
+// The compiler splits some plain 16-byte stores into four.
+inline void store_four(u32* to, const u32* words) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :: "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+}
 #endif
 
 template <class A, class B> constexpr bool same = false;
@@ -150,16 +155,19 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
 
     // Writes up to N of the `left` elements at `to`.
     void store(T* to, i64 stride, i64 left) const {
-        if (is_one_access(to, stride, left)) {
-            *(Pack*)to = *this;
-            return;
-        }
+        if (is_one_access(to, stride, left)) return store_whole(to);
 #pragma unroll
         for (int i = 0; i < N; i++) {
             if (i >= left) break;
             if constexpr (sizeof(T) <= 2) to[i * stride] = narrow_element(i);
             else to[i * stride] = (*this)[i];
         }
+    }
+
+    void store_whole(T* to) const {
+        if constexpr (sizeof(Pack) < 16) *(Pack*)to = *this;
+#pragma unroll
+        for (int i = 0; i < sizeof(Pack) / 16; i++) store_four((u32*)to + 4 * i, words + 4 * i);
     }
 
     static bool is_one_access(const T* at, i64 stride, i64 left) {
@@ -200,7 +208,10 @@ template <class S> S shuffle_xor(S mine, int mask) {
 // Merges the values of the threads with one threadIdx.y, and gives each the result.
 // The whole block must call this.
 template <class S> S across_row(S mine) {
-    for (int mask = 1; mask < WARP && mask < blockDim.x; mask *= 2) mine.merge(shuffle_xor(mine, mask));
+#pragma unroll
+    for (int mask = 1; mask < WARP; mask *= 2) {
+        if (mask < blockDim.x) mine.merge(shuffle_xor(mine, mask));
+    }
     if (blockDim.x <= WARP) return mine;
     __shared__ S of_warp[THREADS / WARP];
     int warps = blockDim.x / WARP, first = threadIdx.y * warps;
@@ -208,6 +219,7 @@ template <class S> S across_row(S mine) {
     if (threadIdx.x % WARP == 0) of_warp[first + threadIdx.x / WARP] = mine;
     __syncthreads();
     mine = of_warp[first];
+#pragma unroll 1
     for (int warp = 1; warp < warps; warp++) mine.merge(of_warp[first + warp]);
     return mine;
 }

@@ -1,4 +1,4 @@
-//! Compiles every instantiation of every kernel with the real NVRTC, which needs no GPU.
+//! Compiles every kernel, for every op and dtype, with the real NVRTC, which needs no GPU.
 
 use std::collections::BTreeMap;
 use std::io::Write;
@@ -17,7 +17,7 @@ fn every_kernel_compiles_for_ampere() {
 
 #[test]
 fn every_kernel_compiles_for_hopper() {
-    compile_all("-arch=sm_90");
+    compile_all("-arch=sm_90a");
 }
 
 #[test]
@@ -78,8 +78,11 @@ fn catalog() -> Vec<Kernel> {
         }
         if dtype.widened() == DType::F32 {
             kernels.push(fused::cross_entropy_grad_kernel(dtype));
-            for held in 0..=norm::MOST_HELD {
-                kernels.extend(["norm", "norm_grad"].map(|name| norm::kernel(name, dtype, held)));
+            // Other numbers of held packs only repeat the same code.
+            for (held, whole) in [(0, false), (2, false), (3, true)] {
+                kernels.extend(
+                    ["norm", "norm_grad"].map(|name| norm::kernel(name, dtype, held, whole)),
+                );
             }
             let parts = ["", "_dots", "_query_grad", "_key_grad"];
             kernels.extend(parts.map(|part| attention::kernel(&format!("attention{part}"), dtype)));

@@ -11,7 +11,9 @@ use crate::{Array, DType, Norm, Reduction, Result};
 static NORM: Unit = unit!("norm");
 
 /// The most packs of a row that a thread keeps in registers.
-pub(super) const MOST_HELD: usize = 4;
+const MOST_HELD: usize = 4;
+/// The gradient also keeps two sums for each element, so it holds fewer packs where it can.
+const HELD_FOR_GRADIENT: usize = 3;
 
 pub(crate) fn forward(
     gpu: &Gpu,
@@ -21,13 +23,11 @@ pub(crate) fn forward(
     bias: Option<&Array>,
     out: &Array,
 ) -> Result<()> {
-    let shape = Shape::new(norm, x);
-    let (width, held) = spread(x, MOST_HELD);
-    let [x, weight, bias, y] =
-        [Some(x), Some(weight), bias, Some(out)].map(|array| array.map_or(0, Array::address));
-    let (kernel, grid) = (kernel("norm", out.dtype, held), Grid::of_rows(shape.rows, width));
+    let addresses = [x.address(), weight.address(), bias.map_or(0, Array::address), out.address()];
+    let (shape, (kernel, grid)) = (Shape::new(norm, x), plan("norm", x, MOST_HELD, addresses));
+    let [x, weight, bias, out] = addresses;
     // SAFETY: the arrays are contiguous, with this shape.
-    unsafe { gpu.launch(&kernel, grid, parameters![shape, x, weight, bias, y]) }
+    unsafe { gpu.launch(&kernel, grid, parameters![shape, x, weight, bias, out]) }
 }
 
 pub(crate) fn backward(
@@ -38,32 +38,32 @@ pub(crate) fn backward(
     dy: &Array,
     [dx, dweight, dbias]: [&Array; 3],
 ) -> Result<()> {
-    let shape = Shape::new(norm, x);
-    // Each held pack takes registers for two sums too, so rows are spread as thinly as they can be.
-    let (width, held) = spread(x, 1);
-    let (kernel, mut grid) = (kernel("norm_grad", x.dtype, held), Grid::of_rows(shape.rows, width));
-    grid.blocks = grid.blocks.min(gpu.resident_blocks(&kernel, width * grid.threads[1])?);
+    let (shape, addresses) = (Shape::new(norm, x), [x, weight, dy, dx].map(Array::address));
+    let (kernel, mut grid) = plan("norm_grad", x, HELD_FOR_GRADIENT, addresses);
+    grid.blocks = grid.blocks.min(gpu.resident_blocks(&kernel, grid.threads.iter().product())?);
     let partial = Array::scratch(x.device(), DType::F32, &[2, grid.blocks, shape.width])?;
-    let [x, weight, dy, dx, sums] = [x, weight, dy, dx, &partial].map(Array::address);
+    let [x, weight, dy, dx] = addresses;
     // SAFETY: the arrays are contiguous, with this shape, and `partial` has rows for each block.
-    unsafe { gpu.launch(&kernel, grid, parameters![shape, x, weight, dy, dx, sums]) }?;
+    unsafe { gpu.launch(&kernel, grid, parameters![shape, x, weight, dy, dx, partial.address()]) }?;
     reduce(gpu, Reduction::Sum, &partial.narrow(0, 0..1)?, dweight)?;
     reduce(gpu, Reduction::Sum, &partial.narrow(0, 1..2)?, dbias)
 }
 
-pub(super) fn kernel(name: &str, dtype: DType, held: usize) -> Kernel {
-    Kernel::new(&NORM, format!("{name}<{dtype}, {held}>"))
+pub(super) fn kernel(name: &str, dtype: DType, held: usize, whole: bool) -> Kernel {
+    Kernel::new(&NORM, format!("{name}<Row<{dtype}, {held}, {whole}>>"))
 }
 
-/// Returns the threads for a row, and the packs that each holds: `wanted` or fewer if possible.
-fn spread(x: &Array, wanted: usize) -> (usize, usize) {
-    let packs = x.shape[1].div_ceil(pack(x.dtype));
+/// Gives each row enough threads that each holds at most `wanted` packs, if a block has so many.
+fn plan(name: &str, x: &Array, wanted: usize, addresses: [usize; 4]) -> (Kernel, Grid) {
+    let (rows, width, pack) = (x.shape[0], x.shape[1], pack(x.dtype));
+    let packs = width.div_ceil(pack);
     let threads = match packs {
         ..WARP => packs.next_power_of_two(),
         _ => packs.div_ceil(wanted).next_multiple_of(WARP).min(THREADS),
     };
-    let held = packs.div_ceil(threads);
-    (threads, if held <= MOST_HELD { held } else { 0 })
+    let held = Some(packs.div_ceil(threads)).filter(|&held| held <= MOST_HELD).unwrap_or(0);
+    let whole = threads * held * pack == width && addresses.iter().all(|at| at.is_multiple_of(16));
+    (kernel(name, x.dtype, held, whole), Grid::of_rows(rows, threads))
 }
 
 /// `NormShape` in `norm.cu`.

@@ -27,6 +27,8 @@ const GRACE: Duration = Duration::from_millis(500);
 /// From the first failure to SIGKILL.
 const LAST_CHANCE: Duration = Duration::from_millis(1000);
 
+const KILLED: Ending = Ending::Signal(libc::SIGKILL as u8);
+
 /// Runs the job, and returns the launcher's exit status.
 pub(crate) async fn run(options: &Options, program: &[OsString]) -> io::Result<u8> {
     let launch = std::env::current_exe()?;
@@ -35,7 +37,7 @@ pub(crate) async fn run(options: &Options, program: &[OsString]) -> io::Result<u
     let mut restarts = 0;
     loop {
         let mut job = Job::new(options, program, restarts)?;
-        let Some((_, ending)) = job.run(&launch, Output::start(logs.clone()), &mut signals).await?
+        let Some(ending) = job.run(&launch, Output::start(logs.clone()), &mut signals).await?
         else {
             return Ok(0);
         };
@@ -93,13 +95,13 @@ impl<'a> Job<'a> {
         })
     }
 
-    /// Returns the first rank that failed, once every process has ended and all is printed.
+    /// Returns how the first rank to fail did so, once every process has ended and all is printed.
     async fn run(
         &mut self,
         launch: &Path,
         mut output: Output,
         signals: &mut UnboundedReceiver<Signal>,
-    ) -> io::Result<Option<(usize, Ending)>> {
+    ) -> io::Result<Option<Ending>> {
         let mut port = Port::open(self.options.nproc, output.reports()).await?;
         let mut starter = Starter::start(self.options, launch, &port)?;
         let mut broken = None;
@@ -120,15 +122,14 @@ impl<'a> Job<'a> {
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {
                     match self.schedule.pop() {
                         Some((_, Step::Send(signal))) => self.send(signal).await,
-                        _ => return Ok(Some((0, Ending::Signal(Signal::KILL.as_raw() as u8)))),
+                        _ => return Ok(Some(KILLED)),
                     }
                 }
             }
         }
         self.ranks.clear();
         drop(port);
-        let failure = self.first_failure.clone();
-        let culprit = failure.as_ref().map(|(rank, _)| *rank);
+        let (culprit, failure) = self.first_failure.take().unzip();
         let printed = async {
             tokio::select! {
                 () = output.finish(culprit) => {}
@@ -139,7 +140,7 @@ impl<'a> Job<'a> {
         match (failure, broken) {
             (None, Some(message)) => {
                 output::say(message);
-                Ok(Some((0, Ending::Lost)))
+                Ok(Some(Ending::Lost))
             }
             (failure, _) => Ok(failure),
         }

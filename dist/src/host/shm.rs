@@ -20,11 +20,13 @@ use rustix::thread::futex;
 use super::signature::Signature;
 use super::{Link, failure};
 
-const SLOTS: usize = 2;
-
-/// What one slot to each peer may take up together. It keeps a round of packets in the cache, and
-/// a rank's resident share of the segment at four times this.
-const ROUND_BYTES: usize = 1 << 20;
+/// What the rings from one rank may take up together. Its resident share of the segment is twice
+/// this, until there are so many peers that packets reach their least size.
+const RINGS_BYTES: usize = 2 << 20;
+/// Two slots keep ranks in step from ever waiting for room. With more, a slot has left the reader's
+/// cache by the time that it is written again, which is faster.
+const MIN_SLOTS: usize = 2;
+const MAX_SLOTS: usize = 8;
 const MIN_PACKET_BYTES: usize = 16 << 10;
 const MAX_PACKET_BYTES: usize = 128 << 10;
 
@@ -38,11 +40,12 @@ const NAP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 100_000_000 }
 const LINE: usize = 128;
 
 /// A job's shared memory: a [`Door`] for each rank, then a ring for each pair. A ring is a line
-/// that counts the packets consumed, then [`SLOTS`] times a [`Header`] and a payload.
+/// that counts the packets consumed, then a [`Header`] and a payload for each slot.
 #[derive(Clone)]
 pub(crate) struct Segment {
     map: Arc<MmapRaw>,
     ranks: usize,
+    slots: usize,
     packet_bytes: usize,
 }
 
@@ -85,11 +88,13 @@ impl Segment {
     }
 
     fn map(file: io::Result<File>, ranks: usize) -> Result<Segment> {
-        let share = ROUND_BYTES / (ranks - 1).max(1) / LINE * LINE;
-        let packet_bytes = share.clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
+        let share = RINGS_BYTES / (ranks - 1).max(1);
+        let packet_bytes =
+            (share / MIN_SLOTS / LINE * LINE).clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
+        let slots = (share / packet_bytes).clamp(MIN_SLOTS, MAX_SLOTS);
         let map = file.and_then(|file| {
             let bytes = (ranks.checked_mul(ranks))
-                .and_then(|rings| rings.checked_mul(ring_bytes(packet_bytes)))
+                .and_then(|rings| rings.checked_mul(ring_bytes(slots, packet_bytes)))
                 .and_then(|bytes| bytes.checked_add(ranks * LINE))
                 .ok_or(io::ErrorKind::OutOfMemory)?;
             // Every rank sets the same length. Pages take up memory only once they are used.
@@ -97,7 +102,7 @@ impl Segment {
             MmapRaw::map_raw(&file)
         });
         match map {
-            Ok(map) => Ok(Segment { map: Arc::new(map), ranks, packet_bytes }),
+            Ok(map) => Ok(Segment { map: Arc::new(map), ranks, slots, packet_bytes }),
             Err(cause) => Err(failure(format_args!("no shared memory for {ranks} ranks: {cause}"))),
         }
     }
@@ -138,7 +143,8 @@ impl Segment {
 
     fn ring(&self, from: usize, to: usize) -> *mut u8 {
         assert!(from < self.ranks && to < self.ranks);
-        let offset = self.ranks * LINE + (from * self.ranks + to) * ring_bytes(self.packet_bytes);
+        let offset = self.ranks * LINE
+            + (from * self.ranks + to) * ring_bytes(self.slots, self.packet_bytes);
         self.map.as_mut_ptr().wrapping_add(offset)
     }
 
@@ -149,14 +155,14 @@ impl Segment {
 
     /// The header and payload of the slot that a ring's `index`-th packet goes through.
     fn slot(&self, from: usize, to: usize, index: u64) -> (*mut Header, *mut u8) {
-        let offset = LINE + index as usize % SLOTS * (LINE + self.packet_bytes);
+        let offset = LINE + index as usize % self.slots * (LINE + self.packet_bytes);
         let header = self.ring(from, to).wrapping_add(offset);
         (header.cast(), header.wrapping_add(LINE))
     }
 }
 
-fn ring_bytes(packet_bytes: usize) -> usize {
-    LINE + SLOTS * (LINE + packet_bytes)
+fn ring_bytes(slots: usize, packet_bytes: usize) -> usize {
+    LINE + slots * (LINE + packet_bytes)
 }
 
 impl ShmLink {
@@ -188,7 +194,7 @@ impl Link for ShmLink {
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool> {
         assert!(payload.len() <= self.packet_bytes());
         let index = self.sent[to];
-        if index - self.segment.consumed(self.rank, to).load(Acquire) == SLOTS as u64 {
+        if index - self.segment.consumed(self.rank, to).load(Acquire) == self.segment.slots as u64 {
             return Ok(false);
         }
         let (header, slot) = self.segment.slot(self.rank, to, index);

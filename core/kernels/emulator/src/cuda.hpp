@@ -7,7 +7,9 @@
 
 namespace emulator {
 
-struct Dim3 { unsigned x, y, z; };
+struct Dim3 {
+    unsigned x, y, z;
+};
 enum Reason : unsigned { BARRIER, SHUFFLE };
 
 // As in `grid.rs`.
@@ -59,13 +61,21 @@ template <class T> T atomicCAS(T* at, T expected, T x) {
     return old;
 }
 
-#define UNARY(name) \
+#define UNARY(name)                                               \
     inline float name(float x) { return __builtin_##name##f(x); } \
     inline double name(double x) { return __builtin_##name(x); }
-#define BINARY(name) \
+#define BINARY(name)                                                          \
     inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
     inline double name(double x, double y) { return __builtin_##name(x, y); }
-UNARY(exp) UNARY(log) UNARY(sqrt) UNARY(tanh) UNARY(sin) UNARY(cos) UNARY(fabs) BINARY(pow) BINARY(fmax)
+UNARY(exp)
+UNARY(log)
+UNARY(sqrt)
+UNARY(tanh)
+UNARY(sin)
+UNARY(cos)
+UNARY(fabs)
+BINARY(pow)
+BINARY(fmax)
 #undef UNARY
 #undef BINARY
 
@@ -83,7 +93,9 @@ inline void store_four(unsigned* to, const unsigned* words) {
     __builtin_memcpy(to, words, 16);
 }
 inline float f16_to_f32(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
-inline unsigned short f32_to_f16(float x) { return __builtin_bit_cast(unsigned short, (_Float16)x); }
+inline unsigned short f32_to_f16(float x) {
+    return __builtin_bit_cast(unsigned short, (_Float16)x);
+}
 inline unsigned short f32_to_bf16(float x) {
     unsigned bits = __builtin_bit_cast(unsigned, x);
     return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

@@ -23,6 +23,10 @@ fn a_host_without_gpus_gets_one_message() {
             Err(_) => "driver is missing: cannot load libcuda.so.1",
         };
         assert!(message.contains(expected), "{message}");
+        for missing in Library::ALL[1..].iter().filter_map(|library| library.load().err()) {
+            let message = missing.to_string();
+            assert!(message.contains("is missing") && message.contains("pip install"), "{message}");
+        }
         return assert_eq!(cuda::survey().gpus.unwrap_err().to_string(), message);
     }
     for emulated in ["", "0"] {

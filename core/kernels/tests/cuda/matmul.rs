@@ -78,3 +78,24 @@ fn f32_factors_keep_every_bit() {
         });
     });
 }
+
+#[test]
+fn long_ragged_dimensions() {
+    suite(|suite| {
+        let sizes = [[4099, 8, 16], [8, 4099, 16], [8, 16, 4099], [16, 4097, 8], [8, 16, 4097]];
+        for ([m, k, n], swapped) in pairs(&sizes, &[false, true]) {
+            suite.check_all(&format!("{m}x{k}x{n} swapped {swapped}"), Exactly, |on| {
+                // Short sums of signs are exact even in 16 bits.
+                let signs = |shape: [usize; 3], seed| {
+                    let sign = |at| i64::from(philox(seed, at as u64)[0] % 3) - 1;
+                    let order = if swapped { [0, 2, 1] } else { [0, 1, 2] };
+                    let stored = |shape: &[usize]| array(on, DType::BF16, shape, sign);
+                    Layout::Padded.arrange(&order.map(|dim| shape[dim]), stored)?.permute(&order)
+                };
+                let (a, b) = (signs([1, m, k], 1)?, signs([1, k, n], 2)?);
+                let with = |rows| a.matmul(&b, Some(signs([1, rows, n], 3)?));
+                Ok([a.matmul(&b, None)?, with(1)?, with(m)?])
+            });
+        }
+    });
+}

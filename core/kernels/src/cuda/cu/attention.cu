@@ -17,12 +17,15 @@ struct Problem {
     // `head` counts over batches and groups too.
     template <class T> Matrix<T> of(Heads<T> array, i64 head, i64 tokens) const {
         i64 group = head / heads;
-        T* start = array.start + group / groups * array.batch_stride + group % groups * array.group_stride;
+        T* start =
+            array.start + group / groups * array.batch_stride + group % groups * array.group_stride;
         return {start + head % heads * array.head_stride, tokens, features, array.token_stride, 1};
     }
 
     // How many keys, from the first, a query sees.
-    i64 seen_by(i64 query) const { return causal ? minimum(keys, query + 1 + keys - queries) : keys; }
+    i64 seen_by(i64 query) const {
+        return causal ? minimum(keys, query + 1 + keys - queries) : keys;
+    }
 
     // What dropout multiplies the tile of probabilities at `query` and `key` by.
     Patch<f32> dropout(i64 head, i64 query, i64 key) const {
@@ -30,11 +33,13 @@ struct Problem {
         for_patch([&](int i, int j, int, int) { factors.at[i][j] = kept_scale; });
         if (threshold == 0) return factors;
         i64 group = head / heads;
-        u64 first = origin + group / groups * position_strides[0] + group % groups * position_strides[1] +
-                    head % heads * position_strides[2] + query * position_strides[3] + key;
+        u64 first = origin + group / groups * position_strides[0] +
+                    group % groups * position_strides[1] + head % heads * position_strides[2] +
+                    query * position_strides[3] + key;
         Philox random = {random_key};
         for_patch([&](int i, int j, int row, int column) {
-            if (random.word(first + row * position_strides[3] + column) < threshold) factors.at[i][j] = 0;
+            if (random.word(first + row * position_strides[3] + column) < threshold)
+                factors.at[i][j] = 0;
         });
         return factors;
     }
@@ -72,11 +77,13 @@ struct Largest {
 
 // Softmax is computed online: what has been summed is rescaled whenever a larger score turns up.
 template <class T>
-KERNEL attention(Problem p, Heads<const T> qs, Heads<const T> ks, Heads<const T> vs, Heads<T> out, f32* log_sums) {
+KERNEL attention(Problem p, Heads<const T> qs, Heads<const T> ks, Heads<const T> vs, Heads<T> out,
+                 f32* log_sums) {
     __shared__ Shared shared;
     Assignment mine(p, p.queries);
     i64 head = mine.matrix, query = mine.token;
-    auto q = p.of(qs, head, p.queries).from(query, 0), k = p.of(ks, head, p.keys), v = p.of(vs, head, p.keys);
+    auto q = p.of(qs, head, p.queries).from(query, 0), k = p.of(ks, head, p.keys),
+         v = p.of(vs, head, p.keys);
     Patch<f32> result = {};
     Several<Total<f32>, PATCH> sums = {};
     Several<Largest, PATCH> largest;
@@ -112,8 +119,10 @@ KERNEL attention(Problem p, Heads<const T> qs, Heads<const T> ks, Heads<const T>
 }
 
 // Each row of a block computes, for one query, the dot product of its result and that gradient.
-template <class T> KERNEL attention_dots(Problem p, i64 rows, Heads<const T> ys, Heads<const T> dys, f32* dots) {
-    i64 row = (i64)blockIdx.x * blockDim.y + threadIdx.y, head = row / p.queries, query = row % p.queries;
+template <class T>
+KERNEL attention_dots(Problem p, i64 rows, Heads<const T> ys, Heads<const T> dys, f32* dots) {
+    i64 row = (i64)blockIdx.x * blockDim.y + threadIdx.y, head = row / p.queries,
+        query = row % p.queries;
     auto y = p.of(ys, head, p.queries), dy = p.of(dys, head, p.queries);
     Total<f32> dot = {};
     for (i64 feature = threadIdx.x; row < rows && feature < p.features; feature += blockDim.x) {
@@ -133,7 +142,8 @@ struct Recomputed {
     Patch<f32> weights, slopes;
 
     template <class T>
-    Recomputed(Shared& shared, const Problem& p, const Saved<T>& saved, i64 head, i64 query, i64 key) {
+    Recomputed(Shared& shared, const Problem& p, const Saved<T>& saved, i64 head, i64 query,
+               i64 key) {
         auto dot_products = [&](Heads<const T> of_queries, Heads<const T> of_keys) {
             auto rows = p.of(of_queries, head, p.queries).from(query, 0);
             return shared.product(rows, p.of(of_keys, head, p.keys).from(key, 0).transposed());
@@ -174,8 +184,10 @@ template <class T> KERNEL attention_key_grad(Problem p, Saved<T> saved, Heads<T>
     for (i64 head = first_head; head < first_head + p.heads; head++) {
         for (i64 query = first_query; query < p.queries; query += TILE) {
             Recomputed tile(shared, p, saved, head, query, key);
-            mix<true>(shared, tile.slopes, p.of(saved.q, head, p.queries).from(query, mine.feature), of_keys);
-            mix<true>(shared, tile.weights, p.of(saved.dy, head, p.queries).from(query, mine.feature), of_values);
+            mix<true>(shared, tile.slopes, p.of(saved.q, head, p.queries).from(query, mine.feature),
+                      of_keys);
+            mix<true>(shared, tile.weights,
+                      p.of(saved.dy, head, p.queries).from(query, mine.feature), of_values);
         }
     }
     store_patch(of_keys, p.of(dk, first_head, p.keys).from(key, mine.feature));

@@ -9,8 +9,12 @@ using i32 = int;
 using i64 = long long;
 using f32 = float;
 using f64 = double;
-struct f16 { u16 bits; };
-struct bf16 { u16 bits; };
+struct f16 {
+    u16 bits;
+};
+struct bf16 {
+    u16 bits;
+};
 
 // The most threads in a block. Its rows (along x) are whole warps or a power of two wide, and
 // their number is a power of two.
@@ -36,8 +40,9 @@ inline u16 f32_to_bf16(f32 x) {
 }
 // The compiler splits some plain 16-byte stores into four.
 inline void store_four(u32* to, const u32* words) {
-    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};"
-                 :: "l"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(words[0]), "r"(words[1]),
+                 "r"(words[2]), "r"(words[3])
+                 : "memory");
 }
 #endif
 
@@ -47,7 +52,10 @@ template <class T> constexpr bool is_half = same<T, f16> || same<T, bf16>;
 template <class T> constexpr bool is_float = is_half<T> || same<T, f32> || same<T, f64>;
 
 template <class To, class From> To bit_cast(From from) {
-    union { From from; To to; } both = {from};
+    union {
+        From from;
+        To to;
+    } both = {from};
     return both.to;
 }
 
@@ -102,7 +110,10 @@ inline i64 thread_in_grid() { return (i64)blockIdx.x * THREADS + threadIdx.x; }
 
 // Where kernels record the first value that they could not use.
 struct Faults {
-    struct Record { u32 taken, tag; i64 value; } *record;
+    struct Record {
+        u32 taken, tag;
+        i64 value;
+    }* record;
     u64 tag;
 
     void raise(i64 value) const {
@@ -116,12 +127,12 @@ struct Faults {
 template <class T> constexpr int PACK = sizeof(T) <= 2 ? 8 : 4;
 
 // Neighbouring elements, kept as words so that nothing waits for a load until `[]` needs it.
-template <class T, int N = PACK<T>>
-struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
+template <class T, int N = PACK<T>> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
     u32 words[sizeof(T) * N / 4];
 
     Wide<T> operator[](int i) const {
-        if constexpr (sizeof(T) == 8) return bit_cast<T>((u64)words[2 * i + 1] << 32 | words[2 * i]);
+        if constexpr (sizeof(T) == 8)
+            return bit_cast<T>((u64)words[2 * i + 1] << 32 | words[2 * i]);
         else if constexpr (sizeof(T) == 4) return bit_cast<T>(words[i]);
         else return widen(narrow_element(i));
     }
@@ -136,7 +147,8 @@ struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Pack {
                 pack.words[2 * i] = bit_cast<u64>(x);
                 pack.words[2 * i + 1] = bit_cast<u64>(x) >> 32;
             } else if constexpr (sizeof(T) == 4) pack.words[i] = bit_cast<u32>(x);
-            else if constexpr (sizeof(T) == 2) pack.words[i / 2] |= (u32)bit_cast<u16>(x) << i % 2 * 16;
+            else if constexpr (sizeof(T) == 2)
+                pack.words[i / 2] |= (u32)bit_cast<u16>(x) << i % 2 * 16;
             else pack.words[i / 4] |= (u32)x << i % 4 * 8;
         }
         return pack;
@@ -198,7 +210,10 @@ template <class A> struct Total {
 
 // The value of the lane whose number differs by `mask`. The whole warp must call this.
 template <class S> S shuffle_xor(S mine, int mask) {
-    union { u32 words[(sizeof(S) + 3) / 4]; S value; } both = {};
+    union {
+        u32 words[(sizeof(S) + 3) / 4];
+        S value;
+    } both = {};
     both.value = mine;
 #pragma unroll
     for (u32& word : both.words) word = __shfl_xor_sync(0xffffffff, word, mask);

@@ -1,10 +1,12 @@
 // The gradient of cross-entropy, and AdamW. A thread takes one pack.
 
-struct Logits { i64 rows, classes, row_stride, first_class; };
+struct Logits {
+    i64 rows, classes, row_stride, first_class;
+};
 
 template <class T>
-KERNEL cross_entropy_grad(
-    Logits shape, const T* logits, const i64* labels, const f32* log_sums, const f32* scales, T* out) {
+KERNEL cross_entropy_grad(Logits shape, const T* logits, const i64* labels, const f32* log_sums,
+                          const f32* scales, T* out) {
     u64 packs = ceil_div(shape.classes, PACK<T>);
     i64 row = thread_in_grid() / packs, column = (thread_in_grid() - row * packs) * PACK<T>;
     if (row >= shape.rows) return;
@@ -17,10 +19,12 @@ KERNEL cross_entropy_grad(
 }
 
 // `launch/fused.rs` derives these from the hyperparameters.
-struct AdamWFactors { f32 beta1, gain1, beta2, gain2, decay, step_size, root_correction, eps; };
+struct AdamWFactors {
+    f32 beta1, gain1, beta2, gain2, decay, step_size, root_correction, eps;
+};
 
-KERNEL adamw(
-    AdamWFactors k, i64 count, const f32* grads, const f32* grad_scale, f32* parameters, f32* firsts, f32* seconds) {
+KERNEL adamw(AdamWFactors k, i64 count, const f32* grads, const f32* grad_scale, f32* parameters,
+             f32* firsts, f32* seconds) {
     using Floats = Pack<f32>;
     i64 at = thread_in_grid() * PACK<f32>, left = count - at;
     if (left <= 0) return;
@@ -33,6 +37,7 @@ KERNEL adamw(
     first.store(firsts + at, 1, left);
     second.store(seconds + at, 1, left);
     Floats::of([&](int i) {
-        return old[i] * k.decay - k.step_size * first[i] / (sqrt(second[i]) * k.root_correction + k.eps);
+        return old[i] * k.decay -
+               k.step_size * first[i] / (sqrt(second[i]) * k.root_correction + k.eps);
     }).store(parameters + at, 1, left);
 }

@@ -36,7 +36,8 @@ template <class T> KERNEL gather(Lookup lookup, Cube<const T> source, T* out) {
     Pack<T> pack;
     if (lookup.indices.strides[2] == 0) {
         i64 place = lookup.find(outer, middle, 0);
-        pack = Pack<T>::load(source.at(outer, place, inner), source.strides[2], place < 0 ? 0 : left);
+        pack =
+            Pack<T>::load(source.at(outer, place, inner), source.strides[2], place < 0 ? 0 : left);
     } else {
         pack = Pack<T>::of([&](int i) {
             i64 place = i < left ? lookup.find(outer, middle, inner + i) : -1;

@@ -6,7 +6,9 @@ constexpr int MAX_DIMS = 5;
 // Dimensions are listed from the innermost. Operand 0 is the result.
 template <int OPERANDS> struct Walk {
     i64 packs, ndim, sizes[MAX_DIMS];
-    struct { i64 address, strides[MAX_DIMS]; } operands[OPERANDS];
+    struct {
+        i64 address, strides[MAX_DIMS];
+    } operands[OPERANDS];
 };
 
 // What a formula may use besides its inputs.
@@ -17,7 +19,9 @@ struct Constants {
 };
 
 // A thread's place in one operand.
-struct Place { i64 address, offset, stride; };
+struct Place {
+    i64 address, offset, stride;
+};
 
 // An input that is read from memory.
 template <int OPERAND, class T> struct Stored {
@@ -46,7 +50,8 @@ template <int OPERAND> struct Counted {
 template <class Formula, int N, class Out, class... Packs>
 Pack<Out, N> evaluate(const Constants& constants, Packs... inputs) {
     Philox random = {constants.key};
-    return Pack<Out, N>::rounding([&](int i) { return Formula::at(constants, random, inputs[i]...); });
+    return Pack<Out, N>::rounding(
+        [&](int i) { return Formula::at(constants, random, inputs[i]...); });
 }
 
 template <class Formula, int N, class Out, class... Inputs>
@@ -105,7 +110,9 @@ template <class T, class A> A gelu_slope(A x) {
 }
 
 // Division as in Python.
-template <class A> struct Division { A quotient, remainder; };
+template <class A> struct Division {
+    A quotient, remainder;
+};
 
 template <class A> Division<A> divide(A x, A y, Faults faults) {
     if (y == 0) {

@@ -12,7 +12,8 @@ template <class T> struct Batch {
 };
 
 // `addend` starts at null if there is none.
-template <class T> KERNEL matmul(Batch<const T> a, Batch<const T> b, Batch<const T> addend, Batch<T> out) {
+template <class T>
+KERNEL matmul(Batch<const T> a, Batch<const T> b, Batch<const T> addend, Batch<T> out) {
     __shared__ Factors<Wide<T>, 32> factors;
     i64 across = ceil_div(out.first.columns, TILE), down = ceil_div(out.first.rows, TILE);
     i64 left = blockIdx.x % across * TILE, top = blockIdx.x / across % down * TILE;
@@ -21,7 +22,8 @@ template <class T> KERNEL matmul(Batch<const T> a, Batch<const T> b, Batch<const
     if (addend.first.start) {
         auto extra = addend[batch].from(top, left);
         for_patch([&](int i, int j, int row, int column) {
-            if (extra.has(row, column)) sums.at[i][j] = add(sums.at[i][j], widen(extra(row, column)));
+            if (extra.has(row, column))
+                sums.at[i][j] = add(sums.at[i][j], widen(extra(row, column)));
         });
     }
     store_patch(sums, out[batch].from(top, left));

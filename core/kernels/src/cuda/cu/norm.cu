@@ -26,7 +26,9 @@ template <class T, int HELD, bool WHOLE> struct Row {
 
     static i64 column(int turn) { return ((i64)turn * blockDim.x + threadIdx.x) * N; }
     static int slot(int turn) { return IS_HELD ? turn : 0; }
-    int left(int turn) const { return WHOLE ? N : maximum<i64>(0, minimum<i64>(width - column(turn), N)); }
+    int left(int turn) const {
+        return WHOLE ? N : maximum<i64>(0, minimum<i64>(width - column(turn), N));
+    }
     Pack<T> operator[](int turn) const { return IS_HELD ? held[slot(turn)] : read(start, turn); }
 
     Pack<T> read(const T* row, int turn) const {
@@ -69,7 +71,8 @@ KERNEL norm(NormShape shape, const T* xs, const T* weight, const T* bias, T* out
     R x(xs, row, shape);
     f32 share = 1.0f / shape.width, mean = shape.centered ? x.sum() * share : 0;
     Total<f32> squares = {};
-    x.for_deviations(mean, [&](int, int, f32 deviation) { squares.value += deviation * deviation; });
+    x.for_deviations(mean,
+                     [&](int, int, f32 deviation) { squares.value += deviation * deviation; });
     f32 scale = rsqrt(across_row(squares).value * share + (f32)shape.eps);
     if (row >= shape.rows) return;
     x.for_turns([&](int turn) {
@@ -117,11 +120,11 @@ KERNEL norm_grad(NormShape shape, const T* xs, const T* weight, const T* dys, T*
         x.for_turns([&](int turn) {
             Pack<T> pack = x[turn], upstream = dy[turn], gains = w[turn];
             x.write(dx + row * shape.width, turn, Pack<T>::rounding([&](int i) {
-                f32 normed = (pack[i] - mean) * scale;
-                dweight[R::slot(turn)].at[i].value += upstream[i] * normed;
-                dbias[R::slot(turn)].at[i].value += upstream[i];
-                return scale * (upstream[i] * gains[i] - mean_slope - normed * projection);
-            }));
+                        f32 normed = (pack[i] - mean) * scale;
+                        dweight[R::slot(turn)].at[i].value += upstream[i] * normed;
+                        dbias[R::slot(turn)].at[i].value += upstream[i];
+                        return scale * (upstream[i] * gains[i] - mean_slope - normed * projection);
+                    }));
             if constexpr (!R::IS_HELD) {
                 save(0, turn, dweight[0], row >= step);
                 save(1, turn, dbias[0], row >= step);

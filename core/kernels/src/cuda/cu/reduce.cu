@@ -33,7 +33,9 @@ template <class T, bool LARGEST> struct Extreme {
         for (int i = 1; i < N; i++) extreme.merge({x[i]});
         return extreme;
     }
-    void merge(Extreme other) { value = LARGEST ? maximum(value, other.value) : minimum(value, other.value); }
+    void merge(Extreme other) {
+        value = LARGEST ? maximum(value, other.value) : minimum(value, other.value);
+    }
     Wide<T> result() const { return value; }
 };
 template <class T> using Max = Extreme<T, true>;
@@ -78,7 +80,8 @@ struct Extent {
 template <class Fold, class T, class Out> KERNEL reduce_rows(Extent e, const T* x, Out* out) {
     constexpr int N = PACK<T>;
     i64 result = (i64)blockIdx.x * blockDim.y + threadIdx.y;
-    i64 inner = result % e.inner, part = result / e.inner % e.parts, outer = result / e.inner / e.parts;
+    i64 inner = result % e.inner, part = result / e.inner % e.parts,
+        outer = result / e.inner / e.parts;
     i64 end = outer < e.outer ? minimum(e.n, (part + 1) * e.part_length) : 0, step = blockDim.x * N;
     x += outer * e.outer_stride + inner * e.inner_stride;
     T padding = convert<T>(Fold::neutral());

@@ -12,7 +12,9 @@ template <class T> struct Matrix {
     Matrix from(i64 row, i64 column) const {
         return {&(*this)(row, column), rows - row, columns - column, row_stride, column_stride};
     }
-    T& operator()(i64 row, i64 column) const { return start[row * row_stride + column * column_stride]; }
+    T& operator()(i64 row, i64 column) const {
+        return start[row * row_stride + column * column_stride];
+    }
     bool has(i64 row, i64 column) const { return row < rows && column < columns; }
 };
 
@@ -21,11 +23,14 @@ template <class F> void for_patch(F visit) {
 #pragma unroll
     for (int i = 0; i < PATCH; i++) {
 #pragma unroll
-        for (int j = 0; j < PATCH; j++) visit(i, j, threadIdx.y * PATCH + i, threadIdx.x * PATCH + j);
+        for (int j = 0; j < PATCH; j++)
+            visit(i, j, threadIdx.y * PATCH + i, threadIdx.x * PATCH + j);
     }
 }
 
-template <class A> struct Patch { A at[PATCH][PATCH]; };
+template <class A> struct Patch {
+    A at[PATCH][PATCH];
+};
 
 // The two factors of a product, each with the summed dimension first.
 template <class A, int DEPTH> struct Factors {

@@ -16,6 +16,8 @@ static MATMUL: Unit = unit!("tile", "matmul");
 pub(crate) const ROW_ALIGNMENT: usize = 64;
 /// Some of cuBLASLt's kernels put the batch in a dimension of the grid that holds no more.
 const MOST_BATCH: usize = 65535;
+/// From this size on, the ragged end of a dimension is worth a product of its own.
+const LEAST_CUT: usize = 4096;
 
 pub(crate) fn matmul(
     gpu: &Gpu,
@@ -27,13 +29,8 @@ pub(crate) fn matmul(
     if !out.dtype.is_float() {
         return without_blas(gpu, a, b, addend, out);
     }
-    let batch = out.shape[0];
-    if batch > MOST_BATCH {
-        return (0..batch).step_by(MOST_BATCH).try_for_each(|first| {
-            let part = |array: &Array| array.narrow(0, first..batch.min(first + MOST_BATCH));
-            let addend = addend.map(part).transpose()?;
-            matmul(gpu, &part(a)?, &part(b)?, addend.as_ref(), &part(out)?)
-        });
+    if let Some((dim, at)) = cut(a, b, out) {
+        return in_two_parts(gpu, dim, at, [a, b], addend, out);
     }
     let dense = |x: &Array| if operand(x).is_some() { Ok(x.clone()) } else { x.copied(x.dtype) };
     let (a, b) = (dense(a)?, dense(b)?);
@@ -54,6 +51,62 @@ pub(crate) fn matmul(
 
 pub(super) fn kernel(dtype: DType) -> Kernel {
     Kernel::new(&MATMUL, format!("matmul<{dtype}>"))
+}
+
+/// A dimension of a product.
+#[derive(Clone, Copy, PartialEq)]
+enum Dim {
+    Batch,
+    Rows,
+    Columns,
+    Summed,
+}
+
+/// Says where to cut a product that cuBLASLt would refuse, or run slowly.
+///
+/// NVIDIA promises its fastest kernels only if each operand's dense dimension is a multiple of 16
+/// bytes long, which a vocabulary of 50257 is not, even in padded rows.
+fn cut(a: &Array, b: &Array, out: &Array) -> Option<(Dim, usize)> {
+    if out.shape[0] > MOST_BATCH {
+        return Some((Dim::Batch, out.shape[0] / 2));
+    }
+    let (of_a, of_b) = (operand(a)?, operand(b)?);
+    if out.dtype.size() != 2 || of_a.alignment.min(of_b.alignment) < 16 {
+        return None;
+    }
+    let dense = [
+        (Dim::Columns, out.shape[2], true),
+        (Dim::Rows, out.shape[1], of_a.transposed),
+        (Dim::Summed, a.shape[2], !of_a.transposed || of_b.transposed),
+    ];
+    (dense.into_iter())
+        .find(|&(_, size, is_dense)| is_dense && size >= LEAST_CUT && !size.is_multiple_of(8))
+        .map(|(dim, size, _)| (dim, size / 8 * 8))
+}
+
+fn in_two_parts(
+    gpu: &Gpu,
+    dim: Dim,
+    at: usize,
+    [a, b]: [&Array; 2],
+    addend: Option<&Array>,
+    out: &Array,
+) -> Result<()> {
+    // The end goes first, so that the sum that is rounded twice is the short one.
+    for is_end in [true, false] {
+        let part = |x: &Array, dims: [Dim; 2]| {
+            let Some(index) = [Dim::Batch, dims[0], dims[1]].iter().position(|&own| own == dim)
+            else {
+                return Ok(x.clone());
+            };
+            x.narrow(index, if is_end { at..x.shape[index] } else { 0..at })
+        };
+        let (a, b) = (part(a, [Dim::Rows, Dim::Summed])?, part(b, [Dim::Summed, Dim::Columns])?);
+        let of_result = |x| part(x, [Dim::Rows, Dim::Columns]);
+        let addend = if dim == Dim::Summed && !is_end { Some(out) } else { addend };
+        matmul(gpu, &a, &b, addend.map(of_result).transpose()?.as_ref(), &of_result(out)?)?;
+    }
+    Ok(())
 }
 
 /// Returns whether cuBLASLt took the product.

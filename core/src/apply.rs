@@ -11,6 +11,7 @@ use crate::layout::{Layout, Placements, Spec};
 use crate::ops::{Local, Op};
 use crate::shape::Type;
 use crate::spmd::solver::{Given, solve};
+use crate::spmd::watch::Policy;
 use crate::world::Call;
 use crate::{Error, Mesh, Placement, Result, Tensor, World};
 
@@ -57,7 +58,8 @@ pub(crate) fn attribute<'a, T>(
         return body();
     }
     let site = Location::caller();
-    let _call = world.enter(Call { op, site });
+    let allowed = world.policy() == Policy::Allowed;
+    let _call = world.enter(Call { op, site, allowed, gradient: false });
     body().map_err(|error: Error| error.locate(site, |message| describe(op, message, operands)))
 }
 
@@ -112,8 +114,12 @@ fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor
         arrays.push(placed.local);
     }
 
-    let _span = tracing::trace_span!("kernel", op = op.name()).entered();
+    let world = mesh.world();
+    let _span = tracing::trace_span!("kernel", name = op.name(), line = %world.site()).entered();
     let arrays = op.run(&Local { mesh, operands: &specs, results: &results }, arrays)?;
+    if let Some(first) = specs.first().filter(|_| !mesh.is_alone()) {
+        world.list_transfers(&first.ty, &first.layout.placements, &results[0].layout.placements);
+    }
     let mut results: Vec<_> =
         results.into_iter().zip(arrays).map(|(spec, local)| Tensor::new(spec, local)).collect();
     if let Some(recording) = recording {

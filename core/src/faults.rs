@@ -5,6 +5,7 @@
 
 use oarlock_kernels::Array;
 
+use crate::spmd::Communicator;
 use crate::world::Call;
 use crate::{Error, ErrorKind, Result, World};
 
@@ -18,9 +19,15 @@ pub(crate) struct Suspect {
 /// What can be wrong with a value.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Hazard {
-    Index { size: usize },
-    Label { classes: usize },
+    Index {
+        size: usize,
+    },
+    Label {
+        classes: usize,
+    },
     ZeroDivisor,
+    /// Any of these, in the ops of a local function.
+    Local,
 }
 
 impl World {
@@ -55,6 +62,7 @@ impl World {
                 format!("label {value} is out of range for {classes} classes")
             }
             Hazard::ZeroDivisor => "integer division by zero".to_owned(),
+            Hazard::Local => format!("its function met {value} as a bad index, label or divisor"),
         };
         let error = Error::new(ErrorKind::Value, message);
         Err(match suspect.call {
@@ -65,11 +73,20 @@ impl World {
 
     /// Every rank's `words`, in rank order. This is a check, so it does not count as traffic.
     pub(crate) fn share(&self, words: &[i64]) -> Result<Vec<i64>> {
-        if self.size() == 1 {
+        self.share_among(&**self.communicator(), words, &vec![words.len(); self.size()])
+    }
+
+    /// As [`share`](World::share), in a group whose ranks have these numbers of words.
+    pub(crate) fn share_among(
+        &self,
+        group: &dyn Communicator,
+        words: &[i64],
+        counts: &[usize],
+    ) -> Result<Vec<i64>> {
+        if group.size() == 1 {
             return Ok(words.to_vec());
         }
         let own = Array::from_slice(self.device(), words, &[words.len()])?;
-        let counts = vec![words.len(); self.size()];
-        Ok(self.communicator().all_gather(&own, &counts, self.site())?.to_vec()?)
+        Ok(group.all_gather(&own, counts, self.site())?.to_vec()?)
     }
 }

@@ -54,6 +54,7 @@ impl Mesh {
 
     pub(crate) fn new(world: &World, axes: Vec<(String, usize)>, site: Site) -> Result<Mesh> {
         let (names, sizes): (Vec<String>, Dims) = axes.into_iter().unzip();
+        ensure!(!sizes.is_empty(), "there must be at least one axis");
         let ranks = sizes.iter().fold(1usize, |ranks, &size| ranks.saturating_mul(size));
         ensure!(
             ranks == world.size(),
@@ -77,6 +78,17 @@ impl Mesh {
         };
         let lines = (0..sizes.len()).map(line).collect::<Result<_>>()?;
         Ok(Mesh(Arc::new(Grid { world: world.clone(), names, sizes, coordinates, lines })))
+    }
+
+    /// The mesh of local pieces: this rank alone, with no axes.
+    pub(crate) fn alone(world: &World) -> Mesh {
+        let (sizes, coordinates) = (Dims::new(), Dims::new());
+        let (names, lines) = (Vec::new(), Vec::new());
+        Mesh(Arc::new(Grid { world: world.clone(), names, sizes, coordinates, lines }))
+    }
+
+    pub(crate) fn is_alone(&self) -> bool {
+        self.sizes().is_empty()
     }
 
     /// The ranks along one axis, unless this rank is the only one.
@@ -113,7 +125,10 @@ impl PartialEq for Mesh {
 
 impl fmt::Display for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&describe(self.names(), self.sizes()))
+        match self.is_alone() {
+            true => f.write_str("this rank alone"),
+            false => f.write_str(&describe(self.names(), self.sizes())),
+        }
     }
 }
 

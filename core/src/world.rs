@@ -7,6 +7,7 @@ use oarlock_kernels::{Device, MemoryUse};
 use crate::error::Site;
 use crate::faults::Suspect;
 use crate::spmd::Communicator;
+use crate::spmd::watch::Watch;
 use crate::{Mesh, Result};
 
 /// This rank's handle on the job: its device, and its link to all the other ranks.
@@ -23,6 +24,7 @@ struct Shared {
     nodes_recorded: AtomicU64,
     call: Mutex<Option<Call>>,
     suspects: Mutex<Vec<Suspect>>,
+    watch: Mutex<Watch>,
 }
 
 /// The user's call that is being carried out. Ops that others are composed of, and the ops of
@@ -31,6 +33,10 @@ struct Shared {
 pub(crate) struct Call {
     pub op: &'static str,
     pub site: Site,
+    /// It was made within `allow_transfers`.
+    pub allowed: bool,
+    /// What is running is its gradient.
+    pub gradient: bool,
 }
 
 /// Restores the world's earlier call when dropped.
@@ -50,6 +56,7 @@ impl World {
             nodes_recorded: AtomicU64::new(0),
             call: Mutex::default(),
             suspects: Mutex::default(),
+            watch: Mutex::default(),
         }))
     }
 
@@ -135,6 +142,10 @@ impl World {
 
     pub(crate) fn suspects(&self) -> MutexGuard<'_, Vec<Suspect>> {
         lock(&self.0.suspects)
+    }
+
+    pub(crate) fn watch(&self) -> MutexGuard<'_, Watch> {
+        lock(&self.0.watch)
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::tape::{Edge, Node, ancestors};
 use crate::Placement::{Partial, Replicate, Shard};
 use crate::layout::{Placements, Spec};
+use crate::world::Call;
 use crate::{Error, Result, Tensor};
 
 /// A gradient, or none, for each operand. Trailing ones may be left out.
@@ -138,8 +139,14 @@ pub(super) fn backpropagate(
         let slots: Vec<_> =
             node.origins.iter().map(|edge| edge.as_ref().and_then(wanted)).collect();
         let world = node.results[0].layout.mesh.world();
-        let _call = node.call.map(|call| world.enter(call));
-        reverse(node, &slots, &mut sums, order)?;
+        let call = node.call.map(|call| Call { gradient: true, ..call });
+        let _call = call.map(|call| world.enter(call));
+        reverse(node, &slots, &mut sums, order).map_err(|error| match call {
+            Some(Call { op, site, .. }) => {
+                error.locate(site, |it| format!("gradient of {op}: {it}"))
+            }
+            None => error,
+        })?;
         for &slot in slots.iter().flatten() {
             if *uses.entry(slot).and_modify(|count| *count -= 1).or_default() == 0 {
                 deliver(slot, &mut sums)?;
@@ -234,7 +241,7 @@ fn placed_like(gradient: Tensor, target: &Tensor) -> Result<Tensor> {
             },
         )
         .collect();
-    gradient.moved(&placements)
+    target.mesh().world().allow_transfers(|| gradient.moved(&placements))
 }
 
 /// Sums in the dtype of the edge, which is wider than that of a parameter computed in 16 bits.

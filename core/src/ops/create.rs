@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use oarlock_kernels::{Array, Distribution, Scalar};
 
-use super::random::stream;
+use super::random::{shuffled, stream};
 use super::{Local, Op};
 use crate::apply::{apply_on, attribute};
 use crate::layout::Placements;
@@ -49,6 +49,24 @@ impl Layout {
     pub fn normal(&self, key: Key, shape: impl Into<Shape>) -> Result<Tensor> {
         let contents = Contents::Random(Distribution::Normal, key);
         self.create("normal", Type::new(DType::F32, shape), contents)
+    }
+
+    /// The integers from 0 up to `len` in a random order, as `i64`. It does not depend on the
+    /// layout.
+    #[doc(alias("randperm", "shuffle"))]
+    #[track_caller]
+    pub fn permutation(&self, key: Key, len: usize) -> Result<Tensor> {
+        attribute(self.mesh.world(), "permutation", [].into_iter(), || {
+            self.from_fn([len], |region| {
+                // The allocator refuses what does not fit, where a `Vec` would abort.
+                let mut piece =
+                    Array::iota(self.mesh.world().device(), region[0].clone())?.to_vec()?;
+                piece
+                    .iter_mut()
+                    .for_each(|it: &mut i64| *it = shuffled(key, *it as u64, len as u64) as i64);
+                Ok(piece)
+            })
+        })
     }
 
     #[track_caller]

@@ -1,11 +1,13 @@
 //! Ops. Each is defined once, in its family's file: types, sharding, kernel call and gradient.
 
 mod adamw;
+mod assign;
 mod attention;
 mod binary;
 mod contract;
 mod create;
 mod cross_entropy;
+mod custom;
 mod index;
 mod norm;
 mod operators;
@@ -21,6 +23,7 @@ use std::sync::Arc;
 pub use attention::Attention;
 pub use contract::einsum;
 pub use cross_entropy::IGNORED_LABEL;
+pub use custom::CustomOp;
 use oarlock_kernels::{Array, Device};
 pub use operators::Operand;
 pub use rearrange::{concat, concat_by, stack};
@@ -89,7 +92,7 @@ impl Local<'_> {
     }
 
     pub fn fault_tag(&self, hazard: Hazard) -> u32 {
-        self.mesh.world().fault_tag(hazard)
+        self.mesh.world().fault_tag(if self.mesh.is_alone() { Hazard::Local } else { hazard })
     }
 }
 

@@ -1,8 +1,8 @@
-//! Dropout, and the random stream of one rank's piece.
+//! Dropout, shuffling, and the random stream of one rank's piece.
 
 use std::ops::Range;
 
-use oarlock_kernels::{self as kernels, Array, Dims, Stream};
+use oarlock_kernels::{self as kernels, Array, Dims, Stream, philox};
 
 use super::{Local, Op, same_float_dtype};
 use crate::apply::apply;
@@ -76,4 +76,25 @@ pub(super) fn stream(key: Key, shape: &[usize], region: &[Range<usize>]) -> Stre
     let origin: usize =
         region.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
     Stream { key: key.0, origin: origin as u64, strides }
+}
+
+/// Element `index` of a random permutation of `0..len`, found without the others.
+///
+/// A Feistel network permutes the numbers of so many bits. Applied until it gives one below `len`,
+/// it permutes those.
+pub(super) fn shuffled(key: Key, mut index: u64, len: u64) -> u64 {
+    const ROUNDS: u64 = 8;
+    // With fewer bits, some orders would be much more likely than others.
+    let half = (u64::BITS - len.leading_zeros()).div_ceil(2).max(4);
+    let mask = (1 << half) - 1;
+    loop {
+        let (left, right) =
+            (0..ROUNDS).fold((index >> half, index & mask), |(left, right), round| {
+                (right, left ^ (u64::from(philox(key.0, round << 32 | right)[0]) & mask))
+            });
+        index = left << half | right;
+        if index < len {
+            return index;
+        }
+    }
 }

@@ -13,7 +13,7 @@ use crate::error::ensure;
 use crate::shape::{Type, resolve_axis};
 use crate::spmd::route::{Lane, Route, Tiling, deliver};
 use crate::spmd::rule::{Rule, factors};
-use crate::{Element, Error, Ints, Result, Shape, Tensor};
+use crate::{Element, Error, Ints, Placement, Result, Shape, Tensor};
 
 /// Joins tensors along an existing axis. They have one dtype, and the same sizes off the axis.
 #[doc(alias("cat", "concatenate"))]
@@ -216,11 +216,8 @@ impl Movement {
                 Ok((parts, routes.into_iter().map(Route::reversed).collect()))
             }
             Movement::Slice { dim, bounds, step } => {
-                let (first, end) = clamped(bounds, shape[dim]);
-                let result = shape.replacing(dim, &[end.saturating_sub(first).div_ceil(step)]);
-                let mut route = Route::whole(&result);
-                route.from.lanes[dim] = Lane { first, step: step.min(shape[dim].max(1)) as isize };
-                Ok((vec![result], vec![route]))
+                let route = slice_route(shape, dim, bounds, step);
+                Ok((vec![Shape::from(&*route.extents)], vec![route]))
             }
             Movement::Pad { dim, before, after } => {
                 let mut route = Route::whole(shape);
@@ -252,6 +249,20 @@ fn end_to_end<'a>(parts: impl IntoIterator<Item = &'a Shape>, dim: usize) -> (us
         total = total.saturating_add(part[dim]);
     }
     (total, routes)
+}
+
+/// The route from a tensor of this shape to a slice of it.
+pub(super) fn slice_route(
+    shape: &Shape,
+    dim: usize,
+    bounds: (Bound<isize>, Bound<isize>),
+    step: usize,
+) -> Route {
+    let (first, end) = clamped(bounds, shape[dim]);
+    let mut route =
+        Route::whole(&shape.replacing(dim, &[end.saturating_sub(first).div_ceil(step)]));
+    route.from.lanes[dim] = Lane { first, step: step.min(shape[dim].max(1)) as isize };
+    route
 }
 
 fn clamped((start, end): (Bound<isize>, Bound<isize>), size: usize) -> (usize, usize) {
@@ -338,7 +349,7 @@ impl Op for Rearrange {
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         let each = |count| std::iter::repeat_n(factors(0..operands[0].ndim()), count);
         let rule = Rule { fetches: true, ..Rule::new(each(operands.len()), each(results.len())) };
-        if self.fill.to_f64() == 0.0 { rule.linear_in(0..operands.len()) } else { rule }
+        rule.linear_in(0..operands.len())
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
@@ -346,7 +357,11 @@ impl Op for Rearrange {
         let sources: Vec<_> =
             local.operands.iter().map(|spec| Tiling::of(spec)).zip(operands).collect();
         let targets: Vec<_> = local.results.iter().map(|spec| Tiling::of(spec)).collect();
-        deliver(local.mesh, &sources, &targets, &routes, self.fill)
+        // Of a partial result, only one term has the fill.
+        let mut axes = local.results[0].layout.placements.iter().zip(local.mesh.coordinates());
+        let silent = axes.any(|(&placement, &index)| placement == Placement::Partial && index > 0);
+        let fill = if silent { Scalar::Int(0) } else { self.fill };
+        deliver(local.mesh, &sources, &targets, &routes, fill)
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {

@@ -37,7 +37,7 @@ macro_rules! reductions {
 }
 
 reductions! {
-    "The sum", "Booleans count as `i64`. Over a sharded axis, the result is partial.":
+    "The sum", "Integers and booleans are summed as `i64`. Over a sharded axis, the result is partial.":
         sum sum_keepdim sum_all => sum;
     "The mean": mean mean_keepdim mean_all => mean;
     "The largest element", "Ties share the gradient evenly.":
@@ -106,7 +106,7 @@ impl Tensor {
 }
 
 fn sum(x: &Tensor, over: Over) -> Result<Tensor> {
-    let dtype = if x.dtype() == DType::Bool { DType::I64 } else { x.dtype() };
+    let dtype = if x.dtype().is_float() { x.dtype() } else { DType::I64 };
     over.reduce(Reduction::Sum, x.cast(dtype)?)?.into_dtype(dtype)
 }
 

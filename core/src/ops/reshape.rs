@@ -152,7 +152,8 @@ impl Op for Reshape {
         let groups = groups(&from.ty.shape, &self.0);
         let (source, target) = (merged(from, &groups, 0), merged(to, &groups, 1));
         let [held, wanted] = [&source, &target].map(|it| it.region(mesh, mesh.coordinates()));
-        if held == wanted {
+        // Other ranks may still have elements to trade, which a watched world must hear of.
+        if held == wanted && (source == target || !mesh.world().is_watched()) {
             return Ok(vec![operands[0].reshape(&to.local_shape())?]);
         }
         let whole: Dims =

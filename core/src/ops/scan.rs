@@ -12,11 +12,11 @@ use crate::spmd::rule::{Rule, factors};
 use crate::{DType, Result, Tensor};
 
 impl Tensor {
-    /// The running sums along an axis. Booleans count as `i64`.
+    /// The running sums along an axis. Integers and booleans are summed as `i64`.
     #[track_caller]
     pub fn cumsum(&self, axis: isize) -> Result<Tensor> {
         composite("cumsum", &[self], || {
-            let dtype = if self.dtype() == DType::Bool { DType::I64 } else { self.dtype() };
+            let dtype = if self.dtype().is_float() { self.dtype() } else { DType::I64 };
             let op = Cumsum { dim: self.shape().dim_of(axis)?, from_end: false };
             apply(op, [self.cast(dtype.widened())?])?.into_dtype(dtype)
         })

@@ -71,7 +71,8 @@ impl Tensor {
     #[track_caller]
     pub fn reshard(&self, placements: impl AsRef<[Placement]>) -> Result<Tensor> {
         composite("reshard", &[self], || {
-            let mut moved = apply(Identity::At(placements.as_ref().into()), [self.clone()])?;
+            let op = Identity::At(placements.as_ref().into());
+            let mut moved = self.mesh().world().allow_transfers(|| apply(op, [self.clone()]))?;
             moved.local = moved.local.compact()?;
             Ok(moved)
         })

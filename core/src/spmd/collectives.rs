@@ -1,4 +1,4 @@
-//! Every transfer of tensor data goes through here, to be counted and traced.
+//! Every transfer of tensor data goes through here, to be admitted, counted and traced.
 
 use oarlock_kernels::{Array, DType};
 
@@ -52,14 +52,19 @@ impl Mesh {
         self.transfer("all_to_all", bytes, |site| line.all_to_all(&flat, counts, site))
     }
 
-    /// Sends and receives vectors between any ranks of the mesh.
+    /// Sends and receives vectors between any ranks of the mesh. A rank that does neither may ask
+    /// `elsewhere` whether any other does.
     pub(crate) fn exchange(
         &self,
         dtype: DType,
         sends: &[(usize, Array)],
         receives: &[(usize, usize)],
+        elsewhere: impl FnOnce() -> bool,
     ) -> Result<Vec<Array>> {
         if sends.is_empty() && receives.is_empty() {
+            if self.world().is_watched() && elsewhere() {
+                self.world().admit("exchange", 0)?;
+            }
             return Ok(Vec::new());
         }
         let bytes = receives.iter().map(|(_, count)| count * dtype.size()).sum();
@@ -84,9 +89,11 @@ impl Mesh {
         bytes: usize,
         run: impl FnOnce(Site) -> Result<T>,
     ) -> Result<T> {
-        let _span = tracing::trace_span!("transfer", kind, bytes).entered();
-        self.world().count_received(bytes);
-        run(self.world().site())
+        let (world, site) = (self.world(), self.world().site());
+        world.admit(kind, bytes)?;
+        let _span = tracing::trace_span!("transfer", name = kind, bytes, line = %site).entered();
+        world.count_received(bytes);
+        run(site)
     }
 }
 

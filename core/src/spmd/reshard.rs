@@ -46,20 +46,20 @@ pub(crate) fn reshard(spec: &Spec, local: Array, to: &[Placement]) -> Result<Arr
     let region =
         |placements: &Placements| region_at(shape, placements, mesh.sizes(), mesh.coordinates());
     let line = |axis: usize| mesh.line(axis).expect("plans skip axes of one rank");
-    let run = |local: Array, (step, before, after): Stage| match step {
+    let run = |local: Array, (step, before, after): &Stage| match *step {
         Step::AllReduce { axis } => mesh.all_reduce(axis, local, Combine::Sum),
         Step::ReduceScatter { axis, dim } => reduce_scatter(mesh, line(axis), &local, dim),
         Step::AllGather { axis, dim } => {
-            let blocks = Blocks::new(&extents(&region(&after)), dim, line(axis));
+            let blocks = Blocks::new(&extents(&region(after)), dim, line(axis));
             blocks.join_flat(&mesh.all_gather(line(axis), &local, &blocks.counts())?)
         }
         Step::AllToAll { axis, from, to } => {
             let sent = Blocks::new(local.shape(), to, line(axis)).cut(&local)?;
-            let blocks = Blocks::new(&extents(&region(&after)), from, line(axis));
+            let blocks = Blocks::new(&extents(&region(after)), from, line(axis));
             blocks.join(&mesh.all_to_all(line(axis), &sent, &blocks.counts())?)
         }
         Step::Route => {
-            let (source, target) = (Tiling::new(shape, &before), Tiling::new(shape, &after));
+            let (source, target) = (Tiling::new(shape, before), Tiling::new(shape, after));
             let routes = [Route::whole(shape)];
             Ok(deliver(mesh, &[(source, local)], &[target], &routes, Scalar::Int(0))?.remove(0))
         }
@@ -67,10 +67,14 @@ pub(crate) fn reshard(spec: &Spec, local: Array, to: &[Placement]) -> Result<Arr
             let silent = |axis: usize| {
                 (before[axis], after[axis]) == (Replicate, Partial) && mesh.coordinates()[axis] > 0
             };
-            isolate(local, &region(&before), &region(&after), (0..before.len()).any(silent))
+            isolate(local, &region(before), &region(after), (0..before.len()).any(silent))
         }
     };
-    plan(mesh.sizes(), &spec.layout.placements, to).into_iter().try_fold(local, run)
+    plan(mesh.sizes(), &spec.layout.placements, to).iter().try_fold(local, |local, stage| {
+        let moved = run(local, stage)?;
+        mesh.world().list_transfers(&spec.ty, &stage.1, &stage.2);
+        Ok(moved)
+    })
 }
 
 /// The bytes that [`reshard`] makes the busiest rank of each step receive.

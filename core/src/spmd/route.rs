@@ -33,6 +33,7 @@ pub(crate) struct Lane {
 }
 
 /// Which rank holds which indices.
+#[derive(PartialEq)]
 pub(crate) struct Tiling {
     /// The size of each dimension, in blocks that are never cut.
     pub blocks: Dims,
@@ -61,6 +62,15 @@ impl Route {
         };
         let part = intersection(&within(&self.from, source), &within(&self.to, target));
         (volume(&part) > 0).then_some(part)
+    }
+
+    /// Whether any rank needs an element of the route that it does not hold.
+    fn crosses(&self, mesh: &Mesh, source: &Tiling, target: &Tiling) -> bool {
+        let everything = source.whole();
+        all_coordinates(mesh.sizes()).any(|rank| {
+            let (held, wanted) = (source.region(mesh, &rank), target.region(mesh, &rank));
+            self.part(&held, &wanted) != self.part(&everything, &wanted)
+        })
     }
 }
 
@@ -120,6 +130,10 @@ impl Tiling {
         blocks.iter().zip(&self.block_sizes).map(scaled).collect()
     }
 
+    fn whole(&self) -> Region {
+        self.blocks.iter().zip(&self.block_sizes).map(|(count, size)| 0..count * size).collect()
+    }
+
     /// Of the ranks that hold an element, a rank takes it from the one that agrees with it on every
     /// axis that does not shard. That is itself whenever it can be, and keeps partial terms apart.
     fn links(&self, a: &[usize], b: &[usize]) -> bool {
@@ -137,8 +151,46 @@ pub(crate) fn deliver(
     routes: &[Route],
     fill: Scalar,
 ) -> Result<Vec<Array>> {
+    let (device, dtype) = (mesh.world().device(), sources[0].1.dtype());
+    let assemble = |(target, mut parts): (&Tiling, Vec<Arrival>)| {
+        let region = target.region(mesh, mesh.coordinates());
+        let complete = parts.iter().map(|part| part.2.len()).sum::<usize>() == volume(&region);
+        if complete && parts.len() == 1 {
+            let (end, _, elements) = parts.remove(0);
+            return end.orient(elements);
+        }
+        let blank = match complete {
+            true => Array::scratch(device, dtype, &extents(&region))?,
+            false => Array::full(device, dtype, &extents(&region), fill)?,
+        };
+        write(blank, &region, parts)
+    };
+    targets.iter().zip(fetch(mesh, sources, targets, routes)?).map(assemble).collect()
+}
+
+/// As [`deliver`], into a piece that exists already.
+pub(crate) fn overwrite(
+    mesh: &Mesh,
+    source: (Tiling, Array),
+    (target, piece): (Tiling, Array),
+    route: Route,
+) -> Result<Array> {
+    let (region, routes) = (target.region(mesh, mesh.coordinates()), [route]);
+    write(piece, &region, fetch(mesh, &[source], &[target], &routes)?.remove(0))
+}
+
+/// Where a route ends, a part of that route, and the part's elements.
+type Arrival<'a> = (&'a End, Region, Array);
+
+/// For each target, what belongs in this rank's piece.
+fn fetch<'a>(
+    mesh: &Mesh,
+    sources: &[(Tiling, Array)],
+    targets: &[Tiling],
+    routes: &'a [Route],
+) -> Result<Vec<Vec<Arrival<'a>>>> {
     let (here, dtype) = (mesh.coordinates(), sources[0].1.dtype());
-    let mut arrivals: Vec<Vec<(&End, Region, Array)>> = vec![Vec::new(); targets.len()];
+    let mut arrivals = vec![Vec::new(); targets.len()];
     let (mut sends, mut receives, mut awaited) = (Vec::new(), Vec::new(), Vec::new());
     for route in routes {
         let ((source, array), target) = (&sources[route.from.tensor], &targets[route.to.tensor]);
@@ -159,26 +211,20 @@ pub(crate) fn deliver(
             }
         }
     }
-    for ((end, part), flat) in awaited.into_iter().zip(mesh.exchange(dtype, &sends, &receives)?) {
+    let crosses = |route: &Route| {
+        route.crosses(mesh, &sources[route.from.tensor].0, &targets[route.to.tensor])
+    };
+    let received = mesh.exchange(dtype, &sends, &receives, || routes.iter().any(crosses))?;
+    for ((end, part), flat) in awaited.into_iter().zip(received) {
         let elements = flat.reshape(&extents(&part))?;
         arrivals[end.tensor].push((end, part, elements));
     }
+    Ok(arrivals)
+}
 
-    let assemble = |(target, mut parts): (&Tiling, Vec<(&End, Region, Array)>)| {
-        let (region, device) = (target.region(mesh, here), mesh.world().device());
-        let complete = parts.iter().map(|part| part.2.len()).sum::<usize>() == volume(&region);
-        if complete && parts.len() == 1 {
-            let (end, _, elements) = parts.remove(0);
-            return end.orient(elements);
-        }
-        let blank = match complete {
-            true => Array::scratch(device, dtype, &extents(&region))?,
-            false => Array::full(device, dtype, &extents(&region), fill)?,
-        };
-        parts.into_iter().try_fold(blank, |piece, (end, part, elements)| {
-            let (span, steps) = end.locate(&part, &region);
-            Ok(piece.write_stepped(&span, &steps, &end.orient(elements)?)?)
-        })
-    };
-    targets.iter().zip(arrivals).map(assemble).collect()
+fn write(piece: Array, region: &Region, parts: Vec<Arrival>) -> Result<Array> {
+    parts.into_iter().try_fold(piece, |piece, (end, part, elements)| {
+        let (span, steps) = end.locate(&part, region);
+        Ok(piece.write_stepped(&span, &steps, &end.orient(elements)?)?)
+    })
 }

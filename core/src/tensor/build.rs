@@ -58,12 +58,20 @@ impl Layout {
     pub fn from_local<T: Element>(&self, data: &[T], shape: impl Into<Shape>) -> Result<Tensor> {
         let (world, local_shape) = (self.mesh.world(), shape.into());
         attribute(world, "from_local", [].into_iter(), || {
-            let shapes = self.share_shapes(&Type::new(T::DTYPE, &local_shape), data.len())?;
-            self.check(&Type::new(T::DTYPE, &shapes[0]))?;
-            let ty = Type::new(T::DTYPE, self.joined_shape(&shapes)?);
+            let ty = self.joined_type(&Type::new(T::DTYPE, &local_shape), data.len())?;
             let local = Array::from_slice(world.device(), data, &local_shape)?;
             Ok(Tensor::new(Arc::new(Spec { ty, layout: self.clone() }), local))
         })
+    }
+
+    /// The type of the tensor of which each rank has a piece of this type and so many elements.
+    pub(crate) fn joined_type(&self, piece: &Type, elements: usize) -> Result<Type> {
+        if self.mesh.is_alone() {
+            return self.check(piece).map(|()| piece.clone());
+        }
+        let shapes = self.share_shapes(piece, elements)?;
+        self.check(&Type::new(piece.dtype, &shapes[0]))?;
+        Ok(Type::new(piece.dtype, self.joined_shape(&shapes)?))
     }
 
     /// Every rank's local shape, once all are known to describe pieces of the same kind.

@@ -120,7 +120,11 @@ impl Tensor {
             return Ok(self);
         }
         let spec = Spec { ty: self.spec.ty.clone(), layout: self.mesh().place(placements) };
-        let local = reshard(&self.spec, self.local, placements)?;
+        let run = || reshard(&self.spec, self.local, placements);
+        let local = match self.compute.as_deref() == Some(placements) {
+            true => spec.layout.mesh.world().allow_transfers(run)?,
+            false => run()?,
+        };
         Ok(Tensor { origin: self.origin, ..Tensor::new(Arc::new(spec), local) })
     }
 }

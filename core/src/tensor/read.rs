@@ -12,8 +12,11 @@ impl Tensor {
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         composite("to_vec", &[self], || {
-            let whole = self.clone().moved(self.mesh().replicated().placements())?;
-            self.mesh().world().agree_on_faults()?;
+            let (world, everywhere) = (self.mesh().world(), self.mesh().replicated());
+            let whole = world.allow_transfers(|| self.clone().moved(everywhere.placements()))?;
+            if !self.mesh().is_alone() {
+                world.agree_on_faults()?;
+            }
             Ok(whole.local.to_vec()?)
         })
     }

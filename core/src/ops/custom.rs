@@ -1,0 +1,188 @@
+//! Ops that programs define.
+
+use std::collections::BTreeMap;
+use std::panic::Location;
+use std::sync::Arc;
+
+use oarlock_kernels::Array;
+
+use super::{Local, Op};
+use crate::apply::apply;
+use crate::autodiff::{Backward, Gradients, Saves};
+use crate::error::ensure;
+use crate::shape::Type;
+use crate::spmd::rule::{Factors, Rule};
+use crate::{DType, Error, Result, Shape, Shards, Tensor};
+
+/// An op of your own: a function of local pieces, a sharding rule and a gradient.
+///
+/// The rule is a signature like `ij,j->i`, with a letter for each dimension of each operand and
+/// of the result. Dimensions with one letter have one size, and are cut together.
+///
+/// - Ranks may cut a lower-case letter. If the result lacks it, each rank's result is a term of a
+///   sum, and the op's result is partial.
+/// - An upper-case letter is always whole.
+/// - A leading `...` stands for any number of dimensions that may be cut, the same in each term.
+///
+/// Operands are moved only where they do not fit the rule.
+#[derive(Clone)]
+pub struct CustomOp {
+    name: &'static str,
+    signature: String,
+    dtype: Option<DType>,
+    linear: Vec<Vec<usize>>,
+    function: Arc<Function>,
+    gradient: Option<Arc<Gradient>>,
+}
+
+type Function = dyn Fn(&Shards) -> Result<Tensor> + Send + Sync;
+type Gradient = dyn Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Option<Tensor>>> + Send + Sync;
+
+impl CustomOp {
+    /// An op whose `function` computes this rank's piece of the result. Pieces may be empty.
+    pub fn new(
+        name: &'static str,
+        signature: &str,
+        function: impl Fn(&Shards) -> Result<Tensor> + Send + Sync + 'static,
+    ) -> CustomOp {
+        let (signature, function) = (signature.to_owned(), Arc::new(function));
+        CustomOp { name, signature, dtype: None, linear: Vec::new(), function, gradient: None }
+    }
+
+    /// Sets the dtype of the result, which is otherwise that of the first operand.
+    pub fn returning(self, dtype: DType) -> CustomOp {
+        CustomOp { dtype: Some(dtype), ..self }
+    }
+
+    /// Says that the op is linear in these operands together, so it takes them partial and gives
+    /// a partial result. A sum is `linear_in([0, 1])`; a product is linear in `[0]` and in `[1]`.
+    pub fn linear_in(mut self, operands: impl Into<Vec<usize>>) -> CustomOp {
+        self.linear.push(operands.into());
+        self
+    }
+
+    /// From the operands, the result and the result's gradient, `gradient` gives each operand's
+    /// gradient, or `None` for zero.
+    ///
+    /// It works on global tensors, with any ops. So it needs no thought of ranks, and can be
+    /// differentiated in turn.
+    pub fn with_gradient(
+        self,
+        gradient: impl Fn(&[Tensor], &Tensor, &Tensor) -> Result<Vec<Option<Tensor>>>
+        + Send
+        + Sync
+        + 'static,
+    ) -> CustomOp {
+        CustomOp { gradient: Some(Arc::new(gradient)), ..self }
+    }
+
+    /// Runs the op on at least one operand.
+    #[track_caller]
+    pub fn apply(&self, operands: &[&Tensor]) -> Result<Tensor> {
+        if operands.is_empty() {
+            let name = |message: &str| format!("{}: {message}", self.name);
+            return Err(Error::invalid("there are no operands").locate(Location::caller(), name));
+        }
+        apply(self.clone(), Vec::from_iter(operands.iter().copied().cloned()))
+    }
+}
+
+/// What the signature calls a dimension.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Label {
+    Letter(u8),
+    /// One of those that `...` stands for.
+    Leading(usize),
+}
+
+impl CustomOp {
+    /// The labels of each operand, and then of the result.
+    fn labels(&self, operands: &[&Type]) -> Result<Vec<Vec<Label>>> {
+        let signature = &self.signature;
+        let malformed = || Error::invalid(format!("`{signature}` is not of the form `ij,j->i`"));
+        let (given, result) = signature.split_once("->").ok_or_else(malformed)?;
+        let terms = Vec::from_iter(given.split(',').chain([result]).map(str::trim));
+        let count = terms.len() - 1;
+        ensure!(count == operands.len(), "`{signature}` takes {count} operands");
+        let leading = terms.iter().zip(operands).find_map(|(term, operand)| {
+            Some(operand.ndim().saturating_sub(term.strip_prefix("...")?.len()))
+        });
+        let parse = |term: &str| {
+            let (leading, letters) = match term.strip_prefix("...") {
+                Some(letters) => (leading.ok_or_else(malformed)?, letters),
+                None => (0, term),
+            };
+            ensure!(letters.bytes().all(|it| it.is_ascii_alphabetic()), "{}", malformed());
+            let repeats = letters.chars().any(|letter| letters.matches(letter).count() > 1);
+            ensure!(!repeats, "a letter repeats within a term of `{signature}`");
+            Ok((0..leading).map(Label::Leading).chain(letters.bytes().map(Label::Letter)).collect())
+        };
+        terms.into_iter().map(parse).collect()
+    }
+}
+
+impl Op for CustomOp {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        let (labels, signature) = (self.labels(operands)?, &self.signature);
+        let known = |set: &Vec<usize>| set.iter().all(|&index| index < operands.len());
+        ensure!(self.linear.iter().all(known), "`linear_in` names an operand that it lacks");
+        let mut sizes = BTreeMap::new();
+        for (index, (labels, operand)) in labels.iter().zip(operands).enumerate() {
+            let agrees = |(label, size)| *sizes.entry(label).or_insert(size) == size;
+            let fits = labels.len() == operand.ndim()
+                && labels.iter().zip(operand.shape.iter().copied()).all(agrees);
+            ensure!(fits, "operand {index} does not fit `{signature}`");
+        }
+        let shape = labels[operands.len()].iter().map(|label| sizes.get(label).copied());
+        let unknown =
+            || Error::invalid(format!("only the result of `{signature}` has some letter"));
+        let shape = shape.collect::<Option<Shape>>().ok_or_else(unknown)?;
+        Ok(vec![Type::new(self.dtype.unwrap_or(operands[0].dtype), shape)])
+    }
+
+    fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
+        let factor = |label: Label| match label {
+            Label::Letter(letter) => letter.is_ascii_lowercase().then_some(letter.into()),
+            Label::Leading(dim) => Some(usize::from(u8::MAX) + dim),
+        };
+        let labels = self.labels(operands).expect("the type rule has accepted the signature");
+        let mut terms = Vec::from_iter(
+            labels.into_iter().map(|it| Factors::from_iter(it.into_iter().map(factor))),
+        );
+        let result = terms.pop();
+        self.linear.iter().fold(Rule::new(terms, result), |rule, set| rule.linear_in(set.clone()))
+    }
+
+    fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let piece = Shards::run(local.mesh, local.operands, operands, &*self.function)?;
+        let due = Type::new(local.results[0].ty.dtype, &*local.results[0].local_shape());
+        let given = Type::new(piece.dtype(), piece.shape());
+        ensure!(given == due, "its function gave a piece of {given}, not {due}");
+        Ok(vec![piece])
+    }
+
+    fn saves(&self) -> Saves {
+        if self.gradient.is_some() { Saves::Everything } else { Saves::Nothing }
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let missing = || Error::invalid("the op was defined without one");
+        let (gradient, count) =
+            (self.gradient.as_ref().ok_or_else(missing)?, backward.operands.len());
+        let operands =
+            (0..count).map(|index| backward.operand(index)).collect::<Result<Vec<_>>>()?;
+        let gradients = gradient(&operands, &backward.result(0)?, &backward.cotangent(0)?)?;
+        ensure!(gradients.len() == count, "it gave {} gradients, not {count}", gradients.len());
+        for (gradient, operand) in gradients.iter().zip(&operands) {
+            if let Some(gradient) = gradient {
+                let fits = gradient.shape() == operand.shape() && gradient.mesh() == operand.mesh();
+                ensure!(fits, "it gave {gradient:?} for the operand {operand:?}");
+            }
+        }
+        Ok(gradients)
+    }
+}

@@ -7,7 +7,7 @@ use oarlock::{Attention, Error, Mesh, Tensor, concat, concat_by, stack};
 use serde::de::DeserializeOwned;
 use serde_json::Number;
 
-use crate::case::{DTypeName, Literal, PlacementName, Statement};
+use super::case::{DTypeName, Literal, PlacementName, Statement};
 
 /// Why a program stopped.
 pub enum Stop {
@@ -146,7 +146,7 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         ("matmul", [a, b]) => a.matmul(b),
         ("layer_norm", [x, weight, bias]) => x.layer_norm(weight, bias, it.get("eps")?),
         ("rms_norm", [x, weight]) => x.rms_norm(weight, it.get("eps")?),
-        ("cross_entropy", [logits, labels]) => logits.cross_entropy(labels),
+        ("cross_entropy", [logits, labels]) => logits.cross_entropy(labels)?.cast(logits.dtype()),
         ("attention", [q, k, v]) => {
             let causal = it.flag("causal")?;
             q.attention(k, v, if causal { Attention::causal() } else { Attention::full() })

@@ -7,8 +7,8 @@ use oarlock::{
     DType, ErrorKind, Key, Mesh, Partial, Placement, Replicate, Result, Shard, Tensor, World,
 };
 
-use crate::case::{Case, Literal, placements};
-use crate::interpreter::{self, Stop, Values, named};
+use super::case::{Case, Literal, placements};
+use super::interpreter::{self, Stop, Values, named};
 
 /// A case, and how to draw placements for it.
 pub struct Trials<'a> {

@@ -1,0 +1,16 @@
+//! Tensors and their ops, through the public API, with ranks as threads.
+
+mod assign;
+mod building;
+mod catalog;
+mod concat;
+mod custom;
+mod errors;
+mod gradients;
+mod movement;
+mod properties;
+mod roll;
+mod runner;
+mod support;
+mod transfers;
+mod tree;

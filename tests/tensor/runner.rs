@@ -1,0 +1,62 @@
+//! The conformance runner must fail each kind of wrong case.
+
+#[path = "../../examples/conformance/case.rs"]
+mod case;
+#[path = "../../examples/conformance/interpreter.rs"]
+mod interpreter;
+#[path = "../../examples/conformance/trial.rs"]
+mod trial;
+
+use oarlock::{Key, run_on_threads};
+use serde_json::{Value, json};
+
+/// The verdict on a correct case of `roll`, with these fields changed.
+fn verdict(changes: Value) -> Option<String> {
+    let mut fields = json!({
+        "name": "roll",
+        "inputs": { "x": vector("f64", &[1.0, 2.0, 3.0]) },
+        "program": [{ "op": "roll", "in": ["x"], "out": ["y"], "shifts": [1], "axes": [0] }],
+        "expect": { "y": vector("f64", &[3.0, 1.0, 2.0]) },
+        "tolerance": 1e-9,
+        "mesh": [2],
+        "placements": { "x": ["S0"] },
+        "expect_placements": { "y": ["S0"] },
+        "max_bytes": 8,
+    });
+    fields.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    let case = case::Case::parse(&fields.to_string()).unwrap();
+    let trials = trial::Trials { case: &case, key: Key::new(0).named(&case.name), count: 6 };
+    let verdicts = run_on_threads(2, |world| trials.run(&world, case.mesh.as_ref().unwrap()));
+    let [first, second] = verdicts.unwrap().try_into().unwrap();
+    assert_eq!(first, second);
+    first
+}
+
+fn vector(dtype: &str, data: &[f64]) -> Value {
+    json!({ "dtype": dtype, "shape": [data.len()], "data": data })
+}
+
+#[test]
+fn a_right_case_passes_and_each_wrong_one_fails() {
+    assert_eq!(verdict(json!({})), None);
+    assert_eq!(verdict(json!({ "placements": { "x": ["P"] }, "expect_placements": {} })), None);
+
+    let only = |op: &str| json!([{ "op": op, "in": ["x"], "out": ["y"] }]);
+    let negative = json!({ "x": vector("f64", &[-1.0; 3]) });
+    let wrong = [
+        (json!({ "expect": { "y": vector("f64", &[3.0, 1.0, 2.000001]) } }), "has 2 at 2"),
+        (json!({ "expect": { "y": vector("f32", &[3.0, 1.0, 2.0]) } }), "not f32[3]"),
+        (json!({ "expect": { "y": vector("f64", &[3.0, 1.0]) } }), "not f64[2]"),
+        (json!({ "inputs": negative, "program": only("log"), "tolerance": 1e9 }), "has NaN"),
+        (json!({ "expect_placements": { "y": ["R"] } }), "not [Replicate]"),
+        (json!({ "max_bytes": 7 }), "8 bytes were received"),
+        (json!({ "placements": null }), "placements {\"x\": "),
+        (json!({ "program": only("not") }), "not defined on f64"),
+        (json!({ "expect": null, "error": "none" }), "there was no error"),
+        (json!({ "expect": null, "error": "none", "program": only("new") }), "not implemented"),
+    ];
+    for (changes, reason) in wrong {
+        let verdict = verdict(changes).unwrap_or_default();
+        assert!(verdict.contains(reason), "`{verdict}` lacks `{reason}`");
+    }
+}

@@ -1,0 +1,48 @@
+use std::collections::BTreeMap;
+
+use oarlock::{Shard, Tensor, Tree, value_and_grad};
+
+use crate::support::{counting, on_mesh, values};
+
+#[derive(Clone, Tree)]
+struct Layer {
+    weight: Tensor,
+    bias: Option<Tensor>,
+    #[tree(skip)]
+    scale: f64,
+}
+
+#[derive(Clone, Tree)]
+struct Pair<T>(T, T);
+
+#[derive(Clone, Tree)]
+struct Model {
+    layers: Vec<Layer>,
+    r#type: BTreeMap<&'static str, Pair<Tensor>>,
+}
+
+#[test]
+fn a_derived_tree_has_paths_and_gradients_of_its_own_shape() {
+    on_mesh(&[2], |mesh| {
+        let x = counting(&mesh.place([Shard(0)]), [3], 1)?;
+        let layer = |bias, scale| Layer { weight: x.clone(), bias, scale };
+        let model = Model {
+            layers: vec![layer(None, 2.0), layer(Some(x.clone()), 3.0)],
+            r#type: [("tied", Pair(x.clone(), x.clone()))].into(),
+        };
+        let paths = Vec::from_iter(model.leaves().into_iter().map(|(path, _)| path));
+        let wanted =
+            ["layers.0.weight", "layers.1.weight", "layers.1.bias", "type.tied.0", "type.tied.1"];
+        assert_eq!(paths, wanted);
+
+        let (loss, gradients) = value_and_grad(&model, |Model { layers, r#type }| {
+            ((&layers[1].weight * layers[1].scale)? * &r#type["tied"].1)?.sum_all()
+        })?;
+        assert_eq!((loss.item::<f64>()?, gradients.layers[1].scale), (42.0, 3.0));
+        for (path, gradient) in gradients.leaves() {
+            let used = ["layers.1.weight", "type.tied.1"].contains(&&*path);
+            assert_eq!(values(gradient)?, if used { [3.0, 6.0, 9.0] } else { [0.0; 3] }, "{path}");
+        }
+        Ok(())
+    });
+}

@@ -44,6 +44,7 @@ const TASK_COUNTS: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_
 
 fn join() -> Result<Box<dyn Link>> {
     if let Some(membership) = Membership::join().map_err(failure)? {
+        oarlock_launcher::trace::record(membership.rank).map_err(failure)?;
         return join_launcher(membership);
     }
     let count = |name| env::var(name).ok()?.parse::<usize>().ok();

@@ -21,6 +21,7 @@ pub mod rank;
 mod signals;
 mod starter;
 mod supervisor;
+pub mod trace;
 
 use std::process::ExitCode;
 use std::{env, fmt, io};
@@ -47,11 +48,13 @@ fn launch(options: &Options) -> io::Result<u8> {
         logger.with_writer(io::stderr).init();
     }
     let program = program::find(options)?;
+    options.trace.as_deref().map_or(Ok(()), trace::begin)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let status = runtime.block_on(supervisor::run(options, &program));
     // A thread may be stuck writing to a pipe that nobody reads.
     runtime.shutdown_background();
-    status
+    let traced = options.trace.as_deref().map_or(Ok(()), trace::end);
+    status.and_then(|status| traced.map(|()| status))
 }
 
 /// Says what was being done when an error came.

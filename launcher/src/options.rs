@@ -50,6 +50,10 @@ pub(crate) struct Options {
     #[arg(long, value_name = "DIR")]
     pub log_dir: Option<PathBuf>,
 
+    /// Write all ranks' kernels and transfers to FILE, as one timeline that Perfetto opens
+    #[arg(long, value_name = "FILE")]
+    pub trace: Option<PathBuf>,
+
     /// Log what the launcher itself does
     #[arg(long)]
     pub verbose: bool,

@@ -167,7 +167,8 @@ impl<'a> Job<'a> {
             (rank::TIMEOUT, self.options.timeout().as_secs_f64().to_string()),
             (rank::TERMINAL, u8::from(io::stderr().is_terminal()).to_string()),
         ];
-        variables.map(|(name, value)| (name.into(), value)).into()
+        let trace = self.options.trace.as_deref().map(crate::trace::variable);
+        variables.map(|(name, value)| (name.into(), value)).into_iter().chain(trace).collect()
     }
 
     async fn welcome(&mut self, rank: usize, mut member: OwnedWriteHalf, transport: &Transport) {

@@ -4,3 +4,4 @@ mod collectives;
 mod failures;
 mod harness;
 mod launch;
+mod trace;

@@ -8,7 +8,7 @@ fn a_slice_takes_the_value_and_its_gradient() {
         let old = counting(layout, [4, 2], 0)?.requires_grad();
         let row = counting(&layout.mesh().replicated(), [2], 10)?.requires_grad();
         let mut x = old.clone();
-        x.assign_slice(0, 1..-1, &row)?;
+        x.assign_slice(0, -3..-1, &row)?;
         x.assign_slice(0, ..1, 7)?;
         assert_eq!((x.layout(), x.to_vec::<i32>()?), (layout, vec![7, 7, 10, 11, 10, 11, 6, 7]));
         assert_eq!(old.to_vec::<i32>()?, [0, 1, 2, 3, 4, 5, 6, 7]);

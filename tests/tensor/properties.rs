@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 
-use oarlock::{DType, Key, Mesh, Result, Tensor};
+use oarlock::{DType, Key, Mesh, Result, Tensor, value_and_grad};
 
 use crate::catalog::{Input, Program, Row, layers, rows};
 use crate::support::{Draw, assert_close, on_mesh, place, values};
@@ -101,6 +101,7 @@ fn agree_with_one_rank(
                 assert_eq!(got.shapes, wanted.shapes, "{}", got.what);
                 assert_close(&got.values, &wanted.values, tolerance, ("values", &got.what));
                 assert_close(&got.first, &wanted.first, tolerance, ("gradients", &got.what));
+                assert_close(&got.training, &wanted.first, tolerance, ("training", &got.what));
                 assert_close(
                     &got.second,
                     &wanted.second,
@@ -129,6 +130,8 @@ struct Observed {
     values: Vec<f64>,
     loss: f64,
     first: Vec<f64>,
+    /// The same from `value_and_grad`, which reuses buffers, with some inputs `computed_as` others.
+    training: Vec<f64>,
     /// That of the loss, along a fixed direction.
     slope: f64,
     /// The gradient of that slope.
@@ -161,28 +164,27 @@ fn differentiate(
     draw: &mut Draw,
 ) -> Result<Observed> {
     let mesh = inputs[0].mesh();
-    // The weights lie anyhow too, so that gradients arrive under any placements.
-    let mut weighted_sum = |terms: Vec<(usize, Tensor)>| {
-        terms.into_iter().try_fold(mesh.replicated().scalar(0.0)?, |total, (index, term)| {
-            let (layout, shape) = (draw.layout(mesh, term.ndim(), true), term.shape());
-            let weights = place(&layout, shape, DType::F64, &weights(index, shape.numel()))?;
-            total + (term.cast(DType::F64)? * weights)?.sum_all()
-        })
-    };
     let results = (program.run)(inputs)?;
-    let curved = |(index, y): (usize, &Tensor)| {
-        let y = y.cast(DType::F64)?;
-        Ok((index + 10, (&y + (&y * &y)? * 0.25)?))
-    };
-    let loss = weighted_sum(results.iter().enumerate().map(curved).collect::<Result<_>>()?)?;
-
+    let loss = loss_of(&results, draw)?;
     let (indices, xs): (Vec<usize>, Vec<&Tensor>) =
         inputs.iter().enumerate().filter(|(_, x)| x.dtype().is_float()).unzip();
     let first = loss.gradients(&xs)?;
     assert!(
         first.iter().zip(&xs).all(|(dx, x)| (dx.dtype(), dx.shape()) == (x.dtype(), x.shape()))
     );
-    let slope = weighted_sum(indices.into_iter().zip(first.clone()).collect())?;
+    let slope = weighted_sum(mesh, indices.iter().copied().zip(first.clone()).collect(), draw)?;
+
+    let parameters = Vec::from_iter(xs.iter().map(|x| x.detach()));
+    let (_, training) = value_and_grad(&parameters, |parameters| {
+        let mut inputs = inputs.to_vec();
+        for (&index, x) in indices.iter().zip(parameters) {
+            let computed = draw.layout(mesh, x.ndim(), false);
+            let planned = x.computed_as(x.dtype(), computed.placements())?;
+            inputs[index] = if draw.flag() { planned } else { x.clone() };
+        }
+        loss_of(&(program.run)(&inputs)?, draw)
+    })?;
+
     let all = |tensors: &[Tensor]| {
         Ok(tensors.iter().map(values).collect::<Result<Vec<_>>>()?.concat()) as Result<_>
     };
@@ -192,8 +194,30 @@ fn differentiate(
         values: all(&results)?,
         loss: loss.item()?,
         first: all(&first)?,
+        training: all(&training)?,
         slope: slope.item()?,
         second: all(&slope.gradients(&xs)?)?,
+    })
+}
+
+fn loss_of(results: &[Tensor], draw: &mut Draw) -> Result<Tensor> {
+    let curved = |(index, y): (usize, &Tensor)| {
+        let y = y.cast(DType::F64)?;
+        Ok((index + 10, (&y + (&y * &y)? * 0.25)?))
+    };
+    weighted_sum(
+        results[0].mesh(),
+        results.iter().enumerate().map(curved).collect::<Result<_>>()?,
+        draw,
+    )
+}
+
+/// The weights lie anyhow too, so that gradients arrive under any placements.
+fn weighted_sum(mesh: &Mesh, terms: Vec<(usize, Tensor)>, draw: &mut Draw) -> Result<Tensor> {
+    terms.into_iter().try_fold(mesh.replicated().scalar(0.0)?, |total, (index, term)| {
+        let (layout, shape) = (draw.layout(mesh, term.ndim(), true), term.shape());
+        let weights = place(&layout, shape, DType::F64, &weights(index, shape.numel()))?;
+        total + (term.cast(DType::F64)? * weights)?.sum_all()
     })
 }
 

@@ -29,7 +29,8 @@ fn a_host_without_gpus_gets_one_message() {
         }
         return assert_eq!(cuda::survey().gpus.unwrap_err().to_string(), message);
     }
-    for emulated in ["", "0"] {
+    let has_emulator = std::env::var("OARLOCK_EMULATED_GPUS").is_ok_and(|count| !count.is_empty());
+    for emulated in std::iter::once("").chain(has_emulator.then_some("0")) {
         let output = Command::new(std::env::current_exe().unwrap())
             .args(["--exact", "device::a_host_without_gpus_gets_one_message"])
             .envs([("CUDA_VISIBLE_DEVICES", ""), ("OARLOCK_EMULATED_GPUS", emulated)])

@@ -1,7 +1,7 @@
-use oarlock_kernels::{Array, DType, Device, Result, Scalar, philox};
+use oarlock_kernels::{Array, Binary, DType, Device, Result, Scalar, philox};
 
 use crate::support::Within::Exactly;
-use crate::support::{Layout, array, pairs, suite};
+use crate::support::{Layout, Suite, array, pairs, suite};
 
 /// Batch, m, k and n.
 const SIZES: [[usize; 4]; 8] = [
@@ -22,6 +22,20 @@ fn sample(on: &Device, dtype: DType, shape: &[usize], seed: u64) -> Result<Array
         let steps = i64::from(philox(seed, index as u64)[0] % 65) - 32;
         if dtype.is_float() { Scalar::Float(steps as f64 / 16.) } else { Scalar::Int(steps) }
     })
+}
+
+/// Some of cuBLASLt's kernels round a 16-bit product before they add to it, and some do not.
+fn check_with_addend(
+    suite: &mut Suite,
+    what: &str,
+    inputs: impl Fn(&Device) -> Result<[Array; 3]>,
+) {
+    let fused = |on: &_| inputs(on).and_then(|[a, b, addend]| a.matmul(&b, Some(addend)));
+    suite.check_either(what, fused, |on| {
+        let [a, b, addend] = inputs(on)?;
+        let product = a.matmul(&b, None)?;
+        product.clone().binary(Binary::Add, addend, product.shape(), 0)
+    });
 }
 
 #[test]
@@ -48,18 +62,15 @@ fn products() {
                         a?.matmul(&b?, None)
                     });
                 }
-                suite.check(&format!("{what} plus {layout:?}"), Exactly, |on| {
+                check_with_addend(suite, &format!("{what} plus {layout:?}"), |on| {
                     let [a, b] = operands(on, [Layout::Padded; 2], [false; 2]);
-                    a?.matmul(
-                        &b?,
-                        Some(layout.arrange(&[batch, m, n], |x| sample(on, dtype, x, 3))?),
-                    )
+                    Ok([a?, b?, layout.arrange(&[batch, m, n], |x| sample(on, dtype, x, 3))?])
                 });
             }
-            suite.check(&format!("{what} shared factor, unaligned bias"), Exactly, |on| {
+            check_with_addend(suite, &format!("{what} shared factor, unaligned bias"), |on| {
                 let b = sample(on, dtype, &[k, n], 2)?.broadcast_to(&[batch, k, n])?;
                 let bias = Layout::Unaligned.arrange(&[n], |x| sample(on, dtype, x, 3))?;
-                sample(on, dtype, &[batch, m, k], 1)?.matmul(&b, Some(bias))
+                Ok([sample(on, dtype, &[batch, m, k], 1)?, b, bias])
             });
         }
         suite.check("a batch beyond one grid", Exactly, |on| {

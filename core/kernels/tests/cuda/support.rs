@@ -54,6 +54,20 @@ impl Suite {
         self.check_all(what, within, |on| Ok([case(on)?]));
     }
 
+    /// The GPU's result must be exactly what the CPU gives for `case`, or else for `other`.
+    pub fn check_either(
+        &mut self,
+        what: &str,
+        case: impl Fn(&Device) -> Result<Array>,
+        other: impl Fn(&Device) -> Result<Array>,
+    ) {
+        let failures = self.failures.len();
+        self.check(what, Within::Exactly, &case);
+        if self.failures.drain(failures..).count() > 0 {
+            self.check(what, Within::Exactly, |on| if on.is_host() { other(on) } else { case(on) });
+        }
+    }
+
     pub fn check_all<const N: usize>(
         &mut self,
         what: &str,

@@ -1,11 +1,12 @@
 //! Every op, on drawn shapes, meshes and placements.
 //!
 //! On one rank, its first and second gradients must match finite differences. On any other mesh,
-//! its values and both gradients must match that rank's.
+//! its values and both gradients must match that rank's. Any text in `OARLOCK_TEST_SEED` draws
+//! other cases.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::Path;
+use std::{env, fs};
 
 use oarlock::{DType, Key, Mesh, Result, Tensor, value_and_grad};
 
@@ -115,8 +116,9 @@ fn agree_with_one_rank(
 
 /// Programs with names that also seed them.
 fn programs(rows: &[Row], seed: &str, draws: u64) -> Vec<(String, Program)> {
+    let extra = env::var("OARLOCK_TEST_SEED").unwrap_or_default();
     let draw = |row: &Row, number: u64| {
-        let name = format!("{} #{number} for {seed}", row.op);
+        let name = format!("{} #{number} for {seed}{extra}", row.op);
         let program = (row.draw)(&mut Draw(Key::new(0).named(&name)));
         (name, program)
     };

@@ -9,6 +9,7 @@ use oarlock_launcher::rank::{self, Membership, Transport};
 
 use crate::host::shm::Segment;
 use crate::host::{self, Link, failure};
+use crate::nccl;
 
 /// The kind of processor that a rank computes on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,6 +17,8 @@ use crate::host::{self, Link, failure};
 pub enum Device {
     /// The host's cores.
     Cpu,
+    /// One NVIDIA GPU for each rank. Several ranks need NCCL.
+    Cuda,
 }
 
 /// Joins the job that started this process, under `launch`, `mpirun` or `srun`. Each rank calls it
@@ -26,10 +29,15 @@ pub enum Device {
 pub fn init(device: Device) -> Result<World> {
     let invalid = |cause: io::Error| Error::new(ErrorKind::Invalid, cause);
     let timeout = rank::timeout().map_err(invalid)?;
+    if device == Device::Cpu && rank::needs_gpu() {
+        let message = "launch was given --backend nccl, but this program runs on the CPU";
+        return Err(Error::new(ErrorKind::Invalid, message));
+    }
     let cpu = oarlock_kernels::Device::cpu(rank::threads().map_err(invalid)?)?;
-    let on_host = host::communicator(join()?, &cpu, timeout);
+    let hosts = host::Group::world(join()?, cpu.clone(), timeout);
     match device {
-        Device::Cpu => Ok(World::new(cpu, on_host)),
+        Device::Cpu => Ok(World::new(cpu, Arc::new(hosts))),
+        Device::Cuda => nccl::join(hosts, timeout),
     }
 }
 

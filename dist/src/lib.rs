@@ -2,11 +2,15 @@
 //!
 //! A program calls [`init`] once. A test calls [`run_on_threads`].
 
+mod doctor;
 mod host;
 mod init;
+mod nccl;
 mod plan;
 mod threads;
 
+pub use doctor::doctor;
 pub use init::{Device, init, on_terminal};
+pub use nccl::gpus_for;
 pub use plan::Plan;
 pub use threads::run_on_threads;

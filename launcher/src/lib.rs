@@ -30,11 +30,14 @@ use clap::Parser;
 
 use options::Options;
 
+/// Counts the host's GPUs, or says what it lacks to give each of this many ranks one.
+pub type GpusFor = fn(usize) -> Result<usize, String>;
+
 /// The whole of the `launch` command.
-pub fn main() -> ExitCode {
+pub fn main(gpus_for: GpusFor) -> ExitCode {
     let result = match env::args_os().skip(1).collect::<Vec<_>>().as_slice() {
         [flag, rank] if flag == keeper::FLAG => keeper::run(rank).map(|()| 0),
-        _ => launch(&Options::parse()),
+        _ => launch(Options::parse(), gpus_for),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         output::say(&error);
@@ -42,15 +45,16 @@ pub fn main() -> ExitCode {
     }))
 }
 
-fn launch(options: &Options) -> io::Result<u8> {
+fn launch(mut options: Options, gpus_for: GpusFor) -> io::Result<u8> {
+    options.fit_to_host(gpus_for).map_err(io::Error::other)?;
     if options.verbose {
         let logger = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
         logger.with_writer(io::stderr).init();
     }
-    let program = program::find(options)?;
+    let program = program::find(&options)?;
     options.trace.as_deref().map_or(Ok(()), trace::begin)?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let status = runtime.block_on(supervisor::run(options, &program));
+    let status = runtime.block_on(supervisor::run(&options, &program));
     // A thread may be stuck writing to a pipe that nobody reads.
     runtime.shutdown_background();
     let traced = options.trace.as_deref().map_or(Ok(()), trace::end);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
 
+use crate::GpusFor;
 use crate::rank::{DEFAULT_TIMEOUT, cores, parse_count, parse_seconds};
 
 /// Starts the ranks of a job, passes on their output, and ends them all when one fails.
@@ -17,9 +18,13 @@ use crate::rank::{DEFAULT_TIMEOUT, cores, parse_count, parse_seconds};
                       launch --nproc N [OPTIONS] --example NAME [-- ARGS...]"
 )]
 pub(crate) struct Options {
-    /// Ranks on this host; `auto` is one for each core
-    #[arg(long, value_name = "N", value_parser = parse_ranks)]
+    /// Ranks on this host; `auto` is one for each GPU, or else for each core
+    #[arg(long = "nproc", value_name = "N", value_parser = parse_ranks)]
     #[arg(visible_alias = "nproc-per-node", alias = "nproc_per_node")]
+    ranks: Ranks,
+
+    /// Set by `fit_to_host`.
+    #[arg(skip)]
     pub nproc: usize,
 
     /// What carries tensors between ranks
@@ -65,18 +70,39 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Backend {
-    /// The best for this job: shm on one host
+    /// The best for this job: shm on one host, or nccl if the program runs on GPUs
     Auto,
     /// Shared memory
     Shm,
     /// MPI, through mpirun; the program needs the cargo feature `mpi`
     Mpi,
+    /// NCCL, with one GPU for each rank
+    Nccl,
+}
+
+#[derive(Clone, Copy)]
+enum Ranks {
+    Auto,
+    Exactly(usize),
 }
 
 /// More ranks than this on one host is a slip of the finger, and would swamp it.
 const MAX_RANKS: usize = 1024;
 
 impl Options {
+    /// Settles the number of ranks, and fails early if they need GPUs that the host lacks.
+    pub(crate) fn fit_to_host(&mut self, gpus_for: GpusFor) -> Result<(), String> {
+        self.nproc = match (self.ranks, self.backend) {
+            (Ranks::Exactly(ranks), _) => ranks,
+            (Ranks::Auto, Backend::Shm) => cores(),
+            (Ranks::Auto, _) => gpus_for(1).unwrap_or_else(|_| cores()),
+        };
+        if self.backend == Backend::Nccl {
+            gpus_for(self.nproc)?;
+        }
+        Ok(())
+    }
+
     pub(crate) fn threads(&self) -> usize {
         self.threads.unwrap_or((cores() / self.nproc).max(1))
     }
@@ -86,11 +112,12 @@ impl Options {
     }
 }
 
-fn parse_ranks(text: &str) -> Result<usize, String> {
+fn parse_ranks(text: &str) -> Result<Ranks, String> {
     if text == "auto" {
-        return Ok(cores());
+        return Ok(Ranks::Auto);
     }
     (parse_count(text).ok())
         .filter(|&ranks| ranks <= MAX_RANKS)
+        .map(Ranks::Exactly)
         .ok_or(format!("expected `auto` or a number from 1 to {MAX_RANKS}"))
 }

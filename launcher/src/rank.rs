@@ -16,6 +16,8 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub(crate) const THREADS: &str = "OARLOCK_THREADS";
 pub(crate) const TIMEOUT: &str = "OARLOCK_TIMEOUT";
 pub(crate) const TERMINAL: &str = "OARLOCK_TERMINAL";
+pub(crate) const NEEDS_GPU: &str = "OARLOCK_NEEDS_GPU";
+const SHARE_GPU: &str = "OARLOCK_SHARE_GPU";
 
 /// This process's place in a job that `launch` started.
 pub struct Membership {
@@ -82,7 +84,17 @@ pub fn timeout() -> io::Result<Duration> {
 
 /// Whether standard error ends up on a terminal.
 pub fn on_terminal() -> bool {
-    io::stderr().is_terminal() || env::var_os(TERMINAL).is_some_and(|value| value == "1")
+    io::stderr().is_terminal() || is_on(TERMINAL)
+}
+
+/// Whether `launch` was given `--backend nccl`.
+pub fn needs_gpu() -> bool {
+    is_on(NEEDS_GPU)
+}
+
+/// Whether ranks may share a GPU. That is slow, and only for checks on a host with too few.
+pub fn shares_gpus() -> bool {
+    is_on(SHARE_GPU)
 }
 
 /// The cores that this process may use.
@@ -101,6 +113,10 @@ pub(crate) fn parse_seconds(text: &str) -> Parsed<Duration> {
         .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
         .filter(|duration| !duration.is_zero())
         .ok_or("expected a number of seconds above 0")
+}
+
+fn is_on(name: &str) -> bool {
+    env::var_os(name).is_some_and(|value| value == "1")
 }
 
 fn setting<T>(name: &str, parse: fn(&str) -> Parsed<T>) -> io::Result<Option<T>> {

@@ -13,7 +13,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
 
 use crate::control::{self, Ending, Order, Role};
-use crate::options::Options;
+use crate::options::{Backend, Options};
 use crate::output::{self, Output};
 use crate::port::{Event, Port};
 use crate::rank::{self, Transport};
@@ -166,9 +166,18 @@ impl<'a> Job<'a> {
             (rank::THREADS, self.options.threads().to_string()),
             (rank::TIMEOUT, self.options.timeout().as_secs_f64().to_string()),
             (rank::TERMINAL, u8::from(io::stderr().is_terminal()).to_string()),
+            (rank::NEEDS_GPU, u8::from(self.options.backend == Backend::Nccl).to_string()),
         ];
+        // NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        let as_a_host = [
+            ("NCCL_HOSTID", format!("oarlock-rank-{rank}")),
+            ("NCCL_NET", "Socket".into()),
+            ("NCCL_SOCKET_IFNAME", "lo".into()),
+        ];
+        let as_a_host = as_a_host.into_iter().filter(|_| rank::shares_gpus());
         let trace = self.options.trace.as_deref().map(crate::trace::variable);
-        variables.map(|(name, value)| (name.into(), value)).into_iter().chain(trace).collect()
+        let variables = variables.into_iter().chain(as_a_host);
+        variables.map(|(name, value)| (name.into(), value)).chain(trace).collect()
     }
 
     async fn welcome(&mut self, rank: usize, mut member: OwnedWriteHalf, transport: &Transport) {

@@ -13,22 +13,7 @@ const LONG: usize = 600_011;
 
 #[test]
 fn every_collective_gives_the_right_elements() {
-    on_every_backend(&[1, 2, 3, 4], |world| {
-        let group = &**world.communicator();
-        for &dtype in DType::ALL {
-            for length in [0, 1, 5, 1031] {
-                Suite { group, device: world.device(), dtype, length }.run()?;
-            }
-        }
-        // Long enough for an all-reduce in two steps, and in pieces that the ranks do not divide.
-        for (dtype, length) in [(DType::BF16, 20_011), (DType::F64, 5003), (DType::F32, LONG)] {
-            Suite { group, device: world.device(), dtype, length }.run()?;
-        }
-        sub_groups(&world)?;
-        special_values(&world)?;
-        floats_add_in_rank_order(&world)?;
-        bad_arguments_leave_the_group_usable(&world)
-    });
+    on_every_backend(&[1, 2, 3, 4], |world| every_collective(&world));
 }
 
 #[test]
@@ -62,6 +47,26 @@ fn many_more_ranks_than_cores_keep_step() {
         Ok(total.to_vec::<i64>()?[0])
     });
     assert_eq!(totals.unwrap(), [(1..300).fold(66, |total, _| total * 12 % 1009); 12]);
+}
+
+pub fn every_collective(world: &World) -> Result<()> {
+    let group = &**world.communicator();
+    for &dtype in DType::ALL {
+        for length in [0, 1, 5, 1031] {
+            Suite { group, device: world.device(), dtype, length }.run()?;
+        }
+    }
+    // Long enough for an all-reduce in two steps, and in pieces that the ranks do not divide.
+    for (dtype, length) in [(DType::BF16, 20_011), (DType::F64, 5003), (DType::F32, LONG)] {
+        Suite { group, device: world.device(), dtype, length }.run()?;
+    }
+    sub_groups(world)?;
+    special_values(world)?;
+    // NCCL chooses its own order and rounding.
+    if world.device().is_host() {
+        floats_add_in_rank_order(world)?;
+    }
+    bad_arguments_leave_the_group_usable(world)
 }
 
 struct Suite<'a> {
@@ -122,6 +127,16 @@ impl Suite<'_> {
             let result = group.reduce_scatter(&mine, &counts, here())?;
             self.check("reduce-scatter", &result, folded(Combine::Sum, piece(me)));
         }
+        let even = |rank: usize| rank * (length / ranks)..(rank + 1) * (length / ranks);
+        let (whole, shares) = (mine.narrow(0, 0..even(ranks).start)?, vec![length / ranks; ranks]);
+        if dtype != DType::Bool {
+            let result = group.reduce_scatter(&whole, &shares, here())?;
+            self.check("even reduce-scatter", &result, folded(Combine::Sum, even(me)));
+        }
+        let gathered = group.all_gather(&mine.narrow(0, even(me))?, &shares, here())?;
+        for rank in 0..ranks {
+            self.check("even all-gather", &gathered.narrow(0, even(rank))?, own(rank, even(rank)));
+        }
         let gathered = group.all_gather(&mine.narrow(0, piece(me))?, &counts, here())?;
         assert_eq!(gathered.len(), length);
         for rank in 0..ranks {
@@ -163,10 +178,17 @@ impl Suite<'_> {
         let (me, ranks) = (self.group.rank(), self.group.size());
         assert!(
             (actual.dtype(), actual.shape()) == (expected.dtype(), expected.shape())
-                && actual.host_bytes().unwrap() == expected.host_bytes().unwrap(),
+                && are_equal(actual, &expected).unwrap(),
             "{what} gave rank {me} of {ranks} a wrong {actual:?}, in place of {expected:?}"
         );
     }
+}
+
+fn are_equal(a: &Array, b: &Array) -> Result<bool> {
+    if a.device().is_host() {
+        return Ok(a.host_bytes()? == b.host_bytes()?);
+    }
+    with_element!(a.dtype(), T => Ok(a.to_vec::<T>()? == b.to_vec::<T>()?))
 }
 
 /// Odd and even ranks in reverse order, and groups within those, between uses of the whole.
@@ -211,9 +233,6 @@ fn special_values(world: &World) -> Result<()> {
         [i64::MAX.wrapping_mul(ranks as i64)]
     );
     assert_eq!(all_reduce(world, &[-(me as i32)], Combine::Min)?, [1 - ranks as i32]);
-    // Rounding after each addition would lose every one of the ones.
-    let term = bf16::from_f32(if me == 0 { 256.0 } else { 1.0 });
-    assert_eq!(all_reduce(world, &[term], Combine::Sum)?, [bf16::from_f32(255.0 + ranks as f32)]);
     Ok(())
 }
 
@@ -225,6 +244,10 @@ fn floats_add_in_rank_order(world: &World) -> Result<()> {
         let sum = |index| (0..world.size()).map(|rank| term(rank, index)).sum::<f32>();
         assert!(all_reduce(world, &mine, Combine::Sum)? == Vec::from_iter((0..length).map(sum)));
     }
+    // Rounding after each addition would lose every one of the ones.
+    let term = bf16::from_f32(if world.rank() == 0 { 256.0 } else { 1.0 });
+    let sum = bf16::from_f32(255.0 + world.size() as f32);
+    assert_eq!(all_reduce(world, &[term], Combine::Sum)?, [sum]);
     Ok(())
 }
 

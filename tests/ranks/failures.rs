@@ -30,7 +30,7 @@ fn misbehave(world: World, how: &str) -> Result<()> {
 }
 
 #[track_caller]
-fn assert_says_once(job: &Finished, status: i32, message: &str) {
+pub fn assert_says_once(job: &Finished, status: i32, message: &str) {
     let as_expected = job.status == Some(status) && job.stderr.matches(message).count() == 1;
     assert!(as_expected, "expected status {status} and one `{message}`: {job:#?}");
 }

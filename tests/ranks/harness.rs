@@ -2,6 +2,7 @@
 //! with only the current test selected.
 
 use std::cell::Cell;
+use std::path::PathBuf;
 use std::process::{Command, Output};
 use std::{env, process, thread};
 
@@ -28,20 +29,29 @@ pub fn in_processes(sizes: &[usize], body: impl FnOnce(World) -> Result<()>) {
     as_rank(body);
     for backend in BACKENDS {
         for &ranks in sizes {
-            let job = run(&mut launch_self(backend, ranks, &[]));
-            let passed = job.status == Some(0) && job.stdout.matches(FINISHED).count() == ranks;
-            assert!(passed, "{ranks} ranks over {backend}: {job:#?}");
+            println!("{ranks} ranks over {backend}");
+            assert_all_finish(&run(&mut launch_self(backend, ranks, &[])), ranks);
         }
     }
+}
+
+#[track_caller]
+pub fn assert_all_finish(job: &Finished, ranks: usize) {
+    let passed = job.status == Some(0) && job.stdout.matches(FINISHED).count() == ranks;
+    assert!(passed, "not all of {ranks} ranks finished: {job:#?}");
 }
 
 /// In a process that `launch_self` started, runs `body` and exits as `main` would. Otherwise does
 /// nothing. A test has one such body, and gives it before it starts any job.
 pub fn as_rank(body: impl FnOnce(World) -> Result<()>) {
+    as_rank_on(Device::Cpu, body);
+}
+
+pub fn as_rank_on(device: Device, body: impl FnOnce(World) -> Result<()>) {
     thread_local!(static HAS_BODY: Cell<bool> = const { Cell::new(false) });
     assert!(!HAS_BODY.replace(true), "the ranks would run this test's first body, not this one");
     if is_rank() {
-        if let Err(error) = init(Device::Cpu).and_then(body) {
+        if let Err(error) = init(device).and_then(body) {
             eprintln!("error: {error}");
             process::exit(1);
         }
@@ -54,9 +64,15 @@ pub fn is_rank() -> bool {
     env::var_os(IS_RANK).is_some()
 }
 
+/// The `launch` that Cargo built, or the one beside this binary if both were copied elsewhere.
+pub fn launcher() -> PathBuf {
+    let beside = env::current_exe().unwrap().with_file_name("launch");
+    if beside.is_file() { beside } else { env!("CARGO_BIN_EXE_launch").into() }
+}
+
 /// `launch`, with a time-out short enough to turn a hang into a failure.
 pub fn launch(backend: &str, ranks: usize, options: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_launch"));
+    let mut command = Command::new(launcher());
     command.args(["--backend", backend, "--nproc", &ranks.to_string()]).args(options);
     if !options.contains(&"--timeout") {
         command.args(["--timeout", "60"]);

@@ -2,6 +2,7 @@
 
 mod collectives;
 mod failures;
+mod gpus;
 mod harness;
 mod launch;
 mod trace;

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use oarlock_core::Result;
 use oarlock_core::spmd::{Combine, Communicator, Site};
-use oarlock_core::{Error, ErrorKind, Result};
 use oarlock_kernels::{Array, DType, Device};
 
 use super::call::{Call, Endpoint, Message, PerPeer};
@@ -19,7 +19,7 @@ use super::{Link, failure, fold};
 /// Below this many bytes sent by a rank, an all-reduce saves a step by sending all to everyone.
 const ONE_STEP_BYTES: usize = 32 << 10;
 
-pub(super) struct Group {
+pub(crate) struct Group {
     endpoint: Arc<Mutex<Endpoint>>,
     backend: &'static str,
     device: Device,
@@ -30,17 +30,19 @@ pub(super) struct Group {
     collectives: AtomicU64,
 }
 
-/// Returns an [`ErrorKind::Invalid`] error unless the condition holds.
+/// Returns an `Invalid` error unless the condition holds.
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
-            return Err(Error::new(ErrorKind::Invalid, format_args!($($message)+)));
+            let kind = oarlock_core::ErrorKind::Invalid;
+            return Err(oarlock_core::Error::new(kind, format_args!($($message)+)));
         }
     };
 }
+pub(crate) use ensure;
 
 impl Group {
-    pub(super) fn world(link: Box<dyn Link>, device: Device, timeout: Duration) -> Group {
+    pub(crate) fn world(link: Box<dyn Link>, device: Device, timeout: Duration) -> Group {
         let members: Vec<usize> = (0..link.size()).collect();
         Group {
             backend: link.backend(),
@@ -51,6 +53,76 @@ impl Group {
             members,
             collectives: AtomicU64::new(0),
         }
+    }
+
+    /// Each member's rank in the job.
+    pub(crate) fn members(&self) -> &[usize] {
+        &self.members
+    }
+
+    pub(crate) fn device(&self) -> &Device {
+        &self.device
+    }
+
+    pub(crate) fn sub_group(&self, members: &[usize]) -> Result<Group> {
+        let (me, ranks) = (self.rank, self.size());
+        let mut sorted = members.to_vec();
+        sorted.sort_unstable();
+        ensure!(
+            sorted.is_sorted_by(|a, b| a < b)
+                && sorted.contains(&me)
+                && sorted.last() < Some(&ranks),
+            "{members:?} is not a sub-group that rank {me} of {ranks} can join"
+        );
+        let rank = members.iter().take_while(|&&member| member != me).count();
+        let members: Vec<usize> = members.iter().map(|&member| self.members[member]).collect();
+        Ok(Group {
+            endpoint: self.endpoint.clone(),
+            backend: self.backend,
+            device: self.device.clone(),
+            id: digest(&members),
+            members,
+            rank,
+            collectives: AtomicU64::new(0),
+        })
+    }
+
+    /// Returns once every member has said that it is in the same collective. No elements move.
+    pub(crate) fn agree(
+        &self,
+        kind: Kind,
+        dtype: DType,
+        elements: usize,
+        layout: &[usize],
+        site: Site,
+    ) -> Result<()> {
+        self.call(self.sign(kind, dtype, elements, site).with_layout(layout), |call| {
+            self.peers().try_for_each(|(_, peer)| call.send(peer, &[]))?;
+            self.peers().try_for_each(|(_, peer)| call.receive(peer, &mut []))
+        })
+    }
+
+    /// Tells each receiver what it will be sent, and checks what each sender says. No elements
+    /// move. With a site, the messages are those of an all-to-all.
+    pub(crate) fn agree_on_messages(
+        &self,
+        dtype: DType,
+        sends: &[(usize, Array)],
+        receives: &[(usize, usize)],
+        site: Option<Site>,
+    ) -> Result<()> {
+        let (mut to, mut from) = (PerPeer::new(), PerPeer::new());
+        for (rank, array) in sends {
+            to.push(Message { peer: self.peer(*rank)?, elements: array.len(), bytes: &[][..] });
+        }
+        for &(rank, elements) in receives {
+            from.push(Message { peer: self.peer(rank)?, elements, bytes: &mut [][..] });
+        }
+        let signature = match site {
+            Some(site) => self.sign(Kind::AllToAll, dtype, 0, site),
+            None => Signature::new(Kind::Exchange, self.id, dtype),
+        };
+        self.call(signature, |call| call.transfer(to, from))
     }
 
     /// The other members, as ranks in the group and in the job. Each rank starts with another.
@@ -83,7 +155,7 @@ impl Group {
     }
 
     /// The byte range of each rank's piece, when the pieces lie one after another.
-    fn ranges(&self, counts: &[usize], dtype: DType) -> Result<PerPeer<Range<usize>>> {
+    pub(crate) fn ranges(&self, counts: &[usize], dtype: DType) -> Result<PerPeer<Range<usize>>> {
         let ranks = self.size();
         ensure!(counts.len() == ranks, "the counts {counts:?} do not fit {ranks} ranks");
         let mut ranges = PerPeer::new();
@@ -122,33 +194,11 @@ impl Communicator for Group {
 
     /// Sends nothing: ranks that disagree on the members find out in their first collective.
     fn split(&self, members: &[usize], _site: Site) -> Result<Arc<dyn Communicator>> {
-        let (me, ranks) = (self.rank, self.size());
-        let mut sorted = members.to_vec();
-        sorted.sort_unstable();
-        ensure!(
-            sorted.is_sorted_by(|a, b| a < b)
-                && sorted.contains(&me)
-                && sorted.last() < Some(&ranks),
-            "{members:?} is not a sub-group that rank {me} of {ranks} can join"
-        );
-        let rank = members.iter().take_while(|&&member| member != me).count();
-        let members: Vec<usize> = members.iter().map(|&member| self.members[member]).collect();
-        Ok(Arc::new(Group {
-            endpoint: self.endpoint.clone(),
-            backend: self.backend,
-            device: self.device.clone(),
-            id: digest(&members),
-            members,
-            rank,
-            collectives: AtomicU64::new(0),
-        }))
+        Ok(Arc::new(self.sub_group(members)?))
     }
 
     fn barrier(&self, site: Site) -> Result<()> {
-        self.call(self.sign(Kind::Barrier, DType::U8, 0, site), |call| {
-            self.peers().try_for_each(|(_, peer)| call.send(peer, &[]))?;
-            self.peers().try_for_each(|(_, peer)| call.receive(peer, &mut []))
-        })
+        self.agree(Kind::Barrier, DType::U8, 0, &[], site)
     }
 
     fn broadcast(&self, mut data: Array, root: usize, site: Site) -> Result<Array> {

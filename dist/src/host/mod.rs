@@ -20,6 +20,8 @@ use oarlock_core::spmd::Communicator;
 use oarlock_core::{Error, ErrorKind, Result};
 use oarlock_kernels::Device;
 
+pub(crate) use group::{Group, ensure};
+pub(crate) use signature::Kind;
 use signature::Signature;
 
 /// One rank's end of the packet streams to and from each other rank of the job. Only `idle` blocks.
@@ -62,7 +64,7 @@ pub(crate) fn communicator(
     device: &Device,
     timeout: Duration,
 ) -> Arc<dyn Communicator> {
-    Arc::new(group::Group::world(link, device.clone(), timeout))
+    Arc::new(Group::world(link, device.clone(), timeout))
 }
 
 /// An error after which the job cannot go on.

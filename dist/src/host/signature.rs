@@ -29,7 +29,7 @@ pub(crate) struct Signature {
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Barrier,
     Broadcast,
     AllReduceSum,
@@ -58,7 +58,7 @@ const KIND_NAMES: [&str; 9] = [
 const FILE_BYTES: usize = 76;
 
 impl Kind {
-    pub(super) fn all_reduce(combine: Combine) -> Kind {
+    pub(crate) fn all_reduce(combine: Combine) -> Kind {
         match combine {
             Combine::Sum => Kind::AllReduceSum,
             Combine::Max => Kind::AllReduceMax,

@@ -46,11 +46,17 @@ pub(crate) fn is_device_memory(address: usize, bytes: usize) -> bool {
 }
 
 /// A stream or an event. Work is done at once, so all that it has is its context.
+#[derive(Debug)]
 pub(crate) struct Marker {
     context: usize,
 }
 
 impl Marker {
+    /// Stands for the calling thread's GPU, if it has one.
+    pub(crate) fn current() -> Option<Marker> {
+        Some(Marker { context: CURRENT.get() }).filter(|marker| marker.context != 0)
+    }
+
     /// Whether this belongs to the calling thread's GPU.
     pub(crate) fn is_current(&self) -> bool {
         self.context == CURRENT.get()
@@ -89,6 +95,7 @@ crate::export! {
     cuDeviceGetName(out: *mut [u8; 9], room: c_int, _device: c_int) {
         if room < 9 { INVALID_VALUE } else { give(out, *b"emulator\0") }
     }
+    cuDeviceGetUuid_v2(out: *mut [u8; 16], device: c_int) { give(out, [device as u8; 16]) }
     cuDeviceTotalMem_v2(out: *mut usize, _device: c_int) { give(out, MEMORY_BYTES) }
     cuDeviceGetAttribute(out: *mut c_int, attribute: c_int, _device: c_int) {
         // The compute capability is 8.0.

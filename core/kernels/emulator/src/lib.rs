@@ -13,6 +13,7 @@
 mod blas;
 mod driver;
 mod grid;
+mod nccl;
 mod nvrtc;
 
 /// What every function returns: 0, or the library's own code for the error.

@@ -18,7 +18,7 @@ mod survey;
 
 pub use arrival::Arrival;
 pub use gpu::Gpu;
-pub use nvidia::driver::{GpuInfo, device_count};
+pub use nvidia::driver::{GpuInfo, describe, device_count};
 pub use nvidia::library::{Library, Loaded};
 pub use nvidia::stream::{Event, Stream};
 pub use survey::{Survey, survey};

@@ -1,14 +1,17 @@
 //! The tensor-core kernels against the portable ones, which run in `f32` on the same values.
 
+use std::io::Write;
+
 use super::{Pass, Variant};
-use crate::cuda::nvidia::is_emulated;
 use crate::cuda::{Gpu, Library};
-use crate::{Array, Attention, DType, Device, Distribution, Dropout, Result, Scalar, Stream};
+use crate::{
+    Array, Attention, Binary, DType, Device, Distribution, Dropout, Result, Scalar, Stream,
+};
 
 #[test]
 fn compiles_for_ampere_and_hopper() -> Result<()> {
-    if is_emulated() || Library::Nvrtc.load().is_err() {
-        eprintln!("skipped: NVIDIA's NVRTC is not installed");
+    if Library::Nvrtc.load().is_err() {
+        skip("NVRTC is not installed");
         return Ok(());
     }
     for (capability, wgmma) in [([8, 0], false), ([9, 0], true)] {
@@ -79,7 +82,7 @@ fn agrees(dtype: DType, variants: &[(usize, bool)]) -> Result<()> {
         // Keys and values are views of one buffer. Scores spread widely enough to move the shift.
         let q = normal(&device, 1, &[2, t, 2, heads, head])?;
         let four = Array::full(&device, DType::F32, &[], Scalar::from(4.))?;
-        let q = q.clone().binary(crate::Binary::Mul, four, q.shape(), 0)?;
+        let q = q.clone().binary(Binary::Mul, four, q.shape(), 0)?;
         let q = q.cast(dtype)?.permute(&[0, 2, 3, 1, 4])?;
         let both = normal(&device, 2, &[2, s, 4, head])?.cast(dtype)?.permute(&[0, 2, 1, 3])?;
         let (k, v) = (both.narrow(1, 0..2)?, both.narrow(1, 2..4)?);
@@ -148,9 +151,15 @@ fn normal(device: &Device, key: u64, shape: &[usize]) -> Result<Array> {
     Array::random(device, Distribution::Normal, &stream, &[shape.iter().product()])?.reshape(shape)
 }
 
+/// Goes around the harness, which hides what passing tests print.
+fn skip(why: &str) {
+    let thread = std::thread::current();
+    writeln!(std::io::stderr(), "skipped {}: {why}", thread.name().unwrap_or("a test")).unwrap();
+}
+
 fn real_gpu() -> Option<Device> {
-    if is_emulated() || crate::cuda::device_count().is_err() {
-        eprintln!("skipped: tensor cores need a real GPU");
+    if crate::cuda::device_count().is_err() {
+        skip("tensor cores need a real GPU");
         return None;
     }
     Some(Device::cuda(0).unwrap())

@@ -5,7 +5,7 @@ use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUfunction, CUfunction_attribute,
-    CUmodule, CUresult, CUstream,
+    CUmodule, CUresult, CUstream, CUuuid,
 };
 
 use super::stream::Stream;
@@ -18,6 +18,7 @@ crate::nvidia_api! {
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
+    cuDeviceGetUuid_v2(*mut CUuuid, CUdevice);
     cuDeviceGetAttribute(*mut c_int, CUdevice_attribute, CUdevice);
     cuDeviceTotalMem_v2(*mut usize, CUdevice);
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
@@ -46,6 +47,8 @@ pub struct GpuInfo {
     pub ordinal: usize,
     /// Its product name.
     pub name: String,
+    /// Tells it from every other GPU, on any host.
+    pub uuid: [u8; 16],
     /// Its major and minor compute capability.
     pub capability: [u32; 2],
     /// All of its memory.
@@ -71,13 +74,15 @@ pub fn device_count() -> Result<usize> {
     Ok(count as usize)
 }
 
-pub(crate) fn describe(ordinal: usize) -> Result<GpuInfo> {
+/// The GPU with this number. It takes no memory there.
+pub fn describe(ordinal: usize) -> Result<GpuInfo> {
     use CUdevice_attribute::*;
     let (api, device, what) = (api()?, device(ordinal)?, "describing a GPU");
-    let (mut name, mut memory_bytes) = ([0u8; 256], 0);
+    let (mut name, mut uuid, mut memory_bytes) = ([0u8; 256], CUuuid { bytes: [0; 16] }, 0);
     // SAFETY: each call writes within the variable that it is given.
     unsafe {
         check((api.cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device), what)?;
+        check((api.cuDeviceGetUuid_v2)(&mut uuid, device), what)?;
         check((api.cuDeviceTotalMem_v2)(&mut memory_bytes, device), what)?;
     }
     let attribute = |which| {
@@ -89,6 +94,7 @@ pub(crate) fn describe(ordinal: usize) -> Result<GpuInfo> {
     Ok(GpuInfo {
         ordinal,
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+        uuid: bytemuck::cast(uuid.bytes),
         capability: [
             attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
             attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,

@@ -35,7 +35,7 @@ pub(super) fn siblings(candidate: &Path, prefix: &str) -> Vec<PathBuf> {
 
 /// Whether the tests have asked for emulated GPUs.
 pub(crate) fn is_emulated() -> bool {
-    cfg!(feature = "emulator")
+    cfg!(all(feature = "emulator", not(test)))
         && env::var_os("OARLOCK_EMULATED_GPUS").is_some_and(|count| !count.is_empty())
 }
 

@@ -1,0 +1,277 @@
+//! The collectives, as calls into NCCL.
+//!
+//! NCCL trusts its ranks to make matching calls, and hangs or corrupts memory if they do not. So
+//! the hosts compare signatures first, which never waits for a GPU.
+
+use std::panic::Location;
+use std::sync::Arc;
+
+use oarlock_core::Result;
+use oarlock_core::spmd::{Combine, Communicator, Site};
+use oarlock_kernels::{Array, Binary, DType, Device, Scalar};
+
+use super::api::{self, Op, Span};
+use super::queue::{Queue, Transfer};
+use crate::host::{self, Kind, ensure};
+
+pub(super) struct Group {
+    hosts: host::Group,
+    /// Every rank of the job, in order. Their communicator carries all sends and receives.
+    everyone: Arc<[usize]>,
+    device: Device,
+    /// A job of one rank has none, and needs no NCCL.
+    queue: Option<Arc<Queue>>,
+}
+
+impl Group {
+    pub(super) fn world(hosts: host::Group, device: Device, queue: Option<Queue>) -> Result<Group> {
+        let everyone = hosts.members().into();
+        let world = Group { hosts, everyone, device, queue: queue.map(Arc::new) };
+        if let Some(queue) = &world.queue {
+            world.connect(queue, Location::caller())?;
+        }
+        Ok(world)
+    }
+
+    /// A communicator takes time and GPU memory, so it is made for a group's first collective, and
+    /// serves every later group of the same ranks.
+    fn connect(&self, queue: &Queue, site: Site) -> Result<()> {
+        let members = self.hosts.members();
+        if queue.is_connected(members) {
+            return Ok(());
+        }
+        let mut id = if self.rank() == 0 { api::unique_id()? } else { [0; _] };
+        let sent = Array::from_slice(self.hosts.device(), &id, &[id.len()])?;
+        id.copy_from_slice(self.hosts.broadcast(sent, 0, site)?.host_bytes()?);
+        queue.connect(members, self.rank(), id)
+    }
+
+    /// Queues ops that are all collectives, or all sends and receives.
+    ///
+    /// # Safety
+    ///
+    /// The ops read only within the sources and results, and write only within the results.
+    unsafe fn run(
+        &self,
+        ops: impl IntoIterator<Item = Op>,
+        sources: impl IntoIterator<Item = Array>,
+        results: &mut [Array],
+        site: Option<Site>,
+    ) -> Result<()> {
+        let ops: Vec<Op> = ops.into_iter().filter(|op| op.span().elements > 0).collect();
+        let (Some(queue), Some(first)) = (&self.queue, ops.first()) else { return Ok(()) };
+        let members = match (first, site) {
+            (Op::Send(..) | Op::Receive(..), _) | (_, None) => &*self.everyone,
+            (_, Some(site)) => self.connect(queue, site).map(|()| self.hosts.members())?,
+        };
+        let sources = sources.into_iter().collect();
+        // SAFETY: as the caller promises.
+        unsafe { queue.run(Transfer { members, ops, sources, results, site }) }
+    }
+
+    /// Sends and receives whole arrays, each with its peer's rank in this group.
+    fn trade(
+        &self,
+        sends: Vec<(usize, Array)>,
+        sources: impl Iterator<Item = usize>,
+        results: &mut [Array],
+        site: Option<Site>,
+    ) -> Result<()> {
+        let members = self.hosts.members();
+        let outgoing = sends.iter().map(|(to, array)| Op::Send(span(array), members[*to]));
+        let incoming =
+            sources.zip(&*results).map(|(from, array)| Op::Receive(span(array), members[from]));
+        let ops: Vec<Op> = outgoing.chain(incoming).collect();
+        // SAFETY: each op covers one whole array.
+        unsafe { self.run(ops, sends.into_iter().map(|(_, array)| array), results, site) }
+    }
+
+    fn vector(&self, dtype: DType, elements: usize) -> Result<Array> {
+        Ok(Array::scratch(&self.device, dtype, &[elements])?)
+    }
+
+    fn expect(&self, array: &Array, dtype: DType) -> Result<()> {
+        let device = &self.device;
+        ensure!(array.dtype() == dtype, "cannot send {array:?} as {dtype}");
+        ensure!(array.device() == device, "cannot send {array:?} from {device}");
+        ensure!(array.is_contiguous(), "{array:?} is not contiguous");
+        Ok(())
+    }
+
+    /// Each rank's piece of `whole`, when the pieces lie one after another.
+    fn pieces(whole: &Array, counts: &[usize]) -> Vec<Span> {
+        let mut rest = span(whole);
+        let cut = |&elements: &usize| {
+            let piece = Span { elements, ..rest };
+            rest.address += elements * rest.dtype.size();
+            piece
+        };
+        counts.iter().map(cut).collect()
+    }
+}
+
+impl Communicator for Group {
+    fn backend(&self) -> &'static str {
+        "nccl"
+    }
+
+    fn rank(&self) -> usize {
+        self.hosts.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.hosts.size()
+    }
+
+    fn split(&self, members: &[usize], _site: Site) -> Result<Arc<dyn Communicator>> {
+        Ok(Arc::new(Group {
+            hosts: self.hosts.sub_group(members)?,
+            everyone: self.everyone.clone(),
+            device: self.device.clone(),
+            queue: self.queue.clone(),
+        }))
+    }
+
+    /// Only the hosts meet: their GPUs may still be at work.
+    fn barrier(&self, site: Site) -> Result<()> {
+        self.hosts.barrier(site)
+    }
+
+    fn broadcast(&self, data: Array, root: usize, site: Site) -> Result<Array> {
+        let (dtype, ranks) = (data.dtype(), self.size());
+        ensure!(root < ranks, "cannot broadcast from rank {root} of {ranks}");
+        self.expect(&data, dtype)?;
+        if ranks == 1 {
+            return Ok(data);
+        }
+        // NCCL may write the root's buffer too.
+        let mut result = [data.into_writable()?];
+        self.hosts.agree(Kind::Broadcast, dtype, result[0].len(), &[root], site)?;
+        let op = Op::Broadcast { data: span(&result[0]), root };
+        // SAFETY: the op covers the result.
+        unsafe { self.run([op], [], &mut result, Some(site)) }?;
+        let [result] = result;
+        Ok(result)
+    }
+
+    fn all_reduce(&self, data: Array, combine: Combine, site: Site) -> Result<Array> {
+        let (dtype, shape) = (data.dtype(), data.shape().to_vec());
+        ensure!(dtype != DType::Bool || combine != Combine::Sum, "cannot sum bool over ranks");
+        self.expect(&data, dtype)?;
+        if self.size() == 1 {
+            return Ok(data);
+        }
+        let mut results = vec![data.into_writable()?];
+        // NCCL's least and greatest pass over NaN, so the ranks also pool where they have one.
+        if dtype.is_float() && combine != Combine::Sum {
+            let data = &results[0];
+            results.push(data.clone().binary(Binary::Ne, data.clone(), &shape, 0)?);
+        }
+        self.hosts.agree(Kind::all_reduce(combine), dtype, results[0].len(), &[], site)?;
+        let ops: Vec<Op> = (results.iter().zip([combine, Combine::Max]))
+            .map(|(array, combine)| Op::AllReduce(span(array), combine))
+            .collect();
+        // SAFETY: each op covers one result.
+        unsafe { self.run(ops, [], &mut results, Some(site)) }?;
+        let folded = results.swap_remove(0);
+        let Some(is_nan) = results.pop() else { return Ok(folded) };
+        // Adding a negative zero changes nothing, not even a zero's sign.
+        let constant = |value| Array::full(&self.device, dtype, &[], Scalar::Float(value));
+        let nans = is_nan.select(&constant(f64::NAN)?, &constant(-0.)?, &shape)?;
+        Ok(folded.binary(Binary::Add, nans, &shape, 0)?)
+    }
+
+    fn reduce_scatter(&self, data: &Array, counts: &[usize], site: Site) -> Result<Array> {
+        let dtype = data.dtype();
+        ensure!(dtype != DType::Bool, "cannot sum bool over ranks");
+        self.expect(data, dtype)?;
+        self.hosts.ranges(counts, dtype)?;
+        ensure!(counts.iter().sum::<usize>() == data.len(), "cannot cut {data:?} into {counts:?}");
+        if self.size() == 1 {
+            return Ok(data.clone());
+        }
+        let mut result = [self.vector(dtype, counts[self.rank()])?];
+        self.hosts.agree(Kind::ReduceScatter, dtype, data.len(), counts, site)?;
+        let piece = span(&result[0]);
+        let ops = if is_even(counts) {
+            vec![Op::ReduceScatter { from: data.address(), piece }]
+        } else {
+            let reduce = |(root, data)| {
+                let into = if root == self.rank() { piece.address } else { 0 };
+                Op::Reduce { data, root, into }
+            };
+            Group::pieces(data, counts).into_iter().enumerate().map(reduce).collect()
+        };
+        // SAFETY: the counts add up to the source, and this rank's is the result's.
+        unsafe { self.run(ops, [data.clone()], &mut result, Some(site)) }?;
+        let [result] = result;
+        Ok(result)
+    }
+
+    fn all_gather(&self, piece: &Array, counts: &[usize], site: Site) -> Result<Array> {
+        let (dtype, me) = (piece.dtype(), self.rank());
+        self.expect(piece, dtype)?;
+        self.hosts.ranges(counts, dtype)?;
+        ensure!(counts[me] == piece.len(), "{piece:?} is not piece {me} of {counts:?}");
+        if self.size() == 1 {
+            return Ok(piece.clone());
+        }
+        let mut result = [self.vector(dtype, counts.iter().sum())?];
+        self.hosts.agree(Kind::AllGather, dtype, result[0].len(), counts, site)?;
+        let own = span(piece);
+        let ops = if is_even(counts) {
+            vec![Op::AllGather { piece: own, into: result[0].address() }]
+        } else {
+            // What a rank sends to itself, NCCL copies.
+            (Group::pieces(&result[0], counts).into_iter().zip(self.hosts.members()))
+                .flat_map(|(place, &peer)| [Op::Send(own, peer), Op::Receive(place, peer)])
+                .collect()
+        };
+        // SAFETY: the counts add up to the result, and this rank's is the source's.
+        unsafe { self.run(ops, [piece.clone()], &mut result, Some(site)) }?;
+        let [result] = result;
+        Ok(result)
+    }
+
+    fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>> {
+        let (me, ranks) = (self.rank(), self.size());
+        ensure!(
+            pieces.len() == ranks && counts.len() == ranks && pieces[me].len() == counts[me],
+            "{pieces:?} and the counts {counts:?} do not fit rank {me} of {ranks}"
+        );
+        let (dtype, peers) = (pieces[me].dtype(), (0..ranks).filter(|&rank| rank != me));
+        pieces.iter().try_for_each(|piece| self.expect(piece, dtype))?;
+        let sends: Vec<_> = peers.clone().map(|to| (to, pieces[to].clone())).collect();
+        let receives: Vec<_> = peers.clone().map(|from| (from, counts[from])).collect();
+        let mut results = (receives.iter())
+            .map(|&(_, count)| self.vector(dtype, count))
+            .collect::<Result<Vec<_>>>()?;
+        self.hosts.agree_on_messages(dtype, &sends, &receives, Some(site))?;
+        self.trade(sends, peers, &mut results, Some(site))?;
+        results.insert(me, pieces[me].clone());
+        Ok(results)
+    }
+
+    fn exchange(
+        &self,
+        dtype: DType,
+        sends: &[(usize, Array)],
+        receives: &[(usize, usize)],
+    ) -> Result<Vec<Array>> {
+        sends.iter().try_for_each(|(_, array)| self.expect(array, dtype))?;
+        let mut results = (receives.iter())
+            .map(|&(_, count)| self.vector(dtype, count))
+            .collect::<Result<Vec<_>>>()?;
+        self.hosts.agree_on_messages(dtype, sends, receives, None)?;
+        self.trade(sends.to_vec(), receives.iter().map(|&(from, _)| from), &mut results, None)?;
+        Ok(results)
+    }
+}
+
+fn span(array: &Array) -> Span {
+    Span { address: array.address(), elements: array.len(), dtype: array.dtype() }
+}
+
+fn is_even(counts: &[usize]) -> bool {
+    counts.iter().all(|&count| count == counts[0])
+}

@@ -82,6 +82,7 @@ pub(super) enum Decay {
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Processor {
     Cpu,
+    Cuda,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

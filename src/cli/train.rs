@@ -20,6 +20,7 @@ const DEFAULT_SEQ: usize = 128;
 pub(super) fn run(options: &Options) -> Result<()> {
     let world = crate::init(match options.device {
         Processor::Cpu => Device::Cpu,
+        Processor::Cuda => Device::Cuda,
     })?;
     let mesh = mesh(&world, options)?;
     let [weights_key, order_key, dropout_key] = Key::new(options.seed).split();

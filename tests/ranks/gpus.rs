@@ -72,17 +72,14 @@ fn a_rank_that_disagrees_or_leaves_ends_the_job() {
                 let data = Array::zeros(world.device(), DType::F32, &[4 + me])?;
                 group.all_reduce(data, Combine::Sum, here()).map(drop)
             }
-            ("message", _) => {
-                let data = Array::zeros(world.device(), DType::F32, &[4])?;
-                group.exchange(DType::F32, &[(1 - me, data)], &[(1 - me, 5)]).map(drop)
-            }
+            ("message", 1) => group.exchange(DType::U8, &[], &[(0, 5)]).map(drop),
             ("leave", 1) => process::exit(0),
             _ => send_in_vain(&world),
         }
     });
     for (how, message) in [
         ("size", "rank 1 is in all-reduce (sum) of f32[5]"),
-        ("message", "rank 1 is in send or receive of f32["),
+        ("message", "rank 1 is in send or receive of u8[5]"),
         ("leave", "NCCL failed with ncclRemoteError"),
     ] {
         let Some(mut job) = on_gpus("nccl", 2, &[]) else { return };

@@ -1,6 +1,7 @@
 //! Training: the `oarlock train` command in real processes, and its parts on threads.
 
 mod data;
+mod gpus;
 mod hub;
 mod inputs;
 mod job;

@@ -1,0 +1,31 @@
+//! Training on GPUs: emulated ones if `OARLOCK_EMULATED_GPUS` is set, or else this host's.
+
+use std::io::Write;
+
+use crate::job::{Job, assert_same, pytorch};
+
+#[test]
+fn ranks_on_gpus_give_the_losses_of_pytorch() {
+    let gpus = match oarlock_dist::gpus_for(1) {
+        Ok(gpus) => gpus,
+        Err(why) => {
+            Job::new(2).fails("--device cuda", 1, &why.to_string());
+            // The harness hides what a passing test prints with `eprintln!`.
+            let line = format!("skipped training on GPUs: {why}\n");
+            return std::io::stderr().write_all(line.as_bytes()).unwrap();
+        }
+    };
+    for (ranks, layout, tolerance) in [
+        (2, "--parallel data", 1e-4),
+        (3, "--parallel fsdp", 1e-4),
+        (4, "--mesh data=2,tensor=2", 1e-4),
+        (2, "--parallel fsdp --dtype bf16", 2e-2),
+    ] {
+        let mut job = Job::new(ranks);
+        job.backend = "nccl";
+        job.environment.push(("OARLOCK_SHARE_GPU", u8::from(ranks > gpus).to_string()));
+        let steps = job.train(&format!("--device cuda --steps 3 {layout}"));
+        assert_same(&steps, &pytorch()[..3], tolerance, layout);
+        assert_eq!(steps[0].rest["backend"], "nccl");
+    }
+}

@@ -23,7 +23,7 @@ NORM_TOLERANCE = 5e-3
 AS_THE_PEER = (
     "--no-shuffle --lr 1e-4 --schedule constant --warmup 0 --betas 0.9,0.999 "
     "--weight-decay 0 --clip 0 --dropout 0"
-).split()
+)
 
 Steps = list[dict[str, Any]]
 
@@ -37,6 +37,7 @@ def run(command: list[str], args: argparse.Namespace) -> Steps:
             [*command, *job, "--metrics", str(metrics)],
             env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
             capture_output=True,
+            check=False,
             text=True,
         )
         if result.returncode:
@@ -47,7 +48,8 @@ def run(command: list[str], args: argparse.Namespace) -> Steps:
 def oarlock(args: argparse.Namespace, backend: str, ranks: int, layout: str) -> Steps:
     launch = [str(args.bin / "launch"), "--nproc", str(ranks), "--backend", backend]
     option = "--mesh" if "=" in layout else "--parallel"
-    return run([*launch, "oarlock", "train", option, layout, *AS_THE_PEER], args)
+    options = [option, layout, *AS_THE_PEER.split()]
+    return run([*launch, "oarlock", "train", *options], args)
 
 
 def pytorch(args: argparse.Namespace, ranks: int, mode: str) -> Steps:
@@ -76,7 +78,8 @@ def losses(args: argparse.Namespace) -> None:
             failed |= not good
             print(
                 f"{backend:7}  {ranks:5}  {layout:16}  {max(loss):10.1e}  "
-                f"{max(norm):10.2%}  {peak_mib(steps):8.0f}  {'' if good else 'FAILED'}",
+                f"{max(norm):10.2%}  {peak_mib(steps):8.0f}",
+                "" if good else "FAILED",
                 flush=True,
             )
     sys.exit(failed)
@@ -94,7 +97,8 @@ def speed(args: argparse.Namespace) -> None:
         ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
         print(
             f"{mode:6}  {median(ours):7.0f}  {median(theirs):7.0f}  "
-            f"{median(ratios):5.2f}  {min(ratios):6.2f}  {max(ratios):7.2f}  {peak:8.0f}",
+            f"{median(ratios):5.2f}  {min(ratios):6.2f}  {max(ratios):7.2f}  "
+            f"{peak:8.0f}",
             flush=True,
         )
 

@@ -14,12 +14,18 @@ use clap::Parser;
 enum Command {
     /// Train a language model
     Train(Box<options::Options>),
+    /// List the devices and libraries found, and what to install for those missing
+    Doctor,
 }
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     let outcome = match Command::parse() {
         Command::Train(options) => train::run(&options),
+        Command::Doctor => {
+            report::say(oarlock_dist::doctor().trim_end());
+            Ok(())
+        }
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

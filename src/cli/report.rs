@@ -111,7 +111,7 @@ impl Reporter {
 }
 
 /// A reader that went away, as `head` does, is no reason to stop training.
-fn say(line: impl Display) {
+pub(super) fn say(line: impl Display) {
     let _ = writeln!(std::io::stdout(), "{line}");
 }
 

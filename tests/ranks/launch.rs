@@ -249,7 +249,10 @@ fn every_spelling_of_nproc_works_and_programs_are_found_beside_launch() {
         assert_eq!(run(&mut bare(&format!("{option} echo hi"))).stdout.lines().count(), 2);
     }
     let cores = thread::available_parallelism().unwrap().get();
-    assert_eq!(run(&mut bare("--nproc auto echo hi")).stdout.lines().count(), cores);
+    assert_eq!(
+        run(&mut bare("--nproc auto echo hi")).stdout.lines().count(),
+        oarlock_dist::gpus_for(1).unwrap_or(cores)
+    );
     assert!(run(bare("--nproc 1 launch --version").env("PATH", "")).stdout.starts_with("launch "));
 }
 

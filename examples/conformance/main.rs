@@ -28,6 +28,9 @@ struct Options {
     /// How the programs run.
     #[arg(long, value_enum, default_value_t = Mode::Both)]
     mode: Mode,
+    /// What the ranks compute on. Without `launch`, `cuda` runs the mesh of one rank alone.
+    #[arg(long, value_enum, default_value_t = Processor::Cpu)]
+    device: Processor,
     /// Runs only this many of the cases, drawn with the seed.
     #[arg(long, value_name = "N")]
     sample: Option<usize>,
@@ -47,6 +50,12 @@ enum Mode {
     Eager,
     Compiled,
     Both,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Processor {
+    Cpu,
+    Cuda,
 }
 
 /// Where the ranks come from.
@@ -70,8 +79,12 @@ fn main() -> ExitCode {
 
 /// Returns the number of cases that failed.
 fn run(options: &Options) -> Result<usize> {
-    let world = oarlock::init(Device::Cpu)?;
-    let in_job = world.size() > 1 || env::var_os("RANK").is_some();
+    let device = match options.device {
+        Processor::Cpu => Device::Cpu,
+        Processor::Cuda => Device::Cuda,
+    };
+    let world = oarlock::init(device)?;
+    let in_job = device != Device::Cpu || world.size() > 1 || env::var_os("RANK").is_some();
     let ranks = if in_job { Ranks::Job(world.clone()) } else { Ranks::Threads };
     let key = Key::new(options.seed);
 

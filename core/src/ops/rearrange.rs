@@ -26,7 +26,7 @@ pub fn concat(tensors: &[&Tensor], axis: isize) -> Result<Tensor> {
     })
 }
 
-/// [`concat`] along the axis that an integer tensor of one element holds. It reads that tensor.
+/// [`concat()`] along the axis that an integer tensor of one element holds. It reads that tensor.
 #[track_caller]
 pub fn concat_by(tensors: &[&Tensor], axis: &Tensor) -> Result<Tensor> {
     composite("concat_by", &[tensors, &[axis]].concat(), || {
@@ -67,7 +67,8 @@ impl Tensor {
     }
 
     /// A range of an axis, by Python's rules: negative bounds count from the end, and bounds past
-    /// either end are clamped.
+    /// either end are clamped. Clippy takes `1..-1` for a mistake, so allow
+    /// `reversed_empty_ranges` there.
     #[track_caller]
     pub fn slice(&self, axis: isize, range: impl RangeBounds<isize>) -> Result<Tensor> {
         self.slice_step(axis, range, 1)

@@ -48,3 +48,7 @@ pub use oarlock_core::{
 };
 pub use oarlock_core::{Combine, CustomOp, Explanation, Ragged, Shards, Transfer, concat_by};
 pub use oarlock_dist::{Device, Plan, init, run_on_threads};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

@@ -1,12 +1,11 @@
 //! Downloads from the Hugging Face hub, into the cache that its own tools use.
 
-use std::env;
 use std::fmt::Display;
-use std::fs::{self, File};
-use std::io;
+use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{env, io, thread};
 
 use ureq::http::{Method, Request, Response};
 use ureq::tls::{RootCerts, TlsConfig};
@@ -22,9 +21,11 @@ pub(super) struct Repository {
     cache: PathBuf,
 }
 
-const PATIENCE: Duration = Duration::from_secs(60);
-/// A download that takes longer than this has stalled.
-const LONGEST_DOWNLOAD: Duration = Duration::from_secs(6 * 3600);
+/// How long the hub may be silent, unless `HF_HUB_DOWNLOAD_TIMEOUT` says otherwise.
+const PATIENCE_SECONDS: u32 = 60;
+/// The file that the holder of the lock is writing. With one name, a killed download leaves
+/// nothing that the next does not replace.
+const PARTIAL: &str = "download.incomplete";
 
 impl Repository {
     /// Returns `None` unless `id` is of the form `name` or `owner/name`.
@@ -51,7 +52,7 @@ impl Repository {
         }
         let commit = self.pinned_commit().map_or_else(|| self.ask_commit(), Ok)?;
         // One rank downloads while the others wait here, and they then find its file.
-        let _lock = self.lock().map_err(|error| in_file(&self.cache, error))?;
+        let _lock = self.lock(name).map_err(|error| in_file(&self.cache, error))?;
         if let Some(known) = self.cached(name) {
             return Ok(known);
         }
@@ -62,8 +63,12 @@ impl Repository {
             .join(&commit)
             .join(name);
         let found = response.is_some();
-        save(&path, |file| response.map_or(Ok(()), |response| download(response, name, file)))?;
-        save(&self.cache.join("refs/main"), |file| io::Write::write_all(file, commit.as_bytes()))?;
+        self.save(&path, |file| {
+            response.map_or(Ok(()), |response| download(response, name, file))
+        })?;
+        self.save(&self.cache.join("refs/main"), |file| {
+            io::Write::write_all(file, commit.as_bytes())
+        })?;
         Ok(found.then_some(path))
     }
 
@@ -93,10 +98,37 @@ impl Repository {
         Ok(commit.unwrap_or("main").to_owned())
     }
 
-    fn lock(&self) -> io::Result<File> {
+    /// Waits for whoever is downloading, and shows how far they are.
+    fn lock(&self, name: &str) -> io::Result<File> {
         fs::create_dir_all(&self.cache)?;
         let directory = File::open(&self.cache)?;
-        directory.lock().map(|()| directory)
+        let bar = progress::bar(0, &format!("{name} {{bytes}}"));
+        loop {
+            match directory.try_lock() {
+                Ok(()) => return Ok(directory),
+                Err(TryLockError::Error(error)) => return Err(error),
+                Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(50)),
+            }
+            if let (Some(bar), Ok(partial)) = (&bar, self.cache.join(PARTIAL).metadata()) {
+                bar.set_position(partial.len());
+            }
+        }
+    }
+
+    /// Gives the file its name only once it is whole.
+    fn save(&self, path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
+        let partial = self.cache.join(PARTIAL);
+        let attempt = || -> io::Result<()> {
+            let mut file = File::create(&partial)?;
+            write(&mut file)?;
+            file.sync_all()?;
+            fs::create_dir_all(path.parent().unwrap_or(path))?;
+            fs::rename(&partial, path)
+        };
+        attempt().map_err(|error| {
+            let _ = fs::remove_file(&partial);
+            in_file(path, format!("the download failed: {error}"))
+        })
     }
 
     /// Returns `None` for a file that the hub does not have.
@@ -122,14 +154,16 @@ impl Repository {
 
 #[allow(deprecated, reason = "the other provider adds a large C library to every build")]
 fn agent() -> Agent {
+    let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|seconds| seconds.parse().ok());
+    let patience = Some(Duration::from_secs(seconds.unwrap_or(PATIENCE_SECONDS).into()));
     let tls = TlsConfig::builder()
         .root_certs(RootCerts::PlatformVerifier)
         .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
     let config = Agent::config_builder()
         .tls_config(tls.build())
         .redirect_auth_headers(ureq::config::RedirectAuthHeaders::SameHost)
-        .timeout_connect(Some(PATIENCE))
-        .timeout_recv_body(Some(LONGEST_DOWNLOAD));
+        .timeout_connect(patience)
+        .timeout_per_read(patience);
     config.build().into()
 }
 
@@ -139,19 +173,6 @@ fn download(response: Response<Body>, name: &str, file: &mut File) -> io::Result
     let body = response.into_body().into_reader();
     let mut body = bar.unwrap_or_else(indicatif::ProgressBar::hidden).wrap_read(body);
     io::copy(&mut body, file).map(drop)
-}
-
-/// Gives the file its name only once it is whole.
-fn save(path: &Path, write: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-    let attempt = || -> io::Result<()> {
-        let directory = path.parent().unwrap_or(path);
-        fs::create_dir_all(directory)?;
-        let mut partial = tempfile::NamedTempFile::new_in(directory)?;
-        write(partial.as_file_mut())?;
-        partial.as_file().sync_all()?;
-        partial.persist(path).map(drop).map_err(|failure| failure.error)
-    };
-    attempt().map_err(|error| in_file(path, format!("the download failed: {error}")))
 }
 
 fn cache_root() -> PathBuf {

@@ -65,13 +65,32 @@ fn a_model_is_downloaded_once_and_whole() {
     );
     job.fails("--model lab/tiny", 1, "model.safetensors: the download failed");
 
+    let partial = job.path("cache/models--lab--tiny/download.incomplete");
+    assert!(!partial.exists());
+    std::fs::write(&partial, [0; 1 << 20]).unwrap();
+
     job.ranks = 3;
     requests.lock().unwrap().retain(|request| request.ends_with("model.safetensors"));
     assert_same(&job.train("--model lab/tiny"), &pytorch(), 1e-4, "downloaded");
     assert_eq!(*requests.lock().unwrap(), ["GET /lab/tiny/resolve/main/model.safetensors"; 2]);
     assert!(job.path("cache/models--lab--tiny/snapshots/c0ffee/model.safetensors").exists());
+    assert!(!partial.exists(), "what a killed download left is still there");
 
     job.environment.push(("HF_HUB_OFFLINE", "1".into()));
     assert_same(&job.train("--model lab/tiny"), &pytorch(), 1e-4, "offline");
     job.fails("--model lab/other", 1, "HF_HUB_OFFLINE is set");
+}
+
+#[test]
+fn a_hub_that_never_answers_is_given_up_on() {
+    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
+    let mut job = Job::new(2);
+    job.environment = vec![
+        ("HF_ENDPOINT", format!("http://{}", silent.local_addr().unwrap())),
+        ("HF_HUB_CACHE", job.path("cache").display().to_string()),
+        ("HF_HUB_DOWNLOAD_TIMEOUT", "1".into()),
+        ("HF_HUB_OFFLINE", String::new()),
+        ("NO_PROXY", "*".into()),
+    ];
+    job.fails("--model lab/tiny", 1, "config.json failed: timeout");
 }

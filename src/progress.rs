@@ -1,13 +1,67 @@
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
+use std::fs::File;
+use std::io;
+
+use console::Term;
+use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle, TermLike};
 
 /// A bar on standard error, unless that does not end up on a terminal.
 pub(crate) fn bar(length: u64, template: &str) -> Option<ProgressBar> {
-    // Under `launch`, standard error is a pipe, to which the default target would not draw.
-    let target =
-        ProgressDrawTarget::term_like_with_hz(Box::new(console::Term::buffered_stderr()), 10);
     let style = ProgressStyle::with_template(template).ok()?.progress_chars("=> ");
     oarlock_dist::on_terminal().then(|| {
+        let target = ProgressDrawTarget::term_like_with_hz(Box::new(Screen::new()), 10);
         let bar = ProgressBar::with_draw_target(Some(length), target);
         bar.with_style(style).with_finish(ProgressFinish::AndClear)
     })
+}
+
+/// Standard error, with the width of the terminal. Under `launch` it is a pipe, which has none.
+#[derive(Debug)]
+struct Screen {
+    stderr: Term,
+    terminal: Option<Term>,
+}
+
+impl Screen {
+    fn new() -> Screen {
+        let terminal = File::open("/dev/tty").map(|tty| Term::read_write_pair(io::stdin(), tty));
+        Screen { stderr: Term::buffered_stderr(), terminal: terminal.ok() }
+    }
+}
+
+impl TermLike for Screen {
+    fn width(&self) -> u16 {
+        self.terminal.as_ref().unwrap_or(&self.stderr).width()
+    }
+
+    fn move_cursor_up(&self, lines: usize) -> io::Result<()> {
+        self.stderr.move_cursor_up(lines)
+    }
+
+    fn move_cursor_down(&self, lines: usize) -> io::Result<()> {
+        self.stderr.move_cursor_down(lines)
+    }
+
+    fn move_cursor_right(&self, columns: usize) -> io::Result<()> {
+        self.stderr.move_cursor_right(columns)
+    }
+
+    fn move_cursor_left(&self, columns: usize) -> io::Result<()> {
+        self.stderr.move_cursor_left(columns)
+    }
+
+    fn write_line(&self, text: &str) -> io::Result<()> {
+        self.stderr.write_line(text)
+    }
+
+    fn write_str(&self, text: &str) -> io::Result<()> {
+        self.stderr.write_str(text)
+    }
+
+    fn clear_line(&self) -> io::Result<()> {
+        self.stderr.clear_line()
+    }
+
+    fn flush(&self) -> io::Result<()> {
+        self.stderr.flush()
+    }
 }

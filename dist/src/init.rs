@@ -41,7 +41,8 @@ pub fn init(device: Device) -> Result<World> {
     }
 }
 
-/// Whether this rank's standard error ends up on a terminal, directly or through `launch`.
+/// Whether this rank's standard error reaches a terminal as it is written, so that it can draw a
+/// progress bar. Under `launch`, only rank 0's can.
 pub fn on_terminal() -> bool {
     rank::on_terminal()
 }

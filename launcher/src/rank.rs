@@ -82,7 +82,7 @@ pub fn timeout() -> io::Result<Duration> {
     Ok(setting(TIMEOUT, parse_seconds)?.unwrap_or(DEFAULT_TIMEOUT))
 }
 
-/// Whether standard error ends up on a terminal.
+/// Whether standard error reaches a terminal as it is written. Under `launch`, only rank 0's can.
 pub fn on_terminal() -> bool {
     io::stderr().is_terminal() || is_on(TERMINAL)
 }

@@ -84,7 +84,7 @@ impl Job {
         );
     }
 
-    fn command(&self, options: &str) -> Command {
+    pub fn command(&self, options: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_launch"));
         command.current_dir(self.folder.path()).envs(self.environment.clone());
         command.args([

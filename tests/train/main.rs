@@ -8,3 +8,4 @@ mod job;
 mod layouts;
 mod optim;
 mod plans;
+mod terminal;

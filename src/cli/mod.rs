@@ -1,5 +1,6 @@
 //! The `oarlock` command.
 
+mod memory;
 mod options;
 mod report;
 mod train;

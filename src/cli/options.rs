@@ -2,6 +2,7 @@
 
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
+use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
 
@@ -16,13 +17,13 @@ pub(super) struct Options {
     #[arg(long, value_name = "FILE")]
     pub data: PathBuf,
     /// The step at which the run ends
-    #[arg(long, value_name = "N", default_value = "100")]
+    #[arg(long, value_name = "N", default_value = "100", value_parser = positive::<NonZeroU64>)]
     pub steps: NonZeroU64,
     /// Rows in the global batch, whatever the number of ranks
-    #[arg(long, value_name = "B", default_value = "4")]
+    #[arg(long, value_name = "B", default_value = "4", value_parser = positive::<NonZeroUsize>)]
     pub batch: NonZeroUsize,
     /// Tokens in a row [default: 128, or the model's positions if fewer]
-    #[arg(long, value_name = "T")]
+    #[arg(long, value_name = "T", value_parser = positive::<NonZeroUsize>)]
     pub seq: Option<NonZeroUsize>,
     /// Take the batches in the order of the data
     #[arg(long)]
@@ -108,11 +109,13 @@ fn axes(text: &str) -> Result<Axes, String> {
         if axes.iter().any(|(known, _)| known == name) {
             return Err(format!("the axis `{name}` is given twice"));
         }
-        let size: NonZeroUsize =
-            size.parse().map_err(|_| format!("`{size}` is not a positive whole number"))?;
-        axes.push((name.to_owned(), size.get()));
+        axes.push((name.to_owned(), positive::<NonZeroUsize>(size)?.get()));
     }
     Ok(Axes(axes))
+}
+
+fn positive<T: FromStr>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|_| format!("`{text}` is not a positive whole number"))
 }
 
 fn betas(text: &str) -> Result<[f64; 2], String> {

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use indicatif::ProgressBar;
 use serde::Serialize;
 
+use super::memory::peak_resident_bytes;
 use super::options::Options;
 use crate::errors::in_file;
 use crate::{Layout, Result, Shard, World, progress};
@@ -66,14 +67,14 @@ impl Reporter {
     pub fn start(&mut self, summary: impl Display) {
         if self.world.rank() == 0 {
             say(summary);
-            self.bar = progress::bar(self.steps, "[{bar:16}] {pos}/{len} {msg} eta {eta}");
+            self.bar = progress::bar(self.steps, "[{bar:16}] {pos}/{len} eta {eta:3}  {wide_msg}");
         }
     }
 
     pub fn step(&mut self, step: Step, bytes_received: u64) -> Result<()> {
         let tokens_per_s = self.tokens_in_a_step as f64 / step.seconds;
         if let Some(by_rank) = &self.by_rank {
-            let own = vec![peak_resident_bytes(), bytes_received as i64];
+            let own = vec![peak_resident_bytes() as i64, bytes_received as i64];
             let largest = by_rank.from_fn([self.world.size(), 2], |_| Ok(own))?.max(0)?.to_vec()?;
             let (peak_rss_bytes, comm_bytes, backend) =
                 (largest[0], largest[1], self.world.backend());
@@ -113,12 +114,4 @@ impl Reporter {
 /// A reader that went away, as `head` does, is no reason to stop training.
 pub(super) fn say(line: impl Display) {
     let _ = writeln!(std::io::stdout(), "{line}");
-}
-
-/// Zero where the system does not say.
-fn peak_resident_bytes() -> i64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let field =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.trim().strip_suffix(" kB"));
-    field.and_then(|kibibytes| kibibytes.parse::<i64>().ok()).unwrap_or(0) * 1024
 }

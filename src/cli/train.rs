@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
+use super::memory::check_room;
 use super::options::{Decay, Options, Precision, Processor};
 use super::report::{Reporter, Step};
 use crate::data::{Batches, Tokens};
@@ -35,6 +36,9 @@ pub(super) fn run(options: &Options) -> Result<()> {
             "--seq {seq} is more than the model's {} positions",
             config.positions
         )));
+    }
+    if let Processor::Cpu = options.device {
+        check_room(config.parameters(), &mesh)?;
     }
     let tokens = tokens(&files, options)?;
     tokens.check_vocabulary(config.vocabulary)?;

@@ -1,10 +1,12 @@
 //! From files to text, and from text to tokens.
 
+use std::io::Read;
 use std::path::Path;
 
 use tokenizers::models::bpe::BPE;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
+use super::open_file;
 use crate::Result;
 use crate::errors::{in_file, invalid};
 
@@ -20,21 +22,34 @@ impl Tokenizer {
     pub fn encode(&self, mut text: &str) -> Result<Vec<u32>> {
         let mut tokens = Vec::new();
         while !text.is_empty() {
-            // A single space between two letters starts a word, whatever came before it.
-            let starts_word = |it: &[u8]| {
-                it[0].is_ascii_alphabetic() && it[1] == b' ' && it[2].is_ascii_alphabetic()
-            };
-            let next = text.as_bytes().windows(3).skip(CHUNK_BYTES).position(starts_word);
-            let (chunk, rest) =
-                text.split_at(next.map_or(text.len(), |offset| CHUNK_BYTES + offset + 1));
-            let encoding = self
-                .0
-                .encode_fast(chunk, false)
-                .map_err(|error| invalid(format!("cannot tokenize: {error}")))?;
-            tokens.extend(encoding.get_ids());
+            let (chunk, rest) = text.split_at(self.chunk_length(text)?);
+            tokens.extend(self.encode_whole(chunk)?);
             text = rest;
         }
         Ok(tokens)
+    }
+
+    /// Ends a chunk where white space starts, once a trial shows that a cut there changes nothing.
+    fn chunk_length(&self, text: &str) -> Result<usize> {
+        const TRIAL_BYTES: usize = 64;
+        let start = text.ceil_char_boundary(CHUNK_BYTES);
+        let cuts = text[start..].match_indices([' ', '\n']).map(|(offset, _)| start + offset);
+        for cut in cuts.filter(|&cut| !text[..cut].ends_with(char::is_whitespace)) {
+            let from = text.floor_char_boundary(cut - TRIAL_BYTES);
+            let to = text.ceil_char_boundary(cut + TRIAL_BYTES);
+            let apart = [self.encode_whole(&text[from..cut])?, self.encode_whole(&text[cut..to])?];
+            if apart.concat() == self.encode_whole(&text[from..to])? {
+                return Ok(cut);
+            }
+        }
+        Ok(text.len())
+    }
+
+    fn encode_whole(&self, text: &str) -> Result<Vec<u32>> {
+        match self.0.encode_fast(text, false) {
+            Ok(encoding) => Ok(encoding.get_ids().to_vec()),
+            Err(error) => Err(invalid(format!("cannot tokenize: {error}"))),
+        }
     }
 
     /// Reads a `tokenizer.json`.
@@ -64,7 +79,9 @@ impl Tokenizer {
 
 /// Reads UTF-8, or whatever a byte-order mark announces, with CRLF as LF.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let bytes = std::fs::read(path).map_err(|error| in_file(path, error))?;
+    let mut bytes = Vec::new();
+    (open_file(path).and_then(|mut file| file.read_to_end(&mut bytes)))
+        .map_err(|error| in_file(path, error))?;
     let (text, encoding, malformed) = encoding_rs::UTF_8.decode(&bytes);
     let bad = |it: char| it == '\0' || (malformed && it == char::REPLACEMENT_CHARACTER);
     match text.find(bad) {

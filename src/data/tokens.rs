@@ -3,7 +3,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use super::{Tokenizer, read_text};
+use super::{Tokenizer, open_file, read_text};
 use crate::errors::{in_file, invalid};
 use crate::{Error, Result};
 
@@ -42,7 +42,7 @@ impl Tokens {
     /// Opens a file of little-endian `u16` tokens, raw or with llm.c's header.
     pub fn open(path: impl AsRef<Path>) -> Result<Tokens> {
         let path = path.as_ref();
-        let file = File::open(path).map_err(|error| in_file(path, error))?;
+        let file = open_file(path).map_err(|error| in_file(path, error))?;
         let length = file.metadata().map_err(|error| in_file(path, error))?.len();
         let mut words = [[0; 4]; 3];
         let header =

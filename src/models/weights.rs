@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use crate::data::open_file;
 use crate::errors::{in_file, invalid};
 use crate::{Layout, Result, Shape, Tensor, bf16, f16};
 
@@ -66,7 +67,7 @@ impl Weights {
 
 impl Part {
     fn open(path: PathBuf) -> Result<Part, String> {
-        let file = File::open(&path).map_err(|error| error.to_string())?;
+        let file = open_file(&path).map_err(|error| error.to_string())?;
         let length = file.metadata().map_err(|error| error.to_string())?.len();
         let truncated = |needed: u64| {
             format!("the file is truncated: it has {length} bytes, and needs {needed}")

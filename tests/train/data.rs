@@ -1,6 +1,8 @@
 use oarlock::data::{Batches, Tokens};
 use oarlock::models::ModelFiles;
 use oarlock::{Key, Result, Shard, run_on_threads};
+use tokenizers::AddedToken;
+use tokenizers::models::bpe::BPE;
 
 use crate::job::Job;
 
@@ -43,11 +45,21 @@ fn long_text_is_tokenized_as_if_in_one_piece() -> Result<()> {
     let job = Job::new(1);
     job.write(
         "model/vocab.json",
-        r#"{"a": 0, "b": 1, "Ġ": 2, "Ġa": 3, "Ġab": 4, "<|endoftext|>": 5}"#,
+        r#"{"a": 0, "b": 1, "Ġ": 2, "Ġa": 3, "Ġab": 4, "<|endoftext|>": 5, "Ċ": 6}"#,
     );
     job.write("model/merges.txt", "#version: 0.2\nĠ a\nĠa b\n");
     let tokenizer = ModelFiles::open(job.path("model"))?.tokenizer()?.unwrap();
     assert_eq!(tokenizer.encode("b ab<|endoftext|>")?, [1, 4, 5]);
     assert_eq!(tokenizer.encode(&" ab  ab".repeat(20_000))?, [4, 2, 4].repeat(20_000));
+    // Lines with no spaces, as in Chinese, are cut too, but never inside a token.
+    assert_eq!(tokenizer.encode(&"b\n".repeat(40_000))?, [1, 6].repeat(40_000));
+    let path = |name| job.path(name).display().to_string();
+    let mut spanning = tokenizers::Tokenizer::new(
+        BPE::from_file(&path("model/vocab.json"), &path("model/merges.txt")).build().unwrap(),
+    );
+    spanning.add_tokens([AddedToken::from("a b", false)]).unwrap();
+    spanning.save(job.path("model/tokenizer.json"), false).unwrap();
+    let tokenizer = ModelFiles::open(job.path("model"))?.tokenizer()?.unwrap();
+    assert_eq!(tokenizer.encode(&"a b".repeat(11_000))?, [7].repeat(11_000));
     Ok(())
 }

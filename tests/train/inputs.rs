@@ -1,5 +1,7 @@
 //! Files as people bring them, and one clear message for each mistake.
 
+use std::process::Command;
+
 use serde_json::json;
 
 use crate::job::{Job, assert_same, fixture, pytorch};
@@ -142,6 +144,27 @@ fn data_that_does_not_fit_the_job_is_refused() {
 }
 
 #[test]
+fn a_pipe_or_a_folder_is_refused_without_waiting_for_it() {
+    let job = Job::new(2);
+    for name in ["pipe.txt", "pipe.bin"] {
+        assert!(Command::new("mkfifo").arg(job.path(name)).status().unwrap().success());
+        job.fails(&format!("--data {name}"), 1, &format!("{name}: this is a pipe or a device"));
+    }
+    job.fails("--data /dev/zero", 1, "/dev/zero: this is a pipe or a device");
+    job.fails("--data model", 1, "model: this is a folder");
+}
+
+#[test]
+fn a_model_too_large_for_the_host_is_refused_before_it_takes_any_memory() {
+    let job = Job::new(2);
+    job.configure("n_layer", 1_000_000_000);
+    // The two blocks of the fixture have 7,224 parameters each, and the rest of it 3,576.
+    let start = "training 7224000003576 parameters on the mesh";
+    job.fails("", 1, &format!("{start} data=2 takes at least 210.25 TiB"));
+    job.fails("--parallel fsdp", 1, &format!("{start} fsdp=2 takes at least 105.12 TiB"));
+}
+
+#[test]
 fn options_that_do_not_fit_are_refused() {
     for &backend in crate::job::BACKENDS {
         let mut job = Job::new(2);
@@ -153,6 +176,7 @@ fn options_that_do_not_fit_are_refused() {
     }
     let job = Job::new(2);
     job.fails("--lr -1", 2, "`-1` is not a finite number of 0 or more");
+    job.fails("--batch 0", 2, "`0` is not a positive whole number");
     job.fails("--betas 0.9", 2, "give two numbers");
     job.fails("--lr 1e30", 1, "diverged");
 }

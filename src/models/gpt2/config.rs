@@ -73,6 +73,16 @@ impl Config {
         Config::from_fields(&fields).map_err(|message| in_file(&path, message))
     }
 
+    /// The number of parameters, in a type that no configuration overflows.
+    pub(crate) fn parameters(&self) -> f64 {
+        let [vocabulary, positions, width, layers] =
+            [self.vocabulary, self.positions, self.width, self.layers].map(|size| size as f64);
+        let hidden = self.hidden.map_or(4.0 * width, |hidden| hidden as f64);
+        let block = width * (4.0 * width + 2.0 * hidden + 9.0) + hidden;
+        let tables = if self.tied { 1.0 } else { 2.0 };
+        (tables * vocabulary + positions + 2.0) * width + layers * block
+    }
+
     pub(super) fn check(&self) -> Result<(), String> {
         let Config { vocabulary, positions, width, layers, heads, .. } = *self;
         let sizes = [

@@ -1,0 +1,43 @@
+//! The host's memory: what it has, and what this process has used.
+
+use indicatif::HumanBytes;
+
+use crate::{Error, ErrorKind, Mesh, Result};
+
+/// A weight, its gradient and AdamW's two moments, all `f32`.
+const BYTES_FOR_A_PARAMETER: f64 = 16.0;
+
+/// Refuses a model that cannot fit even without its activations. Ranks would take their memory a
+/// little at a time, until the system killed one of them.
+pub(super) fn check_room(parameters: f64, mesh: &Mesh) -> Result<()> {
+    let Some(capacity) = reported("/proc/meminfo", "MemTotal:") else { return Ok(()) };
+    let ranks_here = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|it| it.parse().ok());
+    let axes = mesh.names().iter().zip(mesh.sizes());
+    let shards: usize = axes.filter(|(name, _)| *name != "data").map(|(_, size)| size).product();
+    let copies = ranks_here.unwrap_or(1.0) / shards as f64;
+    let needed = parameters * BYTES_FOR_A_PARAMETER * copies;
+    if needed <= capacity as f64 {
+        return Ok(());
+    }
+    let would_fit_sharded = needed / copies <= capacity as f64;
+    let message = format!(
+        "training {parameters} parameters on the mesh {mesh} takes at least {} of memory, but this \
+         host has {}{}",
+        HumanBytes(needed as u64),
+        HumanBytes(capacity),
+        if would_fit_sharded { "; try --parallel fsdp" } else { "" }
+    );
+    Err(Error::new(ErrorKind::Device, message))
+}
+
+/// Zero where the system does not say.
+pub(super) fn peak_resident_bytes() -> u64 {
+    reported("/proc/self/status", "VmHWM:").unwrap_or(0)
+}
+
+/// The bytes in a field of one of Linux's reports.
+fn reported(file: &str, field: &str) -> Option<u64> {
+    let report = std::fs::read_to_string(file).ok()?;
+    let size = report.lines().find_map(|line| line.strip_prefix(field))?;
+    Some(size.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+}

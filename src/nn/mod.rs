@@ -67,12 +67,14 @@ pub struct Linear {
 
 impl Linear {
     /// A layer whose bias starts at zero.
+    #[track_caller]
     pub fn new(params: &Params, input: &[usize], output: &[usize], init: Init) -> Result<Linear> {
         let bias = Some(params.get("bias", output, Init::Constant(0.0))?);
         Ok(Linear { bias, ..Linear::without_bias(params, input, output, init)? })
     }
 
     /// A layer with only a weight.
+    #[track_caller]
     pub fn without_bias(
         params: &Params,
         input: &[usize],
@@ -103,6 +105,7 @@ pub struct LayerNorm {
 
 impl LayerNorm {
     /// A layer that adds `eps` to the variance.
+    #[track_caller]
     pub fn new(params: &Params, width: usize, eps: f64) -> Result<LayerNorm> {
         let weight = params.get("weight", [width], Init::Constant(1.0))?;
         Ok(LayerNorm { weight, bias: params.get("bias", [width], Init::Constant(0.0))?, eps })
@@ -124,6 +127,7 @@ pub struct Embedding {
 
 impl Embedding {
     /// A table for the ids below `ids`.
+    #[track_caller]
     pub fn new(params: &Params, ids: usize, width: usize, init: Init) -> Result<Embedding> {
         Ok(Embedding { weight: params.get("weight", [ids, width], init)? })
     }

@@ -112,3 +112,14 @@ fn fsdp_prefers_an_even_dimension_that_is_not_yet_sharded() {
     })
     .unwrap();
 }
+
+#[test]
+fn a_layer_that_its_plan_does_not_fit_names_the_line_that_made_it() {
+    use oarlock::nn::{Init, Linear};
+
+    let made = run_on_threads(1, |world| {
+        let plan = oarlock::Plan::new(&world.mesh([("a", 1)])?).tensor("a", &[("weight", 5)])?;
+        Linear::new(&Params::random(&plan, Key::new(0)), &[2], &[2], Init::Normal(1.0)).map(drop)
+    });
+    assert_eq!(made.unwrap_err().location().unwrap().file(), file!());
+}

@@ -93,7 +93,12 @@ fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor
     let given: Vec<Given> = operands.iter().map(Tensor::given).collect();
     let mut solution = solve(&rule, &given, &result_types, mesh.sizes());
     if rule.fetches {
-        solution.operands.iter_mut().zip(&given).for_each(|(to, from)| leave_in_place(to, from));
+        for (solved, given) in solution.operands.iter_mut().zip(&given) {
+            settle(solved, given.placements.iter().copied().map(Some));
+        }
+        for (solved, destination) in solution.results.iter_mut().zip(&rule.destinations) {
+            settle(solved, destination.iter().copied());
+        }
     }
     drop((given, types));
     let result_spec = |(ty, placements)| {
@@ -128,11 +133,14 @@ fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor
     Ok(results)
 }
 
-/// For an op that fetches its own elements, only a change to or from `Partial` is needed first.
-fn leave_in_place(wanted: &mut Placements, given: &Given) {
-    for (wanted, &given) in wanted.iter_mut().zip(given.placements) {
-        if *wanted != Placement::Partial && given != Placement::Partial {
-            *wanted = given;
+/// An op that fetches reaches its operands and results wherever they lie. So the solver's choice
+/// stands only where it or the preferred placement is `Partial`.
+fn settle(solved: &mut Placements, preferred: impl Iterator<Item = Option<Placement>>) {
+    for (solved, preferred) in solved.iter_mut().zip(preferred) {
+        if let Some(preferred) = preferred
+            && ![*solved, preferred].contains(&Placement::Partial)
+        {
+            *solved = preferred;
         }
     }
 }

@@ -117,7 +117,8 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         ("slice", [x]) => {
             let start = it.get::<Option<isize>>("start")?.map_or(Unbounded, Included);
             let stop = it.get::<Option<isize>>("stop")?.map_or(Unbounded, Excluded);
-            x.slice_step(axis()?, (start, stop), it.size("step")?)
+            // The library takes no negative step, so it gets 0 to refuse.
+            x.slice_step(axis()?, (start, stop), it.get::<isize>("step")?.max(0) as usize)
         }
         ("pad", [x]) => {
             let (before, after) = (it.size("before")?, it.size("after")?);
@@ -137,7 +138,8 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         },
         ("roll_by", [x, shifts]) => match optional_axes()? {
             Some(axes) => x.roll_by(shifts, axes),
-            None => x.reshape(-1)?.roll_by(shifts, 0)?.reshape(x.shape()),
+            None if shifts.dtype().is_integer() => x.roll_flat(shifts.item()?),
+            None => x.reshape(-1)?.roll_by(shifts, 0),
         },
 
         ("index_select", [x, indices]) => x.index_select(indices, axis()?),

@@ -75,6 +75,7 @@ fn a_bad_value_on_one_rank_fails_on_all_at_the_next_read() {
         assert_fails(read(table.index_select(&negative, 1)), &["index_select: index -1"]);
         assert_fails(read(table.cross_entropy(&big)), &["cross_entropy: label 7", "5 classes"]);
         assert_fails(read(big.floor_div(&zero)), &["floor_div: ", "by zero"]);
+        assert_fails(read(table.slice(1, ..0)?.embedding(&big)), &["embedding: index 7"]);
         assert_eq!(read(zero.rem(&big))?, [0.0; 3]);
         Ok(())
     });

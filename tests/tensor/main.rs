@@ -7,6 +7,7 @@ mod concat;
 mod custom;
 mod errors;
 mod gradients;
+mod manual;
 mod movement;
 mod properties;
 mod roll;

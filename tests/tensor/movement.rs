@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use oarlock::{Key, Mesh, Partial, Replicate, Result, Shard, Tensor, concat, grad, stack};
+use oarlock::{Key, Layout, Mesh, Partial, Replicate, Result, Shard, Tensor, concat, grad, stack};
 
 use crate::catalog::{moves, renumbering_moves};
 use crate::support::{Draw, counting, layouts, metered, on_mesh, values};
@@ -32,7 +32,7 @@ fn each_rank_receives_only_the_elements_that_it_lacks() {
                 let mut inputs = Vec::new();
                 for (index, input) in program.inputs.iter().enumerate() {
                     let own = draw.layout(mesh, input.shape.len(), false);
-                    let layout = if alike || row.op == "stack" { &first } else { &own };
+                    let layout = if alike { &first } else { &own };
                     inputs.push(counting(layout, &*input.shape, 1 + 1000 * index)?);
                 }
                 let (results, received) = metered(mesh, || (program.run)(&inputs))?;
@@ -97,15 +97,65 @@ fn a_partial_gradient_passes_back_with_no_sum() {
     });
 }
 
+/// Checks the values and the bytes of an op that keeps every element of `inputs`, and of its gradient.
+fn check_both_ways(inputs: &[Tensor], op: impl Fn(&[&Tensor]) -> Result<Tensor>) -> Result<Tensor> {
+    let (mesh, marked) = (inputs[0].mesh(), inputs.iter().map(|it| it.clone().requires_grad()));
+    let marked = Vec::from_iter(marked);
+    let (y, received) = metered(mesh, || op(&Vec::from_iter(&marked)))?;
+    let results = [y.clone()];
+    assert_eq!(received, changed_owner(inputs, &results)?, "{inputs:?} to {y:?}");
+
+    // The gradient of each element is its value.
+    let loss = (&y * y.detach())?.sum_all()?;
+    let (gradients, received) = metered(mesh, || loss.gradients(&Vec::from_iter(&marked)))?;
+    assert_eq!(received, changed_owner(&results, inputs)?, "{y:?} back to {inputs:?}");
+    for (gradient, input) in gradients.iter().zip(inputs) {
+        assert_eq!(gradient.local_to_vec::<f64>()?, input.local_to_vec::<f64>()?, "{input:?}");
+    }
+    Ok(y)
+}
+
+fn whole_layouts(mesh: &Mesh, ndim: usize) -> impl Iterator<Item = Layout> {
+    layouts(mesh, ndim).into_iter().filter(|layout| !layout.placements().contains(&Partial))
+}
+
 #[test]
-fn flattening_uneven_shards_moves_only_what_changes_owner() {
-    for sizes in MESHES {
+fn reshape_moves_only_what_changes_owner_from_every_layout() {
+    let pairs: [(&[usize], &[usize]); 8] = [
+        (&[7, 5], &[35]),
+        (&[7, 5], &[5, 7]),
+        (&[3, 5, 7], &[105]),
+        (&[2, 5, 3], &[3, 1, 10]),
+        (&[3, 3, 2, 5], &[9, 10]),
+        (&[1, 5, 1], &[5]),
+        (&[5, 1, 3], &[1, 15]),
+        (&[1], &[]),
+    ];
+    for sizes in MESHES.into_iter().chain([&[1, 2][..]]) {
         on_mesh(sizes, |mesh| {
-            let x = counting(&mesh.place(vec![Shard(0); sizes.len()]), [7, 5], 1)?;
-            for shape in [&[35][..], &[5, 7]] {
-                let (y, received) = metered(mesh, || x.reshape(shape))?;
-                assert_eq!((y.layout(), values(&y)?), (x.layout(), values(&x)?));
-                assert_eq!(received, changed_owner(std::slice::from_ref(&x), &[y])?);
+            for (from, to) in pairs {
+                for layout in whole_layouts(mesh, from.len()) {
+                    let x = [counting(&layout, from, 1)?];
+                    let y = check_both_ways(&x, |x| x[0].reshape(to))?;
+                    assert_eq!(values(&y)?, values(&x[0])?, "{x:?} to {y:?}");
+                }
+            }
+            let rows = mesh.place(vec![Shard(0); sizes.len()]);
+            assert_eq!(counting(&rows, [7, 5], 1)?.reshape(-1)?.layout(), &rows);
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn gradients_go_straight_back_to_operands_that_lie_differently() {
+    for sizes in [&[3][..], &[2, 2]] {
+        on_mesh(sizes, |mesh| {
+            for first in whole_layouts(mesh, 2) {
+                for second in whole_layouts(mesh, 2) {
+                    let parts = [counting(&first, [7, 5], 1)?, counting(&second, [4, 5], 100)?];
+                    check_both_ways(&parts, |parts| concat(parts, 0))?;
+                }
             }
             Ok(())
         });
@@ -113,10 +163,35 @@ fn flattening_uneven_shards_moves_only_what_changes_owner() {
 }
 
 #[test]
+fn a_shard_of_size_1_follows_its_dimension_past_another() {
+    on_mesh(&[2], |mesh| {
+        let x = counting(&mesh.place([Shard(0)]), [1, 6], 1)?;
+        mesh.world().strict(|| {
+            assert_eq!(stack(&[&x, &x], 0)?.placements(), [Shard(1)]);
+            assert_eq!(x.unsqueeze(1)?.placements(), [Shard(0)]);
+            assert_eq!(x.unsqueeze(0)?.squeeze(0)?.placements(), [Shard(0)]);
+            Ok(())
+        })
+    });
+}
+
+#[test]
+fn a_sharded_table_of_booleans_stays_where_it_is() {
+    on_mesh(&[3], |mesh| {
+        let table = counting(&mesh.place([Shard(0)]), [3000, 2], 0)?.gt(4000)?;
+        let ids = mesh.replicated().from_slice(&[2999, 0, 2000], [3])?;
+        let (rows, received) = metered(mesh, || table.embedding(&ids))?;
+        assert_eq!(rows.to_vec::<bool>()?, [true, true, false, false, false, true]);
+        assert!(received <= 12, "{received}");
+        Ok(())
+    });
+}
+
+#[test]
 fn no_rank_allocates_the_whole_tensor() {
     const SHAPE: [usize; 2] = [1001, 30];
     let whole = 8 * SHAPE[0] * SHAPE[1];
-    let ops: [fn(&Tensor) -> Result<Tensor>; 11] = [
+    let ops: [fn(&Tensor) -> Result<Tensor>; 12] = [
         |x| x.roll(333, 0),
         |x| x.roll_flat(-7777),
         |x| x.flip([0, 1]),
@@ -126,6 +201,7 @@ fn no_rank_allocates_the_whole_tensor() {
         |x| concat(&Vec::from_iter(x.split(&[400, 601], 0)?.iter().rev()), 0),
         |x| stack(&[&x.slice(0, ..500)?, &x.slice(0, 501..)?], 0),
         |x| x.reshape(-1),
+        |x| x.transpose(0, 1)?.reshape(-1),
         |x| x.reshard([Shard(1)]),
         |x| {
             let mut y = x.clone();

@@ -37,6 +37,12 @@ fn vector(dtype: &str, data: &[f64]) -> Value {
 }
 
 #[test]
+fn a_negative_step_is_an_error() {
+    let slice = json!({ "op": "slice", "in": ["x"], "out": ["y"], "axis": 0, "step": -1 });
+    assert_eq!(verdict(json!({ "expect": null, "error": "step", "program": [slice] })), None);
+}
+
+#[test]
 fn a_right_case_passes_and_each_wrong_one_fails() {
     assert_eq!(verdict(json!({})), None);
     assert_eq!(verdict(json!({ "placements": { "x": ["P"] }, "expect_placements": {} })), None);

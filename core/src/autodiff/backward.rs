@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::tape::{Edge, Node, ancestors};
 use crate::Placement::{Partial, Replicate, Shard};
 use crate::layout::{Placements, Spec};
+use crate::spmd::rule::Destination;
 use crate::world::Call;
 use crate::{Error, Result, Tensor};
 
@@ -17,6 +18,7 @@ pub(crate) struct Backward<'a> {
     /// The operands as the kernel saw them.
     pub operands: &'a [Arc<Spec>],
     results: &'a [Arc<Spec>],
+    divided: &'a [bool],
     saved: Vec<Option<Tensor>>,
     cotangents: Vec<Option<Tensor>>,
     /// Where each operand's gradient goes, if it is wanted.
@@ -46,6 +48,16 @@ impl Backward<'_> {
         gradient: impl FnOnce() -> Result<Tensor>,
     ) -> Result<Option<Tensor>> {
         self.wants(operand).then(gradient).transpose()
+    }
+
+    /// Where each operand lay, on the mesh axes that divided it or the op. An op that fetched its
+    /// operands sends their gradients straight back there.
+    pub fn destinations(&self) -> Vec<Destination> {
+        let of = |operand: &Arc<Spec>| {
+            let axes = operand.layout.placements.iter().zip(self.divided);
+            axes.map(|(&it, &divided)| (divided || matches!(it, Shard(_))).then_some(it)).collect()
+        };
+        self.operands.iter().map(of).collect()
     }
 
     /// Takes the gradient of a result.
@@ -190,8 +202,10 @@ fn reverse(
     let cotangents = cotangents.into_iter().zip(&node.results).map(align).collect::<Result<_>>()?;
     let gradients = match &node.op {
         Some(op) => {
-            let Node { operands, results, .. } = &*node;
-            op.gradient(&mut Backward { operands, results, saved, cotangents, slots, sums })?
+            let Node { operands, results, divided, .. } = &*node;
+            let mut backward =
+                Backward { operands, results, divided, saved, cotangents, slots, sums };
+            op.gradient(&mut backward)?
         }
         None => cotangents,
     };

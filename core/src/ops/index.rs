@@ -4,6 +4,7 @@
 use oarlock_kernels::{Array, Dims, Window};
 
 use super::{Local, Op, exactly};
+use crate::Placement::Shard;
 use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
@@ -21,7 +22,7 @@ impl Tensor {
     pub fn index_select(&self, indices: &Tensor, axis: isize) -> Result<Tensor> {
         composite("index_select", &[self, indices], || {
             let lookup = Lookup { dim: self.shape().dim_of(axis)?, elementwise: false };
-            apply(Gather(lookup), [self.clone(), indices.as_indices()?])
+            lookup.apply(self.clone(), indices.as_indices()?)
         })
     }
 
@@ -43,10 +44,7 @@ impl Tensor {
                 .replacing(dim, &[1])
                 .broadcast(&indices.shape().replacing(dim, &[1]))?;
             let widen = |x: &Tensor| x.broadcast_to(others.replacing(dim, &[x.shape()[dim]]));
-            apply(
-                Gather(Lookup { dim, elementwise: true }),
-                [widen(self)?, widen(&indices.as_indices()?)?],
-            )
+            Lookup { dim, elementwise: true }.apply(widen(self)?, widen(&indices.as_indices()?)?)
         })
     }
 
@@ -65,6 +63,13 @@ struct Lookup {
 }
 
 impl Lookup {
+    fn apply(self, table: Tensor, indices: Tensor) -> Result<Tensor> {
+        // Booleans cannot be partial, but bytes can.
+        let (dtype, is_cut) = (table.dtype(), table.placements().contains(&Shard(self.dim)));
+        let summable = if dtype == DType::Bool && is_cut { DType::U8 } else { dtype };
+        apply(Gather(self), [table.into_dtype(summable)?, indices])?.into_dtype(dtype)
+    }
+
     fn values_shape(&self, table: &Shape, indices: &Shape) -> Shape {
         if self.elementwise { indices.clone() } else { table.replacing(self.dim, indices) }
     }
@@ -114,8 +119,16 @@ impl Op for Gather {
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let [table, indices] = exactly(operands)?;
-        let (indices, window) = self.0.for_kernel(local, &table, indices)?;
-        let values = table.gather(self.0.dim, &indices, window)?;
+        let (spread, window) = self.0.for_kernel(local, &table, indices.clone())?;
+        if local.results[0].ty.shape.contains(&0) {
+            // Slices with no elements are never looked up, but their indices must still be valid.
+            Array::zeros(local.device(), table.dtype(), &[0])?.gather(
+                0,
+                &indices.flatten()?,
+                window,
+            )?;
+        }
+        let values = table.gather(self.0.dim, &spread, window)?;
         Ok(vec![values.reshape(&local.results[0].local_shape())?])
     }
 

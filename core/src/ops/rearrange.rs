@@ -12,7 +12,7 @@ use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
 use crate::shape::{Type, resolve_axis};
 use crate::spmd::route::{Lane, Route, Tiling, deliver};
-use crate::spmd::rule::{Rule, factors};
+use crate::spmd::rule::{Destination, Rule, factors};
 use crate::{Element, Error, Ints, Placement, Result, Shape, Tensor};
 
 /// Joins tensors along an existing axis. They have one dtype, and the same sizes off the axis.
@@ -317,11 +317,12 @@ struct Rearrange {
     fill: Scalar,
     /// If set, the movement runs backward, to operands of these shapes.
     back_to: Option<Vec<Shape>>,
+    destinations: Vec<Destination>,
 }
 
 impl Rearrange {
     fn new(movement: Movement) -> Rearrange {
-        Rearrange { movement, fill: Scalar::Int(0), back_to: None }
+        Rearrange { movement, fill: Scalar::Int(0), back_to: None, destinations: Vec::new() }
     }
 
     fn plan<'a>(
@@ -349,8 +350,9 @@ impl Op for Rearrange {
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         let each = |count| std::iter::repeat_n(factors(0..operands[0].ndim()), count);
-        let rule = Rule { fetches: true, ..Rule::new(each(operands.len()), each(results.len())) };
-        rule.linear_in(0..operands.len())
+        let rule = Rule::new(each(operands.len()), each(results.len()));
+        Rule { fetches: true, destinations: self.destinations.clone(), ..rule }
+            .linear_in(0..operands.len())
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
@@ -368,7 +370,8 @@ impl Op for Rearrange {
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         let shapes = backward.operands.iter().map(|spec| spec.ty.shape.clone());
         let back_to = self.back_to.is_none().then(|| shapes.collect());
-        let reversed = Rearrange { back_to, ..Rearrange::new(self.movement.clone()) };
+        let destinations = backward.destinations();
+        let reversed = Rearrange { back_to, destinations, ..Rearrange::new(self.movement.clone()) };
         Ok(apply_all(reversed, backward.cotangents()?)?.into_iter().map(Some).collect())
     }
 }

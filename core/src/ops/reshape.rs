@@ -2,23 +2,22 @@
 
 use std::ops::Range;
 
-use oarlock_kernels::{Array, Dims, Scalar};
+use oarlock_kernels::{Array, Dims};
 
 use super::{Local, Op};
 use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
-use crate::layout::{Spec, extents};
 use crate::shape::{Type, resolve_axis};
-use crate::spmd::route::{Route, Tiling, deliver};
-use crate::spmd::rule::{Factors, Rule, factors};
-use crate::{Ints, Placement, Result, Shape, Tensor};
+use crate::spmd::regroup::{Group, has_inner_shard, regroup};
+use crate::spmd::rule::{Destination, Factors, Rule, factors};
+use crate::{Ints, Result, Shape, Tensor};
 
 impl Tensor {
     /// The same elements in row-major order, with other sizes. One size may be -1, for the rest.
     ///
-    /// Where dimensions merge or split, the outermost of them stays sharded. If its cuts shift,
-    /// only the elements that change owner move.
+    /// Where dimensions merge or split, the outermost of them stays sharded. However the tensor
+    /// lies, only the elements that change owner move.
     #[track_caller]
     pub fn reshape(&self, sizes: impl Ints) -> Result<Tensor> {
         composite("reshape", &[self], || {
@@ -39,9 +38,9 @@ impl Tensor {
     #[track_caller]
     pub fn unsqueeze(&self, axis: isize) -> Result<Tensor> {
         composite("unsqueeze", &[self], || {
-            let (before, after) =
-                self.shape().split_at(resolve_axis(axis as i64, self.ndim() + 1)?);
-            self.clone().into_shape([before, &[1], after].concat().into())
+            let dim = resolve_axis(axis as i64, self.ndim() + 1)?;
+            let (before, after) = self.shape().split_at(dim);
+            apply(Reshape::new([before, &[1], after].concat().into(), Some(dim)), [self.clone()])
         })
     }
 
@@ -51,7 +50,7 @@ impl Tensor {
         composite("squeeze", &[self], || {
             let dim = self.shape().dim_of(axis)?;
             ensure!(self.shape()[dim] == 1, "axis {axis} does not have size 1");
-            self.clone().into_shape(self.shape().replacing(dim, &[]))
+            apply(Reshape::new(self.shape().replacing(dim, &[]), Some(dim)), [self.clone()])
         })
     }
 
@@ -87,41 +86,48 @@ impl Tensor {
     }
 
     pub(super) fn into_shape(self, shape: Shape) -> Result<Tensor> {
-        if shape == *self.shape() { Ok(self) } else { apply(Reshape(shape), [self]) }
+        if shape == *self.shape() { Ok(self) } else { apply(Reshape::new(shape, None), [self]) }
     }
 }
 
-struct Reshape(Shape);
+struct Reshape {
+    shape: Shape,
+    /// The dimension of size 1 that it inserts or drops. Beside another of size 1, the shapes alone
+    /// do not tell.
+    unit: Option<usize>,
+    destinations: Vec<Destination>,
+}
 
-/// Consecutive dimensions of the operand, and those of the result that hold the same elements.
-type Group = [Range<usize>; 2];
+impl Reshape {
+    fn new(shape: Shape, unit: Option<usize>) -> Reshape {
+        Reshape { shape, unit, destinations: Vec::new() }
+    }
 
-/// The smallest such groups. Dimensions of size 1 with no counterpart are in none.
-fn groups(from: &[usize], to: &[usize]) -> Vec<Group> {
-    let (mut groups, mut i, mut j) = (Vec::new(), 0, 0);
-    while i < from.len() && j < to.len() {
-        match (from[i], to[j]) {
-            (1, size) if size != 1 => i += 1,
-            (size, 1) if size != 1 => j += 1,
-            (mut a, mut b) => {
-                let starts = (i, j);
-                (i, j) = (i + 1, j + 1);
-                // Without elements, only the dimensions that match from the start form groups.
-                if a != b && from.contains(&0) {
-                    break;
-                }
-                while a != b {
-                    if a < b {
-                        (a, i) = (a * from[i], i + 1);
-                    } else {
-                        (b, j) = (b * to[j], j + 1);
+    /// The smallest groups. A dimension of size 1 with no counterpart is in a group alone.
+    fn groups(&self, from: &[usize]) -> Vec<Group> {
+        let (to, mut groups, mut i, mut j) = (&self.shape, Vec::new(), 0, 0);
+        while i < from.len() || j < to.len() {
+            let (starts, at_unit) = ((i, j), i == j && self.unit == Some(i));
+            match (from.get(i), to.get(j)) {
+                (Some(1), size) if size != Some(&1) || (at_unit && from.len() > to.len()) => i += 1,
+                (size, Some(1)) if size != Some(&1) || at_unit => j += 1,
+                (Some(&(mut a)), Some(&(mut b))) if a == b || !from.contains(&0) => {
+                    (i, j) = (i + 1, j + 1);
+                    while a != b {
+                        if a < b {
+                            (a, i) = (a * from[i], i + 1);
+                        } else {
+                            (b, j) = (b * to[j], j + 1);
+                        }
                     }
                 }
-                groups.push([starts.0..i, starts.1..j]);
+                // Without elements, only the dimensions that match from the start form groups.
+                _ => break,
             }
+            groups.push([starts.0..i, starts.1..j]);
         }
+        groups
     }
-    groups
 }
 
 impl Op for Reshape {
@@ -130,57 +136,36 @@ impl Op for Reshape {
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        let (numel, shape) = (operands[0].shape.numel(), &self.0);
+        let (numel, shape) = (operands[0].shape.numel(), &self.shape);
         ensure!(shape.numel() == numel, "{shape} does not have {numel} elements");
         Ok(vec![Type::new(operands[0].dtype, shape)])
     }
 
     fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
-        let groups = groups(&operands[0].shape, &self.0);
+        let mut groups = self.groups(&operands[0].shape);
+        groups.retain(|group| !group.iter().any(Range::is_empty));
         let leading = |side: usize, ndim: usize| -> Factors {
             (0..ndim).map(|dim| groups.iter().position(|group| group[side].start == dim)).collect()
         };
-        Rule::new([leading(0, operands[0].ndim())], [leading(1, self.0.len())]).linear_in([0])
+        let rule = Rule::new([leading(0, operands[0].ndim())], [leading(1, self.shape.len())]);
+        Rule { fetches: true, destinations: self.destinations.clone(), ..rule }.linear_in([0])
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let (mesh, from, to) = (local.mesh, &local.operands[0], &local.results[0]);
-        if self.0.contains(&0) {
+        let (from, to) = (&local.operands[0], &local.results[0]);
+        if self.shape.contains(&0) {
             return Ok(vec![Array::scratch(local.device(), to.ty.dtype, &to.local_shape())?]);
         }
-        // With each group as one dimension, the two sides differ only in where it is cut.
-        let groups = groups(&from.ty.shape, &self.0);
-        let (source, target) = (merged(from, &groups, 0), merged(to, &groups, 1));
-        let [held, wanted] = [&source, &target].map(|it| it.region(mesh, mesh.coordinates()));
-        // Other ranks may still have elements to trade, which a watched world must hear of.
-        if held == wanted && (source == target || !mesh.world().is_watched()) {
-            return Ok(vec![operands[0].reshape(&to.local_shape())?]);
-        }
-        let whole: Dims =
-            groups.iter().map(|[_, dims]| self.0[dims.clone()].iter().product()).collect();
-        let sources = [(source, operands[0].reshape(&extents(&held))?)];
-        let moved = deliver(mesh, &sources, &[target], &[Route::whole(&whole)], Scalar::Int(0))?;
-        Ok(vec![moved[0].reshape(&to.local_shape())?])
+        Ok(vec![regroup([from, to], &self.groups(&from.ty.shape), &operands[0])?])
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        Ok(vec![Some(backward.cotangent(0)?.into_shape(backward.operands[0].ty.shape.clone())?)])
-    }
-}
-
-/// How one side lies when each group is taken as one dimension.
-fn merged(spec: &Spec, groups: &[Group], side: usize) -> Tiling {
-    let sizes = || groups.iter().map(|group| &spec.ty.shape[group[side].clone()]);
-    let placement = |&placement: &Placement| match placement {
-        Placement::Shard(dim) => {
-            Placement::Shard(groups.partition_point(|it| it[side].start < dim))
+        let dy = backward.cotangent(0)?;
+        let mut reversed = Reshape::new(backward.operands[0].ty.shape.clone(), self.unit);
+        if !has_inner_shard(&dy.spec, &reversed.groups(dy.shape())) {
+            reversed.destinations = backward.destinations();
         }
-        other => other,
-    };
-    Tiling {
-        blocks: sizes().map(|sizes| sizes[0]).collect(),
-        block_sizes: sizes().map(|sizes| sizes[1..].iter().product()).collect(),
-        placements: spec.layout.placements.iter().map(placement).collect(),
+        Ok(vec![Some(apply(reversed, [dy])?)])
     }
 }
 

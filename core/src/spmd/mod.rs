@@ -4,6 +4,7 @@
 
 pub(crate) mod collectives;
 mod communicator;
+pub(crate) mod regroup;
 pub(crate) mod reshard;
 pub(crate) mod route;
 pub(crate) mod rule;

@@ -59,7 +59,7 @@ pub(crate) fn reshard(spec: &Spec, local: Array, to: &[Placement]) -> Result<Arr
             blocks.join(&mesh.all_to_all(line(axis), &sent, &blocks.counts())?)
         }
         Step::Route => {
-            let (source, target) = (Tiling::new(shape, before), Tiling::new(shape, after));
+            let (source, target) = (Tiling::placed(spec, before), Tiling::placed(spec, after));
             let routes = [Route::whole(shape)];
             Ok(deliver(mesh, &[(source, local)], &[target], &routes, Scalar::Int(0))?.remove(0))
         }

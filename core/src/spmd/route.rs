@@ -6,7 +6,7 @@ use std::ops::Range;
 use oarlock_kernels::{Array, Dims, Scalar};
 use smallvec::SmallVec;
 
-use crate::layout::{Placements, Region, Spec, extents, intersection, region_at, volume};
+use crate::layout::{Region, Spec, extents, intersection, region_at, volume};
 use crate::mesh::all_coordinates;
 use crate::{Mesh, Placement, Result};
 
@@ -33,14 +33,13 @@ pub(crate) struct Lane {
 }
 
 /// Which rank holds which indices.
-#[derive(PartialEq)]
-pub(crate) struct Tiling {
-    /// The size of each dimension, in blocks that are never cut.
-    pub blocks: Dims,
-    /// The indices in one block of each dimension.
-    pub block_sizes: Dims,
-    pub placements: Placements,
+pub(crate) struct Tiling<'a> {
+    placements: &'a [Placement],
+    region: Box<RegionAt<'a>>,
 }
+
+/// The indices that the rank at some coordinates holds.
+type RegionAt<'a> = dyn Fn(&[usize]) -> Region + 'a;
 
 impl Route {
     /// Copies all of the first source to the same indices of the first target.
@@ -66,9 +65,9 @@ impl Route {
 
     /// Whether any rank needs an element of the route that it does not hold.
     fn crosses(&self, mesh: &Mesh, source: &Tiling, target: &Tiling) -> bool {
-        let everything = source.whole();
+        let everything = Region::from_elem(0..usize::MAX, self.extents.len());
         all_coordinates(mesh.sizes()).any(|rank| {
-            let (held, wanted) = (source.region(mesh, &rank), target.region(mesh, &rank));
+            let (held, wanted) = (source.region(&rank), target.region(&rank));
             self.part(&held, &wanted) != self.part(&everything, &wanted)
         })
     }
@@ -114,24 +113,24 @@ impl End {
     }
 }
 
-impl Tiling {
-    pub fn new(shape: &[usize], placements: &[Placement]) -> Tiling {
-        let block_sizes = Dims::from_elem(1, shape.len());
-        Tiling { blocks: shape.into(), block_sizes, placements: placements.into() }
+impl<'a> Tiling<'a> {
+    /// `region` may differ between ranks only along the axes that `placements` shard.
+    pub fn new(placements: &'a [Placement], region: impl Fn(&[usize]) -> Region + 'a) -> Self {
+        Tiling { placements, region: Box::new(region) }
     }
 
-    pub fn of(spec: &Spec) -> Tiling {
-        Tiling::new(&spec.ty.shape, &spec.layout.placements)
+    pub fn of(spec: &'a Spec) -> Self {
+        Tiling::placed(spec, &spec.layout.placements)
     }
 
-    pub fn region(&self, mesh: &Mesh, coordinates: &[usize]) -> Region {
-        let blocks = region_at(&self.blocks, &self.placements, mesh.sizes(), coordinates);
-        let scaled = |(range, size): (&Range<usize>, &usize)| range.start * size..range.end * size;
-        blocks.iter().zip(&self.block_sizes).map(scaled).collect()
+    /// How this tensor would lie under other placements.
+    pub fn placed(spec: &'a Spec, placements: &'a [Placement]) -> Self {
+        let sizes = spec.layout.mesh.sizes();
+        Tiling::new(placements, move |rank| region_at(&spec.ty.shape, placements, sizes, rank))
     }
 
-    fn whole(&self) -> Region {
-        self.blocks.iter().zip(&self.block_sizes).map(|(count, size)| 0..count * size).collect()
+    pub fn region(&self, coordinates: &[usize]) -> Region {
+        (self.region)(coordinates)
     }
 
     /// Of the ranks that hold an element, a rank takes it from the one that agrees with it on every
@@ -153,7 +152,7 @@ pub(crate) fn deliver(
 ) -> Result<Vec<Array>> {
     let (device, dtype) = (mesh.world().device(), sources[0].1.dtype());
     let assemble = |(target, mut parts): (&Tiling, Vec<Arrival>)| {
-        let region = target.region(mesh, mesh.coordinates());
+        let region = target.region(mesh.coordinates());
         let complete = parts.iter().map(|part| part.2.len()).sum::<usize>() == volume(&region);
         if complete && parts.len() == 1 {
             let (end, _, elements) = parts.remove(0);
@@ -175,7 +174,7 @@ pub(crate) fn overwrite(
     (target, piece): (Tiling, Array),
     route: Route,
 ) -> Result<Array> {
-    let (region, routes) = (target.region(mesh, mesh.coordinates()), [route]);
+    let (region, routes) = (target.region(mesh.coordinates()), [route]);
     write(piece, &region, fetch(mesh, &[source], &[target], &routes)?.remove(0))
 }
 
@@ -194,10 +193,10 @@ fn fetch<'a>(
     let (mut sends, mut receives, mut awaited) = (Vec::new(), Vec::new(), Vec::new());
     for route in routes {
         let ((source, array), target) = (&sources[route.from.tensor], &targets[route.to.tensor]);
-        let (held, wanted) = (source.region(mesh, here), target.region(mesh, here));
+        let (held, wanted) = (source.region(here), target.region(here));
         let ranks = all_coordinates(mesh.sizes()).enumerate();
         for (rank, there) in ranks.filter(|(_, there)| source.links(here, there)) {
-            if let Some(part) = route.part(&held, &target.region(mesh, &there)) {
+            if let Some(part) = route.part(&held, &target.region(&there)) {
                 let elements = route.from.read(&part, &held, array)?;
                 if *there == *here {
                     arrivals[route.to.tensor].push((&route.to, part, elements));
@@ -205,7 +204,7 @@ fn fetch<'a>(
                 }
                 sends.push((rank, elements.flatten()?));
             }
-            if let Some(part) = route.part(&source.region(mesh, &there), &wanted) {
+            if let Some(part) = route.part(&source.region(&there), &wanted) {
                 receives.push((rank, volume(&part)));
                 awaited.push((&route.to, part));
             }

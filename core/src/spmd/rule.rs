@@ -2,11 +2,15 @@
 
 use smallvec::SmallVec;
 
+use crate::Placement;
 use crate::layout::Placements;
 use crate::shape::Type;
 
 /// The factor of each dimension of one tensor. `None` is a dimension that must stay whole.
 pub(crate) type Factors = SmallVec<[Option<usize>; 6]>;
+
+/// For each mesh axis, the placement that a result should take, if it matters.
+pub(crate) type Destination = SmallVec<[Option<Placement>; 3]>;
 
 /// How an op may be cut among ranks.
 ///
@@ -26,6 +30,8 @@ pub(crate) struct Rule {
     pub combines: bool,
     /// The op fetches the elements that it needs, wherever its operands are sharded.
     pub fetches: bool,
+    /// Where an op that fetches sends its results, on the axes where they are not partial.
+    pub destinations: Vec<Destination>,
     /// Leaves no choice: all operands and results have these placements.
     pub fixed: Option<Placements>,
 }
@@ -55,8 +61,14 @@ impl Rule {
     }
 
     pub fn linear_in(mut self, operands: impl IntoIterator<Item = usize>) -> Rule {
-        self.linear.push(operands.into_iter().collect());
+        let mut set = SmallVec::from_iter(operands);
+        set.sort_unstable();
+        self.linear.push(set);
         self
+    }
+
+    pub fn is_linear_in(&self, set: usize, operand: usize) -> bool {
+        self.linear[set].binary_search(&operand).is_ok()
     }
 }
 

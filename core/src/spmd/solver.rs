@@ -105,7 +105,7 @@ impl Problem<'_> {
             Strategy::Divide(factor) => {
                 cut(&self.rule.operands[index], factor).unwrap_or(Replicate)
             }
-            Strategy::Distribute(set) if self.rule.linear[set].contains(&index) => Partial,
+            Strategy::Distribute(set) if self.rule.is_linear_in(set, index) => Partial,
             Strategy::Distribute(_) | Strategy::Repeat => Replicate,
         }
     }

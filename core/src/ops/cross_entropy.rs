@@ -4,6 +4,7 @@ use oarlock_kernels::{Array, Binary, Reduction, Scalar, Window};
 
 use super::reduce::Over;
 use super::{Composition, Local, Op, exactly};
+use crate::Placement::{Replicate, Shard};
 use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
@@ -132,7 +133,11 @@ impl Composition for CrossEntropyGrad {
     fn compose(&self, operands: &[Tensor]) -> Result<Vec<Tensor>> {
         let (logits, labels, scales) = (&operands[0], &operands[1], &operands[3]);
         let probabilities = logits.widened()?.softmax(-1)?;
-        let classes = logits.mesh().replicated().arange(logits.shape()[labels.ndim()])?;
+        // Cut as the logits are, so that no rank compares its labels with every class.
+        let last = labels.ndim();
+        let cut = |&placement| if placement == Shard(last) { Shard(0) } else { Replicate };
+        let layout = logits.mesh().place(Vec::from_iter(logits.placements().iter().map(cut)));
+        let classes = layout.arange(logits.shape()[last])?;
         let is_label = labels.unsqueeze(-1)?.eq(classes)?;
         let errors = is_label.select(&probabilities - 1, &probabilities)?;
         Ok(vec![(errors * scales.unsqueeze(-1))?.into_dtype(logits.dtype())?])

@@ -11,7 +11,7 @@ use oarlock::optim::{AdamW, Schedule};
 use oarlock::{DType, Device, Key, Mesh, Result, value_and_grad};
 
 const TEXT: &str = concat!(include_str!("../README.md"), include_str!("../ARCHITECTURE.md"));
-const STEPS: u64 = 800;
+const STEPS: u64 = 1000;
 const ROWS: usize = 16;
 const CONTEXT: usize = 48;
 
@@ -31,7 +31,9 @@ fn main() -> Result<()> {
     let mut optimizer = AdamW::new(&model)?;
     optimizer.clip = Some(1.0);
     let schedule = Schedule::cosine(4e-3, STEPS / 20, STEPS);
-    let batches = Batches::new(Tokens::from_iter(TEXT.bytes()), ROWS, CONTEXT, Some(order_key))?;
+    // Shifted copies start the rows at many places, or the model would learn a few rows by heart.
+    let tokens = Tokens::from_iter((0..CONTEXT).flat_map(|shift| TEXT.bytes().skip(shift)));
+    let batches = Batches::new(tokens, ROWS, CONTEXT, Some(order_key))?;
 
     for step in 1..=STEPS {
         let batch = batches.get(step - 1, &plan.batch())?;
@@ -45,7 +47,7 @@ fn main() -> Result<()> {
         // Every rank reads the loss, since that takes all of them. One prints it.
         let loss: f32 = loss.item()?;
         if world.rank() == 0 && (step == 1 || step % 100 == 0) {
-            println!("step {step:3}/{STEPS}  loss {loss:.3}");
+            println!("step {step:4}/{STEPS}  loss {loss:.3}");
         }
     }
 
@@ -57,7 +59,7 @@ fn main() -> Result<()> {
 }
 
 fn sample(model: &Gpt2, mesh: &Mesh, prompt: &str, count: u64, key: Key) -> Result<String> {
-    const TEMPERATURE: f64 = 0.6;
+    const TEMPERATURE: f64 = 0.4;
     let (everywhere, mut bytes) = (mesh.replicated(), prompt.as_bytes().to_vec());
     for index in 0..count {
         let context = &bytes[bytes.len().saturating_sub(CONTEXT)..];

@@ -4,7 +4,7 @@ use std::io;
 use console::Term;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle, TermLike};
 
-/// A bar on standard error, unless that does not end up on a terminal.
+/// A bar on standard error, if both outputs end up on a terminal.
 pub(crate) fn bar(length: u64, template: &str) -> Option<ProgressBar> {
     let style = ProgressStyle::with_template(template).ok()?.progress_chars("=> ");
     oarlock_dist::on_terminal().then(|| {

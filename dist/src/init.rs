@@ -41,7 +41,7 @@ pub fn init(device: Device) -> Result<World> {
     }
 }
 
-/// Whether this rank's standard error reaches a terminal as it is written, so that it can draw a
+/// Whether both of this rank's outputs reach a terminal as they are written, so that it can draw a
 /// progress bar. Under `launch`, only rank 0's can.
 pub fn on_terminal() -> bool {
     rank::on_terminal()

@@ -82,9 +82,13 @@ pub fn timeout() -> io::Result<Duration> {
     Ok(setting(TIMEOUT, parse_seconds)?.unwrap_or(DEFAULT_TIMEOUT))
 }
 
-/// Whether standard error reaches a terminal as it is written. Under `launch`, only rank 0's can.
+/// Whether both outputs reach a terminal as they are written. Under `launch`, only rank 0's can.
 pub fn on_terminal() -> bool {
-    io::stderr().is_terminal() || is_on(TERMINAL)
+    has_terminal() || is_on(TERMINAL)
+}
+
+pub(crate) fn has_terminal() -> bool {
+    io::stdout().is_terminal() && io::stderr().is_terminal()
 }
 
 /// Whether `launch` was given `--backend nccl`.

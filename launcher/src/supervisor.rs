@@ -1,7 +1,7 @@
 //! Watching the ranks: passing signals on, ending all when one fails, and starting again.
 
 use std::ffi::OsString;
-use std::io::{self, IsTerminal};
+use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -165,7 +165,7 @@ impl<'a> Job<'a> {
             ("OARLOCK_RESTARTS", self.restarts.to_string()),
             (rank::THREADS, self.options.threads().to_string()),
             (rank::TIMEOUT, self.options.timeout().as_secs_f64().to_string()),
-            (rank::TERMINAL, u8::from(rank == 0 && io::stderr().is_terminal()).to_string()),
+            (rank::TERMINAL, u8::from(rank == 0 && rank::has_terminal()).to_string()),
             (rank::NEEDS_GPU, u8::from(self.options.backend == Backend::Nccl).to_string()),
         ];
         // NCCL refuses two ranks on one GPU, unless it takes them for two hosts.

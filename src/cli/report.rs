@@ -66,8 +66,8 @@ impl Reporter {
 
     pub fn start(&mut self, summary: impl Display) {
         if self.world.rank() == 0 {
-            say(summary);
             self.bar = progress::bar(self.steps, "[{bar:16}] {pos}/{len} eta {eta:3}  {wide_msg}");
+            self.show(summary);
         }
     }
 
@@ -97,10 +97,18 @@ impl Reporter {
 
     /// Puts the last step's figures in place of the bar.
     pub fn finish(self) {
-        if let Some(bar) = self.bar {
+        if let Some(bar) = &self.bar {
             let figures = bar.message();
             bar.finish_and_clear();
-            say(format_args!("step {0}/{0}  {figures}", self.steps));
+            self.show(format_args!("step {0}/{0}  {figures}", self.steps));
+        }
+    }
+
+    /// Lines around a bar share its stream, since `launch` cannot keep two streams in order.
+    fn show(&self, line: impl Display) {
+        match self.bar {
+            Some(_) => drop(writeln!(std::io::stderr(), "{line}")),
+            None => say(line),
         }
     }
 

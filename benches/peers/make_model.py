@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, GPT2Config
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig
 
 NO_SPECIAL_TOKENS = {"bos_token_id": None, "eos_token_id": None}
 
@@ -29,6 +29,16 @@ SPECS = {
     "gpt2-mini": gpt2(layers=4, width=256, positions=256),
     "gpt2-nano": gpt2(layers=2, width=64, positions=64),
     "gpt2-tiny": gpt2(layers=2, width=24, positions=16, vocabulary=131),
+    "llama-nano": LlamaConfig(
+        num_hidden_layers=2,
+        hidden_size=96,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        intermediate_size=200,
+        vocab_size=257,
+        max_position_embeddings=256,
+        **NO_SPECIAL_TOKENS,
+    ),
 }
 
 

@@ -9,8 +9,8 @@ use clap::{Args, ValueEnum};
 #[derive(Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
 pub(super) struct Options {
-    /// A Hugging Face folder or hub id of a GPT-2 model. A folder with only config.json starts from
-    /// random weights
+    /// A Hugging Face folder or hub id of a GPT-2 or Llama model. A folder with only config.json
+    /// starts from random weights
     #[arg(long, value_name = "M")]
     pub model: PathBuf,
     /// Text, or a .bin file of little-endian u16 tokens, raw or with llm.c's header

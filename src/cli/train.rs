@@ -8,8 +8,7 @@ use super::options::{Decay, Options, Precision, Processor};
 use super::report::{Reporter, Step};
 use crate::data::{Batches, Tokens};
 use crate::errors::invalid;
-use crate::models::ModelFiles;
-use crate::models::gpt2::{self, Config, Dropout, Gpt2};
+use crate::models::{LanguageModel, ModelConfig, ModelFiles};
 use crate::nn::Params;
 use crate::optim::{AdamW, Schedule};
 use crate::{
@@ -28,31 +27,33 @@ pub(super) fn run(options: &Options) -> Result<()> {
 
     // The quick checks come first, so that a mistake shows before a long download.
     let files = ModelFiles::open(&options.model)?;
-    let mut config = Config::read(&files)?;
-    config.dropout = options.dropout.map_or(config.dropout, Dropout::everywhere);
-    let seq = options.seq.map_or(DEFAULT_SEQ.min(config.positions), NonZeroUsize::get);
-    if seq > config.positions {
+    let mut config = ModelConfig::read(&files)?;
+    if let Some(probability) = options.dropout {
+        config.set_dropout(probability);
+    }
+    let seq = options.seq.map_or(DEFAULT_SEQ.min(config.positions()), NonZeroUsize::get);
+    if seq > config.positions() {
         return Err(invalid(format!(
             "--seq {seq} is more than the model's {} positions",
-            config.positions
+            config.positions()
         )));
     }
     if let Processor::Cpu = options.device {
         check_room(config.parameters(), &mesh)?;
     }
     let tokens = tokens(&files, options)?;
-    tokens.check_vocabulary(config.vocabulary)?;
+    tokens.check_vocabulary(config.vocabulary())?;
     let (rows, token_count) = (options.batch.get(), tokens.count());
     let batches = Batches::new(tokens, rows, seq, (!options.no_shuffle).then_some(order_key))?;
     let mut reporter = Reporter::new(&world, options, rows * seq)?;
 
-    let plan = gpt2::plan(&mesh, &config)?;
+    let plan = config.plan(&mesh)?;
     let weights = files.weights()?;
     let params = match &weights {
         Some(weights) => Params::stored(&plan, weights),
         None => Params::random(&plan, weights_key),
     };
-    let mut model = Gpt2::new(&params, &config)?;
+    let mut model = LanguageModel::new(&params, &config)?;
     let mut optimizer = AdamW::new(&model)?;
     (optimizer.betas, optimizer.weight_decay) = (options.betas, options.weight_decay);
     optimizer.clip = (options.clip > 0.0).then_some(options.clip);

@@ -3,9 +3,9 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
 
 use super::Weights;
+use super::fields::Fields;
 use super::hub::Repository;
 use crate::Result;
 use crate::data::{Tokenizer, read_text};
@@ -86,10 +86,10 @@ impl ModelFiles {
         Tokenizer::read_byte_pairs(&vocabulary, &self.require("merges.txt")?).map(Some)
     }
 
-    /// The path and the fields of `config.json`.
-    pub(super) fn config(&self) -> Result<(PathBuf, Map<String, Value>)> {
+    /// What `read` makes of `config.json`.
+    pub(super) fn config<T>(&self, read: impl FnOnce(&Fields) -> Result<T, String>) -> Result<T> {
         let path = self.require("config.json")?;
-        read_json(&path).map(|fields| (path, fields))
+        read(&read_json(&path)?).map_err(|message| in_file(&path, message))
     }
 
     fn find(&self, name: &str) -> Result<Option<PathBuf>> {

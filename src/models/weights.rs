@@ -25,7 +25,7 @@ struct Part {
 /// The format's own limit.
 const LARGEST_HEADER: u64 = 100_000_000;
 /// What Hugging Face puts before the paths of a model that has an output layer.
-const BASE_PREFIX: &str = "transformer.";
+const BASE_PREFIXES: [&str; 2] = ["transformer.", "model."];
 
 impl Weights {
     /// Reads the files' headers, and checks that the files are whole.
@@ -61,7 +61,7 @@ impl Weights {
     fn find(&self, name: &str) -> Option<(&Part, &TensorInfo)> {
         let exact =
             |name: &str| self.0.iter().find_map(|part| Some((part, part.tensors.info(name)?)));
-        exact(name).or_else(|| exact(&format!("{BASE_PREFIX}{name}")))
+        exact(name).or_else(|| BASE_PREFIXES.iter().find_map(|it| exact(&format!("{it}{name}"))))
     }
 }
 

@@ -46,8 +46,10 @@
 //! ```
 
 mod params;
+mod rotary;
 
 pub use params::{Init, Params};
+pub use rotary::{Rotary, Rotation};
 
 use crate::{Result, Tensor, Tree, einsum};
 
@@ -115,6 +117,29 @@ impl LayerNorm {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         x.layer_norm(&self.weight, &self.bias, self.eps)
+    }
+}
+
+/// Root-mean-square normalisation over the last dimension.
+#[derive(Debug, Clone, Tree)]
+pub struct RmsNorm {
+    /// Starts at one.
+    pub weight: Tensor,
+    #[tree(skip)]
+    eps: f64,
+}
+
+impl RmsNorm {
+    /// A layer that adds `eps` to the mean square.
+    #[track_caller]
+    pub fn new(params: &Params, width: usize, eps: f64) -> Result<RmsNorm> {
+        Ok(RmsNorm { weight: params.get("weight", [width], Init::Constant(1.0))?, eps })
+    }
+
+    /// Normalises `[.., width]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        x.rms_norm(&self.weight, self.eps)
     }
 }
 

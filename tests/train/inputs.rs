@@ -98,6 +98,7 @@ fn a_configuration_that_cannot_be_honoured_is_refused_by_name() {
         ("model_type", json!("mamba"), "unknown architecture \"mamba\""),
         ("activation_function", json!("relu"), "`activation_function` is \"relu\""),
         ("scale_attn_weights", json!(false), "`scale_attn_weights` is false"),
+        ("quantization_config", json!({"bits": 4}), "`quantization_config` is not supported"),
         ("n_head", json!(5), "`n_embd` (24) is not a multiple of `n_head` (5)"),
         ("n_head", json!(0), "`n_head` must not be 0"),
         ("n_layer", json!("two"), "`n_layer`: invalid type"),

@@ -43,6 +43,14 @@ impl Job {
         job
     }
 
+    /// The same, with the tiny Llama in `model/`.
+    pub fn llama(ranks: usize) -> Job {
+        let job = Job::new(ranks);
+        job.write("model/config.json", fixture("llama-tiny/config.json"));
+        job.write("model/model.safetensors", fixture("llama-tiny/model.safetensors"));
+        job
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }

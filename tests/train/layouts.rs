@@ -2,7 +2,7 @@
 
 use crate::job::{BACKENDS, Job, assert_same, pytorch};
 
-const LAYOUTS: [(usize, &str); 10] = [
+pub const LAYOUTS: [(usize, &str); 10] = [
     (1, "--parallel data"),
     (2, "--parallel data"),
     (2, "--parallel fsdp"),

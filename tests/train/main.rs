@@ -6,6 +6,7 @@ mod hub;
 mod inputs;
 mod job;
 mod layouts;
+mod llama;
 mod optim;
 mod plans;
 mod terminal;

@@ -1,9 +1,8 @@
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use crate::Result;
-use crate::errors::in_file;
 use crate::models::ModelFiles;
+use crate::models::fields::{Fields, check_fractions, check_multiple, check_sizes};
 
 /// The sizes and settings of a GPT-2 model. The default is that of GPT-2 124M.
 #[derive(Debug, Clone, PartialEq)]
@@ -29,6 +28,8 @@ pub struct Config {
     pub tied: bool,
     /// The dropout of training.
     pub dropout: Dropout,
+    /// The tokens that end a text.
+    pub end_of_text: Vec<u32>,
 }
 
 /// The dropout probability at each of its three places.
@@ -62,15 +63,17 @@ impl Default for Config {
             init_deviation: 0.02,
             tied: true,
             dropout: Dropout::everywhere(0.1),
+            end_of_text: vec![50256],
         }
     }
 }
 
 impl Config {
+    pub(in crate::models) const MODEL_TYPE: &str = "gpt2";
+
     /// Reads a model's `config.json`. An option that would change the mathematics is an error.
     pub fn read(files: &ModelFiles) -> Result<Config> {
-        let (path, fields) = files.config()?;
-        Config::from_fields(&fields).map_err(|message| in_file(&path, message))
+        files.config(Config::from_fields)
     }
 
     /// The number of parameters, in a type that no configuration overflows.
@@ -85,82 +88,45 @@ impl Config {
 
     pub(super) fn check(&self) -> Result<(), String> {
         let Config { vocabulary, positions, width, layers, heads, .. } = *self;
-        let sizes = [
+        check_sizes(&[
             ("vocab_size", vocabulary),
             ("n_positions", positions),
             ("n_embd", width),
             ("n_layer", layers),
             ("n_head", heads),
             ("n_inner", self.hidden.unwrap_or(1)),
-        ];
-        if let Some((name, _)) = sizes.iter().find(|(_, size)| *size == 0) {
-            return Err(format!("`{name}` must not be 0"));
-        }
-        if width % heads != 0 {
-            return Err(format!("`n_embd` ({width}) is not a multiple of `n_head` ({heads})"));
-        }
+        ])?;
+        check_multiple(("n_embd", width), ("n_head", heads))?;
         let Dropout { embedding, attention, residual } = self.dropout;
-        let fractions = [
+        check_fractions(&[
             ("embd_pdrop", embedding),
             ("attn_pdrop", attention),
             ("resid_pdrop", residual),
             ("layer_norm_epsilon", self.eps),
-        ];
-        match fractions.iter().find(|(_, value)| !(0.0..1.0).contains(value)) {
-            Some((name, value)) => Err(format!("`{name}` is {value}, which is not in [0, 1)")),
-            None => Ok(()),
-        }
+        ])
     }
 
-    fn from_fields(fields: &Map<String, Value>) -> Result<Config, String> {
-        match fields.get("model_type") {
-            Some(kind) if kind == "gpt2" => {}
-            Some(kind) => {
-                return Err(format!("unknown architecture {kind}; the known one is \"gpt2\""));
-            }
-            None => return Err("there is no `model_type` to name the architecture".to_owned()),
-        }
-        let supported = [
-            (
-                "activation_function",
-                vec![json!("gelu_new"), json!("gelu_pytorch_tanh"), json!("gelu_fast")],
-            ),
-            ("scale_attn_weights", vec![json!(true)]),
-            ("scale_attn_by_inverse_layer_idx", vec![json!(false)]),
-            ("add_cross_attention", vec![json!(false)]),
-            ("pruned_heads", vec![json!({})]),
-        ];
-        for (name, values) in supported {
-            if let Some(value) = fields.get(name).filter(|value| !values.contains(value)) {
-                return Err(format!("`{name}` is {value}, but only {} is supported", values[0]));
-            }
-        }
+    pub(in crate::models) fn from_fields(fields: &Fields) -> Result<Config, String> {
+        fields.model_type(&[Config::MODEL_TYPE])?;
+        let tanh_gelus = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"].map(|name| json!(name));
+        fields.only("activation_function", &tanh_gelus)?;
+        fields.only("scale_attn_weights", &[json!(true)])?;
+        fields.only("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
 
         let mut config = Config::default();
-        set(&mut config.vocabulary, fields, &["vocab_size"])?;
-        set(&mut config.positions, fields, &["n_positions", "max_position_embeddings"])?;
-        set(&mut config.width, fields, &["n_embd", "hidden_size"])?;
-        set(&mut config.layers, fields, &["n_layer", "num_hidden_layers"])?;
-        set(&mut config.heads, fields, &["n_head", "num_attention_heads"])?;
-        set(&mut config.hidden, fields, &["n_inner"])?;
-        set(&mut config.eps, fields, &["layer_norm_epsilon"])?;
-        set(&mut config.init_deviation, fields, &["initializer_range"])?;
-        set(&mut config.tied, fields, &["tie_word_embeddings"])?;
-        set(&mut config.dropout.embedding, fields, &["embd_pdrop"])?;
-        set(&mut config.dropout.attention, fields, &["attn_pdrop"])?;
-        set(&mut config.dropout.residual, fields, &["resid_pdrop"])?;
+        fields.set(&mut config.vocabulary, &["vocab_size"])?;
+        fields.set(&mut config.positions, &["n_positions", "max_position_embeddings"])?;
+        fields.set(&mut config.width, &["n_embd", "hidden_size"])?;
+        fields.set(&mut config.layers, &["n_layer", "num_hidden_layers"])?;
+        fields.set(&mut config.heads, &["n_head", "num_attention_heads"])?;
+        fields.set(&mut config.hidden, &["n_inner"])?;
+        fields.set(&mut config.eps, &["layer_norm_epsilon"])?;
+        fields.set(&mut config.init_deviation, &["initializer_range"])?;
+        fields.set(&mut config.tied, &["tie_word_embeddings"])?;
+        fields.set(&mut config.dropout.embedding, &["embd_pdrop"])?;
+        fields.set(&mut config.dropout.attention, &["attn_pdrop"])?;
+        fields.set(&mut config.dropout.residual, &["resid_pdrop"])?;
+        fields.set_end_of_text(&mut config.end_of_text)?;
         config.check().map(|()| config)
     }
-}
-
-/// Overwrites `setting` with the field that has one of its names, if there is one.
-fn set<T: DeserializeOwned>(
-    setting: &mut T,
-    fields: &Map<String, Value>,
-    names: &[&str],
-) -> Result<(), String> {
-    for (name, value) in names.iter().filter_map(|&name| fields.get_key_value(name)) {
-        *setting = T::deserialize(value).map_err(|error| format!("`{name}`: {error}"))?;
-    }
-    Ok(())
 }

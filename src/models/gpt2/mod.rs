@@ -69,12 +69,7 @@ impl Gpt2 {
     /// Maps tokens `[batch, position]` to the next token's logits `[batch, position, vocabulary]`.
     /// With a key, it applies dropout, as for training.
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
-        let (length, limit) = (tokens.dim(1)?, self.wpe.weight.dim(0)?);
-        if length > limit {
-            return Err(invalid(format!(
-                "{length} tokens are more than the model's {limit} positions"
-            )));
-        }
+        let length = super::checked_length(tokens, self.wpe.weight.shape()[0])?;
         let dropout = if key.is_some() { self.dropout } else { Dropout::everywhere(0.0) };
         let [embedding_key, block_keys] = key.unwrap_or(Key::new(0)).split();
 

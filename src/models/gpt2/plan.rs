@@ -1,5 +1,5 @@
 use super::Config;
-use crate::errors::invalid;
+use crate::models::plan_by_axis_names;
 use crate::{Mesh, Plan, Result};
 
 /// The plan for a mesh whose axes are named `data`, `fsdp` or `tensor`, in any mix and order.
@@ -15,10 +15,5 @@ pub fn plan(mesh: &Mesh, config: &Config) -> Result<Plan> {
         ("h.*.mlp.c_proj.weight", 0),
     ];
     shards.extend((!config.tied).then_some(("lm_head.weight", 0)));
-    mesh.names().iter().try_fold(Plan::new(mesh), |plan, axis| match axis.as_str() {
-        "data" => plan.data(axis),
-        "fsdp" => plan.fsdp(axis),
-        "tensor" => plan.tensor(axis, &shards),
-        _ => Err(invalid(format!("a mesh axis must be `data`, `fsdp` or `tensor`, not `{axis}`"))),
-    })
+    plan_by_axis_names(mesh, &shards)
 }

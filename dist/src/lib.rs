@@ -2,6 +2,7 @@
 //!
 //! A program calls [`init`] once. A test calls [`run_on_threads`].
 
+mod checkpoint;
 mod doctor;
 mod host;
 mod init;
@@ -9,6 +10,7 @@ mod nccl;
 mod plan;
 mod threads;
 
+pub use checkpoint::{Checkpoint, Checkpoints};
 pub use doctor::doctor;
 pub use init::{Device, init, on_terminal};
 pub use nccl::gpus_for;

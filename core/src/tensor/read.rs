@@ -37,4 +37,17 @@ impl Tensor {
     pub fn local_to_vec<T: Element>(&self) -> Result<Vec<T>> {
         composite("local_to_vec", &[self], || Ok(self.local.to_vec()?))
     }
+
+    /// This rank's piece, which nothing changes while it is held.
+    #[doc(hidden)]
+    pub fn local_array(&self) -> Result<oarlock_kernels::Array> {
+        Ok(self.local.clone())
+    }
+
+    /// `value`, with this tensor's marks from `requires_grad` and `computed_as`.
+    #[doc(hidden)]
+    pub fn with_value(&self, value: Tensor) -> Tensor {
+        let value = Tensor { compute: self.compute.clone(), ..value };
+        if self.origin.is_some() { value.requires_grad() } else { value }
+    }
 }

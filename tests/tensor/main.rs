@@ -3,6 +3,7 @@
 mod assign;
 mod building;
 mod catalog;
+mod checkpoints;
 mod concat;
 mod custom;
 mod errors;

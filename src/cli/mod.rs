@@ -3,6 +3,7 @@
 mod memory;
 mod options;
 mod report;
+mod step;
 mod train;
 
 use std::process::ExitCode;

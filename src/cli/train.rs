@@ -6,14 +6,13 @@ use std::time::Instant;
 use super::memory::check_room;
 use super::options::{Decay, Options, Precision, Processor};
 use super::report::{Reporter, Step};
+use super::step::{State, Stepper};
 use crate::data::{Batches, Tokens};
 use crate::errors::invalid;
 use crate::models::{LanguageModel, ModelConfig, ModelFiles};
 use crate::nn::Params;
 use crate::optim::{AdamW, Schedule};
-use crate::{
-    DType, Device, Error, ErrorKind, Key, Mesh, Result, Tree, World, stack, value_and_grad,
-};
+use crate::{DType, Device, Key, Mesh, Result, Tree, World};
 
 const DEFAULT_SEQ: usize = 128;
 
@@ -53,7 +52,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
         Some(weights) => Params::stored(&plan, weights),
         None => Params::random(&plan, weights_key),
     };
-    let mut model = LanguageModel::new(&params, &config)?;
+    let model = LanguageModel::new(&params, &config)?;
     let mut optimizer = AdamW::new(&model)?;
     (optimizer.betas, optimizer.weight_decay) = (options.betas, options.weight_decay);
     optimizer.clip = (options.clip > 0.0).then_some(options.clip);
@@ -72,24 +71,13 @@ pub(super) fn run(options: &Options) -> Result<()> {
         world.backend()
     ));
 
+    let mut state = State { model, optimizer };
+    let mut stepper = Stepper::new(&plan, dtype, dropout_key, options.eager);
     for step in 1..=options.steps.get() {
         let (started, received) = (Instant::now(), world.bytes_received());
         let batch = batches.get(step - 1, &plan.batch())?;
-        let (loss, gradients) = value_and_grad(&model, |model| {
-            let logits =
-                plan.compute(model, dtype)?.logits(&batch.inputs, Some(dropout_key.at(step)))?;
-            logits.cross_entropy(&batch.targets)
-        })?;
-        let norm = optimizer.step(&mut model, gradients, schedule.at(step))?;
-        // The step's only wait for the device.
-        let figures = stack(&[&loss, &norm], 0)?.to_vec::<f64>()?;
-        let (loss, grad_norm) = (figures[0], figures[1]);
-        if !(loss.is_finite() && grad_norm.is_finite()) {
-            let message = format!(
-                "step {step} diverged: loss {loss}, gradient norm {grad_norm}; try a lower --lr"
-            );
-            return Err(Error::new(ErrorKind::Value, message));
-        }
+        let (loss, grad_norm);
+        (state, loss, grad_norm) = stepper.run(state, batch, step, schedule.at(step))?;
         let seconds = started.elapsed().as_secs_f64();
         reporter
             .step(Step { step, loss, grad_norm, seconds }, world.bytes_received() - received)?;

@@ -1,34 +1,41 @@
-use super::{check, check_common, floats, norm_and_scale, paired, zeros_like};
+use super::{Slots, check, check_common, norm_and_scale, paired, slots};
 use crate::{Result, Tensor, Tree};
 
 /// Adam with decoupled weight decay, as in PyTorch. It updates each parameter in one pass.
-#[derive(Debug, Clone)]
+///
+/// As a [`Tree`], it has `steps`, and the moments `first.PATH` and `second.PATH` of each parameter.
+#[derive(Debug, Clone, Tree)]
 pub struct AdamW {
     /// The decay of the first and second moments. `[0.9, 0.999]` at first.
+    #[tree(skip)]
     pub betas: [f64; 2],
     /// Added to the root of the second moment. `1e-8` at first.
+    #[tree(skip)]
     pub eps: f64,
     /// Applies to every parameter. `0.01` at first.
+    #[tree(skip)]
     pub weight_decay: f64,
     /// Gradients whose global norm is above this are scaled down to it. `None` at first.
+    #[tree(skip)]
     pub clip: Option<f64>,
-    steps: u64,
-    moments: Vec<[Tensor; 2]>,
+    steps: Tensor,
+    first: Slots,
+    second: Slots,
 }
 
 impl AdamW {
     /// An optimizer for the float leaves of `model`.
     pub fn new(model: &impl Tree) -> Result<AdamW> {
-        let moments =
-            floats(model).into_iter().map(|leaf| Ok([zeros_like(leaf)?, zeros_like(leaf)?]));
-        let moments = moments.collect::<Result<_>>()?;
+        let (first, second) = (slots(model)?, slots(model)?);
+        let any = first.values().next().ok_or_else(super::no_parameters)?;
         Ok(AdamW {
             betas: [0.9, 0.999],
             eps: 1e-8,
             weight_decay: 0.01,
             clip: None,
-            steps: 0,
-            moments,
+            steps: any.mesh().replicated().scalar(0i64)?,
+            first,
+            second,
         })
     }
 
@@ -38,13 +45,20 @@ impl AdamW {
         check_common(lr, weight_decay, clip)?;
         check("eps", eps, 0.0..f64::INFINITY)?;
         betas.iter().try_for_each(|&beta| check("a beta", beta, 0.0..1.0))?;
-        let pairs = paired(model, &gradients, self.moments.iter().map(|[first, _]| first))?;
+        let pairs = paired(model, &gradients, &self.first)?;
         let (norm, scale) = norm_and_scale(&gradients, clip)?;
 
-        self.steps += 1;
-        let step = oarlock_kernels::AdamW { lr, betas, eps, weight_decay, step: self.steps };
-        for ((parameter, gradient), moments) in pairs.into_iter().zip(&mut self.moments) {
-            parameter.adamw_update(step, moments, gradient, &scale)?;
+        self.steps = (&self.steps + 1)?;
+        let step = oarlock_kernels::AdamW {
+            lr,
+            betas,
+            eps,
+            weight_decay,
+            step: self.steps.item::<i64>()? as u64,
+        };
+        let moments = self.first.values_mut().zip(self.second.values_mut());
+        for ((parameter, gradient), moments) in pairs.into_iter().zip(moments) {
+            parameter.adamw_update(step, moments.into(), gradient, &scale)?;
         }
         Ok(norm)
     }

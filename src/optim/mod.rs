@@ -10,8 +10,10 @@ pub use adamw::AdamW;
 pub use schedule::Schedule;
 pub use sgd::Sgd;
 
+use std::collections::BTreeMap;
+
 use crate::errors::invalid;
-use crate::{DType, Result, Tensor, Tree};
+use crate::{DType, Error, Result, Tensor, Tree};
 
 /// The Euclidean norm of all float leaves together. A replica counts once.
 pub fn global_norm(tree: &impl Tree) -> Result<Tensor> {
@@ -20,7 +22,7 @@ pub fn global_norm(tree: &impl Tree) -> Result<Tensor> {
         if leaves.iter().any(|leaf| leaf.dtype() == DType::F64) { DType::F64 } else { DType::F32 };
     // The terms stay partial as they are added, so the ranks sum only once.
     let mut squares = leaves.into_iter().map(|leaf| leaf.sum_of_squares()?.cast(dtype));
-    let first = squares.next().ok_or_else(|| invalid("there are no float parameters"))?;
+    let first = squares.next().ok_or_else(no_parameters)?;
     squares.try_fold(first?, |total, square| total + square)?.sqrt()
 }
 
@@ -38,12 +40,21 @@ fn floats(tree: &impl Tree) -> Vec<&Tensor> {
     tree.leaves().into_iter().map(|(_, leaf)| leaf).filter(|leaf| leaf.dtype().is_float()).collect()
 }
 
-/// Pairs each float parameter with its gradient, after checking all of them against `state`, so
-/// that a mistake leaves the model as it was.
-fn paired<'a, 'state, T: Tree>(
+/// State for each float parameter, by its path.
+type Slots = BTreeMap<String, Tensor>;
+
+fn slots(model: &impl Tree) -> Result<Slots> {
+    let floats = model.leaves().into_iter().filter(|(_, leaf)| leaf.dtype().is_float());
+    let zeros = |leaf: &Tensor| leaf.layout().zeros(leaf.shape(), leaf.dtype().widened());
+    floats.map(|(path, leaf)| Ok((path, zeros(leaf)?))).collect()
+}
+
+/// Pairs each float parameter with its gradient, in the order of `state`. It checks all of them
+/// first, so that a mistake leaves the model as it was.
+fn paired<'a, T: Tree>(
     model: &'a mut T,
     gradients: &'a T,
-    state: impl ExactSizeIterator<Item = &'state Tensor>,
+    state: &Slots,
 ) -> Result<Vec<(&'a mut Tensor, &'a Tensor)>> {
     let (mut parameters, gradients) = (model.leaves_mut(), floats(gradients));
     parameters.retain(|(_, leaf)| leaf.dtype().is_float());
@@ -54,7 +65,10 @@ fn paired<'a, 'state, T: Tree>(
             "the optimizer was made for {state} parameters, but got {parameters} and {gradients} gradients"
         )));
     }
-    for (((path, parameter), gradient), state) in parameters.iter().zip(&gradients).zip(state) {
+    let mut pairs = BTreeMap::new();
+    for ((path, parameter), gradient) in parameters.into_iter().zip(gradients) {
+        let unknown = || invalid(format!("the optimizer was not made for `{path}`"));
+        let state = state.get(&path).ok_or_else(unknown)?;
         let shapes_fit =
             parameter.shape() == gradient.shape() && parameter.shape() == state.shape();
         if !shapes_fit || parameter.layout() != state.layout() {
@@ -62,12 +76,13 @@ fn paired<'a, 'state, T: Tree>(
                 "`{path}` is {parameter:?}, but has the gradient {gradient:?} and the state {state:?}"
             )));
         }
+        pairs.insert(path, (parameter, gradient));
     }
-    Ok(parameters.into_iter().map(|(_, parameter)| parameter).zip(gradients).collect())
+    Ok(pairs.into_values().collect())
 }
 
-fn zeros_like(parameter: &Tensor) -> Result<Tensor> {
-    parameter.layout().zeros(parameter.shape(), parameter.dtype().widened())
+fn no_parameters() -> Error {
+    invalid("there are no float parameters")
 }
 
 /// Fails unless `value` is in `range`, which NaN never is.

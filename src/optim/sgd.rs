@@ -1,22 +1,25 @@
-use super::{check, check_common, floats, norm_and_scale, paired, zeros_like};
+use super::{Slots, check, check_common, norm_and_scale, paired, slots};
 use crate::{Result, Tensor, Tree};
 
 /// Stochastic gradient descent with momentum, as in PyTorch.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Tree)]
 pub struct Sgd {
     /// The decay of the velocity. `0.0` at first.
+    #[tree(skip)]
     pub momentum: f64,
     /// This multiple of each parameter is added to its gradient. `0.0` at first.
+    #[tree(skip)]
     pub weight_decay: f64,
     /// Gradients whose global norm is above this are scaled down to it. `None` at first.
+    #[tree(skip)]
     pub clip: Option<f64>,
-    velocities: Vec<Tensor>,
+    velocities: Slots,
 }
 
 impl Sgd {
     /// An optimizer for the float leaves of `model`.
     pub fn new(model: &impl Tree) -> Result<Sgd> {
-        let velocities = floats(model).into_iter().map(zeros_like).collect::<Result<_>>()?;
+        let velocities = slots(model)?;
         Ok(Sgd { momentum: 0.0, weight_decay: 0.0, clip: None, velocities })
     }
 
@@ -24,9 +27,10 @@ impl Sgd {
     pub fn step<T: Tree>(&mut self, model: &mut T, gradients: T, lr: f64) -> Result<Tensor> {
         check_common(lr, self.weight_decay, self.clip)?;
         check("the momentum", self.momentum, 0.0..1.0)?;
-        let pairs = paired(model, &gradients, self.velocities.iter())?;
+        let pairs = paired(model, &gradients, &self.velocities)?;
         let (norm, scale) = norm_and_scale(&gradients, self.clip)?;
-        for ((parameter, gradient), velocity) in pairs.into_iter().zip(&mut self.velocities) {
+        for ((parameter, gradient), velocity) in pairs.into_iter().zip(self.velocities.values_mut())
+        {
             let dtype = velocity.dtype();
             let value = parameter.detach().cast(dtype)?;
             let gradient = gradient.detach().cast(dtype)?.reshard(value.placements())?;

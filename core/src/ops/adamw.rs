@@ -17,7 +17,7 @@ impl Tensor {
     pub fn adamw_update(
         &mut self,
         step: AdamW,
-        [first, second]: &mut [Tensor; 2],
+        [first, second]: [&mut Tensor; 2],
         gradient: &Tensor,
         scale: &Tensor,
     ) -> Result<()> {

@@ -47,7 +47,7 @@ pub use oarlock_core::{
     join_path, stack, value_and_grad,
 };
 pub use oarlock_core::{Combine, CustomOp, Explanation, Ragged, Shards, Transfer, concat_by};
-pub use oarlock_dist::{Checkpoint, Checkpoints, Device, Plan, init, run_on_threads};
+pub use oarlock_dist::{Checkpoint, Checkpoints, Device, Plan, StopRequest, init, run_on_threads};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -8,6 +8,7 @@ mod host;
 mod init;
 mod nccl;
 mod plan;
+mod stop;
 mod threads;
 
 pub use checkpoint::{Checkpoint, Checkpoints};
@@ -15,4 +16,5 @@ pub use doctor::doctor;
 pub use init::{Device, init, on_terminal};
 pub use nccl::gpus_for;
 pub use plan::Plan;
+pub use stop::StopRequest;
 pub use threads::run_on_threads;

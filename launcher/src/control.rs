@@ -33,6 +33,8 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) enum Role {
     Keeper,
     Rank,
+    /// A rank that watches for a request to stop.
+    Watcher,
 }
 
 /// From the launcher.
@@ -48,6 +50,10 @@ pub(crate) enum Order {
     Welcome { size: usize, transport: Transport },
     /// To a rank: this peer has exited with success.
     Exited(usize),
+    /// To a watcher, once: it will be told in place of a signal.
+    Noted,
+    /// To a watcher.
+    Stop,
 }
 
 /// From a keeper.

@@ -20,6 +20,7 @@ mod program;
 pub mod rank;
 mod signals;
 mod starter;
+mod stop;
 mod supervisor;
 pub mod trace;
 
@@ -29,6 +30,7 @@ use std::{env, fmt, io};
 use clap::Parser;
 
 use options::Options;
+pub use stop::StopFlag;
 
 /// Counts the host's GPUs, or says what it lacks to give each of this many ranks one.
 pub type GpusFor = fn(usize) -> Result<usize, String>;

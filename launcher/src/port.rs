@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::rand::{GetRandomFlags, getrandom};
+use tokio::io::AsyncReadExt;
 use tokio::net::tcp::OwnedWriteHalf;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
@@ -29,6 +30,8 @@ pub(crate) enum Event {
     Connected(Role, usize, OwnedWriteHalf),
     /// Comes after all of the rank's reports have been queued.
     Ended(usize, Ending),
+    /// The process that watched for a request to stop has ended, which its rank may outlast.
+    Unwatched(usize),
 }
 
 #[derive(Clone)]
@@ -95,8 +98,14 @@ impl Door {
         let (mut reader, writer) = stream.into_split();
         // Sending fails only once the job is over, when nobody needs to know.
         let _ = self.events.send(Event::Connected(role, rank, writer));
-        if let Role::Rank = role {
-            return Ok(());
+        match role {
+            Role::Keeper => {}
+            Role::Rank => return Ok(()),
+            Role::Watcher => {
+                let _ = reader.read_u8().await;
+                let _ = self.events.send(Event::Unwatched(rank));
+                return Ok(());
+            }
         }
         let ending = loop {
             match control::read_async(&mut reader, control::MESSAGE_BYTES).await {
@@ -118,7 +127,7 @@ fn same_in_constant_time(a: &str, b: &str) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::io::AsyncWriteExt;
 
     use super::*;
 

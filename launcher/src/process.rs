@@ -38,6 +38,13 @@ pub(crate) fn ignore(signal: Signal) {
     unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) };
 }
 
+/// Ends this process as if the signal had no handler. It is safe within one.
+pub(crate) fn die_of(signal: Signal) {
+    // SAFETY: this installs no handler, so no code of ours runs in a signal's context.
+    unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };
+    let _ = process::kill_process(process::getpid(), signal);
+}
+
 pub(crate) fn is_ignored(signal: Signal) -> bool {
     let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     (status.lines().find_map(|line| line.strip_prefix("SigIgn:")))

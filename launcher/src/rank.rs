@@ -42,11 +42,7 @@ pub enum Transport {
 impl Membership {
     /// Joins the job, if `launch` started this process. Each rank can join once.
     pub fn join() -> io::Result<Option<Membership>> {
-        if env::var_os(control::ADDRESS).is_none() {
-            return Ok(None);
-        }
-        let rank = setting("RANK", |text| text.parse().map_err(|_| "expected a number"))?
-            .ok_or_else(|| control::invalid("RANK is not set"))?;
+        let Some(rank) = launched_as()? else { return Ok(None) };
         match control::connect(Role::Rank, rank)? {
             (connection, Order::Welcome { size, transport }) if rank < size => {
                 Ok(Some(Membership { rank, size, transport, connection }))
@@ -104,6 +100,15 @@ pub fn shares_gpus() -> bool {
 /// The cores that this process may use.
 pub fn cores() -> usize {
     thread::available_parallelism().map_or(1, usize::from)
+}
+
+/// This process's rank, if `launch` started it.
+pub(crate) fn launched_as() -> io::Result<Option<usize>> {
+    if env::var_os(control::ADDRESS).is_none() {
+        return Ok(None);
+    }
+    let rank = setting("RANK", |text| text.parse().map_err(|_| "expected a number"))?;
+    rank.map(Some).ok_or_else(|| control::invalid("RANK is not set"))
 }
 
 type Parsed<T> = Result<T, &'static str>;

@@ -1,6 +1,7 @@
 //! The signals that the launcher passes on to the ranks.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use tokio::signal::unix::{SignalKind, signal};
@@ -10,6 +11,13 @@ use crate::process;
 
 pub(crate) const FORWARDED: [Signal; 6] =
     [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM, Signal::USR1, Signal::USR2];
+
+/// Those that a program can take as a request to save and stop.
+pub(crate) const STOPS: [Signal; 3] = [Signal::INT, Signal::TERM, Signal::USR1];
+
+/// A signal this soon after the first is the same one again: `timeout`, for one, signals both its
+/// child and its process group.
+pub(crate) const ECHO: Duration = Duration::from_millis(20);
 
 /// Catches the forwarded signals from now on.
 pub(crate) fn catch() -> io::Result<mpsc::UnboundedReceiver<Signal>> {
@@ -21,7 +29,13 @@ pub(crate) fn catch() -> io::Result<mpsc::UnboundedReceiver<Signal>> {
         }
         let (mut arrivals, sender) = (signal(SignalKind::from_raw(kind.as_raw()))?, sender.clone());
         tokio::spawn(async move {
-            while arrivals.recv().await.is_some() && sender.send(kind).is_ok() {}
+            let mut last: Option<Instant> = None;
+            while arrivals.recv().await.is_some() {
+                let is_echo = last.replace(Instant::now()).is_some_and(|at| at.elapsed() < ECHO);
+                if !is_echo && sender.send(kind).is_err() {
+                    break;
+                }
+            }
         });
     }
     Ok(receiver)

@@ -59,6 +59,8 @@ struct Job<'a> {
     ranks: Vec<Rank>,
     first_failure: Option<(usize, Ending)>,
     stop_asked: bool,
+    /// Whether any rank has watched for a request to stop.
+    is_watched: bool,
     /// The signals sent so far, for keepers that have yet to connect.
     sent: Vec<Signal>,
     /// What is due, latest first.
@@ -69,6 +71,7 @@ struct Job<'a> {
 struct Rank {
     keeper: Option<OwnedWriteHalf>,
     member: Option<OwnedWriteHalf>,
+    watchers: Vec<OwnedWriteHalf>,
     ending: Option<Ending>,
 }
 
@@ -90,6 +93,7 @@ impl<'a> Job<'a> {
             ranks: (0..options.nproc).map(|_| Rank::default()).collect(),
             first_failure: None,
             stop_asked: false,
+            is_watched: false,
             sent: Vec::new(),
             schedule: Vec::new(),
         })
@@ -113,6 +117,13 @@ impl<'a> Job<'a> {
                     Event::Connected(Role::Rank, rank, line) => {
                         self.welcome(rank, line, &starter.transport).await;
                     }
+                    Event::Connected(Role::Watcher, rank, mut line) => {
+                        let missed = self.stop_asked.then_some(Order::Stop);
+                        tell(&mut line, [Order::Noted].into_iter().chain(missed)).await;
+                        self.ranks[rank].watchers.push(line);
+                        self.is_watched = true;
+                    }
+                    Event::Unwatched(rank) => self.ranks[rank].watchers.clear(),
                     Event::Ended(rank, ending) => self.end(rank, ending).await,
                 },
                 Some(signal) = signals.recv() => self.forward(signal).await,
@@ -207,13 +218,17 @@ impl<'a> Job<'a> {
                 let grace = if let Ending::Status(_) = ending { GRACE } else { Duration::ZERO };
                 self.plan(grace, Step::Send(Signal::TERM));
             }
+            // It takes a second request to kill a rank that watches for the first.
+            let killed_by = |signal: &Signal| ending == Ending::Signal(signal.as_raw() as u8);
+            self.stop_asked |= self.is_watched && signals::STOPS.iter().any(killed_by);
             self.first_failure = Some((rank, ending));
         }
     }
 
     /// The second request to stop kills the ranks.
     async fn forward(&mut self, signal: Signal) {
-        if signals::asks_to_stop(signal) && std::mem::replace(&mut self.stop_asked, true) {
+        let stops = signals::asks_to_stop(signal) || self.is_watched && signal == Signal::USR1;
+        if stops && std::mem::replace(&mut self.stop_asked, true) {
             self.plan(LAST_CHANCE, Step::StopWaiting);
             self.send(Signal::KILL).await;
         } else {
@@ -226,8 +241,18 @@ impl<'a> Job<'a> {
         if !self.sent.contains(&signal) {
             self.sent.push(signal);
         }
-        for keeper in self.ranks.iter_mut().filter_map(|rank| rank.keeper.as_mut()) {
-            tell(keeper, [Order::Signal(signal.as_raw())]).await;
+        for Rank { keeper, watchers, .. } in &mut self.ranks {
+            let Some(keeper) = keeper else { continue };
+            if watchers.is_empty() || !signals::STOPS.contains(&signal) {
+                tell(keeper, [Order::Signal(signal.as_raw())]).await;
+            } else if self.first_failure.is_some() {
+                // It could not finish its step without the rank that failed.
+                tell(keeper, [Order::Signal(libc::SIGKILL)]).await;
+            } else {
+                for watcher in watchers {
+                    tell(watcher, [Order::Stop]).await;
+                }
+            }
         }
     }
 

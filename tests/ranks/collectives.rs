@@ -157,7 +157,7 @@ impl Suite<'_> {
         if ring > 1 && me < ring {
             let (next, last) = ((me + 1) % ring, (me + ring - 1) % ring);
             let sends = [(next, mine), (next, own(me, 2..5))];
-            let received = group.exchange(dtype, &sends, &[(last, length), (last, 3)])?;
+            let received = group.exchange(dtype, &sends, &[(last, length), (last, 3)], here())?;
             self.check("exchange", &received[0], own(last, 0..length));
             self.check("exchange", &received[1], own(last, 2..5));
         }
@@ -261,8 +261,8 @@ fn bad_arguments_leave_the_group_usable(world: &World) -> Result<()> {
         group.all_gather(&flags, &vec![2; ranks + 1], here()).err(),
         group.reduce_scatter(&flags.cast(DType::F32)?, &vec![usize::MAX; ranks], here()).err(),
         group.all_to_all(&[], &[], here()).err(),
-        group.exchange(DType::Bool, &[(me, flags)], &[]).err(),
-        group.exchange(DType::Bool, &[], &[(ranks, 1)]).err(),
+        group.exchange(DType::Bool, &[(me, flags)], &[], here()).err(),
+        group.exchange(DType::Bool, &[], &[(ranks, 1)], here()).err(),
         group.split(&[], here()).err(),
         group.split(&[me, me], here()).err(),
         group.split(&[me, ranks], here()).err(),

@@ -126,7 +126,7 @@ fn every_kind_of_disagreement_is_an_error_on_every_rank() {
                 ("counts", _) => group.reduce_scatter(&data, &[me, 4 - me], site).map(drop),
                 ("group", _) => group.split(&[me, 1 - me], site)?.barrier(site),
                 ("message", _) => {
-                    group.exchange(DType::F32, &[(1 - me, data)], &[(1 - me, 5)]).map(drop)
+                    group.exchange(DType::F32, &[(1 - me, data)], &[(1 - me, 5)], here()).map(drop)
                 }
                 _ => sum(data, site),
             };

@@ -43,7 +43,7 @@ fn transfers_keep_their_order_with_kernels() {
             drop(group.all_gather(&piece, &halves, here())?);
             let after = full(round)?;
             let sends = [(1 - me, full(round + me as i64)?)];
-            let theirs = group.exchange(DType::I32, &sends, &[(1 - me, length)])?.remove(0);
+            let theirs = group.exchange(DType::I32, &sends, &[(1 - me, length)], here())?.remove(0);
             drop((sends, full(-1)?));
             let sum = theirs.binary(Binary::Add, after.clone(), &[length], 0)?;
             let sum = group.all_reduce(sum, Combine::Sum, here())?;
@@ -72,7 +72,7 @@ fn a_rank_that_disagrees_or_leaves_ends_the_job() {
                 let data = Array::zeros(world.device(), DType::F32, &[4 + me])?;
                 group.all_reduce(data, Combine::Sum, here()).map(drop)
             }
-            ("message", 1) => group.exchange(DType::U8, &[], &[(0, 5)]).map(drop),
+            ("message", 1) => group.exchange(DType::U8, &[], &[(0, 5)], here()).map(drop),
             ("leave", 1) => process::exit(0),
             _ => send_in_vain(&world),
         }
@@ -176,7 +176,8 @@ fn on_gpus(backend: &str, ranks: usize, options: &[&str]) -> Option<Command> {
 /// Connects both ranks each way.
 fn swap(world: &World) -> Result<()> {
     let (data, peer) = (Array::from_slice(world.device(), &[7i32], &[1])?, 1 - world.rank());
-    let received = world.communicator().exchange(DType::I32, &[(peer, data)], &[(peer, 1)])?;
+    let received =
+        world.communicator().exchange(DType::I32, &[(peer, data)], &[(peer, 1)], here())?;
     assert_eq!(received[0].to_vec::<i32>()?, [7]);
     Ok(())
 }
@@ -184,6 +185,6 @@ fn swap(world: &World) -> Result<()> {
 /// Sends rank 1 more than fits in any buffer on the way.
 fn send_in_vain(world: &World) -> Result<()> {
     let data = Array::scratch(world.device(), DType::U8, &[128 << 20])?;
-    world.communicator().exchange(DType::U8, &[(1, data)], &[])?;
+    world.communicator().exchange(DType::U8, &[(1, data)], &[], here())?;
     Ok(world.device().synchronize()?)
 }

@@ -2,12 +2,15 @@
 //! with only the current test selected.
 
 use std::cell::Cell;
+use std::io::{BufRead, BufReader, Read};
 use std::path::PathBuf;
-use std::process::{Command, Output};
-use std::{env, process, thread};
+use std::process::{Child, ChildStdout, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, process, thread};
 
 use oarlock_core::{Result, World};
 use oarlock_dist::{Device, init, run_on_threads};
+use rustix::process::{Pid, Signal, kill_process};
 
 /// The values of `--backend` that this build can use.
 pub const BACKENDS: &[&str] = if cfg!(feature = "mpi") { &["shm", "mpi"] } else { &["shm"] };
@@ -106,6 +109,66 @@ pub fn run(command: &mut Command) -> Finished {
     let Output { status, stdout, stderr } = command.output().unwrap();
     let [stdout, stderr] = [stdout, stderr].map(|bytes| String::from_utf8_lossy(&bytes).into());
     Finished { status: status.code(), stdout, stderr }
+}
+
+/// A job that is still running.
+pub struct Running(Child, pub BufReader<ChildStdout>);
+
+impl Running {
+    pub fn start(mut command: Command) -> Running {
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let stdout = BufReader::new(child.stdout.take().unwrap());
+        Running(child, stdout)
+    }
+
+    /// What follows `marker` in the next `count` lines that have it.
+    pub fn expect(&mut self, count: usize, marker: &str) -> Vec<String> {
+        let lines = self.1.by_ref().lines().map(Result::unwrap);
+        let found = lines.filter_map(|line| Some(line.split_once(marker)?.1.to_owned()));
+        let found: Vec<String> = found.take(count).collect();
+        assert_eq!(found.len(), count, "too few lines with `{marker}`");
+        found
+    }
+
+    pub fn pid(&self) -> String {
+        self.0.id().to_string()
+    }
+
+    pub fn signal(&self, kind: Signal) {
+        signal(&self.pid(), kind);
+    }
+
+    pub fn status(&mut self) -> Option<i32> {
+        self.0.wait().unwrap().code()
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+pub fn signal(pid: &str, kind: Signal) {
+    kill_process(Pid::from_raw(pid.parse().unwrap()).unwrap(), kind).unwrap();
+}
+
+/// The state letter and the parent of a process.
+pub fn stat(pid: &str) -> Option<(String, String)> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    let mut fields = stat.rsplit(')').next()?.split_whitespace().map(String::from);
+    Some((fields.next()?, fields.next()?))
+}
+
+#[track_caller]
+pub fn assert_all_end<'a>(pids: impl IntoIterator<Item = &'a str>) {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    for pid in pids {
+        while stat(pid).is_some_and(|(state, _)| state != "Z") {
+            assert!(Instant::now() < deadline, "process {pid} has outlived its job");
+            thread::sleep(Duration::from_millis(10));
+        }
+    }
 }
 
 /// The caller's line, as a collective's site.

@@ -1,15 +1,16 @@
 //! The `launch` command, mostly with shell scripts as its ranks.
 
 use std::ffi::OsStr;
-use std::io::{BufRead, BufReader, Read};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
-use std::process::{Child, ChildStdout, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{Command, Stdio};
 use std::{fs, thread};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::Signal;
 
-use crate::harness::{BACKENDS, as_rank, here, launch, launch_self, run};
+use crate::harness::{
+    BACKENDS, Running, as_rank, assert_all_end, here, launch, launch_self, run, stat,
+};
 
 fn shell(backend: &str, ranks: usize, options: &[&str], script: &str) -> Command {
     let mut command = launch(backend, ranks, options);
@@ -27,58 +28,6 @@ fn sorted_lines(text: &str) -> Vec<&str> {
     let mut lines: Vec<&str> = text.lines().collect();
     lines.sort_unstable();
     lines
-}
-
-/// A job that is still running.
-struct Running(Child, BufReader<ChildStdout>);
-
-impl Running {
-    fn start(mut command: Command) -> Running {
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-        let stdout = BufReader::new(child.stdout.take().unwrap());
-        Running(child, stdout)
-    }
-
-    /// What follows `marker` in the next `count` lines that have it.
-    fn expect(&mut self, count: usize, marker: &str) -> Vec<String> {
-        let lines = self.1.by_ref().lines().map(Result::unwrap);
-        let found = lines.filter_map(|line| Some(line.split_once(marker)?.1.to_owned()));
-        let found: Vec<String> = found.take(count).collect();
-        assert_eq!(found.len(), count, "too few lines with `{marker}`");
-        found
-    }
-
-    fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.0), signal).unwrap();
-    }
-
-    fn status(&mut self) -> Option<i32> {
-        self.0.wait().unwrap().code()
-    }
-}
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        let _ = self.0.kill().and_then(|()| self.0.wait());
-    }
-}
-
-/// The state letter and the parent of a process.
-fn stat(pid: &str) -> Option<(String, String)> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    let mut fields = stat.rsplit(')').next()?.split_whitespace().map(String::from);
-    Some((fields.next()?, fields.next()?))
-}
-
-#[track_caller]
-fn assert_all_end<'a>(pids: impl IntoIterator<Item = &'a str>) {
-    let deadline = Instant::now() + Duration::from_secs(20);
-    for pid in pids {
-        while stat(pid).is_some_and(|(state, _)| state != "Z") {
-            assert!(Instant::now() < deadline, "process {pid} has outlived its job");
-            thread::sleep(Duration::from_millis(10));
-        }
-    }
 }
 
 #[test]

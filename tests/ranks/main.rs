@@ -5,4 +5,5 @@ mod failures;
 mod gpus;
 mod harness;
 mod launch;
+mod stop;
 mod trace;

@@ -69,7 +69,7 @@ impl Mesh {
         }
         let bytes = receives.iter().map(|(_, count)| count * dtype.size()).sum();
         let everyone = self.world().communicator();
-        self.transfer("exchange", bytes, |_| everyone.exchange(dtype, sends, receives))
+        self.transfer("exchange", bytes, |site| everyone.exchange(dtype, sends, receives, site))
     }
 
     /// Stacks the equally shaped summaries of the ranks along `axes` on a new first dimension,

@@ -41,6 +41,9 @@ pub trait Communicator: Send + Sync {
     /// Returns once every rank has called it.
     fn barrier(&self, site: Site) -> Result<()>;
 
+    /// Whether any rank passed `true`. Only the hosts meet, so it never waits for a device.
+    fn any(&self, flag: bool, site: Site) -> Result<bool>;
+
     /// Gives every rank the root's `data`. The others pass an array of the same dtype and length.
     fn broadcast(&self, data: Array, root: usize, site: Site) -> Result<Array>;
 
@@ -58,11 +61,12 @@ pub trait Communicator: Send + Sync {
 
     /// Sends each array to its rank while it receives each count of elements from its rank, so
     /// that no order of calls can deadlock. Only the ranks involved call it. Messages between two
-    /// ranks arrive in order, and none goes to the sender itself.
+    /// ranks arrive in order, and none goes to the sender itself. The two ends' sites may differ.
     fn exchange(
         &self,
         dtype: DType,
         sends: &[(usize, Array)],
         receives: &[(usize, usize)],
+        site: Site,
     ) -> Result<Vec<Array>>;
 }

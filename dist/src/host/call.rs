@@ -155,7 +155,7 @@ impl Call<'_> {
     /// The payload of the peer's packet, if the peer is doing what this rank expects.
     fn checked(&self, from: usize, expected: &Signature, bytes: usize) -> Result<&[u8]> {
         let (signature, payload) = self.link.packet(from);
-        if signature != expected || payload.len() != bytes {
+        if !signature.matches(expected) || payload.len() != bytes {
             return Err(Signature::disagreement([(self.link.rank(), expected), (from, signature)]));
         }
         Ok(payload)

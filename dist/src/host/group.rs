@@ -103,13 +103,14 @@ impl Group {
     }
 
     /// Tells each receiver what it will be sent, and checks what each sender says. No elements
-    /// move. With a site, the messages are those of an all-to-all.
+    /// move.
     pub(crate) fn agree_on_messages(
         &self,
+        kind: Kind,
         dtype: DType,
         sends: &[(usize, Array)],
         receives: &[(usize, usize)],
-        site: Option<Site>,
+        site: Site,
     ) -> Result<()> {
         let (mut to, mut from) = (PerPeer::new(), PerPeer::new());
         for (rank, array) in sends {
@@ -118,11 +119,7 @@ impl Group {
         for &(rank, elements) in receives {
             from.push(Message { peer: self.peer(rank)?, elements, bytes: &mut [][..] });
         }
-        let signature = match site {
-            Some(site) => self.sign(Kind::AllToAll, dtype, 0, site),
-            None => Signature::new(Kind::Exchange, self.id, dtype),
-        };
-        self.call(signature, |call| call.transfer(to, from))
+        self.call(self.sign(kind, dtype, 0, site), |call| call.transfer(to, from))
     }
 
     /// The other members, as ranks in the group and in the job. Each rank starts with another.
@@ -131,7 +128,11 @@ impl Group {
     }
 
     fn sign(&self, kind: Kind, dtype: DType, elements: usize, site: Site) -> Signature {
-        let sequence = self.collectives.fetch_add(1, Ordering::Relaxed) + 1;
+        // Only some ranks take part in an exchange, so it is not counted.
+        let sequence = match kind {
+            Kind::Exchange => 0,
+            _ => self.collectives.fetch_add(1, Ordering::Relaxed) + 1,
+        };
         Signature::new(kind, self.id, dtype).with_elements(elements).at(sequence, site)
     }
 
@@ -199,6 +200,17 @@ impl Communicator for Group {
 
     fn barrier(&self, site: Site) -> Result<()> {
         self.agree(Kind::Barrier, DType::U8, 0, &[], site)
+    }
+
+    fn any(&self, flag: bool, site: Site) -> Result<bool> {
+        let (fold, mut any) = (fold::select(DType::U8, Combine::Max)?, [u8::from(flag)]);
+        if self.size() > 1 {
+            self.call(self.sign(Kind::Any, DType::U8, 1, site), |call| {
+                self.peers().try_for_each(|(_, peer)| call.send(peer, &any))?;
+                call.fold(&self.members, fold, None, &mut any)
+            })?;
+        }
+        Ok(any != [0])
     }
 
     fn broadcast(&self, mut data: Array, root: usize, site: Site) -> Result<Array> {
@@ -334,6 +346,7 @@ impl Communicator for Group {
         dtype: DType,
         sends: &[(usize, Array)],
         receives: &[(usize, usize)],
+        site: Site,
     ) -> Result<Vec<Array>> {
         let mut results = (receives.iter())
             .map(|&(_, count)| self.vector(dtype, count))
@@ -347,7 +360,7 @@ impl Communicator for Group {
             let (elements, bytes) = incoming(array)?;
             from.push(Message { peer: self.peer(rank)?, elements, bytes });
         }
-        self.call(Signature::new(Kind::Exchange, self.id, dtype), |call| call.transfer(to, from))?;
+        self.call(self.sign(Kind::Exchange, dtype, 0, site), |call| call.transfer(to, from))?;
         Ok(results)
     }
 }

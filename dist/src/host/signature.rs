@@ -10,7 +10,7 @@ use oarlock_kernels::DType;
 
 use super::failure;
 
-#[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Signature {
     /// Counts the group's collectives from 1. Zero for send and receive.
@@ -28,7 +28,7 @@ pub(crate) struct Signature {
     file: [u8; FILE_BYTES],
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
     Barrier,
     Broadcast,
@@ -39,10 +39,11 @@ pub(crate) enum Kind {
     AllGather,
     AllToAll,
     Exchange,
+    Any,
 }
 
 /// In the order of [`Kind`].
-const KIND_NAMES: [&str; 9] = [
+const KIND_NAMES: [&str; 10] = [
     "barrier",
     "broadcast",
     "all-reduce (sum)",
@@ -52,6 +53,7 @@ const KIND_NAMES: [&str; 9] = [
     "all-gather",
     "all-to-all",
     "send or receive",
+    "a check for a request to stop",
 ];
 
 /// With a link's own 16 bytes, a signature fills two cache lines.
@@ -78,6 +80,13 @@ impl Signature {
         let end = &file[file.ceil_char_boundary(file.len().saturating_sub(FILE_BYTES))..];
         self.file[..end.len()].copy_from_slice(end.as_bytes());
         Signature { sequence, line: site.line(), column: site.column(), ..self }
+    }
+
+    /// Whether two ranks are in the same call. A send and its receive may be on different lines.
+    pub(super) fn matches(&self, other: &Signature) -> bool {
+        let what = |it: &Self| (it.sequence, it.elements, it.group, it.layout, it.kind, it.dtype);
+        let site = |it: &Self| (it.line, it.column, it.file);
+        what(self) == what(other) && (self.sequence == 0 || site(self) == site(other))
     }
 
     pub(super) fn with_elements(self, elements: usize) -> Signature {
@@ -110,16 +119,13 @@ impl Signature {
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(KIND_NAMES.get(usize::from(self.kind)).unwrap_or(&"an unknown call"))?;
-        if self.kind != Kind::Barrier as u16
+        if ![Kind::Barrier as u16, Kind::Any as u16].contains(&self.kind)
             && let Some(dtype) = DType::ALL.get(usize::from(self.dtype))
         {
             write!(f, " of {dtype}[{}]", self.elements)?;
         }
-        if self.sequence > 0 {
-            let file = String::from_utf8_lossy(&self.file);
-            write!(f, " at {}:{}:{}", file.trim_end_matches('\0'), self.line, self.column)?;
-        }
-        Ok(())
+        let file = String::from_utf8_lossy(&self.file);
+        write!(f, " at {}:{}:{}", file.trim_end_matches('\0'), self.line, self.column)
     }
 }
 

@@ -56,13 +56,13 @@ impl Group {
         ops: impl IntoIterator<Item = Op>,
         sources: impl IntoIterator<Item = Array>,
         results: &mut [Array],
-        site: Option<Site>,
+        site: Site,
     ) -> Result<()> {
         let ops: Vec<Op> = ops.into_iter().filter(|op| op.span().elements > 0).collect();
         let (Some(queue), Some(first)) = (&self.queue, ops.first()) else { return Ok(()) };
-        let members = match (first, site) {
-            (Op::Send(..) | Op::Receive(..), _) | (_, None) => &*self.everyone,
-            (_, Some(site)) => self.connect(queue, site).map(|()| self.hosts.members())?,
+        let members = match first {
+            Op::Send(..) | Op::Receive(..) => &*self.everyone,
+            _ => self.connect(queue, site).map(|()| self.hosts.members())?,
         };
         let sources = sources.into_iter().collect();
         // SAFETY: as the caller promises.
@@ -75,7 +75,7 @@ impl Group {
         sends: Vec<(usize, Array)>,
         sources: impl Iterator<Item = usize>,
         results: &mut [Array],
-        site: Option<Site>,
+        site: Site,
     ) -> Result<()> {
         let members = self.hosts.members();
         let outgoing = sends.iter().map(|(to, array)| Op::Send(span(array), members[*to]));
@@ -137,6 +137,10 @@ impl Communicator for Group {
         self.hosts.barrier(site)
     }
 
+    fn any(&self, flag: bool, site: Site) -> Result<bool> {
+        self.hosts.any(flag, site)
+    }
+
     fn broadcast(&self, data: Array, root: usize, site: Site) -> Result<Array> {
         let (dtype, ranks) = (data.dtype(), self.size());
         ensure!(root < ranks, "cannot broadcast from rank {root} of {ranks}");
@@ -149,7 +153,7 @@ impl Communicator for Group {
         self.hosts.agree(Kind::Broadcast, dtype, result[0].len(), &[root], site)?;
         let op = Op::Broadcast { data: span(&result[0]), root };
         // SAFETY: the op covers the result.
-        unsafe { self.run([op], [], &mut result, Some(site)) }?;
+        unsafe { self.run([op], [], &mut result, site) }?;
         let [result] = result;
         Ok(result)
     }
@@ -172,7 +176,7 @@ impl Communicator for Group {
             .map(|(array, combine)| Op::AllReduce(span(array), combine))
             .collect();
         // SAFETY: each op covers one result.
-        unsafe { self.run(ops, [], &mut results, Some(site)) }?;
+        unsafe { self.run(ops, [], &mut results, site) }?;
         let folded = results.swap_remove(0);
         let Some(is_nan) = results.pop() else { return Ok(folded) };
         // Adding a negative zero changes nothing, not even a zero's sign.
@@ -203,7 +207,7 @@ impl Communicator for Group {
             Group::pieces(data, counts).into_iter().enumerate().map(reduce).collect()
         };
         // SAFETY: the counts add up to the source, and this rank's is the result's.
-        unsafe { self.run(ops, [data.clone()], &mut result, Some(site)) }?;
+        unsafe { self.run(ops, [data.clone()], &mut result, site) }?;
         let [result] = result;
         Ok(result)
     }
@@ -228,7 +232,7 @@ impl Communicator for Group {
                 .collect()
         };
         // SAFETY: the counts add up to the result, and this rank's is the source's.
-        unsafe { self.run(ops, [piece.clone()], &mut result, Some(site)) }?;
+        unsafe { self.run(ops, [piece.clone()], &mut result, site) }?;
         let [result] = result;
         Ok(result)
     }
@@ -246,8 +250,8 @@ impl Communicator for Group {
         let mut results = (receives.iter())
             .map(|&(_, count)| self.vector(dtype, count))
             .collect::<Result<Vec<_>>>()?;
-        self.hosts.agree_on_messages(dtype, &sends, &receives, Some(site))?;
-        self.trade(sends, peers, &mut results, Some(site))?;
+        self.hosts.agree_on_messages(Kind::AllToAll, dtype, &sends, &receives, site)?;
+        self.trade(sends, peers, &mut results, site)?;
         results.insert(me, pieces[me].clone());
         Ok(results)
     }
@@ -257,13 +261,14 @@ impl Communicator for Group {
         dtype: DType,
         sends: &[(usize, Array)],
         receives: &[(usize, usize)],
+        site: Site,
     ) -> Result<Vec<Array>> {
         sends.iter().try_for_each(|(_, array)| self.expect(array, dtype))?;
         let mut results = (receives.iter())
             .map(|&(_, count)| self.vector(dtype, count))
             .collect::<Result<Vec<_>>>()?;
-        self.hosts.agree_on_messages(dtype, sends, receives, None)?;
-        self.trade(sends.to_vec(), receives.iter().map(|&(from, _)| from), &mut results, None)?;
+        self.hosts.agree_on_messages(Kind::Exchange, dtype, sends, receives, site)?;
+        self.trade(sends.to_vec(), receives.iter().map(|&(from, _)| from), &mut results, site)?;
         Ok(results)
     }
 }

@@ -43,7 +43,7 @@ pub(super) struct Transfer<'a> {
     pub sources: Vec<Array>,
     /// What they write, which nothing may share.
     pub results: &'a mut [Array],
-    pub site: Option<Site>,
+    pub site: Site,
 }
 
 struct Shared {
@@ -70,7 +70,7 @@ struct State {
 struct Pending {
     arrival: Arc<Arrival>,
     sources: Vec<Array>,
-    site: Option<Site>,
+    site: Site,
 }
 
 impl Queue {
@@ -174,7 +174,7 @@ impl Shared {
                 state.pending.pop_front();
                 state.progress = Instant::now();
             } else if state.progress.elapsed() >= self.timeout {
-                return Err(self.timed_out(oldest.site));
+                return Err(self.timed_out(Some(oldest.site)));
             } else {
                 break;
             }

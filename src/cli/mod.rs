@@ -2,6 +2,7 @@
 
 mod memory;
 mod options;
+mod recovery;
 mod report;
 mod step;
 mod train;

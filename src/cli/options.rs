@@ -72,6 +72,9 @@ pub(super) struct Options {
     /// Run op by op. This is the only mode
     #[arg(long, help_heading = "Placement")]
     pub eager: bool,
+
+    #[command(flatten)]
+    pub recovery: super::recovery::RecoveryOptions,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -114,7 +117,7 @@ fn axes(text: &str) -> Result<Axes, String> {
     Ok(Axes(axes))
 }
 
-fn positive<T: FromStr>(text: &str) -> Result<T, String> {
+pub(super) fn positive<T: FromStr>(text: &str) -> Result<T, String> {
     text.parse().map_err(|_| format!("`{text}` is not a positive whole number"))
 }
 

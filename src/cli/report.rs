@@ -64,9 +64,13 @@ impl Reporter {
         })
     }
 
-    pub fn start(&mut self, summary: impl Display) {
+    pub fn start(&mut self, done: u64, summary: impl Display) {
         if self.world.rank() == 0 {
             self.bar = progress::bar(self.steps, "[{bar:16}] {pos}/{len} eta {eta:3}  {wide_msg}");
+            if let Some(bar) = &self.bar {
+                bar.set_position(done);
+                bar.reset_eta();
+            }
             self.show(summary);
         }
     }
@@ -98,9 +102,9 @@ impl Reporter {
     /// Puts the last step's figures in place of the bar.
     pub fn finish(self) {
         if let Some(bar) = &self.bar {
-            let figures = bar.message();
+            let (step, figures) = (bar.position(), bar.message());
             bar.finish_and_clear();
-            self.show(format_args!("step {0}/{0}  {figures}", self.steps));
+            self.show(format_args!("step {step}/{}  {figures}", self.steps));
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::memory::check_room;
 use super::options::{Decay, Options, Precision, Processor};
+use super::recovery::{Record, Recovery};
 use super::report::{Reporter, Step};
 use super::step::{State, Stepper};
 use crate::data::{Batches, Tokens};
@@ -40,6 +41,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
     if let Processor::Cpu = options.device {
         check_room(config.parameters(), &mesh)?;
     }
+    let mut recovery = Recovery::open(&world, options)?;
     let tokens = tokens(&files, options)?;
     tokens.check_vocabulary(config.vocabulary())?;
     let (rows, token_count) = (options.batch.get(), tokens.count());
@@ -64,25 +66,38 @@ pub(super) fn run(options: &Options) -> Result<()> {
 
     let parameters: usize = model.leaves().iter().map(|(_, leaf)| leaf.shape().numel()).sum();
     let origin = if weights.is_some() { "pretrained" } else { "random" };
-    reporter.start(format_args!(
-        "{parameters} {origin} parameters, {token_count} tokens, batches of {rows} x {seq}; \
-         {dtype} on {}, mesh {mesh} over {}",
-        world.device(),
-        world.backend()
-    ));
-
     let mut state = State { model, optimizer };
+    let done = recovery.resume(&mut state, |start| {
+        let pretrained = weights.as_ref().map(|_| &start.model);
+        Record::new(options, &files, pretrained, (&batches, token_count), &mesh)
+    })?;
+    reporter.start(
+        done,
+        format_args!(
+            "{parameters} {origin} parameters, {token_count} tokens, batches of {rows} x {seq}; \
+         {dtype} on {}, mesh {mesh} over {}",
+            world.device(),
+            world.backend()
+        ),
+    );
+
     let mut stepper = Stepper::new(&plan, dtype, dropout_key, options.eager);
-    for step in 1..=options.steps.get() {
+    for step in done + 1..=options.steps.get() {
         let (started, received) = (Instant::now(), world.bytes_received());
         let batch = batches.get(step - 1, &plan.batch())?;
         let (loss, grad_norm);
-        (state, loss, grad_norm) = stepper.run(state, batch, step, schedule.at(step))?;
+        (state, loss, grad_norm) = stepper
+            .run(state, batch, step, schedule.at(step))
+            .map_err(|error| recovery.fail(error))?;
         let seconds = started.elapsed().as_secs_f64();
         reporter
             .step(Step { step, loss, grad_norm, seconds }, world.bytes_received() - received)?;
+        if recovery.after_step(step, &state)? {
+            break;
+        }
     }
     reporter.finish();
+    recovery.finish()?;
     Ok(())
 }
 

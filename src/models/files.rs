@@ -86,6 +86,11 @@ impl ModelFiles {
         Tokenizer::read_byte_pairs(&vocabulary, &self.require("merges.txt")?).map(Some)
     }
 
+    /// The fields of `config.json`, as they are.
+    pub(crate) fn config_fields(&self) -> Result<serde_json::Map<String, serde_json::Value>> {
+        self.config(|fields| Ok(fields.0.clone()))
+    }
+
     /// What `read` makes of `config.json`.
     pub(super) fn config<T>(&self, read: impl FnOnce(&Fields) -> Result<T, String>) -> Result<T> {
         let path = self.require("config.json")?;

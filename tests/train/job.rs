@@ -13,7 +13,7 @@ pub const BACKENDS: &[&str] = if cfg!(feature = "mpi") { &["shm", "mpi"] } else 
 /// The job of `fixtures/make-reference`. Two or three ranks divide neither its batch nor its
 /// vocabulary of 131, and three do not divide its four heads.
 const REFERENCE_JOB: &str = "--steps 10 --batch 5 --seq 13 --lr 1e-2 --weight-decay 0.1 --clip 1 \
-                             --no-shuffle --schedule constant --warmup 0";
+                             --schedule constant --warmup 0";
 
 #[derive(Debug, Deserialize)]
 pub struct Step {
@@ -30,12 +30,22 @@ pub struct Job {
     pub ranks: usize,
     pub backend: &'static str,
     pub environment: Vec<(&'static str, String)>,
+    pub launch_options: &'static [&'static str],
+    /// The reference job has `--no-shuffle`.
+    pub shuffle: bool,
 }
 
 impl Job {
     pub fn new(ranks: usize) -> Job {
         let folder = TempDir::new().unwrap();
-        let job = Job { folder, ranks, backend: "shm", environment: Vec::new() };
+        let job = Job {
+            folder,
+            ranks,
+            backend: "shm",
+            environment: Vec::new(),
+            launch_options: &[],
+            shuffle: false,
+        };
         fs::create_dir(job.path("model")).unwrap();
         job.write("corpus.txt", fixture("corpus.txt"));
         job.write("model/config.json", fixture("gpt2-tiny/config.json"));
@@ -103,8 +113,12 @@ impl Job {
             "--timeout",
             "300",
         ]);
+        command.args(self.launch_options);
+        let order = if self.shuffle { "" } else { "--no-shuffle" };
         let train = "oarlock train --model model --data corpus.txt --metrics metrics.jsonl";
-        command.args([train, REFERENCE_JOB, options].into_iter().flat_map(str::split_whitespace));
+        command.args(
+            [train, REFERENCE_JOB, order, options].into_iter().flat_map(str::split_whitespace),
+        );
         command
     }
 }
@@ -129,6 +143,6 @@ pub fn assert_same(got: &[Step], want: &[Step], tolerance: f64, what: &str) {
     }
 }
 
-fn parse(lines: &[u8]) -> Vec<Step> {
+pub fn parse(lines: &[u8]) -> Vec<Step> {
     serde_json::Deserializer::from_slice(lines).into_iter().map(Result::unwrap).collect()
 }

@@ -9,4 +9,5 @@ mod layouts;
 mod llama;
 mod optim;
 mod plans;
+mod recovery;
 mod terminal;

@@ -1,0 +1,175 @@
+//! The metadata of the trainer's checkpoints. It is part of format version 1, so new fields must be
+//! optional.
+
+use clap::ValueEnum;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use crate::cli::options::Options;
+use crate::data::Batches;
+use crate::models::ModelFiles;
+use crate::{Mesh, Result, Tensor, Tree};
+
+/// Which run a checkpoint belongs to, and how far that has read its data.
+#[derive(Serialize, Deserialize)]
+pub(in crate::cli) struct Record {
+    pub model: Model,
+    /// With the step, it gives the keys of the data's order and of dropout.
+    seed: u64,
+    data: Data,
+    /// Those that may change when the run resumes.
+    options: Map<String, Value>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(in crate::cli) struct Model {
+    /// What `--model` was.
+    pub source: String,
+    /// The fields of its `config.json`.
+    pub config: Map<String, Value>,
+    /// Of a corner of each pretrained weight, or none if the run started from random ones.
+    start_crc32: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Data {
+    source: String,
+    tokens: usize,
+    first_batch_crc32: u32,
+    batch: usize,
+    seq: usize,
+    shuffle: bool,
+    next_batch: u64,
+}
+
+/// Fields of `config.json` that say only where it came from.
+const PROVENANCE: [&str; 2] = ["_name_or_path", "transformers_version"];
+const ELSEWHERE: &str = "give a new run its own --checkpoint-dir";
+
+impl Record {
+    pub fn new(
+        options: &Options,
+        files: &ModelFiles,
+        pretrained: Option<&impl Tree>,
+        (batches, tokens): (&Batches, usize),
+        mesh: &Mesh,
+    ) -> Result<Record> {
+        let first = batches.get(0, &mesh.replicated())?.inputs;
+        let corners = |model| Result::from_iter(Tree::leaves(model).iter().map(|it| corner(it.1)));
+        let corners: Option<Vec<Tensor>> = pretrained.map(corners).transpose()?;
+        let changeable = [
+            ("steps", json!(options.steps)),
+            ("lr", json!(options.lr)),
+            ("betas", json!(options.betas)),
+            ("weight-decay", json!(options.weight_decay)),
+            ("clip", json!(options.clip)),
+            ("schedule", name(&options.schedule)),
+            ("warmup", json!(options.warmup)),
+            ("dropout", json!(options.dropout)),
+            ("dtype", name(&options.dtype)),
+            ("device", name(&options.device)),
+            ("mesh", json!(mesh.to_string())),
+        ];
+        Ok(Record {
+            model: Model {
+                source: options.model.display().to_string(),
+                config: files.config_fields()?,
+                start_crc32: corners.map(|corners| checksum(&corners)).transpose()?,
+            },
+            seed: options.seed,
+            data: Data {
+                source: options.data.display().to_string(),
+                tokens,
+                batch: first.shape()[0],
+                seq: first.shape()[1],
+                first_batch_crc32: checksum(&[first])?,
+                shuffle: !options.no_shuffle,
+                next_batch: 0,
+            },
+            options: changeable.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+        })
+    }
+
+    /// The record once so many steps are done.
+    pub(super) fn at(&mut self, step: u64) -> &Record {
+        self.data.next_batch = step;
+        self
+    }
+
+    /// Fails unless this run has the model of the one that was saved, and its sequence of batches.
+    pub(super) fn check_continues(&self, saved: &Record) -> Result<(), String> {
+        if let Some(difference) = self.model.difference(&saved.model) {
+            let source = &saved.model.source;
+            return Err(format!(
+                "the checkpoint belongs to another model, {source}: {difference}; {ELSEWHERE}"
+            ));
+        }
+        let (own, data) = (&self.data, &saved.data);
+        let shuffle = if data.shuffle { "leave out --no-shuffle" } else { "use --no-shuffle" };
+        let remedies = [
+            (own.batch == data.batch, format!("use --batch {}", data.batch)),
+            (own.seq == data.seq, format!("use --seq {}", data.seq)),
+            (self.seed == saved.seed, format!("use --seed {}", saved.seed)),
+            (own.shuffle == data.shuffle, shuffle.into()),
+            (
+                (own.tokens, own.first_batch_crc32) == (data.tokens, data.first_batch_crc32),
+                format!("use the {} tokens that {} had", data.tokens, data.source),
+            ),
+        ];
+        match remedies.into_iter().find(|(same, _)| !same) {
+            Some((_, remedy)) => Err(format!(
+                "resuming would lose the run's place in its data: {remedy}, or {ELSEWHERE}"
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// A clause for each option that is not as it was.
+    pub(super) fn changes(&self, saved: &Record) -> String {
+        let clause = |(name, now): (&String, &Value)| {
+            let before = saved.options.get(name).filter(|&before| before != now)?;
+            Some(format!("; --{name} was {}, and is now {}", plain(before), plain(now)))
+        };
+        self.options.iter().filter_map(clause).collect()
+    }
+}
+
+impl Model {
+    fn difference(&self, saved: &Model) -> Option<String> {
+        let names = saved.config.keys().chain(self.config.keys());
+        for name in names.filter(|name| !PROVENANCE.contains(&name.as_str())) {
+            let [before, now] = [saved, self].map(|it| it.config.get(name).unwrap_or(&Value::Null));
+            if before != now {
+                return Some(format!("its `{name}` is {}, not {}", plain(before), plain(now)));
+            }
+        }
+        (self.start_crc32 != saved.start_crc32).then(|| "it started from other weights".into())
+    }
+}
+
+/// Enough of a weight to tell it from another, at little cost.
+fn corner(weight: &Tensor) -> Result<Tensor> {
+    let mut sizes = weight.shape().iter().zip(0..);
+    sizes.try_fold(weight.clone(), |part, (&size, axis)| part.slice(axis, ..size.min(4) as isize))
+}
+
+/// The same in any layout and on any device.
+fn checksum(tensors: &[Tensor]) -> Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    for tensor in tensors {
+        tensor.to_vec::<f64>()?.iter().for_each(|value| hasher.update(&value.to_le_bytes()));
+    }
+    Ok(hasher.finalize())
+}
+
+fn name(choice: &impl ValueEnum) -> Value {
+    json!(choice.to_possible_value().as_ref().map(|value| value.get_name()))
+}
+
+fn plain(value: &Value) -> String {
+    match value {
+        Value::Null => "unset".into(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}

@@ -1,5 +1,6 @@
 //! The `oarlock` command.
 
+mod inputs;
 mod memory;
 mod options;
 mod recovery;

@@ -13,9 +13,16 @@ pub(super) struct Options {
     /// starts from random weights
     #[arg(long, value_name = "M")]
     pub model: PathBuf,
-    /// Text, or a .bin file of little-endian u16 tokens, raw or with llm.c's header
-    #[arg(long, value_name = "FILE")]
-    pub data: PathBuf,
+    /// Files or folders of text, JSON Lines (.jsonl) or tokens (.bin, .u32), plain or gzipped
+    #[arg(long, value_name = "PATH", required = true, num_args = 1..)]
+    pub data: Vec<PathBuf>,
+    /// The field of JSON records that has the text [default: text]
+    #[arg(long, value_name = "NAME")]
+    pub text_field: Option<String>,
+    /// The fields of JSON records that have a prompt and the completion to learn
+    /// [default: prompt,completion]
+    #[arg(long, value_name = "A,B", value_parser = two_names, conflicts_with = "text_field")]
+    pub pair_fields: Option<[String; 2]>,
     /// The step at which the run ends
     #[arg(long, value_name = "N", default_value = "100", value_parser = positive::<NonZeroU64>)]
     pub steps: NonZeroU64,
@@ -124,6 +131,13 @@ pub(super) fn positive<T: FromStr>(text: &str) -> Result<T, String> {
 fn betas(text: &str) -> Result<[f64; 2], String> {
     let (first, second) = text.split_once(',').ok_or("give two numbers, such as 0.9,0.999")?;
     Ok([fraction(first)?, fraction(second)?])
+}
+
+fn two_names(text: &str) -> Result<[String; 2], String> {
+    match Vec::from_iter(text.split(',').map(str::trim))[..] {
+        [first, second] if first != second => Ok([first.into(), second.into()]),
+        _ => Err("give two different names, such as question,answer".to_owned()),
+    }
 }
 
 fn fraction(text: &str) -> Result<f64, String> {

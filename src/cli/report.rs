@@ -127,3 +127,7 @@ impl Reporter {
 pub(super) fn say(line: impl Display) {
     let _ = writeln!(std::io::stdout(), "{line}");
 }
+
+pub(super) fn warn(message: impl Display) {
+    let _ = writeln!(std::io::stderr(), "warning: {message}");
+}

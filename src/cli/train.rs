@@ -3,12 +3,13 @@
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
+use super::inputs;
 use super::memory::check_room;
 use super::options::{Decay, Options, Precision, Processor};
 use super::recovery::{Record, Recovery};
 use super::report::{Reporter, Step};
 use super::step::{State, Stepper};
-use crate::data::{Batches, Tokens};
+use crate::data::Batches;
 use crate::errors::invalid;
 use crate::models::{LanguageModel, ModelConfig, ModelFiles};
 use crate::nn::Params;
@@ -42,10 +43,11 @@ pub(super) fn run(options: &Options) -> Result<()> {
         check_room(config.parameters(), &mesh)?;
     }
     let mut recovery = Recovery::open(&world, options)?;
-    let tokens = tokens(&files, options)?;
-    tokens.check_vocabulary(config.vocabulary())?;
-    let (rows, token_count) = (options.batch.get(), tokens.count());
+    let tokens = inputs::tokens(&options.data, options, &files, &config)?;
+    let (rows, token_count, data) =
+        (options.batch.get(), tokens.count(), inputs::describe(&tokens));
     let batches = Batches::new(tokens, rows, seq, (!options.no_shuffle).then_some(order_key))?;
+    inputs::warn_of_long_pairs(&world, "--data", &batches)?;
     let mut reporter = Reporter::new(&world, options, rows * seq)?;
 
     let plan = config.plan(&mesh)?;
@@ -74,7 +76,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
     reporter.start(
         done,
         format_args!(
-            "{parameters} {origin} parameters, {token_count} tokens, batches of {rows} x {seq}; \
+            "{parameters} {origin} parameters, {data}, batches of {rows} x {seq}; \
          {dtype} on {}, mesh {mesh} over {}",
             world.device(),
             world.backend()
@@ -105,13 +107,6 @@ fn mesh(world: &World, options: &Options) -> Result<Mesh> {
     let Some(axes) = &options.mesh else { return world.mesh([(&options.parallel, world.size())]) };
     // The mistake is in the option, so the error should not point at a line of this file.
     world.mesh(axes.0.clone()).map_err(|error| invalid(format!("--{}", error.message())))
-}
-
-fn tokens(files: &ModelFiles, options: &Options) -> Result<Tokens> {
-    match options.data.extension() {
-        Some(extension) if extension.eq_ignore_ascii_case("bin") => Tokens::open(&options.data),
-        _ => Tokens::read_text(&options.data, files.tokenizer()?.as_ref()),
-    }
 }
 
 fn schedule(options: &Options) -> Schedule {

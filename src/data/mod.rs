@@ -1,24 +1,35 @@
-//! Training data: a stream of tokens, and batches cut from it.
+//! Training data: files become a sequence of tokens, and batches are cut from that.
+//!
+//! ```
+//! use oarlock::data::{Batches, Corpus};
+//! use oarlock::{IGNORED_LABEL, Shard};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("sums.jsonl");
+//! std::fs::write(&path, r#"{"prompt": "1+1=", "completion": "2"}"#).unwrap();
+//! oarlock::run_on_threads(2, |world| {
+//!     // With no tokenizer, text is read as bytes.
+//!     let batches = Batches::new(Corpus::new([&path]).tokens(None)?, 1, 4, None)?;
+//!     let batch = batches.get(0, &world.mesh([("data", 2)])?.place([Shard(0)]))?;
+//!     let skip = IGNORED_LABEL;
+//!     assert_eq!(batch.targets.to_vec::<i64>()?, [skip, skip, skip, b'2'.into()]);
+//!     Ok(())
+//! })?;
+//! # Ok::<(), oarlock::Error>(())
+//! ```
 
 mod batches;
+mod cache;
+mod corpus;
+mod encoder;
+mod files;
+mod records;
 mod text;
 mod tokens;
 
-use std::fs::File;
-use std::io;
-use std::path::Path;
-
 pub use batches::{Batch, Batches};
+pub use corpus::Corpus;
+pub(crate) use files::{LARGEST_SETTINGS, LARGEST_TABLE, open_file, read_text, user_cache};
+pub use records::RecordFields;
 pub use text::Tokenizer;
-pub(crate) use text::read_text;
 pub use tokens::Tokens;
-
-/// Opens a file that every rank can read for itself. From a pipe, each would get another part.
-pub(crate) fn open_file(path: &Path) -> io::Result<File> {
-    // Asked before opening, which waits for ever on a pipe that has no writer.
-    match path.metadata()? {
-        found if found.is_file() => File::open(path),
-        found if found.is_dir() => Err(io::Error::other("this is a folder, not a file")),
-        _ => Err(io::Error::other("this is a pipe or a device; save its contents to a file")),
-    }
-}

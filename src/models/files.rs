@@ -8,7 +8,7 @@ use super::Weights;
 use super::fields::Fields;
 use super::hub::Repository;
 use crate::Result;
-use crate::data::{Tokenizer, read_text};
+use crate::data::{LARGEST_SETTINGS, LARGEST_TABLE, Tokenizer, read_text};
 use crate::errors::in_file;
 
 /// The files of a Hugging Face model: in a folder, or on the hub.
@@ -57,7 +57,7 @@ impl ModelFiles {
         }
         if let Some(path) = self.find(WEIGHTS_INDEX)? {
             let names: BTreeSet<String> =
-                read_json::<Index>(&path)?.weight_map.into_values().collect();
+                read_json::<Index>(&path, LARGEST_TABLE)?.weight_map.into_values().collect();
             let part = |name: &String| match Path::new(name).file_name() == Some(name.as_ref()) {
                 true => self.require(name),
                 false => Err(in_file(&path, format!("`{name}` is not a file in this folder"))),
@@ -94,7 +94,7 @@ impl ModelFiles {
     /// What `read` makes of `config.json`.
     pub(super) fn config<T>(&self, read: impl FnOnce(&Fields) -> Result<T, String>) -> Result<T> {
         let path = self.require("config.json")?;
-        read(&read_json(&path)?).map_err(|message| in_file(&path, message))
+        read(&read_json(&path, LARGEST_SETTINGS)?).map_err(|message| in_file(&path, message))
     }
 
     fn find(&self, name: &str) -> Result<Option<PathBuf>> {
@@ -119,7 +119,7 @@ impl ModelFiles {
     }
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
-    serde_json::from_str(&read_text(path)?)
+fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
+    serde_json::from_str(&read_text(path, limit)?)
         .map_err(|error| in_file(path, format!("invalid JSON: {error}")))
 }

@@ -1,5 +1,6 @@
 //! Files as people bring them, and one clear message for each mistake.
 
+use std::io::Write;
 use std::process::Command;
 
 use serde_json::json;
@@ -8,6 +9,11 @@ use crate::job::{Job, assert_same, fixture, pytorch};
 
 fn tokens(values: impl IntoIterator<Item = u16>) -> Vec<u8> {
     values.into_iter().flat_map(u16::to_le_bytes).collect()
+}
+
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap()
 }
 
 fn llmc_header(version: u32, count: usize) -> Vec<u8> {
@@ -23,6 +29,13 @@ fn every_form_of_the_corpus_gives_the_same_losses() {
     let raw = tokens(text.bytes().map(u16::from));
     let forms = [
         ("raw.bin", raw.clone()),
+        ("raw.bin.gz", gzip(&raw)),
+        ("wide.u32", text.bytes().flat_map(|byte| u32::from(byte).to_le_bytes()).collect()),
+        (
+            "two-members.txt.gz",
+            [gzip(&text.as_bytes()[..99]), gzip(&text.as_bytes()[99..])].concat(),
+        ),
+        ("record.jsonl", format!("\u{feff}\r\n{}\r\n \r\n", json!({"text": text})).into_bytes()),
         ("llmc.bin", [llmc_header(1, text.len()), raw].concat()),
         ("windows.txt", format!("\u{feff}{}", text.replace('\n', "\r\n")).into_bytes()),
         ("utf16.txt", tokens(format!("\u{feff}{text}").encode_utf16())),
@@ -87,6 +100,8 @@ fn a_missing_or_damaged_model_file_is_named() {
     job.fails("", 1, "model/tokenizer.json: invalid tokenizer");
     job.write("model/config.json", &fixture("gpt2-tiny/config.json")[..50]);
     job.fails("", 1, "model/config.json: invalid JSON");
+    job.write("model/config.json", vec![b' '; (1 << 20) + 1]);
+    job.fails("", 1, "model/config.json: the file is past the limit of 1 MiB");
     job.remove("model/config.json");
     job.fails("", 1, "model/config.json: the file is missing");
     job.fails("--model ./elsewhere", 1, "./elsewhere: there is no such model folder");
@@ -135,24 +150,56 @@ fn data_that_does_not_fit_the_job_is_refused() {
             "the header promises 500 tokens",
         ),
         ("newer.bin", [llmc_header(7, 500), tokens([1; 500])].concat(), "the header has version 7"),
+        ("cut.txt.gz", gzip(&[b'a'; 999])[..20].to_vec(), "line 1 cannot be read"),
+        ("lone.txt", tokens([0xfeff, 10, 0xd800, 97]), "line 2 is not UTF-16LE text"),
+        ("long.txt.gz", gzip(&[b'a'; 1 << 16]).repeat(257), "line 1 is past the limit of 16 MiB"),
+        ("table.csv", Vec::new(), ".csv files are not read"),
+        ("array.json", b"[\n{}]".to_vec(), "line 1: invalid type: sequence"),
+        ("cut.jsonl", b"{\"text\": \"a\"}\n\n{\"te".to_vec(), "line 3: EOF while parsing"),
+        ("null.jsonl", br#"{"text": null}"#.to_vec(), "line 1: `text` is null, not a string"),
+        (
+            "other.jsonl",
+            br#"{"body": ""}"#.to_vec(),
+            "line 1: it has no field `text`, only [\"body\"]",
+        ),
+        (
+            "both.jsonl",
+            br#"{"text": "", "prompt": "", "completion": ""}"#.to_vec(),
+            "line 1: it has `text`, and also `prompt`",
+        ),
+        (
+            "mixed.jsonl",
+            b"{\"text\": \"a\"}\n{\"prompt\": \"a\", \"completion\": \"b\"}".to_vec(),
+            "line 2: this is a pair, but mixed.jsonl starts with text",
+        ),
+        (
+            "mute.jsonl",
+            br#"{"prompt": "a", "completion": ""}"#.to_vec(),
+            "line 1: the completion has no token",
+        ),
+        (
+            "few.jsonl",
+            br#"{"prompt": "a", "completion": "b"}"#.to_vec(),
+            "the data has 1 pairs, but one batch needs 5",
+        ),
         ("latin1.txt", b"one\ncaf\xe9\n".to_vec(), "line 2 is not UTF-8 text"),
     ];
     for (name, contents, cause) in cases {
         job.write(name, contents);
         job.fails(&format!("--data {name}"), 1, &format!("{name}: {cause}"));
     }
+    job.fails("--text-field body", 1, "fields are named, but no data file ends in .jsonl");
     job.fails("--data absent.txt", 1, "absent.txt: No such file");
 }
 
 #[test]
-fn a_pipe_or_a_folder_is_refused_without_waiting_for_it() {
+fn a_pipe_is_refused_without_waiting_for_it() {
     let job = Job::new(2);
     for name in ["pipe.txt", "pipe.bin"] {
         assert!(Command::new("mkfifo").arg(job.path(name)).status().unwrap().success());
         job.fails(&format!("--data {name}"), 1, &format!("{name}: this is a pipe or a device"));
     }
     job.fails("--data /dev/zero", 1, "/dev/zero: this is a pipe or a device");
-    job.fails("--data model", 1, "model: this is a folder");
 }
 
 #[test]

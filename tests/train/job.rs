@@ -113,11 +113,14 @@ impl Job {
             "--timeout",
             "300",
         ]);
-        command.args(self.launch_options);
+        command.args(self.launch_options).env("OARLOCK_CACHE", self.path("token-cache"));
         let order = if self.shuffle { "" } else { "--no-shuffle" };
-        let train = "oarlock train --model model --data corpus.txt --metrics metrics.jsonl";
+        let train = "oarlock train --model model --metrics metrics.jsonl";
+        let data = if options.contains("--data ") { "" } else { "--data corpus.txt" };
         command.args(
-            [train, REFERENCE_JOB, order, options].into_iter().flat_map(str::split_whitespace),
+            [train, data, REFERENCE_JOB, order, options]
+                .into_iter()
+                .flat_map(str::split_whitespace),
         );
         command
     }

@@ -78,7 +78,8 @@ impl Record {
             },
             seed: options.seed,
             data: Data {
-                source: options.data.display().to_string(),
+                source: Vec::from_iter(options.data.iter().map(|it| it.to_string_lossy()))
+                    .join(" "),
                 tokens,
                 batch: first.shape()[0],
                 seq: first.shape()[1],

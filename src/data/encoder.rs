@@ -1,0 +1,185 @@
+//! Tokenizes text and JSON Lines on all cores, a little at a time, and writes the tokens in order.
+
+use std::io::Read;
+use std::path::Path;
+
+use rayon::prelude::*;
+
+use super::files::{LONGEST_LINE, Lines};
+use super::records::Record;
+use super::text::{common_prefix, context_start};
+use super::tokens::Writer;
+use super::{RecordFields, Tokenizer};
+use crate::errors::in_file;
+use crate::{Error, Result};
+
+/// The text that is gathered for each thread before they all set to work.
+const BYTES_FOR_A_THREAD: usize = 1 << 19;
+
+pub(super) struct Encoder<'a> {
+    rules: Rules<'a>,
+    writer: &'a mut Writer,
+    queue: Vec<(Origin<'a>, Piece)>,
+    queued_bytes: usize,
+    /// Whether the corpus is of pairs, and where that first showed.
+    kind: Option<(bool, Origin<'a>)>,
+    /// Whether the last thing read was a text file, which only another document ends.
+    unended: bool,
+}
+
+pub(super) struct Rules<'a> {
+    /// Without one, the tokens are the bytes.
+    pub tokenizer: Option<&'a Tokenizer>,
+    pub fields: &'a RecordFields,
+    pub start: Vec<u32>,
+    pub end: Option<u32>,
+}
+
+enum Piece {
+    /// Part of a text file, which starts at this byte. What is before that is context.
+    Text(String, usize),
+    End,
+    Json(String),
+}
+
+#[derive(Clone, Copy)]
+struct Origin<'a> {
+    path: &'a Path,
+    line: Option<usize>,
+}
+
+struct Encoded {
+    tokens: Vec<u32>,
+    /// For a pair, how many of them are not learned.
+    prompt: Option<usize>,
+}
+
+impl<'a> Encoder<'a> {
+    pub fn new(rules: Rules<'a>, writer: &'a mut Writer) -> Encoder<'a> {
+        Encoder { rules, writer, queue: Vec::new(), queued_bytes: 0, kind: None, unended: false }
+    }
+
+    pub fn text(&mut self, path: &'a Path, stream: impl Read) -> Result<()> {
+        let origin = Origin { path, line: None };
+        let mut lines = Lines::new(stream).map_err(|error| in_file(path, error))?;
+        let (mut text, mut start, mut cut_at) = (String::new(), 0, BYTES_FOR_A_THREAD);
+        self.end_text(origin)?;
+        loop {
+            let line = lines.next().map_err(|error| in_file(path, error))?;
+            let is_last = line.is_none();
+            text += line.map_or("", |(_, line)| line);
+            if !is_last && text.len() < cut_at {
+                continue;
+            }
+            while start < text.len() {
+                let cut = match self.rules.tokenizer {
+                    Some(it) => it.next_cut(&text, start).map_err(|error| origin.error(error))?,
+                    None => Some(text.len()),
+                };
+                // Text with no good place for a cut must not fill the memory either.
+                let must_cut = is_last || text.len() - start > LONGEST_LINE;
+                let Some(end) = cut.or(must_cut.then_some(text.len())) else { break };
+                let from = context_start(&text, start);
+                self.push(origin, Piece::Text(text[from..end].to_owned(), start - from))?;
+                (start, self.unended) = (end, true);
+            }
+            if is_last {
+                return Ok(());
+            }
+            start -= text.drain(..context_start(&text, start)).as_str().len();
+            cut_at = text.len() + BYTES_FOR_A_THREAD;
+        }
+    }
+
+    pub fn json_lines(&mut self, path: &'a Path, stream: impl Read) -> Result<()> {
+        let mut lines = Lines::new(stream).map_err(|error| in_file(path, error))?;
+        self.end_text(Origin { path, line: None })?;
+        while let Some((number, line)) = lines.next().map_err(|error| in_file(path, error))? {
+            // Files that were joined end to end have byte-order marks within.
+            let line = line.trim_start_matches('\u{feff}').trim_end();
+            if !line.is_empty() {
+                self.push(Origin { path, line: Some(number) }, Piece::Json(line.to_owned()))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Encodes and writes all that has been read.
+    pub fn flush(&mut self) -> Result<()> {
+        let (queue, rules) = (std::mem::take(&mut self.queue), &self.rules);
+        let results: Vec<_> = queue.par_iter().map(|(_, piece)| rules.encode(piece)).collect();
+        for ((origin, piece), result) in queue.into_iter().zip(results) {
+            let Encoded { tokens, prompt } = result.map_err(|error| origin.error(error))?;
+            let (pairs, first) = *self.kind.get_or_insert((prompt.is_some(), origin));
+            if pairs != prompt.is_some() && !matches!(piece, Piece::End) {
+                let [this, that] = if pairs { ["text", "pairs"] } else { ["a pair", "text"] };
+                let first = first.path.display();
+                return Err(origin.error(format!("this is {this}, but {first} starts with {that}")));
+            }
+            self.writer.push(&tokens, prompt)?;
+        }
+        self.queued_bytes = 0;
+        Ok(())
+    }
+
+    fn end_text(&mut self, next: Origin<'a>) -> Result<()> {
+        if std::mem::take(&mut self.unended) { self.push(next, Piece::End) } else { Ok(()) }
+    }
+
+    fn push(&mut self, origin: Origin<'a>, piece: Piece) -> Result<()> {
+        if let Piece::Text(text, _) | Piece::Json(text) = &piece {
+            self.queued_bytes += text.len();
+        }
+        self.queue.push((origin, piece));
+        let is_full = self.queued_bytes >= BYTES_FOR_A_THREAD * rayon::current_num_threads();
+        if is_full { self.flush() } else { Ok(()) }
+    }
+}
+
+impl Rules<'_> {
+    fn encode(&self, piece: &Piece) -> Result<Encoded, String> {
+        let plain = |tokens| Ok(Encoded { tokens, prompt: None });
+        match piece {
+            Piece::Text(text, start) => plain(self.tokens(text, *start)?),
+            Piece::End => plain(Vec::from_iter(self.end)),
+            Piece::Json(line) => match self.fields.read(line)? {
+                Record::Text(text) if text.is_empty() => plain(Vec::new()),
+                Record::Text(text) => plain(self.document(&text)?),
+                Record::Pair(prompt, completion) => {
+                    // Encoded as one text, as the model will meet it. A token across the join counts.
+                    let (prompt, whole) = (self.tokens(&prompt, 0)?, prompt + &completion);
+                    let tokens = self.document(&whole)?;
+                    let shared = common_prefix(&prompt, &tokens[self.start.len()..]);
+                    match (self.start.len() + shared).max(1) {
+                        prompt if prompt < tokens.len() => {
+                            Ok(Encoded { tokens, prompt: Some(prompt) })
+                        }
+                        _ => Err("the completion has no token to predict".to_owned()),
+                    }
+                }
+            },
+        }
+    }
+
+    fn document(&self, text: &str) -> Result<Vec<u32>, String> {
+        Ok([&self.start, &self.tokens(text, 0)?, self.end.as_slice()].concat())
+    }
+
+    fn tokens(&self, text: &str, start: usize) -> Result<Vec<u32>, String> {
+        let tokens = match self.tokenizer {
+            Some(tokenizer) if start == 0 => tokenizer.encode(text),
+            Some(tokenizer) => tokenizer.encode_from(text, start),
+            None => Ok(text[start..].bytes().map(u32::from).collect()),
+        };
+        tokens.map_err(|error| error.to_string())
+    }
+}
+
+impl Origin<'_> {
+    fn error(self, message: impl std::fmt::Display) -> Error {
+        match self.line {
+            Some(line) => in_file(self.path, format!("line {line}: {message}")),
+            None => in_file(self.path, message),
+        }
+    }
+}

@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use oarlock_core::{Error, ErrorKind, Result};
 
 use super::directory::{self, Directory};
-use super::fault;
 use super::manifest::{self, Manifest};
 use super::ranks::Ranks;
 use super::shard::{self, Written};
 use super::snapshot::HeldPiece;
+use super::{fault, warn};
 
 const RECEIPT: &str = ".receipt";
 /// How long a network file system may take to show files that all ranks have written.
@@ -72,6 +72,8 @@ impl Save {
         let written = ranks.agree(self.writer.join());
         let _ = self.patience.send(if written.is_ok() { LAG } else { Duration::ZERO });
         let committed = self.committer.join();
+        // The caller hears of a failure, so `drop` need not warn.
+        self.committer = Task::Ended(Ok(()));
         let step = self.step;
         let reword = |error: Error| match error.kind() {
             ErrorKind::Transport => error,
@@ -85,7 +87,9 @@ impl Drop for Save {
     fn drop(&mut self) {
         let _ = self.writer.join();
         let _ = self.patience.send(LAST_CHANCE);
-        let _ = self.committer.join();
+        if let Err(cause) = self.committer.join() {
+            warn(format_args!("step {} was not waited for, and is not saved: {cause}", self.step));
+        }
     }
 }
 

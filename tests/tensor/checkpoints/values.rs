@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::io::Write;
 use std::path::Path;
 
 use oarlock::{
-    Checkpoint, Checkpoints, DType, Layout, Mesh, Partial, Replicate, Result, Shard, Tensor, Tree,
-    grad,
+    Checkpoint, Checkpoints, DType, Device, Layout, Mesh, Partial, Replicate, Result, Shard,
+    Tensor, Tree, grad,
 };
 use safetensors::SafeTensors;
 use serde_json::{Value, json};
@@ -120,6 +121,28 @@ fn an_update_in_place_does_not_reach_a_save_under_way() {
         assert_eq!(x.abs()?.max_all()?.item::<f32>()?, 0.0);
         Ok(())
     });
+}
+
+#[test]
+fn a_snapshot_of_any_dtype_holds_no_gpu_memory() -> Result<()> {
+    if let Err(why) = oarlock_dist::gpus_for(1) {
+        // The harness hides what a passing test prints with `eprintln!`.
+        writeln!(std::io::stderr(), "skipped snapshots on a GPU: {why}").unwrap();
+        return Ok(());
+    }
+    let (world, folder) = (oarlock::init(Device::Cuda)?, TempDir::new().unwrap());
+    let mesh = world.mesh([("a", 1)])?;
+    let (empty, mut checkpoints) = (world.memory_use(), Checkpoints::open(&world, &folder)?);
+    let (tree, _) = sample(|_| mesh.replicated())?;
+    checkpoints.save(1, &(tree, counting(&mesh.replicated(), [1 << 20], 0)?), &())?;
+    assert_eq!(world.memory_use().live_bytes, empty.live_bytes);
+    checkpoints.wait()?;
+    let checkpoint = Checkpoint::open(&world, &folder)?;
+    for (path, want) in sample(|_| mesh.replicated())?.0 {
+        let got = checkpoint.tensor(&format!("0.{path}"), want.layout())?;
+        assert_eq!((got.dtype(), got.to_vec::<f64>()?), (want.dtype(), want.to_vec()?), "{path}");
+    }
+    Ok(())
 }
 
 #[test]

@@ -10,7 +10,7 @@ use oarlock::Key;
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Running, saved, shuffled, steps_so_far, tell, wait_until};
-use crate::job::{Job, assert_same};
+use crate::job::{BACKENDS, Job, assert_same};
 
 const STEPS: usize = 8;
 const OPTIONS: &str = "--dropout 0.2 --seed 7 --schedule cosine --warmup 2 --parallel fsdp";
@@ -23,6 +23,7 @@ fn a_run_that_is_killed_at_any_moment_ends_with_the_same_losses() {
     let mut tally = Tally::default();
     for seed in 0..rounds {
         let mut job = shuffled(2);
+        job.backend = BACKENDS[usize::from(seed % 5 == 4) % BACKENDS.len()];
         round(&mut job, Key::new(seed), &mut tally);
         let what = format!("round {seed}: {}", fs::read_to_string(job.path("log")).unwrap());
         // A step that was lost has a second line. Every line must be right, and every step there.

@@ -1,16 +1,20 @@
 //! The `oarlock` command.
 
+mod export;
 mod inputs;
 mod memory;
 mod options;
 mod recovery;
 mod report;
+mod settings;
 mod step;
+mod tensorboard;
 mod train;
+mod validation;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
 
 /// Distributed auto-parallel training. Run it alone, or under `launch`, `mpirun` or `srun`.
 #[derive(Parser)]
@@ -18,14 +22,18 @@ use clap::Parser;
 enum Command {
     /// Train a language model
     Train(Box<options::Options>),
+    /// Write a checkpoint's model as a Hugging Face folder
+    Export(export::Options),
     /// List the devices and libraries found, and what to install for those missing
     Doctor,
 }
 
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
-    let outcome = match Command::parse() {
-        Command::Train(options) => train::run(&options),
+    let (command, resolved) = parse();
+    let outcome = match command {
+        Command::Train(options) => train::run(&options, resolved),
+        Command::Export(options) => export::run(&options),
         Command::Doctor => {
             report::say(oarlock_dist::doctor().trim_end());
             Ok(())
@@ -38,4 +46,19 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+/// The command, and the values of its options. A usage error ends the process.
+fn parse() -> (Command, toml::Table) {
+    let (mut program, mut arguments) = (Command::command(), Vec::from_iter(std::env::args_os()));
+    let from_file = settings::from_file(&program, &arguments).unwrap_or_else(|error| {
+        clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{error}\n")).exit()
+    });
+    arguments.extend(from_file.into_iter().map(Into::into));
+    let matches = program.try_get_matches_from_mut(arguments).unwrap_or_else(|error| error.exit());
+    let resolved = matches
+        .subcommand()
+        .and_then(|(name, given)| Some(settings::resolved(program.find_subcommand(name)?, given)));
+    let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    (command, resolved.unwrap_or_default())
 }

@@ -6,6 +6,8 @@ use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
 
+use crate::DType;
+
 #[derive(Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
 pub(super) struct Options {
@@ -41,9 +43,31 @@ pub(super) struct Options {
     /// The dropout probability [default: those in the model's config.json]
     #[arg(long, value_name = "P", value_parser = fraction)]
     pub dropout: Option<f64>,
-    /// Append one JSON line to this file when each step ends
+    /// At the end, write the model as a Hugging Face folder
+    #[arg(long, value_name = "DIR")]
+    pub export: Option<PathBuf>,
+    /// The dtype of the exported weights
+    #[arg(long, value_name = "DTYPE", default_value = "f32")]
+    pub export_dtype: Stored,
+    /// Take options from a TOML file, with lines such as `lr = 3e-4`. The command line wins
     #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
+
+    /// Append one JSON line to this file when each step ends
+    #[arg(long, value_name = "FILE", help_heading = "Watching")]
     pub metrics: Option<PathBuf>,
+    /// Write event files for TensorBoard to this folder
+    #[arg(long, value_name = "DIR", help_heading = "Watching")]
+    pub tensorboard: Option<PathBuf>,
+    /// Data, in any form that --data takes, whose loss is measured and never trained on
+    #[arg(long, value_name = "PATH", num_args = 1.., help_heading = "Watching")]
+    pub val_data: Vec<PathBuf>,
+    /// Steps from one validation to the next [default: a tenth of the steps]
+    #[arg(long, value_name = "N", value_parser = positive::<NonZeroU64>, requires = "val_data", help_heading = "Watching")]
+    pub val_every: Option<NonZeroU64>,
+    /// The most batches in a validation, from the start of its data [default: 20]
+    #[arg(long, value_name = "N", value_parser = positive::<NonZeroU64>, requires = "val_data", help_heading = "Watching")]
+    pub val_batches: Option<NonZeroU64>,
 
     /// The peak learning rate of AdamW
     #[arg(long, default_value = "1e-4", value_parser = non_negative, help_heading = "Optimizer")]
@@ -100,6 +124,23 @@ pub(super) enum Processor {
 pub(super) enum Precision {
     F32,
     Bf16,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Stored {
+    F32,
+    Bf16,
+    F16,
+}
+
+impl From<Stored> for DType {
+    fn from(stored: Stored) -> DType {
+        match stored {
+            Stored::F32 => DType::F32,
+            Stored::Bf16 => DType::BF16,
+            Stored::F16 => DType::F16,
+        }
+    }
 }
 
 #[derive(Clone)]

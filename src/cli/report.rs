@@ -1,15 +1,17 @@
-//! What a run shows of itself: a bar or plain lines, and the metrics file.
+//! What a run shows of itself: a bar or plain lines, the metrics file and TensorBoard's events.
 
 use std::fmt::Display;
 use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
-use indicatif::ProgressBar;
+use indicatif::{HumanBytes, HumanDuration, ProgressBar};
 use serde::Serialize;
 
 use super::memory::peak_resident_bytes;
-use super::options::Options;
+use super::options::{Options, Processor};
+use super::tensorboard::Events;
 use crate::errors::in_file;
 use crate::{Layout, Result, Shard, World, progress};
 
@@ -18,10 +20,14 @@ pub(super) struct Reporter {
     world: World,
     steps: u64,
     tokens_in_a_step: usize,
-    /// One row for each rank, if metrics are wanted.
-    by_rank: Option<Layout>,
+    device: Processor,
+    /// One row for each rank.
+    by_rank: Layout,
     metrics: Option<(PathBuf, File)>,
+    events: Option<(PathBuf, Events)>,
     bar: Option<ProgressBar>,
+    /// This process's first step, which is slower than the rest, and when it ended.
+    first: Option<(u64, Instant)>,
 }
 
 #[derive(Clone, Copy, Serialize)]
@@ -29,7 +35,10 @@ pub(super) struct Step {
     pub step: u64,
     pub loss: f64,
     pub grad_norm: f64,
+    pub lr: f64,
     pub seconds: f64,
+    #[serde(skip)]
+    pub bytes_received: u64,
 }
 
 #[derive(Serialize)]
@@ -37,70 +46,86 @@ struct Metrics {
     #[serde(flatten)]
     step: Step,
     tokens_per_s: f64,
+    seconds_left: f64,
     peak_rss_bytes: i64,
+    peak_tensor_bytes: i64,
     comm_bytes: i64,
     backend: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    val_loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    val_perplexity: Option<f64>,
 }
 
 impl Reporter {
     pub fn new(world: &World, options: &Options, tokens_in_a_step: usize) -> Result<Reporter> {
-        let open = |path: &PathBuf| match File::options().create(true).append(true).open(path) {
-            Ok(file) => Ok((path.clone(), file)),
-            Err(error) => Err(in_file(path, format!("cannot write the metrics: {error}"))),
+        let open = |path: PathBuf| match File::options().create(true).append(true).open(&path) {
+            Ok(file) => Ok((path, file)),
+            Err(error) => Err(in_file(&path, format!("cannot write the metrics: {error}"))),
         };
-        let by_rank = |_| world.mesh([("ranks", world.size())]).map(|mesh| mesh.place([Shard(0)]));
+        let create = |path: PathBuf| match Events::create(&path) {
+            Ok(events) => Ok((path, events)),
+            Err(error) => Err(in_file(&path, format!("cannot write the events: {error}"))),
+        };
+        let own = |path: &Option<PathBuf>| path.clone().filter(|_| world.rank() == 0);
         Ok(Reporter {
             world: world.clone(),
             steps: options.steps.get(),
             tokens_in_a_step,
-            by_rank: options.metrics.as_ref().map(by_rank).transpose()?,
-            metrics: options
-                .metrics
-                .as_ref()
-                .filter(|_| world.rank() == 0)
-                .map(open)
-                .transpose()?,
+            device: options.device,
+            by_rank: world.mesh([("ranks", world.size())])?.place([Shard(0)]),
+            metrics: own(&options.metrics).map(open).transpose()?,
+            events: own(&options.tensorboard).map(create).transpose()?,
             bar: None,
+            first: None,
         })
     }
 
-    pub fn start(&mut self, done: u64, summary: impl Display) {
+    pub fn start(&mut self, done: u64, summary: impl Display) -> Result<()> {
         if self.world.rank() == 0 {
             self.bar = progress::bar(self.steps, "[{bar:16}] {pos}/{len} eta {eta:3}  {wide_msg}");
-            if let Some(bar) = &self.bar {
-                bar.set_position(done);
-                bar.reset_eta();
-            }
-            self.show(summary);
         }
+        if let Some(bar) = &self.bar {
+            bar.set_position(done);
+            bar.reset_eta();
+        }
+        self.show(summary);
+        self.record(|events| events.start_at(if done == 0 { 0 } else { done + 1 }))
     }
 
-    pub fn step(&mut self, step: Step, bytes_received: u64) -> Result<()> {
-        let tokens_per_s = self.tokens_in_a_step as f64 / step.seconds;
-        if let Some(by_rank) = &self.by_rank {
-            let own = vec![peak_resident_bytes() as i64, bytes_received as i64];
-            let largest = by_rank.from_fn([self.world.size(), 2], |_| Ok(own))?.max(0)?.to_vec()?;
-            let (peak_rss_bytes, comm_bytes, backend) =
-                (largest[0], largest[1], self.world.backend());
-            self.append(&Metrics { step, tokens_per_s, peak_rss_bytes, comm_bytes, backend })?;
-        }
-        let Step { step, loss, grad_norm, .. } = step;
-        let figures = format!("loss {loss:.4}  norm {grad_norm:.3}  {tokens_per_s:.0} tokens/s");
-        match &self.bar {
-            Some(bar) => {
-                bar.set_message(figures);
-                bar.set_position(step);
-            }
-            None if self.world.rank() == 0 => {
-                say(format_args!("step {step}/{}  {figures}", self.steps))
-            }
-            None => {}
-        }
-        Ok(())
+    pub fn step(&mut self, step: Step, val_loss: Option<f64>) -> Result<()> {
+        let tensor_bytes = self.world.memory_use().peak_bytes as u64;
+        let own = [peak_resident_bytes(), tensor_bytes, step.bytes_received].map(|it| it as i64);
+        let by_rank = self.by_rank.from_fn([self.world.size(), own.len()], |_| Ok(own.into()))?;
+        let largest = by_rank.max(0)?.to_vec()?;
+        let metrics = Metrics {
+            step,
+            tokens_per_s: self.tokens_in_a_step as f64 / step.seconds,
+            seconds_left: self.seconds_left(&step),
+            peak_rss_bytes: largest[0],
+            peak_tensor_bytes: largest[1],
+            comm_bytes: largest[2],
+            backend: self.world.backend(),
+            val_loss,
+            val_perplexity: val_loss.map(f64::exp),
+        };
+        self.append(&metrics)?;
+        self.record(|events| events.scalars(step.step, &metrics.scalars()))?;
+        self.display(&metrics);
+        val_loss.map_or(Ok(()), |loss| self.validation(step.step, loss))
+    }
+
+    pub fn validation(&mut self, step: u64, loss: f64) -> Result<()> {
+        let perplexity = loss.exp();
+        self.show(format_args!(
+            "validation at step {step}  loss {loss:.4}  perplexity {perplexity:.2}"
+        ));
+        let scalars = [("validation/loss", loss), ("validation/perplexity", perplexity)];
+        self.record(|events| events.scalars(step, &scalars))
     }
 
     /// Puts the last step's figures in place of the bar.
-    pub fn finish(self) {
+    pub fn finish(&self) {
         if let Some(bar) = &self.bar {
             let (step, figures) = (bar.position(), bar.message());
             bar.finish_and_clear();
@@ -109,10 +134,42 @@ impl Reporter {
     }
 
     /// Lines around a bar share its stream, since `launch` cannot keep two streams in order.
-    fn show(&self, line: impl Display) {
-        match self.bar {
-            Some(_) => drop(writeln!(std::io::stderr(), "{line}")),
-            None => say(line),
+    pub fn show(&self, line: impl Display) {
+        match &self.bar {
+            Some(bar) => bar.suspend(|| drop(writeln!(std::io::stderr(), "{line}"))),
+            None if self.world.rank() == 0 => say(line),
+            None => {}
+        }
+    }
+
+    /// At the mean pace so far, validation and checkpoints included.
+    fn seconds_left(&mut self, step: &Step) -> f64 {
+        let (first, ended) = *self.first.get_or_insert((step.step, Instant::now()));
+        let pace = match step.step - first {
+            0 => step.seconds,
+            since => ended.elapsed().as_secs_f64() / since as f64,
+        };
+        pace * (self.steps - step.step) as f64
+    }
+
+    fn display(&self, metrics: &Metrics) {
+        let Metrics { step: Step { step, loss, grad_norm, .. }, tokens_per_s, .. } = *metrics;
+        let memory = HumanBytes(match self.device {
+            Processor::Cpu => metrics.peak_rss_bytes,
+            Processor::Cuda => metrics.peak_tensor_bytes,
+        } as u64);
+        let figures =
+            format!("loss {loss:.4}  norm {grad_norm:.3}  {tokens_per_s:.0} tokens/s  {memory}");
+        match &self.bar {
+            Some(bar) => {
+                bar.set_message(figures);
+                bar.set_position(step);
+            }
+            None => {
+                let left =
+                    HumanDuration(Duration::from_secs(u64::from(metrics.seconds_left as u32)));
+                self.show(format_args!("step {step}/{}  {figures}  {left:#} left", self.steps));
+            }
         }
     }
 
@@ -120,6 +177,25 @@ impl Reporter {
         let Some((path, file)) = &mut self.metrics else { return Ok(()) };
         let line = serde_json::to_string(metrics).map_err(|error| in_file(path, error))? + "\n";
         file.write_all(line.as_bytes()).map_err(|error| in_file(path, error))
+    }
+
+    fn record(&mut self, write: impl FnOnce(&mut Events) -> std::io::Result<()>) -> Result<()> {
+        let Some((path, events)) = &mut self.events else { return Ok(()) };
+        write(events).map_err(|error| in_file(path, error))
+    }
+}
+
+impl Metrics {
+    fn scalars(&self) -> [(&'static str, f64); 7] {
+        [
+            ("train/loss", self.step.loss),
+            ("train/grad_norm", self.step.grad_norm),
+            ("train/lr", self.step.lr),
+            ("system/tokens_per_s", self.tokens_per_s),
+            ("system/peak_rss_bytes", self.peak_rss_bytes as f64),
+            ("system/peak_tensor_bytes", self.peak_tensor_bytes as f64),
+            ("system/comm_bytes", self.comm_bytes as f64),
+        ]
     }
 }
 

@@ -3,22 +3,23 @@
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
-use super::inputs;
 use super::memory::check_room;
 use super::options::{Decay, Options, Precision, Processor};
 use super::recovery::{Record, Recovery};
 use super::report::{Reporter, Step};
 use super::step::{State, Stepper};
+use super::validation::Validation;
+use super::{inputs, settings};
 use crate::data::Batches;
 use crate::errors::invalid;
-use crate::models::{LanguageModel, ModelConfig, ModelFiles};
+use crate::models::{Export, LanguageModel, ModelConfig, ModelFiles};
 use crate::nn::Params;
 use crate::optim::{AdamW, Schedule};
 use crate::{DType, Device, Key, Mesh, Result, Tree, World};
 
 const DEFAULT_SEQ: usize = 128;
 
-pub(super) fn run(options: &Options) -> Result<()> {
+pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let world = crate::init(match options.device {
         Processor::Cpu => Device::Cpu,
         Processor::Cuda => Device::Cuda,
@@ -32,22 +33,19 @@ pub(super) fn run(options: &Options) -> Result<()> {
     if let Some(probability) = options.dropout {
         config.set_dropout(probability);
     }
-    let seq = options.seq.map_or(DEFAULT_SEQ.min(config.positions()), NonZeroUsize::get);
-    if seq > config.positions() {
-        return Err(invalid(format!(
-            "--seq {seq} is more than the model's {} positions",
-            config.positions()
-        )));
-    }
+    let seq = seq(options, config.positions())?;
     if let Processor::Cpu = options.device {
         check_room(config.parameters(), &mesh)?;
     }
     let mut recovery = Recovery::open(&world, options)?;
+    let export = |folder| Export::new(&world, &files, folder, options.export_dtype.into());
+    let export = options.export.as_ref().map(export).transpose()?;
     let tokens = inputs::tokens(&options.data, options, &files, &config)?;
     let (rows, token_count, data) =
         (options.batch.get(), tokens.count(), inputs::describe(&tokens));
     let batches = Batches::new(tokens, rows, seq, (!options.no_shuffle).then_some(order_key))?;
     inputs::warn_of_long_pairs(&world, "--data", &batches)?;
+    let validation = Validation::new(&world, options, &files, &config, seq)?;
     let mut reporter = Reporter::new(&world, options, rows * seq)?;
 
     let plan = config.plan(&mesh)?;
@@ -73,34 +71,71 @@ pub(super) fn run(options: &Options) -> Result<()> {
         let pretrained = weights.as_ref().map(|_| &start.model);
         Record::new(options, &files, pretrained, (&batches, token_count), &mesh)
     })?;
-    reporter.start(
-        done,
-        format_args!(
-            "{parameters} {origin} parameters, {data}, batches of {rows} x {seq}; \
-         {dtype} on {}, mesh {mesh} over {}",
-            world.device(),
-            world.backend()
-        ),
+    if world.rank() == 0 {
+        save_options(options, resolved, seq, validation.as_ref())?;
+    }
+    let (device, backend) = (world.device(), world.backend());
+    let summary = format!(
+        "{parameters} {origin} parameters, {data}, batches of {rows} x {seq}; \
+         {dtype} on {device}, mesh {mesh} over {backend}"
     );
+    reporter.start(done, summary)?;
+    let validate = |step, state: &State| match &validation {
+        Some(validation) => validation.after(step, &state.model, &plan, dtype),
+        None => Ok(None),
+    };
+    if done == 0
+        && let Some(loss) = validate(0, &state)?
+    {
+        reporter.validation(0, loss)?;
+    }
 
     let mut stepper = Stepper::new(&plan, dtype, dropout_key, options.eager);
     for step in done + 1..=options.steps.get() {
         let (started, received) = (Instant::now(), world.bytes_received());
-        let batch = batches.get(step - 1, &plan.batch())?;
+        let (batch, lr) = (batches.get(step - 1, &plan.batch())?, schedule.at(step));
         let (loss, grad_norm);
-        (state, loss, grad_norm) = stepper
-            .run(state, batch, step, schedule.at(step))
-            .map_err(|error| recovery.fail(error))?;
-        let seconds = started.elapsed().as_secs_f64();
-        reporter
-            .step(Step { step, loss, grad_norm, seconds }, world.bytes_received() - received)?;
+        (state, loss, grad_norm) =
+            stepper.run(state, batch, step, lr).map_err(|error| recovery.fail(error))?;
+        let (seconds, bytes_received) =
+            (started.elapsed().as_secs_f64(), world.bytes_received() - received);
+        let figures = Step { step, loss, grad_norm, lr, seconds, bytes_received };
+        reporter.step(figures, validate(step, &state)?)?;
         if recovery.after_step(step, &state)? {
             break;
         }
     }
     reporter.finish();
-    recovery.finish()?;
+    if recovery.finish()?
+        && let Some((export, folder)) = export.zip(options.export.as_ref())
+    {
+        export.write(&state.model)?;
+        reporter.show(format_args!("exported to {}", folder.display()));
+    }
     Ok(())
+}
+
+fn seq(options: &Options, positions: usize) -> Result<usize> {
+    match options.seq.map_or(DEFAULT_SEQ.min(positions), NonZeroUsize::get) {
+        seq if seq <= positions => Ok(seq),
+        seq => Err(invalid(format!("--seq {seq} is more than the model's {positions} positions"))),
+    }
+}
+
+/// Beside the checkpoints, with the defaults that depend on the model and the data filled in.
+fn save_options(
+    options: &Options,
+    mut resolved: toml::Table,
+    seq: usize,
+    validation: Option<&Validation>,
+) -> Result<()> {
+    let Some(folder) = &options.recovery.checkpoint_dir else { return Ok(()) };
+    let validation = validation.map(|it| [("val-every", it.every), ("val-batches", it.count)]);
+    let derived = [("seq", seq as u64), ("warmup", warmup(options))];
+    for (name, value) in derived.into_iter().chain(validation.into_iter().flatten()) {
+        resolved.entry(name).or_insert((value as i64).into());
+    }
+    settings::save(&resolved, folder)
 }
 
 fn mesh(world: &World, options: &Options) -> Result<Mesh> {
@@ -110,10 +145,13 @@ fn mesh(world: &World, options: &Options) -> Result<Mesh> {
 }
 
 fn schedule(options: &Options) -> Schedule {
-    let steps = options.steps.get();
-    let warmup = options.warmup.unwrap_or(steps / 20);
+    let (steps, warmup) = (options.steps.get(), warmup(options));
     match options.schedule {
         Decay::Constant => Schedule::constant(options.lr, warmup),
         Decay::Cosine => Schedule::cosine(options.lr, warmup, steps),
     }
+}
+
+fn warmup(options: &Options) -> u64 {
+    options.warmup.unwrap_or(options.steps.get() / 20)
 }

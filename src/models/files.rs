@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 
 use super::Weights;
 use super::fields::Fields;
-use super::hub::Repository;
+use super::hub::{Repository, is_offline};
 use crate::Result;
 use crate::data::{LARGEST_SETTINGS, LARGEST_TABLE, Tokenizer, read_text};
 use crate::errors::in_file;
@@ -23,7 +23,8 @@ enum Place {
     Hub(Repository),
 }
 
-const WEIGHTS: &str = "model.safetensors";
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 /// A file that ends so, in a folder with no weights that can be read, means that some were meant.
 const WEIGHT_ENDINGS: [&str; 8] =
@@ -52,7 +53,7 @@ impl ModelFiles {
             weight_map: BTreeMap<String, String>,
         }
 
-        if let Some(path) = self.find(WEIGHTS)? {
+        if let Some(path) = self.find_unless_cached(WEIGHTS, WEIGHTS_INDEX)? {
             return Weights::open([path]).map(Some);
         }
         if let Some(path) = self.find(WEIGHTS_INDEX)? {
@@ -79,11 +80,16 @@ impl ModelFiles {
 
     /// The tokenizer, or `None` if the model has none.
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
-        if let Some(path) = self.find("tokenizer.json")? {
+        if let Some(path) = self.find_unless_cached("tokenizer.json", "merges.txt")? {
             return Tokenizer::read(&path).map(Some);
         }
-        let Some(vocabulary) = self.find("vocab.json")? else { return Ok(None) };
-        Tokenizer::read_byte_pairs(&vocabulary, &self.require("merges.txt")?).map(Some)
+        if let Some(vocabulary) = self.find("vocab.json")? {
+            return Tokenizer::read_byte_pairs(&vocabulary, &self.require("merges.txt")?).map(Some);
+        }
+        match self.find_if_at_hand("tokenizer.model")? {
+            Some(path) => Err(in_file(&path, "this form is not read; save it as tokenizer.json")),
+            None => Ok(None),
+        }
     }
 
     /// The fields of `config.json`, as they are.
@@ -93,7 +99,7 @@ impl ModelFiles {
 
     /// What `read` makes of `config.json`.
     pub(super) fn config<T>(&self, read: impl FnOnce(&Fields) -> Result<T, String>) -> Result<T> {
-        let path = self.require("config.json")?;
+        let path = self.require(CONFIG)?;
         read(&read_json(&path, LARGEST_SETTINGS)?).map_err(|message| in_file(&path, message))
     }
 
@@ -107,7 +113,25 @@ impl ModelFiles {
         }
     }
 
-    fn require(&self, name: &str) -> Result<PathBuf> {
+    /// As `find`, but offline, a file that the cache knows nothing of is taken not to exist.
+    pub(super) fn find_if_at_hand(&self, name: &str) -> Result<Option<PathBuf>> {
+        match &self.0 {
+            Place::Hub(repository) if is_offline() => Ok(repository.cached(name).flatten()),
+            _ => self.find(name),
+        }
+    }
+
+    /// As `find`, but the hub is not asked if the cache has the `other` form of the same thing.
+    fn find_unless_cached(&self, name: &str, other: &str) -> Result<Option<PathBuf>> {
+        match &self.0 {
+            Place::Hub(repository) if repository.cached(other).flatten().is_some() => {
+                Ok(repository.cached(name).flatten())
+            }
+            _ => self.find(name),
+        }
+    }
+
+    pub(super) fn require(&self, name: &str) -> Result<PathBuf> {
         self.find(name)?.ok_or_else(|| self.missing(name))
     }
 

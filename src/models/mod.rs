@@ -1,5 +1,6 @@
-//! Models, and the Hugging Face files that they are read from.
+//! Models, and the Hugging Face files that they are read from and written to.
 
+mod export;
 mod fields;
 mod files;
 pub mod gpt2;
@@ -8,6 +9,7 @@ mod language;
 pub mod llama;
 mod weights;
 
+pub use export::Export;
 pub use files::ModelFiles;
 pub use language::{LanguageModel, ModelConfig};
 pub use weights::Weights;

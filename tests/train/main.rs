@@ -2,6 +2,7 @@
 
 mod corpus;
 mod data;
+mod export;
 mod gpus;
 mod hub;
 mod inputs;
@@ -12,3 +13,4 @@ mod optim;
 mod plans;
 mod recovery;
 mod terminal;
+mod watching;

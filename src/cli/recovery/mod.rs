@@ -21,7 +21,7 @@ pub(super) struct RecoveryOptions {
     /// Save to DIR/step-<n>/, also at the end and on SIGTERM, SIGINT or SIGUSR1. Resume from the
     /// newest whole checkpoint there
     #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
-    checkpoint_dir: Option<PathBuf>,
+    pub checkpoint_dir: Option<PathBuf>,
     /// Steps from one checkpoint to the next
     #[arg(long, value_name = "N", default_value = "1000", value_parser = positive::<NonZeroU64>, requires = "checkpoint_dir", help_heading = "Checkpoints")]
     checkpoint_every: NonZeroU64,

@@ -136,15 +136,23 @@ impl Record {
 }
 
 impl Model {
-    fn difference(&self, saved: &Model) -> Option<String> {
-        let names = saved.config.keys().chain(self.config.keys());
+    /// How this model's configuration differs from `other`, if it does.
+    pub fn config_difference(&self, other: &Map<String, Value>) -> Option<String> {
+        let names = self.config.keys().chain(other.keys());
         for name in names.filter(|name| !PROVENANCE.contains(&name.as_str())) {
-            let [before, now] = [saved, self].map(|it| it.config.get(name).unwrap_or(&Value::Null));
+            let [before, now] =
+                [&self.config, other].map(|it| it.get(name).unwrap_or(&Value::Null));
             if before != now {
                 return Some(format!("its `{name}` is {}, not {}", plain(before), plain(now)));
             }
         }
-        (self.start_crc32 != saved.start_crc32).then(|| "it started from other weights".into())
+        None
+    }
+
+    fn difference(&self, saved: &Model) -> Option<String> {
+        let weights =
+            (self.start_crc32 != saved.start_crc32).then(|| "it started from other weights".into());
+        saved.config_difference(&self.config).or(weights)
     }
 }
 

@@ -23,11 +23,11 @@ fn shuffled(ranks: usize) -> Job {
     job
 }
 
-/// What the checkpoint directory holds, but for its lock.
+/// What the checkpoint directory holds, but for its lock and the options.
 fn saved(job: &Job) -> Vec<String> {
     let entries = fs::read_dir(job.path("saved")).unwrap();
     let names = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
-    let mut names = Vec::from_iter(names.filter(|name| name != ".lock"));
+    let mut names = Vec::from_iter(names.filter(|name| name != ".lock" && name != "options.toml"));
     names.sort();
     names
 }

@@ -1,0 +1,56 @@
+//! `oarlock export`.
+
+use std::path::PathBuf;
+
+use clap::Args;
+
+use super::options::Stored;
+use super::recovery::Record;
+use super::report::say;
+use crate::errors::in_file;
+use crate::models::{Export, LanguageModel, ModelConfig, ModelFiles};
+use crate::nn::Params;
+use crate::{Checkpoint, Device, Error, Key, Result};
+
+#[derive(Args)]
+pub(super) struct Options {
+    /// A step-<n> folder, or a --checkpoint-dir, of which the newest is taken
+    checkpoint: PathBuf,
+    /// The Hugging Face folder to write
+    folder: PathBuf,
+    /// Where the configuration and tokenizer come from [default: the run's --model]
+    #[arg(long, value_name = "M")]
+    model: Option<PathBuf>,
+    /// The dtype of the saved weights
+    #[arg(long, default_value = "f32")]
+    dtype: Stored,
+}
+
+pub(super) fn run(options: &Options) -> Result<()> {
+    let world = crate::init(Device::Cpu)?;
+    let checkpoint = Checkpoint::open(&world, &options.checkpoint)?;
+    let saved = checkpoint.metadata::<Record>()?.model;
+    let source = options.model.clone().unwrap_or_else(|| saved.source.clone().into());
+    let advise = |error: Error| {
+        Error::new(
+            error.kind(),
+            format!("{error}; give --model the model that the run started from"),
+        )
+    };
+    let files = ModelFiles::open(&source).map_err(advise)?;
+    let config = ModelConfig::read(&files).map_err(advise)?;
+    if let Some(difference) = saved.config_difference(&files.config_fields()?) {
+        let message = format!("the checkpoint belongs to another model: {difference}");
+        return Err(advise(in_file(&source, message)));
+    }
+    let export = Export::new(&world, &files, &options.folder, options.dtype.into())?;
+
+    let plan = config.plan(&world.mesh([("fsdp", world.size())])?)?;
+    let mut model = LanguageModel::new(&Params::random(&plan, Key::new(0)), &config)?;
+    checkpoint.load("model", &mut model)?;
+    export.write(&model)?;
+    if world.rank() == 0 {
+        say(format_args!("exported step {} to {}", checkpoint.step(), options.folder.display()));
+    }
+    Ok(())
+}

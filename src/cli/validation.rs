@@ -1,0 +1,68 @@
+//! The loss on data that is not trained on.
+
+use std::num::NonZeroU64;
+
+use super::inputs;
+use super::options::Options;
+use crate::data::Batches;
+use crate::models::{LanguageModel, ModelConfig, ModelFiles};
+use crate::{DType, IGNORED_LABEL, Plan, Result, World};
+
+pub(super) struct Validation {
+    batches: Batches,
+    /// How many of the first batches are used, every time.
+    pub count: u64,
+    pub every: u64,
+    last_step: u64,
+}
+
+const DEFAULT_BATCHES: u64 = 20;
+
+impl Validation {
+    /// `None` without `--val-data`.
+    pub fn new(
+        world: &World,
+        options: &Options,
+        files: &ModelFiles,
+        config: &ModelConfig,
+        seq: usize,
+    ) -> Result<Option<Validation>> {
+        if options.val_data.is_empty() {
+            return Ok(None);
+        }
+        let tokens = inputs::tokens(&options.val_data, options, files, config)?;
+        let batches = Batches::padded(tokens, options.batch.get(), seq)?;
+        inputs::warn_of_long_pairs(world, "--val-data", &batches)?;
+        let last_step = options.steps.get();
+        Ok(Some(Validation {
+            count: options
+                .val_batches
+                .map_or(DEFAULT_BATCHES, NonZeroU64::get)
+                .min(batches.in_a_pass()),
+            every: options.val_every.map_or(last_step.div_ceil(10), NonZeroU64::get),
+            batches,
+            last_step,
+        }))
+    }
+
+    /// If it is due once so many steps are done, the mean over the counted tokens, without dropout.
+    pub fn after(
+        &self,
+        step: u64,
+        model: &LanguageModel,
+        plan: &Plan,
+        dtype: DType,
+    ) -> Result<Option<f64>> {
+        if !step.is_multiple_of(self.every) && step != self.last_step {
+            return Ok(None);
+        }
+        let (model, mut total, mut counted) = (plan.compute(model, dtype)?, 0.0, 0.0);
+        for index in 0..self.count {
+            let batch = self.batches.get(index, &plan.batch())?;
+            let losses = model.logits(&batch.inputs, None)?.cross_entropies(&batch.targets)?;
+            total += losses.sum_all()?.item::<f64>()?;
+            counted += batch.targets.ne(IGNORED_LABEL)?.sum_all()?.item::<f64>()?;
+        }
+        Ok(Some(total / counted))
+    }
+}

@@ -64,8 +64,8 @@ fn round(job: &mut Job, key: Key, tally: &mut Tally) {
     for key in key.split::<2>() {
         let draw = |name: &str, count: usize| key.named(name).bits() as usize % count;
         let (lines, in_a_save) = (steps_so_far(job).len() + draw("steps", 4), draw("save", 2) == 0);
-        let is_saving =
-            || job.path("saved").exists() && saved(job).iter().any(|it| it.starts_with('.'));
+        let left_by_the_last_kill = drafts(job);
+        let is_saving = || drafts(job).iter().any(|it| !left_by_the_last_kill.contains(it));
         let mut has_ended = || launcher.0.try_wait().unwrap().is_some();
         wait_until("its moment", || has_ended() || steps_so_far(job).len() >= lines);
         let (victim, mut ranks) = (draw("victim", 3), Vec::new());
@@ -96,6 +96,12 @@ fn round(job: &mut Job, key: Key, tally: &mut Tally) {
     wait_until("no process is left", || processes(job, "").is_empty());
     shared.retain(|path| fs::exists(path).unwrap());
     assert!(shared.is_empty(), "shared memory is left: {shared:?}");
+}
+
+/// The checkpoints that are being written or deleted.
+fn drafts(job: &Job) -> Vec<String> {
+    let names = if job.path("saved").exists() { saved(job) } else { Vec::new() };
+    names.into_iter().filter(|name| name.starts_with(".unfinished-")).collect()
 }
 
 /// The job's live processes that have a variable which starts so.

@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
-use std::net::TcpStream;
+use std::net::{SocketAddr, TcpStream};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
@@ -12,8 +12,9 @@ use std::{env, thread};
 
 use rustix::process::{self as os, Pid, Signal, WaitOptions};
 
-use crate::control::{self, Ending, Order, Report, Role, Stream};
-use crate::{process, signals};
+use crate::control::{self, Ending, Order, Report, Role, Start, Stream};
+use crate::rank::{THREADS, cores};
+use crate::{net, process, signals};
 
 /// The hidden option that makes `launch` a keeper. Its value is a rank, or [`RANK_FROM_MPI`].
 pub(crate) const FLAG: &str = "--keep-rank";
@@ -21,6 +22,7 @@ pub(crate) const RANK_FROM_MPI: &str = "mpi";
 
 /// Returns once the launcher hangs up. Staying until then keeps `mpirun` from stepping in.
 pub(crate) fn run(rank: &OsStr) -> io::Result<()> {
+    let is_under_mpirun = rank == RANK_FROM_MPI;
     let rank = match rank.to_str() {
         Some(RANK_FROM_MPI) => env::var("OMPI_COMM_WORLD_RANK").ok(),
         other => other.map(String::from),
@@ -28,16 +30,22 @@ pub(crate) fn run(rank: &OsStr) -> io::Result<()> {
     let rank = (rank.and_then(|rank| rank.parse().ok())).ok_or_else(|| {
         control::invalid("no rank was given: --backend mpi needs Open MPI's mpirun")
     })?;
-    let (mut orders, Order::Start { command, environment }) = control::connect(Role::Keeper, rank)?
-    else {
+    let (mut orders, Order::Start(start)) = control::connect(Role::Keeper, rank)? else {
         return Err(control::invalid("the launcher's reply names no program"));
     };
+    let starter = os::getppid();
+    let launcher = orders.peer_addr()?;
+    net::expect_answers(&orders, launcher.ip(), start.timeout)?;
+    // Whichever thread meets the connection's error first is the only one to see it.
+    let is_cut_off = AtomicBool::new(false);
+    let note = |cause: &io::Error| _ = is_cut_off.fetch_or(net::is_cut(cause), Ordering::SeqCst);
     let reports = Mutex::new(orders.try_clone()?);
     let report = |report: Report| {
         control::write(&mut *reports.lock().unwrap_or_else(PoisonError::into_inner), &report)
+            .inspect_err(note)
     };
     os::set_child_subreaper(Some(os::getpid()))?;
-    let mut child = match spawn(&command, environment) {
+    let mut child = match spawn(start, launcher) {
         Ok(child) => child,
         Err(cause) => {
             report(Report::Ended(Ending::NotStarted(cause.to_string())))?;
@@ -49,7 +57,7 @@ pub(crate) fn run(rank: &OsStr) -> io::Result<()> {
 
     let (pid, reaped) = (Pid::from_child(&child), AtomicBool::new(false));
     thread::scope(|scope| {
-        scope.spawn(|| obey(orders, pid, &reaped));
+        scope.spawn(|| note(&obey(orders, pid, &reaped)));
         let ending = thread::scope(|relays| {
             let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
             relays.spawn(|| stdout.map(|pipe| relay(pipe, Stream::Stdout, &report)));
@@ -63,31 +71,44 @@ pub(crate) fn run(rank: &OsStr) -> io::Result<()> {
         // With the launcher gone there is nobody to tell.
         let _ = report(Report::Ended(ending));
     });
+    // MPI's daemon on this host would wait for `mpirun` for many minutes more.
+    if is_under_mpirun && is_cut_off.into_inner() && os::getppid() == starter {
+        starter.into_iter().for_each(|daemon| _ = os::kill_process(daemon, Signal::TERM));
+    }
     Ok(())
 }
 
-fn spawn(words: &[Vec<u8>], environment: Vec<(String, String)>) -> io::Result<Child> {
-    let mut words = words.iter().map(|word| OsStr::from_bytes(word));
+fn spawn(start: Start, launcher: SocketAddr) -> io::Result<Child> {
+    let mut words = start.command.iter().map(|word| OsStr::from_bytes(word));
     let program = words.next().unwrap_or_default();
     let mut command = Command::new(program);
-    command.args(words).envs(environment).process_group(0);
+    command.env(THREADS, (cores() / start.ranks_on_host.max(1)).max(1).to_string());
+    command.env(control::ADDRESS, launcher.to_string());
+    command.args(words).envs(start.environment).process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     process::die_with_parent(&mut command);
     command.spawn().map_err(crate::context(program.display()))
 }
 
 /// Passes the launcher's signals to the rank's process group, and kills it if the launcher goes.
-fn obey(mut orders: TcpStream, rank: Pid, reaped: &AtomicBool) {
+/// Returns how that showed.
+fn obey(mut orders: TcpStream, rank: Pid, reaped: &AtomicBool) -> io::Error {
     let send = |signal| {
         // A rank that has made a group of its own still gets it.
         if !reaped.load(Ordering::SeqCst) && os::kill_process_group(rank, signal).is_err() {
             let _ = os::kill_process(rank, signal);
         }
     };
-    while let Ok(Order::Signal(number)) = control::read(&mut orders) {
-        Signal::from_named_raw(number).into_iter().for_each(send);
+    loop {
+        match control::read(&mut orders) {
+            Ok(Order::Signal(number)) => Signal::from_named_raw(number).into_iter().for_each(send),
+            Ok(_) => {}
+            Err(cause) => {
+                send(Signal::KILL);
+                return cause;
+            }
+        }
     }
-    send(Signal::KILL);
 }
 
 fn relay(
@@ -115,7 +136,7 @@ fn wait(rank: Pid) -> Ending {
                 };
             }
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
-            Err(_) => return Ending::Lost,
+            Err(cause) => return Ending::Lost(format!("its keeper cannot wait for it: {cause}")),
         }
     }
 }

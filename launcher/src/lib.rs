@@ -8,12 +8,18 @@
 //! Each rank is the child of a keeper: a second `launch` process that relays the rank's output and
 //! exit status, and kills it if the launcher vanishes. Supervision is therefore the same whether
 //! the launcher or `mpirun` started the keepers. A rank that calls `init` connects too, through
-//! [`rank::Membership`].
+//! [`rank::Membership`]. With `--nnodes`, each host has a launcher, and they share their news.
 
 mod control;
+mod door;
+mod environment;
+mod hosts;
 mod keeper;
+mod net;
+mod nodes;
 mod options;
 mod output;
+mod peers;
 mod port;
 mod process;
 mod program;
@@ -27,8 +33,6 @@ pub mod trace;
 use std::process::ExitCode;
 use std::{env, fmt, io};
 
-use clap::Parser;
-
 use options::Options;
 pub use stop::StopFlag;
 
@@ -39,7 +43,7 @@ pub type GpusFor = fn(usize) -> Result<usize, String>;
 pub fn main(gpus_for: GpusFor) -> ExitCode {
     let result = match env::args_os().skip(1).collect::<Vec<_>>().as_slice() {
         [flag, rank] if flag == keeper::FLAG => keeper::run(rank).map(|()| 0),
-        _ => launch(Options::parse(), gpus_for),
+        _ => launch(Options::from_command_line(), gpus_for),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
         output::say(&error);
@@ -48,7 +52,7 @@ pub fn main(gpus_for: GpusFor) -> ExitCode {
 }
 
 fn launch(mut options: Options, gpus_for: GpusFor) -> io::Result<u8> {
-    options.fit_to_host(gpus_for).map_err(io::Error::other)?;
+    options.fit_to_host(gpus_for)?;
     if options.verbose {
         let logger = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG);
         logger.with_writer(io::stderr).init();

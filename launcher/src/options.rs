@@ -1,13 +1,17 @@
 //! The command line.
 
 use std::ffi::OsString;
+use std::io;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::{Parser, ValueEnum};
+use clap::error::ErrorKind;
+use clap::{CommandFactory, Parser, ValueEnum};
 
-use crate::GpusFor;
-use crate::rank::{DEFAULT_TIMEOUT, cores, parse_count, parse_seconds};
+use crate::door::{SECRET, Secret};
+use crate::rank::{DEFAULT_TIMEOUT, NODES_NEED_GPUS, cores, parse_count, parse_seconds};
+use crate::{GpusFor, hosts};
 
 /// Starts the ranks of a job, passes on their output, and ends them all when one fails.
 #[derive(Parser)]
@@ -18,7 +22,7 @@ use crate::rank::{DEFAULT_TIMEOUT, cores, parse_count, parse_seconds};
                       launch --nproc N [OPTIONS] --example NAME [-- ARGS...]"
 )]
 pub(crate) struct Options {
-    /// Ranks on this host; `auto` is one for each GPU, or else for each core
+    /// Ranks on each host; `auto` is one for each GPU, or else for each core
     #[arg(long = "nproc", value_name = "N", value_parser = parse_ranks)]
     #[arg(visible_alias = "nproc-per-node", alias = "nproc_per_node")]
     ranks: Ranks,
@@ -33,7 +37,36 @@ pub(crate) struct Options {
 
     /// Compute threads for each rank [default: the cores divided among the ranks]
     #[arg(long, value_name = "K", value_parser = parse_count)]
-    threads: Option<usize>,
+    pub threads: Option<usize>,
+
+    /// Run on these hosts, through mpirun
+    #[arg(long, value_name = "A,B", value_delimiter = ',', value_parser = hosts::parse_name)]
+    pub hosts: Vec<String>,
+
+    /// As --hosts, with one host on each line of a file
+    #[arg(long, value_name = "FILE", conflicts_with = "hosts")]
+    hostfile: Option<PathBuf>,
+
+    /// Pass one argument on to mpirun; may be repeated
+    #[arg(long = "mpirun-arg", value_name = "ARG", allow_hyphen_values = true)]
+    pub mpirun_args: Vec<OsString>,
+
+    /// GPU hosts that each run `launch` with the same OARLOCK_SECRET, and need no MPI
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = parse_count)]
+    pub nnodes: usize,
+
+    /// This host's place among the --nnodes, from 0
+    #[arg(long, value_name = "R", alias = "node_rank")]
+    node_rank: Option<usize>,
+
+    /// The name or address of node 0
+    #[arg(long, value_name = "A", alias = "master_addr")]
+    pub master_addr: Option<String>,
+
+    /// The port on which the nodes meet, and the ranks' MASTER_PORT [default with --nnodes: 29500]
+    #[arg(long, value_name = "P", alias = "master_port")]
+    #[arg(value_parser = clap::value_parser!(u16).range(1..))]
+    pub master_port: Option<u16>,
 
     /// Build this cargo example (release), and start it in place of PROGRAM
     #[arg(long, value_name = "NAME")]
@@ -70,7 +103,7 @@ pub(crate) struct Options {
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Backend {
-    /// The best for this job: shm on one host, or nccl if the program runs on GPUs
+    /// The best for this job: shm on one host and mpi on several, or nccl if the program runs on GPUs
     Auto,
     /// Shared memory
     Shm,
@@ -88,23 +121,105 @@ enum Ranks {
 
 /// More ranks than this on one host is a slip of the finger, and would swamp it.
 const MAX_RANKS: usize = 1024;
+const MAX_NODES: usize = 4096;
 
 impl Options {
-    /// Settles the number of ranks, and fails early if they need GPUs that the host lacks.
-    pub(crate) fn fit_to_host(&mut self, gpus_for: GpusFor) -> Result<(), String> {
+    /// Exits with a usage error if the options do not fit together.
+    pub(crate) fn from_command_line() -> Options {
+        let options = Options::parse();
+        if let Some(message) = options.conflict() {
+            Options::command().error(ErrorKind::ArgumentConflict, message).exit();
+        }
+        options
+    }
+
+    fn conflict(&self) -> Option<&'static str> {
+        let (has_hosts, has_nodes) =
+            (!self.hosts.is_empty() || self.hostfile.is_some(), self.nnodes > 1);
+        let is_repeated = |(index, host)| self.hosts[..index].contains(host);
+        let rules = [
+            (self.hosts.iter().enumerate().any(is_repeated), "--hosts names a host twice"),
+            (self.nnodes > MAX_NODES, "--nnodes is too large"),
+            (has_hosts && has_nodes, "--nnodes cannot be used with --hosts or --hostfile"),
+            (
+                (has_hosts || has_nodes) && self.backend == Backend::Shm,
+                "--backend shm cannot cross hosts: CPU ranks on several need MPI, through --hosts",
+            ),
+            (
+                has_nodes && self.backend == Backend::Mpi,
+                "--backend mpi takes --hosts, not --nnodes",
+            ),
+            (
+                has_nodes && (self.node_rank.is_none() || self.master_addr.is_none()),
+                "--nnodes needs --node-rank and --master-addr",
+            ),
+            (self.node() >= self.nnodes, "--node-rank must be less than --nnodes"),
+            ((has_hosts || has_nodes) && self.trace.is_some(), "--trace works on one host only"),
+            (
+                !(self.mpirun_args.is_empty() || has_hosts || self.backend == Backend::Mpi),
+                "--mpirun-arg needs --hosts, --hostfile or --backend mpi",
+            ),
+        ];
+        rules.into_iter().find_map(|(is_broken, message)| is_broken.then_some(message))
+    }
+
+    /// Settles the hosts and the number of ranks, and fails early if this host lacks what they need.
+    pub(crate) fn fit_to_host(&mut self, gpus_for: GpusFor) -> io::Result<()> {
+        if let Some(path) = &self.hostfile {
+            self.hosts = hosts::read_file(path)?;
+        }
         self.nproc = match (self.ranks, self.backend) {
             (Ranks::Exactly(ranks), _) => ranks,
             (Ranks::Auto, Backend::Shm) => cores(),
             (Ranks::Auto, _) => gpus_for(1).unwrap_or_else(|_| cores()),
         };
-        if self.backend == Backend::Nccl {
-            gpus_for(self.nproc)?;
+        if self.nnodes > 1 {
+            gpus_for(1).map_err(|lack| io::Error::other(format!("{NODES_NEED_GPUS}. {lack}")))?;
+            Secret::from_environment().map_err(|_| {
+                io::Error::other(format!("--nnodes needs the same random {SECRET} on every node"))
+            })?;
+        }
+        if self.nnodes > 1 || self.backend == Backend::Nccl && !self.has_remote_keepers() {
+            gpus_for(self.nproc).map_err(io::Error::other)?;
         }
         Ok(())
     }
 
-    pub(crate) fn threads(&self) -> usize {
-        self.threads.unwrap_or((cores() / self.nproc).max(1))
+    /// The number of ranks on all hosts.
+    pub(crate) fn size(&self) -> usize {
+        self.nproc * self.nnodes * self.hosts.len().max(1)
+    }
+
+    /// The ranks that this launcher starts.
+    pub(crate) fn own_ranks(&self) -> Range<usize> {
+        let count = self.size() / self.nnodes;
+        self.node() * count..(self.node() + 1) * count
+    }
+
+    /// A rank and its host, for a message.
+    pub(crate) fn describe(&self, rank: usize) -> String {
+        match self.hosts.get(rank / self.nproc) {
+            Some(host) => format!("rank {rank} on {host}"),
+            None if self.nnodes > 1 => format!("rank {rank} on node {}", rank / self.nproc),
+            None => format!("rank {rank}"),
+        }
+    }
+
+    pub(crate) fn uses_mpirun(&self) -> bool {
+        self.backend == Backend::Mpi || !self.hosts.is_empty()
+    }
+
+    pub(crate) fn has_remote_keepers(&self) -> bool {
+        !self.hosts.iter().all(|host| hosts::is_this_one(host))
+    }
+
+    pub(crate) fn node(&self) -> usize {
+        self.node_rank.unwrap_or(0)
+    }
+
+    /// Where the nodes meet.
+    pub(crate) fn master(&self) -> (&str, u16) {
+        (self.master_addr.as_deref().unwrap_or("127.0.0.1"), self.master_port.unwrap_or(29500))
     }
 
     pub(crate) fn timeout(&self) -> Duration {

@@ -27,10 +27,14 @@ pub(crate) fn kill_descendants() {
         && Instant::now() < deadline
     {
         if reaped.is_none() {
-            children().for_each(|child| _ = process::kill_process(child, Signal::KILL));
+            kill_children(std::process::id());
             thread::sleep(Duration::from_millis(1));
         }
     }
+}
+
+pub(crate) fn kill_children(parent: u32) {
+    children(parent).for_each(|child| _ = process::kill_process(child, Signal::KILL));
 }
 
 pub(crate) fn ignore(signal: Signal) {
@@ -52,13 +56,13 @@ pub(crate) fn is_ignored(signal: Signal) -> bool {
         .is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
 }
 
-fn children() -> impl Iterator<Item = Pid> {
-    let me = std::process::id().to_string();
+fn children(parent: u32) -> impl Iterator<Item = Pid> {
+    let parent = parent.to_string();
     fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         let stat = fs::read(entry.path().join("stat")).ok()?;
         // The fields are: id, name in brackets, state, parent.
         let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-        (str::from_utf8(after_name).ok()?.split_whitespace().nth(1)? == me).then_some(pid)
+        (str::from_utf8(after_name).ok()?.split_whitespace().nth(1)? == parent).then_some(pid)
     })
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, io};
 
-use crate::options::{Backend, Options};
+use crate::options::Options;
 use crate::{context, process};
 
 /// The path of the program, and then its arguments.
@@ -40,7 +40,7 @@ fn build_example(name: &str, options: &Options) -> io::Result<OsString> {
     let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.args(["build", "--release", "--message-format=json-render-diagnostics"]);
     cargo.args(["--example", name]);
-    let mpi = (options.backend == Backend::Mpi).then_some("oarlock/mpi");
+    let mpi = options.uses_mpirun().then_some("oarlock/mpi");
     for features in options.features.iter().map(String::as_str).chain(mpi) {
         cargo.args(["--features", features]);
     }

@@ -1,7 +1,7 @@
 //! A rank's side of the launcher: what it is told, and how it joins.
 
 use std::io::{self, IsTerminal};
-use std::net::TcpStream;
+use std::net::{IpAddr, TcpStream};
 use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, thread};
@@ -9,9 +9,17 @@ use std::{env, thread};
 use bincode::{Decode, Encode};
 
 use crate::control::{self, Order, Role};
+use crate::peers;
 
 /// How long ranks wait for one that makes no progress, unless told otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// What the start of a job on several hosts may take, on top of the time-out.
+pub const STARTING_TIME: Duration = Duration::from_secs(20);
+
+/// Why a program on the CPU cannot run with [`Transport::Tcp`].
+pub const NODES_NEED_GPUS: &str =
+    "--nnodes is for GPUs: CPU ranks on several hosts need MPI, through --hosts or --hostfile";
 
 pub(crate) const THREADS: &str = "OARLOCK_THREADS";
 pub(crate) const TIMEOUT: &str = "OARLOCK_TIMEOUT";
@@ -37,6 +45,8 @@ pub enum Transport {
     Shm(PathBuf),
     /// Through MPI: `mpirun` started them.
     Mpi,
+    /// They do not: GPU ranks on several nodes only talk, and listen on this address for that.
+    Tcp(IpAddr),
 }
 
 impl Membership {
@@ -49,6 +59,11 @@ impl Membership {
             }
             _ => Err(control::invalid("the launcher's reply is not a welcome")),
         }
+    }
+
+    /// Connects to every other rank, once all have called this. This rank's own entry is empty.
+    pub fn connect_to_peers(&mut self, host: IpAddr) -> io::Result<Vec<Option<TcpStream>>> {
+        peers::connect(&mut self.connection, self.rank, host, timeout()?.max(STARTING_TIME))
     }
 
     /// Calls `exited`, on a thread of its own, with each peer that exits with success. A peer that

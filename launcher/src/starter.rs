@@ -1,46 +1,62 @@
 //! Starting the keepers, directly or through `mpirun`.
 
 use std::fs::{self, File};
-use std::io;
+use std::net::IpAddr;
 use std::os::fd::AsRawFd;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
+use std::{env, io};
 
 use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
 use tokio::process::Command;
 use tokio::task::JoinSet;
 
-use crate::options::{Backend, Options};
+use crate::options::Options;
 use crate::port::Port;
 use crate::rank::{Transport, cores};
-use crate::{context, control, keeper};
+use crate::{context, control, door, keeper, process};
 
 /// The launcher's children. None of them ends by itself while the job runs.
 pub(crate) struct Starter {
     pub transport: Transport,
     _memory: Option<File>,
     children: JoinSet<String>,
+    mpirun: Option<u32>,
     /// What the children say for themselves. It is shown only if one of them ends early, since
     /// `mpirun` has much to say about ranks that the launcher has already reported.
     log: File,
 }
 
 impl Starter {
-    /// Starts a keeper for each rank. `launch` is this program.
-    pub(crate) fn start(options: &Options, launch: &Path, port: &Port) -> io::Result<Starter> {
-        let memory = (options.backend != Backend::Mpi).then(memory_file).transpose()?;
-        let transport = memory.as_ref().map_or(Transport::Mpi, |file| Transport::Shm(path(file)));
-        let mut starter =
-            Starter { transport, _memory: memory, children: JoinSet::new(), log: memory_file()? };
-        if options.backend == Backend::Mpi {
-            let mut command = mpirun(options.nproc);
+    /// Starts a keeper for each of this launcher's ranks. A node of several has an `address`.
+    pub(crate) fn start(
+        options: &Options,
+        port: &Port,
+        address: Option<IpAddr>,
+    ) -> io::Result<Starter> {
+        let launch = env::current_exe()?;
+        let (transport, memory) = match address {
+            Some(address) => (Transport::Tcp(address), None),
+            None if options.uses_mpirun() => (Transport::Mpi, None),
+            None => memory_file().map(|file| (Transport::Shm(path(&file)), Some(file)))?,
+        };
+        let mut starter = Starter {
+            transport,
+            _memory: memory,
+            children: JoinSet::new(),
+            mpirun: None,
+            log: memory_file()?,
+        };
+        if options.uses_mpirun() {
+            let mut command = mpirun(options)?;
             command.arg(launch).args([keeper::FLAG, keeper::RANK_FROM_MPI]);
-            (starter.spawn("mpirun".into(), command, port))
-                .map_err(context("--backend mpi needs Open MPI, but mpirun cannot be run"))?;
+            let asked = if options.hosts.is_empty() { "--backend mpi" } else { "a list of hosts" };
+            starter.mpirun = (starter.spawn("mpirun".into(), command, port))
+                .map_err(context(format!("{asked} needs Open MPI, but mpirun cannot be run")))?;
         } else {
-            for rank in 0..options.nproc {
-                let mut command = Command::new(launch);
+            for rank in options.own_ranks() {
+                let mut command = Command::new(&launch);
                 command.args([keeper::FLAG, &rank.to_string()]);
                 (starter.spawn(format!("the keeper of rank {rank}"), command, port))
                     .map_err(context(format!("cannot start rank {rank}")))?;
@@ -61,41 +77,74 @@ impl Starter {
         let all = async { while self.children.join_next().await.is_some() {} };
         if tokio::time::timeout(Duration::from_secs(3), all).await.is_err() {
             tracing::debug!("killing the children that remain");
+            // An ssh to a host that is cut off would outlast it by hours.
+            self.mpirun.into_iter().for_each(process::kill_children);
             self.children.shutdown().await;
         }
     }
 
-    fn spawn(&mut self, name: String, mut command: Command, port: &Port) -> io::Result<()> {
-        command.env(control::ADDRESS, port.address.to_string()).env(control::SECRET, &port.secret);
+    fn spawn(
+        &mut self,
+        name: String,
+        mut command: Command,
+        port: &Port,
+    ) -> io::Result<Option<u32>> {
+        command.env(control::ADDRESS, &port.addresses).env(door::SECRET, port.secret.reveal());
         command.stdin(Stdio::null()).stdout(self.log.try_clone()?).stderr(self.log.try_clone()?);
         // In a group of its own it is spared the terminal's signals, and outlasts a launcher that
         // is killed with its group for long enough to clean up.
         let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
-        tracing::debug!(pid = child.id(), "started {name}");
+        let pid = child.id();
+        tracing::debug!(pid, "started {name}");
         self.children.spawn(async move {
             match child.wait().await {
                 Ok(status) => format!("{name} ended early ({status})"),
                 Err(cause) => format!("lost {name}: {cause}"),
             }
         });
-        Ok(())
+        Ok(pid)
     }
 }
 
-fn mpirun(ranks: usize) -> Command {
+/// The variables that ranks on other hosts are given, by how their names start. Those hosts have
+/// their own GPUs and credentials, so `CUDA_VISIBLE_DEVICES` and `HF_TOKEN` are not among them.
+const FORWARDED: [&str; 7] =
+    ["OARLOCK_", "NCCL_", "RUST_", "HF_HOME", "HF_HUB_", "HF_ENDPOINT", "LD_LIBRARY_PATH"];
+
+fn mpirun(options: &Options) -> io::Result<Command> {
     let mut command = Command::new("mpirun");
     command.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
-    // Bound to one core, a rank's compute threads would take turns.
-    command.args(["-n", &ranks.to_string(), "--oversubscribe", "--bind-to", "none"]);
-    // By name, which keeps the secret off the command line.
-    command.args(["-x", control::ADDRESS, "-x", control::SECRET]);
-    // The keepers have ended the ranks by the time that mpirun would, so it need not wait.
-    command.args(["--mca", "odls_base_sigkill_timeout", "0"]);
-    command.args(["--mca", "orte_allowed_exit_without_sync", "1"]);
-    if ranks > cores() {
-        command.args(["--mca", "mpi_yield_when_idle", "1"]);
+    // As variables, these give way to the user's own.
+    let defaults = [
+        // The keepers have ended the ranks by the time that mpirun would, so it need not wait.
+        ("odls_base_sigkill_timeout", true, "0"),
+        ("orte_allowed_exit_without_sync", true, "1"),
+        ("mpi_yield_when_idle", options.nproc > cores(), "1"),
+    ];
+    for (name, applies, value) in defaults {
+        let name = format!("OMPI_MCA_{name}");
+        if applies && env::var_os(&name).is_none() {
+            command.env(name, value);
+        }
     }
-    command
+    // Bound to one core, a rank's compute threads would take turns.
+    command.args(["-n", &options.size().to_string(), "--oversubscribe", "--bind-to", "none"]);
+    // By name, which keeps the secret off the command line.
+    command.args(["-x", control::ADDRESS, "-x", door::SECRET]);
+    if !options.hosts.is_empty() {
+        // A host for each rank, or else mpirun would put its own host first.
+        let hosts = (0..options.size()).map(|rank| &*options.hosts[rank / options.nproc]);
+        command.args(["--host", &Vec::from_iter(hosts).join(","), "--map-by", "seq"]);
+        // Otherwise a host that lacks this folder would run the ranks in another.
+        command.arg("--wdir").arg(env::current_dir()?);
+        for name in env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
+            if FORWARDED.iter().any(|start| name.starts_with(start)) {
+                command.args(["-x", &name]);
+            }
+        }
+    }
+    command.args(&options.mpirun_args);
+    Ok(command)
 }
 
 /// A file with no name, which the kernel frees when the last process lets go of it.

@@ -7,6 +7,7 @@ mod printer;
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,7 +17,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::context;
-use crate::control::Report;
+use crate::control::{Ending, Report};
 use printer::Printer;
 
 /// How often lines that were held back are looked at.
@@ -67,6 +68,12 @@ impl Output {
         self.reports.clone()
     }
 
+    /// Records how a rank of another node ended, with no wait for a stalled reader.
+    pub(crate) fn note_end(&self, rank: usize, ending: Ending) {
+        let reports = self.reports();
+        tokio::spawn(async move { reports.send((rank, Report::Ended(ending))).await });
+    }
+
     /// Waits until the reader of standard output has left.
     pub(crate) async fn closed(&mut self) {
         let _ = self.closed.wait_for(|&closed| closed).await;
@@ -81,7 +88,12 @@ impl Output {
     }
 }
 
-pub(crate) fn open_logs(directory: Option<&Path>, ranks: usize) -> io::Result<Logs> {
+/// Only the launcher's `own` ranks get one.
+pub(crate) fn open_logs(
+    directory: Option<&Path>,
+    ranks: usize,
+    own: Range<usize>,
+) -> io::Result<Logs> {
     let Some(directory) = directory else { return Ok(vec![None; ranks]) };
     let cannot_create = |path: &Path| context(format!("cannot create {}", path.display()));
     fs::create_dir_all(directory).map_err(cannot_create(directory))?;
@@ -90,7 +102,7 @@ pub(crate) fn open_logs(directory: Option<&Path>, ranks: usize) -> io::Result<Lo
         let file = File::create(&path).map_err(cannot_create(&path))?;
         Ok(Some(Arc::new((path, file))))
     };
-    (0..ranks).map(open).collect()
+    (0..ranks).map(|rank| if own.contains(&rank) { open(rank) } else { Ok(None) }).collect()
 }
 
 /// Prints a message of the launcher's own. Unlike `eprintln!`, it survives a closed stream.

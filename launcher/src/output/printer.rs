@@ -137,7 +137,7 @@ impl<'a> Printer<'a> {
                 format!("rank {rank} was killed by {}", signals::name(*signal))
             }
             Ending::NotStarted(cause) => format!("cannot start {cause}"),
-            Ending::Lost => format!("lost rank {rank}: its keeper has vanished"),
+            Ending::Lost(cause) => format!("lost rank {rank}: {cause}"),
         };
         if in_view || failed.last_lines.is_empty() {
             return self.show(Stream::Stderr, "launch: ", what.as_bytes());

@@ -1,0 +1,59 @@
+//! The variables that a rank is started with.
+
+use std::io;
+use std::net::{Ipv4Addr, TcpListener};
+
+use crate::options::{Backend, Options};
+use crate::{context, hosts, rank, trace};
+
+/// What all ranks of one start have in common.
+pub(crate) struct Environment<'a> {
+    options: &'a Options,
+    restarts: usize,
+    master_port: u16,
+}
+
+impl Environment<'_> {
+    pub(crate) fn new(options: &Options, restarts: usize) -> io::Result<Environment<'_>> {
+        let master_port = if options.nnodes > 1 || options.master_port.is_some() {
+            options.master().1
+        } else {
+            // Left free for programs that hold their own rendezvous there, as PyTorch does.
+            let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+            free.map_err(context("no free port"))?.local_addr()?.port()
+        };
+        Ok(Environment { options, restarts, master_port })
+    }
+
+    /// The keeper adds the compute threads, which depend on its host.
+    pub(crate) fn of(&self, rank: usize) -> Vec<(String, String)> {
+        let options = self.options;
+        let master = match &options.master_addr {
+            None if options.has_remote_keepers() => hosts::public_name(&options.hosts[0]),
+            _ => options.master().0.into(),
+        };
+        let variables = [
+            ("RANK", rank.to_string()),
+            ("LOCAL_RANK", (rank % options.nproc).to_string()),
+            ("WORLD_SIZE", options.size().to_string()),
+            ("LOCAL_WORLD_SIZE", options.nproc.to_string()),
+            ("MASTER_ADDR", master),
+            ("MASTER_PORT", self.master_port.to_string()),
+            ("OARLOCK_RESTARTS", self.restarts.to_string()),
+            (rank::TIMEOUT, options.timeout().as_secs_f64().to_string()),
+            (rank::TERMINAL, u8::from(rank == 0 && rank::has_terminal()).to_string()),
+            (rank::NEEDS_GPU, u8::from(options.backend == Backend::Nccl).to_string()),
+        ];
+        // NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        let as_a_host = [
+            ("NCCL_HOSTID", format!("oarlock-rank-{rank}")),
+            ("NCCL_NET", "Socket".into()),
+            ("NCCL_SOCKET_IFNAME", "lo".into()),
+        ];
+        let as_a_host = as_a_host.into_iter().filter(|_| rank::shares_gpus());
+        let threads = options.threads.map(|threads| (rank::THREADS, threads.to_string()));
+        let trace = options.trace.as_deref().map(trace::variable);
+        let variables = variables.into_iter().chain(as_a_host).chain(threads);
+        variables.map(|(name, value)| (name.into(), value)).chain(trace).collect()
+    }
+}

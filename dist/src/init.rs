@@ -34,7 +34,7 @@ pub fn init(device: Device) -> Result<World> {
         return Err(Error::new(ErrorKind::Invalid, message));
     }
     let cpu = oarlock_kernels::Device::cpu(rank::threads().map_err(invalid)?)?;
-    let hosts = host::Group::world(join()?, cpu.clone(), timeout);
+    let hosts = host::Group::world(join(device)?, cpu.clone(), timeout);
     match device {
         Device::Cpu => Ok(World::new(cpu, Arc::new(hosts))),
         Device::Cuda => nccl::join(hosts, timeout),
@@ -51,10 +51,10 @@ pub fn on_terminal() -> bool {
 /// `SLURM_NTASKS` is not one: a batch script sees it too, and is a single process.
 const TASK_COUNTS: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 
-fn join() -> Result<Box<dyn Link>> {
+fn join(device: Device) -> Result<Box<dyn Link>> {
     if let Some(membership) = Membership::join().map_err(failure)? {
         oarlock_launcher::trace::record(membership.rank).map_err(failure)?;
-        return join_launcher(membership);
+        return join_launcher(membership, device);
     }
     let count = |name| env::var(name).ok()?.parse::<usize>().ok();
     match TASK_COUNTS.into_iter().find_map(|name| Some((name, count(name)?))) {
@@ -71,14 +71,26 @@ fn join() -> Result<Box<dyn Link>> {
     }
 }
 
-fn join_launcher(membership: Membership) -> Result<Box<dyn Link>> {
+fn join_launcher(mut membership: Membership, device: Device) -> Result<Box<dyn Link>> {
     let (rank, size) = (membership.rank, membership.size);
-    match &membership.transport {
+    match membership.transport.clone() {
         Transport::Shm(path) => {
-            let segment = Segment::open(path, size)?;
+            let segment = Segment::open(&path, size)?;
             let link = segment.link(rank);
             membership.watch(move |peer| segment.mark_gone(peer)).map_err(failure)?;
             Ok(link)
+        }
+        Transport::Tcp(_) if device == Device::Cpu => {
+            Err(Error::new(ErrorKind::Invalid, rank::NODES_NEED_GPUS))
+        }
+        Transport::Tcp(address) => {
+            let sockets = membership.connect_to_peers(address).map_err(failure)?;
+            let exited: Arc<[AtomicBool]> = (0..size).map(|_| false.into()).collect();
+            let link = host::tcp::link(rank, sockets, exited.clone());
+            membership
+                .watch(move |peer| exited[peer].store(true, Ordering::SeqCst))
+                .map_err(failure)?;
+            link
         }
         Transport::Mpi => {
             // MPI's start waits for every rank and cannot be called off, so a peer that exits
@@ -92,7 +104,7 @@ fn join_launcher(membership: Membership) -> Result<Box<dyn Link>> {
                 }
             };
             membership.watch(exited).map_err(failure)?;
-            let link = join_mpi("launch was given --backend mpi", size);
+            let link = join_mpi("launch was given --backend mpi or a list of hosts", size);
             joined.store(true, Ordering::SeqCst);
             link
         }
@@ -102,7 +114,18 @@ fn join_launcher(membership: Membership) -> Result<Box<dyn Link>> {
 /// `reason` is why MPI is needed.
 #[cfg(feature = "mpi")]
 fn join_mpi(reason: &str, tasks: usize) -> Result<Box<dyn Link>> {
+    // With `launch`, this comes after its own limit, which names the rank.
+    let limit = rank::timeout().map_err(failure)?.saturating_add(rank::STARTING_TIME);
+    let (starting, started) = std::sync::mpsc::channel::<()>();
+    let watchdog = move || {
+        if started.recv_timeout(limit) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
+            eprintln!("error: MPI has not started after {limit:?}: a rank is absent or cut off");
+            std::process::exit(1);
+        }
+    };
+    std::thread::Builder::new().spawn(watchdog).map_err(failure)?;
     let link = host::mpi::link()?;
+    drop(starting);
     if link.size() != tasks {
         return Err(failure(format_args!(
             "{reason}, but MPI joined {} of {tasks}: use the mpirun of the MPI that this program \

@@ -1,15 +1,20 @@
 //! Ranks that fail, leave or disagree end the job, with one message that names the cause.
 
+use std::panic::Location;
 use std::process::Command;
+use std::time::Duration;
 use std::{env, panic, thread};
 
-use oarlock_core::spmd::Combine;
+use oarlock_core::spmd::{Combine, Site};
 use oarlock_core::{Error, ErrorKind, Result, World};
 use oarlock_dist::{Device, init, run_on_threads};
 use oarlock_kernels::{Array, DType};
 use rustix::process::{Signal, getpid, kill_process};
 
-use crate::harness::{BACKENDS, Finished, as_rank, here, is_rank, launch_self, run, run_self};
+use crate::harness::{
+    BACKENDS, Finished, Running, as_rank, assert_all_finish, here, is_rank, launch_self, run,
+    run_self,
+};
 
 /// Rank 1 does as `how` says while the others wait for it.
 fn misbehave(world: World, how: &str) -> Result<()> {
@@ -64,18 +69,114 @@ fn in_processes_the_user_sees_the_root_cause() {
     }
 }
 
+/// Each of three ranks waits for the next in a group of their own. Any others wait behind them.
+pub fn wait_in_a_circle(world: &World) -> Result<()> {
+    let (all, me) = (world.communicator(), world.rank());
+    let data = Array::zeros(world.device(), DType::F32, &[4])?;
+    match me {
+        0 => all.split(&[0, 1], here())?.barrier(CIRCLE[0]),
+        1 => all.split(&[1, 2], here())?.all_reduce(data, Combine::Sum, CIRCLE[1]).map(drop),
+        2 => all.exchange(DType::F32, &[], &[(0, 4)], CIRCLE[2]).map(drop),
+        _ => all.exchange(DType::F32, &[], &[(1, 4)], here()).map(drop),
+    }
+}
+
+const CIRCLE: [Site; 3] = [Location::caller(), Location::caller(), Location::caller()];
+
+#[track_caller]
+pub fn assert_names_the_circle(text: &str) {
+    let [a, b, c] = CIRCLE;
+    let message = format!(
+        "wait in a circle: rank 0 waits for rank 1 in barrier at {a}; rank 1 waits for rank 2 in \
+         all-reduce (sum) of f32[4] at {b}; rank 2 waits for rank 0 in send or receive of f32[4] at {c}"
+    );
+    assert!(text.contains(&message), "{text}");
+}
+
+/// The time-out is a minute or more, and would give another message.
 #[test]
-fn a_rank_that_makes_no_progress_is_named_after_the_timeout() {
-    as_rank(|world| match world.rank() {
-        0 => world.communicator().barrier(here()),
-        _ => loop {
-            thread::park();
-        },
+fn ranks_that_wait_in_a_circle_are_named_with_their_lines() {
+    as_rank(|world| wait_in_a_circle(&world));
+    let error = run_on_threads(4, |world| wait_in_a_circle(&world)).unwrap_err();
+    assert_names_the_circle(error.message());
+    for backend in BACKENDS {
+        let job = run(&mut launch_self(backend, 4, &[]));
+        assert_says_once(&job, 1, "ranks disagree");
+        assert_names_the_circle(&job.stderr);
+    }
+}
+
+#[test]
+fn ranks_that_only_send_to_each_other_are_named() {
+    as_rank(|world| {
+        let data = Array::zeros(world.device(), DType::U8, &[8 << 20])?;
+        world.communicator().exchange(DType::U8, &[(1 - world.rank(), data)], &[], here()).map(drop)
     });
     for backend in BACKENDS {
-        let job = run(&mut launch_self(backend, 2, &["--timeout", "0.2"]));
-        assert_says_once(&job, 1, "rank 0 timed out after 200ms waiting for rank 1 in barrier");
+        let job = run(&mut launch_self(backend, 2, &[]));
+        assert_says_once(
+            &job,
+            1,
+            "circle: rank 0 waits for rank 1 in send or receive of u8[8388608]",
+        );
     }
+}
+
+/// Rank 0 waits for rank 1, which waits for rank 2.
+fn wait_in_a_row(world: &World) -> Result<()> {
+    let (all, me) = (world.communicator(), world.rank());
+    let mut pairs = [[1, 2], [0, 1]].into_iter().filter(|pair| pair.contains(&me));
+    pairs.try_for_each(|pair| all.split(&pair, here())?.barrier(here()))
+}
+
+#[test]
+fn a_slow_rank_is_left_alone() {
+    // Each rank in turn keeps the others long enough for them to look for a circle twice.
+    as_rank(|world| {
+        [2, 0].into_iter().try_for_each(|slow| {
+            thread::sleep(Duration::from_millis(if world.rank() == slow { 1700 } else { 0 }));
+            wait_in_a_row(&world).and_then(|()| world.barrier())
+        })
+    });
+    let jobs = BACKENDS.iter().map(|backend| Running::start(launch_self(backend, 3, &[])));
+    Vec::from_iter(jobs).into_iter().for_each(|job| assert_all_finish(&job.finish(), 3));
+}
+
+#[test]
+fn a_stopped_rank_is_named_after_the_timeout() {
+    as_rank(|world| {
+        world.barrier()?;
+        match world.rank() {
+            // It must be rank 0 that gives up first.
+            1 => thread::sleep(Duration::from_millis(300)),
+            2 => loop {
+                kill_process(getpid(), Signal::STOP).unwrap();
+            },
+            _ => {}
+        }
+        wait_in_a_row(&world)
+    });
+    for backend in BACKENDS {
+        let job = run(&mut launch_self(backend, 3, &["--timeout", "2"]));
+        assert_says_once(&job, 1, "rank 0 timed out after 2s waiting for rank 1 in barrier at");
+        assert_says_once(
+            &job,
+            1,
+            "; rank 1 waits for rank 2 in barrier at tests/ranks/failures.rs",
+        );
+        assert_says_once(&job, 1, "; rank 2 makes no progress");
+    }
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn a_rank_that_keeps_mpi_from_starting_is_named() {
+    while is_rank() && env::var("RANK").unwrap() == "1" {
+        thread::park();
+    }
+    as_rank(|_| Ok(()));
+    let job = run(&mut launch_self("mpi", 2, &["--timeout", "1"]));
+    assert_says_once(&job, 1, "rank 1 has not joined the job");
 }
 
 #[test]

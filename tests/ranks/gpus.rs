@@ -1,7 +1,6 @@
 //! Ranks on GPUs: emulated ones if `OARLOCK_EMULATED_GPUS` is set, or else this host's. Ranks share
 //! a real GPU where there are too few.
 
-use std::io::Write;
 use std::process::{self, Command};
 use std::{env, thread};
 
@@ -11,7 +10,7 @@ use oarlock_dist::{Device, gpus_for};
 use oarlock_kernels::{Array, Binary, DType, Reduction, Scalar, Unary};
 
 use crate::collectives;
-use crate::failures::assert_says_once;
+use crate::failures::{assert_names_the_circle, assert_says_once, wait_in_a_circle};
 use crate::harness::{self, as_rank_on, assert_all_finish, here, launch_self, run};
 
 #[test]
@@ -88,6 +87,13 @@ fn a_rank_that_disagrees_or_leaves_ends_the_job() {
 }
 
 #[test]
+fn ranks_that_wait_in_a_circle_are_named() {
+    as_rank_on(Device::Cuda, |world| wait_in_a_circle(&world));
+    let Some(mut job) = on_gpus("nccl", 3, &[]) else { return };
+    assert_names_the_circle(&run(&mut job).stderr);
+}
+
+#[test]
 fn a_transfer_that_never_ends_times_out() {
     as_rank_on(Device::Cuda, |world| {
         swap(&world)?;
@@ -155,12 +161,10 @@ fn is_emulated() -> bool {
 }
 
 /// The number of GPUs, or a notice that the test was skipped.
-fn gpus() -> Option<usize> {
+pub fn gpus() -> Option<usize> {
     let skip = |why: &_| {
         assert!(!is_emulated(), "{why}");
-        // The harness hides what a passing test prints with `eprintln!`.
-        let line = format!("skipped {}: {why}\n", thread::current().name().unwrap());
-        std::io::stderr().write_all(line.as_bytes()).unwrap();
+        harness::say_skipped(why);
     };
     gpus_for(1).inspect_err(skip).ok()
 }

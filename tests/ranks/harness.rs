@@ -2,7 +2,8 @@
 //! with only the current test selected.
 
 use std::cell::Cell;
-use std::io::{BufRead, BufReader, Read};
+use std::fmt::Display;
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -112,13 +113,15 @@ pub fn run(command: &mut Command) -> Finished {
 }
 
 /// A job that is still running.
-pub struct Running(Child, pub BufReader<ChildStdout>);
+pub struct Running(Child, pub BufReader<ChildStdout>, fs::File);
 
 impl Running {
     pub fn start(mut command: Command) -> Running {
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let stderr = tempfile::tempfile().unwrap();
+        command.stdout(Stdio::piped()).stderr(stderr.try_clone().unwrap());
+        let mut child = command.spawn().unwrap();
         let stdout = BufReader::new(child.stdout.take().unwrap());
-        Running(child, stdout)
+        Running(child, stdout, stderr)
     }
 
     /// What follows `marker` in the next `count` lines that have it.
@@ -126,7 +129,7 @@ impl Running {
         let lines = self.1.by_ref().lines().map(Result::unwrap);
         let found = lines.filter_map(|line| Some(line.split_once(marker)?.1.to_owned()));
         let found: Vec<String> = found.take(count).collect();
-        assert_eq!(found.len(), count, "too few lines with `{marker}`");
+        assert_eq!(found.len(), count, "too few lines with `{marker}`: {}", self.stderr());
         found
     }
 
@@ -140,6 +143,15 @@ impl Running {
 
     pub fn status(&mut self) -> Option<i32> {
         self.0.wait().unwrap().code()
+    }
+
+    pub fn finish(mut self) -> Finished {
+        let stdout = io::read_to_string(&mut self.1).unwrap();
+        Finished { status: self.status(), stdout, stderr: self.stderr() }
+    }
+
+    fn stderr(&mut self) -> String {
+        self.2.rewind().and_then(|()| io::read_to_string(&self.2)).unwrap()
     }
 }
 
@@ -162,13 +174,25 @@ pub fn stat(pid: &str) -> Option<(String, String)> {
 
 #[track_caller]
 pub fn assert_all_end<'a>(pids: impl IntoIterator<Item = &'a str>) {
-    let deadline = Instant::now() + Duration::from_secs(20);
     for pid in pids {
-        while stat(pid).is_some_and(|(state, _)| state != "Z") {
-            assert!(Instant::now() < deadline, "process {pid} has outlived its job");
-            thread::sleep(Duration::from_millis(10));
-        }
+        let has_ended = || stat(pid).is_none_or(|(state, _)| state == "Z");
+        wait_until(&format!("process {pid} has ended with its job"), has_ended);
     }
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, holds: impl Fn() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn say_skipped(why: impl Display) {
+    // The test harness hides what a passing test prints with `eprintln!`.
+    let line = format!("skipped {}: {why}\n", thread::current().name().unwrap());
+    io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// The caller's line, as a collective's site.

@@ -193,6 +193,16 @@ fn two_jobs_at_once_never_meet() {
 }
 
 #[test]
+fn on_one_host_the_port_and_the_memory_are_closed_to_others() {
+    let script = "port=$(printf %04X ${OARLOCK_CONTROL##*:}); grep -o \"[0-9A-F]*:$port 0*:0000\" /proc/net/tcp; \
+                  launch=$(cut -d' ' -f4 /proc/$PPID/stat); \
+                  find /proc/$launch/fd -lname '/memfd:*' -exec stat -L -c %a {} +";
+    let job = run(&mut shell("shm", 1, &[], script));
+    let (listener, modes) = job.stdout.split_once('\n').unwrap();
+    assert!(listener.starts_with("0100007F:") && modes == "600\n600\n", "{job:#?}");
+}
+
+#[test]
 fn every_spelling_of_nproc_works_and_programs_are_found_beside_launch() {
     for option in ["--nproc 2", "--nproc-per-node 2", "--nproc_per_node=2"] {
         assert_eq!(run(&mut bare(&format!("{option} echo hi"))).stdout.lines().count(), 2);
@@ -216,6 +226,16 @@ fn bad_command_lines_get_one_message() {
         ("--nproc 2 --backend tcp true", 2, "possible values"),
         ("--nproc 2 --features mpi true", 2, "not provided"),
         ("--nproc 2 --frobnicate true", 2, "unexpected argument"),
+        ("--nproc 2 --hosts a:2 true", 2, "--nproc gives the ranks"),
+        ("--nproc 2 --hosts a,,b true", 2, "expected a host's name"),
+        ("--nproc 2 --hosts a,a true", 2, "a host twice"),
+        ("--nproc 2 --hosts a,b --backend shm true", 2, "need MPI"),
+        ("--nproc 2 --hosts a,b --nnodes 2 true", 2, "cannot be used with"),
+        ("--nproc 2 --hosts a,b --trace t true", 2, "one host only"),
+        ("--nproc 2 --hostfile /no/such/file true", 1, "cannot read the hosts in /no/such/file"),
+        ("--nproc 2 --mpirun-arg -v true", 2, "needs --hosts"),
+        ("--nproc 2 --nnodes 2 true", 2, "needs --node-rank"),
+        ("--nproc 2 --nnodes 2 --node-rank 2 --master-addr a true", 2, "less than --nnodes"),
         ("--nproc 2 no-such-program", 1, "no program `no-such-program`"),
         ("--nproc 2 --max-restarts 3 /no/such/program", 126, "cannot start /no/such/program"),
         ("--nproc 2 --log-dir /dev/null/logs true", 1, "cannot create /dev/null/logs"),
@@ -227,6 +247,9 @@ fn bad_command_lines_get_one_message() {
             "{job:#?}"
         );
     }
+    let mut no_gpus = bare("--nproc 1 --nnodes 2 --node-rank 0 --master-addr localhost true");
+    let job = run(no_gpus.env_remove("OARLOCK_EMULATED_GPUS").env("CUDA_VISIBLE_DEVICES", ""));
+    assert!(job.status == Some(1) && job.stderr.contains("several hosts need MPI"), "{job:#?}");
     let job = run(bare("--nproc 2 --backend mpi /bin/true").env("PATH", "/no/such/directory"));
     assert!(job.status == Some(1) && job.stderr.contains("needs Open MPI"), "{job:#?}");
 }

@@ -4,6 +4,10 @@ mod collectives;
 mod failures;
 mod gpus;
 mod harness;
+#[cfg(feature = "mpi")]
+mod hosts;
 mod launch;
+mod network;
+mod nodes;
 mod stop;
 mod trace;

@@ -28,7 +28,7 @@ pub fn step_until_stopped(world: World) -> Result<()> {
 }
 
 #[track_caller]
-fn assert_stop_together(job: &mut Running, ranks: usize) {
+pub fn assert_stop_together(job: &mut Running, ranks: usize) {
     let steps = job.expect(ranks, "stopped after ");
     assert!(steps.iter().all(|count| *count == steps[0]), "{steps:?}");
 }

@@ -8,16 +8,22 @@ use oarlock_core::{Error, Result};
 use smallvec::SmallVec;
 
 use super::fold::Fold;
+use super::notice::{self, Chain, Notice, Survey, Way};
 use super::signature::Signature;
 use super::{Link, failure};
 
 /// A short list with one entry for each peer.
-pub(super) type PerPeer<T> = SmallVec<[T; 8]>;
+pub(crate) type PerPeer<T> = SmallVec<[T; 8]>;
+
+/// How long a rank waits before it posts a notice, and then between looks for a circle.
+const LOOK: Duration = Duration::from_millis(750);
 
 /// A rank's link, which all of its groups share.
 pub(super) struct Endpoint {
     link: Box<dyn Link>,
     timeout: Duration,
+    /// The packets so far, for each peer and [`Way`].
+    packets: Vec<[u64; 2]>,
     /// A call that fails leaves the streams in mid-message, so every later one fails alike.
     broken: Option<Error>,
 }
@@ -27,6 +33,7 @@ pub(super) struct Call<'a> {
     link: &'a mut dyn Link,
     timeout: Duration,
     signature: Signature,
+    packets: &'a mut [[u64; 2]],
 }
 
 /// Bytes to or from a peer. Even an empty message takes one packet.
@@ -39,7 +46,7 @@ pub(super) struct Message<Bytes> {
 
 impl Endpoint {
     pub(super) fn new(link: Box<dyn Link>, timeout: Duration) -> Endpoint {
-        Endpoint { link, timeout, broken: None }
+        Endpoint { packets: vec![[0; 2]; link.size()], link, timeout, broken: None }
     }
 
     /// Runs `body`, then sees its packets to `peers` on their way.
@@ -52,9 +59,16 @@ impl Endpoint {
         if let Some(error) = &self.broken {
             return Err(error.clone());
         }
-        let mut call = Call { link: &mut *self.link, timeout: self.timeout, signature };
+        let mut call = Call {
+            link: &mut *self.link,
+            timeout: self.timeout,
+            signature,
+            packets: &mut self.packets,
+        };
         let result = body(&mut call).and_then(|()| {
-            peers.iter().try_for_each(|&peer| call.wait(peer, |link| link.is_flushed(peer)))
+            peers
+                .iter()
+                .try_for_each(|&peer| call.wait(peer, Way::Out, |link| link.is_flushed(peer)))
         });
         self.broken = result.as_ref().err().cloned();
         result
@@ -67,6 +81,11 @@ struct Stall {
     since: Option<Instant>,
     /// A peer that had left before the last try, which therefore saw all that it sent.
     gone: Option<usize>,
+    /// When this rank last read the notices, having posted its own.
+    looked: Option<Instant>,
+    /// What it found. A circle counts once it is seen twice, since MPI may yet complete a send
+    /// with no help from its receiver.
+    circle: Option<Chain>,
 }
 
 impl Call<'_> {
@@ -77,14 +96,16 @@ impl Call<'_> {
     /// Sends one packet.
     pub(super) fn send(&mut self, to: usize, payload: &[u8]) -> Result<()> {
         let signature = self.signature;
-        self.wait(to, |link| link.try_send(to, &signature, payload))
+        self.wait(to, Way::Out, |link| link.try_send(to, &signature, payload))?;
+        self.packets[to][Way::Out as usize] += 1;
+        Ok(())
     }
 
     /// Receives one packet.
     pub(super) fn receive(&mut self, from: usize, out: &mut [u8]) -> Result<()> {
-        self.wait(from, |link| link.poll(from))?;
+        self.wait(from, Way::In, |link| link.poll(from))?;
         out.copy_from_slice(self.checked(from, &self.signature, out.len())?);
-        self.link.consume(from);
+        self.consume(from);
         Ok(())
     }
 
@@ -100,12 +121,12 @@ impl Call<'_> {
         let me = self.link.rank();
         let peers = members.iter().copied().filter(|&member| member != me);
         for peer in peers.clone() {
-            self.wait(peer, |link| link.poll(peer))?;
+            self.wait(peer, Way::In, |link| link.poll(peer))?;
             self.checked(peer, &self.signature, out.len())?;
         }
         let part = |&member| if member == me { own } else { Some(self.link.packet(member).1) };
         fold(out, &members.iter().map(part).collect::<PerPeer<_>>());
-        peers.for_each(|peer| self.link.consume(peer));
+        peers.for_each(|peer| self.consume(peer));
         Ok(())
     }
 
@@ -124,6 +145,7 @@ impl Call<'_> {
                 if !self.link.try_send(message.peer, &signature, payload)? {
                     return Ok(false);
                 }
+                self.packets[message.peer][Way::Out as usize] += 1;
                 message.bytes = rest;
                 Ok(true)
             })?;
@@ -135,21 +157,26 @@ impl Call<'_> {
                 let (out, rest) = bytes.split_at_mut(packet_bytes.min(bytes.len()));
                 let signature = self.signature.with_elements(message.elements);
                 out.copy_from_slice(self.checked(message.peer, &signature, out.len())?);
-                self.link.consume(message.peer);
+                self.consume(message.peer);
                 message.bytes = rest;
                 Ok(true)
             })?;
             if sent || received {
-                stall = Stall::default();
+                self.resume(std::mem::take(&mut stall))?;
             } else {
-                let awaited = receives.iter().map(|message| (message.peer, message.elements));
-                let full = sends.iter().map(|message| (message.peer, message.elements));
+                let awaited = receives.iter().map(|it| ((it.peer, Way::In), it.elements));
+                let full = sends.iter().map(|it| ((it.peer, Way::Out), it.elements));
                 let (peers, sizes): (PerPeer<_>, PerPeer<_>) = awaited.chain(full).unzip();
                 self.signature = self.signature.with_elements(sizes[0]);
                 self.pause(&mut stall, &peers)?;
             }
         }
         Ok(())
+    }
+
+    fn consume(&mut self, from: usize) {
+        self.link.consume(from);
+        self.packets[from][Way::In as usize] += 1;
     }
 
     /// The payload of the peer's packet, if the peer is doing what this rank expects.
@@ -164,39 +191,60 @@ impl Call<'_> {
     fn wait(
         &mut self,
         peer: usize,
+        way: Way,
         mut ready: impl FnMut(&mut dyn Link) -> Result<bool>,
     ) -> Result<()> {
         let mut stall = Stall::default();
         while !ready(self.link)? {
-            self.pause(&mut stall, &[peer])?;
+            self.pause(&mut stall, &[(peer, way)])?;
         }
-        Ok(())
+        self.resume(stall)
+    }
+
+    /// Withdraws the notice of a wait that is over.
+    fn resume(&mut self, stall: Stall) -> Result<()> {
+        match stall.looked {
+            Some(_) => self.link.post_notice(&vec![0; notice::words(self.link.size())]),
+            None => Ok(()),
+        }
     }
 
     /// Follows a try in which none of the `awaited` peers was ready.
-    fn pause(&mut self, stall: &mut Stall, awaited: &[usize]) -> Result<()> {
+    fn pause(&mut self, stall: &mut Stall, awaited: &[(usize, Way)]) -> Result<()> {
         let (me, call) = (self.link.rank(), &self.signature);
         if let Some(peer) = stall.gone {
             return Err(failure(format_args!(
                 "rank {peer} has exited, but rank {me} waits for it in {call}"
             )));
         }
-        for &peer in awaited {
+        for &(peer, _) in awaited {
             if self.link.is_gone(peer)? {
                 stall.gone = Some(peer);
                 return Ok(());
             }
         }
         let now = Instant::now();
-        let waited = now - *stall.since.get_or_insert(now);
-        if waited >= self.timeout {
-            let (peer, limit) = (awaited[0], self.timeout);
+        let since = *stall.since.get_or_insert(now);
+        let notice = || Notice::new(call, self.packets, awaited);
+        if now - since >= self.timeout {
+            let ((peer, _), limit) = (awaited[0], self.timeout);
+            let beyond = Survey::new(self.link, notice()).trace(peer)?;
             return Err(failure(format_args!(
-                "rank {me} timed out after {limit:?} waiting for rank {peer} in {call}"
+                "rank {me} timed out after {limit:?} waiting for rank {peer} in {call}{beyond}"
             )));
         }
-        self.link.idle(waited);
-        Ok(())
+        if now - stall.looked.unwrap_or(since) >= LOOK.min(self.timeout / 4) {
+            if stall.looked.replace(now).is_none() {
+                self.link.post_notice(notice().words())?;
+            }
+            match Survey::new(self.link, notice()).circle()? {
+                Some(circle) if stall.circle.as_ref() == Some(&circle) => {
+                    return Err(failure(notice::describe(&circle)));
+                }
+                circle => stall.circle = circle,
+            }
+        }
+        self.link.idle(now - since)
     }
 }
 

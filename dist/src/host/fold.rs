@@ -11,6 +11,7 @@ use oarlock_kernels::{DType, bf16, f16};
 /// stands for what the output holds on entry.
 pub(super) type Fold = fn(&mut [u8], &[Option<&[u8]>]);
 
+/// There is no sum of `bool`, which the caller has checked.
 pub(super) fn select(dtype: DType, combine: Combine) -> Result<Fold> {
     match dtype {
         DType::F64 => Ok(of::<f64>(combine)),
@@ -19,9 +20,8 @@ pub(super) fn select(dtype: DType, combine: Combine) -> Result<Fold> {
         DType::BF16 => Ok(of::<bf16>(combine)),
         DType::I64 => Ok(of::<i64>(combine)),
         DType::I32 => Ok(of::<i32>(combine)),
-        DType::U8 => Ok(of::<u8>(combine)),
-        DType::Bool if combine != Combine::Sum => Ok(of::<u8>(combine)),
-        _ => Err(Error::new(ErrorKind::Invalid, format!("cannot sum {dtype} over ranks"))),
+        DType::U8 | DType::Bool => Ok(of::<u8>(combine)),
+        _ => Err(Error::new(ErrorKind::Invalid, format!("cannot fold {dtype} over ranks"))),
     }
 }
 

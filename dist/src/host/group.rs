@@ -12,6 +12,7 @@ use oarlock_core::Result;
 use oarlock_core::spmd::{Combine, Communicator, Site};
 use oarlock_kernels::{Array, DType, Device};
 
+use super::arguments::{Arguments, ensure};
 use super::call::{Call, Endpoint, Message, PerPeer};
 use super::signature::{Kind, Signature, digest};
 use super::{Link, failure, fold};
@@ -29,17 +30,6 @@ pub(crate) struct Group {
     id: u32,
     collectives: AtomicU64,
 }
-
-/// Returns an `Invalid` error unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            let kind = oarlock_core::ErrorKind::Invalid;
-            return Err(oarlock_core::Error::new(kind, format_args!($($message)+)));
-        }
-    };
-}
-pub(crate) use ensure;
 
 impl Group {
     pub(crate) fn world(link: Box<dyn Link>, device: Device, timeout: Duration) -> Group {
@@ -102,8 +92,7 @@ impl Group {
         })
     }
 
-    /// Tells each receiver what it will be sent, and checks what each sender says. No elements
-    /// move.
+    /// Tells each receiver what it will be sent, and checks what each sender says. No elements move.
     pub(crate) fn agree_on_messages(
         &self,
         kind: Kind,
@@ -112,18 +101,36 @@ impl Group {
         receives: &[(usize, usize)],
         site: Site,
     ) -> Result<()> {
+        let to = sends.iter().map(|(to, array)| self.message(*to, array.len(), &[][..]));
+        let from = receives.iter().map(|&(from, count)| self.message(from, count, &mut [][..]));
+        self.call(self.sign(kind, dtype, 0, site), |call| {
+            call.transfer(to.collect(), from.collect())
+        })
+    }
+
+    /// The sends and receives of an exchange or an all-to-all.
+    fn trade(
+        &self,
+        kind: Kind,
+        dtype: DType,
+        sends: &[(usize, Array)],
+        receives: &[(usize, usize)],
+        site: Site,
+    ) -> Result<Vec<Array>> {
+        let mut results = self.arguments().exchange(dtype, sends, receives)?;
         let (mut to, mut from) = (PerPeer::new(), PerPeer::new());
         for (rank, array) in sends {
-            to.push(Message { peer: self.peer(*rank)?, elements: array.len(), bytes: &[][..] });
+            to.push(self.message(*rank, array.len(), array.host_bytes()?));
         }
-        for &(rank, elements) in receives {
-            from.push(Message { peer: self.peer(rank)?, elements, bytes: &mut [][..] });
+        for (&(rank, elements), array) in receives.iter().zip(&mut results) {
+            from.push(self.message(rank, elements, array.host_bytes_mut()?));
         }
-        self.call(self.sign(kind, dtype, 0, site), |call| call.transfer(to, from))
+        self.call(self.sign(kind, dtype, 0, site), |call| call.transfer(to, from))?;
+        Ok(results)
     }
 
     /// The other members, as ranks in the group and in the job. Each rank starts with another.
-    fn peers(&self) -> impl Iterator<Item = (usize, usize)> {
+    pub(super) fn peers(&self) -> impl Iterator<Item = (usize, usize)> {
         (self.rank + 1..self.size()).chain(0..self.rank).map(|rank| (rank, self.members[rank]))
     }
 
@@ -143,40 +150,12 @@ impl Group {
         endpoint.call(signature, &peers, body)
     }
 
-    /// One message for each other member, from a list with an entry for every member.
-    fn messages<Bytes>(
-        &self,
-        parts: impl IntoIterator<Item = (usize, Bytes)>,
-    ) -> PerPeer<Message<Bytes>> {
-        let message = |(&peer, (elements, bytes))| Message { peer, elements, bytes };
-        let mut messages: PerPeer<_> = self.members.iter().zip(parts).map(message).collect();
-        messages.remove(self.rank);
-        messages.rotate_left(self.rank);
-        messages
+    fn message<Bytes>(&self, rank: usize, elements: usize, bytes: Bytes) -> Message<Bytes> {
+        Message { peer: self.members[rank], elements, bytes }
     }
 
-    /// The byte range of each rank's piece, when the pieces lie one after another.
-    pub(crate) fn ranges(&self, counts: &[usize], dtype: DType) -> Result<PerPeer<Range<usize>>> {
-        let ranks = self.size();
-        ensure!(counts.len() == ranks, "the counts {counts:?} do not fit {ranks} ranks");
-        let mut ranges = PerPeer::new();
-        let mut start = 0_usize;
-        for count in counts {
-            let end = start.saturating_add(count.saturating_mul(dtype.size()));
-            ensure!(isize::try_from(end).is_ok(), "the counts {counts:?} overflow");
-            ranges.push(std::mem::replace(&mut start, end)..end);
-        }
-        Ok(ranges)
-    }
-
-    fn vector(&self, dtype: DType, elements: usize) -> Result<Array> {
-        Ok(Array::scratch(&self.device, dtype, &[elements])?)
-    }
-
-    fn peer(&self, rank: usize) -> Result<usize> {
-        let (me, ranks) = (self.rank, self.size());
-        ensure!(rank < ranks && rank != me, "rank {me} of {ranks} has no peer {rank}");
-        Ok(self.members[rank])
+    fn arguments(&self) -> Arguments<'_> {
+        Arguments { group: self, device: &self.device }
     }
 }
 
@@ -214,26 +193,28 @@ impl Communicator for Group {
     }
 
     fn broadcast(&self, mut data: Array, root: usize, site: Site) -> Result<Array> {
-        let (dtype, elements, ranks) = (data.dtype(), data.len(), self.size());
-        ensure!(root < ranks, "cannot broadcast from rank {root} of {ranks}");
-        let mut sent: &[u8] = &[];
-        let mut received: PerPeer<&mut [u8]> = (0..ranks).map(|_| Default::default()).collect();
+        self.arguments().broadcast(&data, root)?;
+        let (dtype, elements) = (data.dtype(), data.len());
+        let (mut sent, mut received): (&[u8], &mut [u8]) = Default::default();
         if self.rank == root {
             sent = data.host_bytes()?;
         } else {
             if data.host_bytes_mut().is_err() {
                 data = Array::scratch(&self.device, dtype, data.shape())?;
             }
-            received[root] = data.host_bytes_mut()?;
+            received = data.host_bytes_mut()?;
         }
-        let sends = self.messages(std::iter::repeat((elements, sent)));
-        let receives = self.messages(received.into_iter().map(|bytes| (elements, bytes)));
+        let sends = self.peers().map(|(rank, _)| self.message(rank, elements, sent)).collect();
+        let mut room = |rank| if rank == root { std::mem::take(&mut received) } else { &mut [] };
+        let receives =
+            self.peers().map(|(rank, _)| self.message(rank, elements, room(rank))).collect();
         let signature = self.sign(Kind::Broadcast, dtype, elements, site).with_layout(&[root]);
         self.call(signature, |call| call.transfer(sends, receives))?;
         Ok(data)
     }
 
     fn all_reduce(&self, data: Array, combine: Combine, site: Site) -> Result<Array> {
+        self.arguments().reduce(&data, combine)?;
         let (dtype, ranks) = (data.dtype(), self.size());
         let fold = fold::select(dtype, combine)?;
         if ranks == 1 {
@@ -274,13 +255,12 @@ impl Communicator for Group {
 
     fn reduce_scatter(&self, data: &Array, counts: &[usize], site: Site) -> Result<Array> {
         let dtype = data.dtype();
+        let ranges = self.arguments().reduce_scatter(data, counts)?;
         let fold = fold::select(dtype, Combine::Sum)?;
-        let ranges = self.ranges(counts, dtype)?;
-        ensure!(counts.iter().sum::<usize>() == data.len(), "cannot cut {data:?} into {counts:?}");
         if self.size() == 1 {
             return Ok(data.clone());
         }
-        let mut result = self.vector(dtype, counts[self.rank])?;
+        let mut result = self.arguments().vector(dtype, counts[self.rank])?;
         let (bytes, out) = (data.host_bytes()?, result.host_bytes_mut()?);
         let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
         let signature = self.sign(Kind::ReduceScatter, dtype, data.len(), site).with_layout(counts);
@@ -298,12 +278,11 @@ impl Communicator for Group {
 
     fn all_gather(&self, piece: &Array, counts: &[usize], site: Site) -> Result<Array> {
         let (dtype, me) = (piece.dtype(), self.rank);
-        let ranges = self.ranges(counts, dtype)?;
-        ensure!(counts[me] == piece.len(), "{piece:?} is not piece {me} of {counts:?}");
+        let ranges = self.arguments().all_gather(piece, counts)?;
         if self.size() == 1 {
             return Ok(piece.clone());
         }
-        let mut result = self.vector(dtype, counts.iter().sum())?;
+        let mut result = self.arguments().vector(dtype, counts.iter().sum())?;
         let signature = self.sign(Kind::AllGather, dtype, result.len(), site).with_layout(counts);
         let (own, out) = (piece.host_bytes()?, result.host_bytes_mut()?);
         let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
@@ -321,24 +300,9 @@ impl Communicator for Group {
     }
 
     fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>> {
-        let (me, ranks) = (self.rank, self.size());
-        ensure!(
-            pieces.len() == ranks && counts.len() == ranks && pieces[me].len() == counts[me],
-            "{pieces:?} and the counts {counts:?} do not fit rank {me} of {ranks}"
-        );
-        let dtype = pieces[me].dtype();
-        let outgoing = pieces.iter().map(|piece| outgoing(piece, dtype));
-        let sends = self.messages(outgoing.collect::<Result<PerPeer<_>>>()?);
-        let mut results = (0..ranks)
-            .map(|rank| self.vector(dtype, if rank == me { 0 } else { counts[rank] }))
-            .collect::<Result<Vec<_>>>()?;
-        let receives =
-            self.messages(results.iter_mut().map(incoming).collect::<Result<PerPeer<_>>>()?);
-        self.call(self.sign(Kind::AllToAll, dtype, 0, site), |call| {
-            call.transfer(sends, receives)
-        })?;
-        results[me] = pieces[me].clone();
-        Ok(results)
+        self.arguments().all_to_all(pieces, counts, |dtype, sends, receives| {
+            self.trade(Kind::AllToAll, dtype, sends, receives, site)
+        })
     }
 
     fn exchange(
@@ -348,20 +312,7 @@ impl Communicator for Group {
         receives: &[(usize, usize)],
         site: Site,
     ) -> Result<Vec<Array>> {
-        let mut results = (receives.iter())
-            .map(|&(_, count)| self.vector(dtype, count))
-            .collect::<Result<Vec<_>>>()?;
-        let (mut to, mut from) = (PerPeer::new(), PerPeer::new());
-        for (rank, array) in sends {
-            let (elements, bytes) = outgoing(array, dtype)?;
-            to.push(Message { peer: self.peer(*rank)?, elements, bytes });
-        }
-        for (&(rank, _), array) in receives.iter().zip(&mut results) {
-            let (elements, bytes) = incoming(array)?;
-            from.push(Message { peer: self.peer(rank)?, elements, bytes });
-        }
-        self.call(self.sign(Kind::Exchange, dtype, 0, site), |call| call.transfer(to, from))?;
-        Ok(results)
+        self.trade(Kind::Exchange, dtype, sends, receives, site)
     }
 }
 
@@ -374,13 +325,4 @@ fn rounds(bytes: usize, packet: usize) -> usize {
 fn part(range: Range<usize>, step: usize, index: usize) -> Range<usize> {
     let edge = |index| range.end.min(range.start + index * step);
     edge(index)..edge(index + 1)
-}
-
-fn outgoing(array: &Array, dtype: DType) -> Result<(usize, &[u8])> {
-    ensure!(array.dtype() == dtype, "cannot send {array:?} as {dtype}");
-    Ok((array.len(), array.host_bytes()?))
-}
-
-fn incoming(array: &mut Array) -> Result<(usize, &mut [u8])> {
-    Ok((array.len(), array.host_bytes_mut()?))
 }

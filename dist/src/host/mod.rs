@@ -4,13 +4,16 @@
 //! collectives are written once on top of it, so every back end gives the same bits and makes the
 //! same checks, and a sub-group is no more than a list of ranks.
 
+mod arguments;
 mod call;
 mod fold;
 mod group;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
+mod notice;
 pub(crate) mod shm;
 mod signature;
+pub(crate) mod tcp;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -20,7 +23,8 @@ use oarlock_core::spmd::Communicator;
 use oarlock_core::{Error, ErrorKind, Result};
 use oarlock_kernels::Device;
 
-pub(crate) use group::{Group, ensure};
+pub(crate) use arguments::Arguments;
+pub(crate) use group::Group;
 pub(crate) use signature::Kind;
 use signature::Signature;
 
@@ -34,6 +38,9 @@ pub(crate) trait Link: Send {
 
     /// The longest payload: the same on every rank, and a multiple of every element's size.
     fn packet_bytes(&self) -> usize;
+
+    /// How many packets a peer must have left unconsumed for a send to wait for it.
+    fn window(&self) -> u64;
 
     /// Copies a packet into the stream, if it has room.
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool>;
@@ -53,8 +60,14 @@ pub(crate) trait Link: Send {
     /// Whether the peer has left the job. If so, `poll` finds all that it ever sent.
     fn is_gone(&mut self, peer: usize) -> Result<bool>;
 
+    /// Replaces this rank's [`notice`], which reaches its peers whatever packets are waiting.
+    fn post_notice(&mut self, words: &[u64]) -> Result<()>;
+
+    /// Copies the latest notice that has come from the peer, if any, over these zeros.
+    fn read_notice(&mut self, peer: usize, words: &mut [u64]) -> Result<()>;
+
     /// Passes a little time, after a try in which no stream moved. `waited` is since one last did.
-    fn idle(&mut self, waited: Duration);
+    fn idle(&mut self, waited: Duration) -> Result<()>;
 }
 
 /// The group of all the job's ranks, for arrays on a host `device`. A wait for a peer ends in an

@@ -18,7 +18,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::futex;
 
 use super::signature::Signature;
-use super::{Link, failure};
+use super::{Link, failure, notice};
 
 /// What the rings from one rank may take up together. Its resident share of the segment is twice
 /// this, until there are so many peers that packets reach their least size.
@@ -40,7 +40,8 @@ const NAP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 100_000_000 }
 const LINE: usize = 128;
 
 /// A job's shared memory: a [`Door`] for each rank, then a ring for each pair. A ring is a line
-/// that counts the packets consumed, then a [`Header`] and a payload for each slot.
+/// that counts the packets consumed, then a [`Header`] and a payload for each slot. Last
+/// comes each rank's notice.
 #[derive(Clone)]
 pub(crate) struct Segment {
     map: Arc<MmapRaw>,
@@ -54,6 +55,8 @@ struct Door {
     /// A futex. Its rank sets it before sleeping; a peer that has news for it clears it.
     asleep: AtomicU32,
     gone: AtomicU32,
+    /// Goes up before and after the rank rewrites its notice.
+    edition: AtomicU64,
 }
 
 #[repr(C)]
@@ -96,6 +99,9 @@ impl Segment {
             let bytes = (ranks.checked_mul(ranks))
                 .and_then(|rings| rings.checked_mul(ring_bytes(slots, packet_bytes)))
                 .and_then(|bytes| bytes.checked_add(ranks * LINE))
+                .and_then(|bytes| {
+                    bytes.checked_add(ranks * notice::words(ranks) * size_of::<u64>())
+                })
                 .ok_or(io::ErrorKind::OutOfMemory)?;
             // Every rank sets the same length. Pages take up memory only once they are used.
             file.set_len(bytes as u64)?;
@@ -148,6 +154,16 @@ impl Segment {
         self.map.as_mut_ptr().wrapping_add(offset)
     }
 
+    fn notice(&self, rank: usize) -> &[AtomicU64] {
+        assert!(rank < self.ranks);
+        let words = notice::words(self.ranks);
+        // SAFETY: the map ends with this many aligned words for each rank, used only as atomics.
+        unsafe {
+            let end = self.map.as_ptr().add(self.map.len()).cast::<AtomicU64>();
+            std::slice::from_raw_parts(end.sub((rank + 1) * words), words)
+        }
+    }
+
     fn consumed(&self, from: usize, to: usize) -> &AtomicU64 {
         // SAFETY: a ring lies within the map and starts with this aligned counter.
         unsafe { AtomicU64::from_ptr(self.ring(from, to).cast()) }
@@ -191,10 +207,14 @@ impl Link for ShmLink {
         self.segment.packet_bytes
     }
 
+    fn window(&self) -> u64 {
+        self.segment.slots as u64
+    }
+
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool> {
         assert!(payload.len() <= self.packet_bytes());
         let index = self.sent[to];
-        if index - self.segment.consumed(self.rank, to).load(Acquire) == self.segment.slots as u64 {
+        if index - self.segment.consumed(self.rank, to).load(Acquire) == self.window() {
             return Ok(false);
         }
         let (header, slot) = self.segment.slot(self.rank, to, index);
@@ -240,7 +260,29 @@ impl Link for ShmLink {
         Ok(self.segment.door(peer).gone.load(Acquire) == 1)
     }
 
-    fn idle(&mut self, waited: Duration) {
+    fn post_notice(&mut self, words: &[u64]) -> Result<()> {
+        let edition = &self.segment.door(self.rank).edition;
+        edition.fetch_add(1, SeqCst);
+        for (place, &word) in self.segment.notice(self.rank).iter().zip(words) {
+            place.store(word, SeqCst);
+        }
+        edition.fetch_add(1, SeqCst);
+        Ok(())
+    }
+
+    fn read_notice(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
+        let edition = &self.segment.door(peer).edition;
+        let before = edition.load(SeqCst);
+        for (word, place) in words.iter_mut().zip(self.segment.notice(peer)) {
+            *word = place.load(SeqCst);
+        }
+        if before % 2 == 1 || edition.load(SeqCst) != before {
+            words.fill(0);
+        }
+        Ok(())
+    }
+
+    fn idle(&mut self, waited: Duration) -> Result<()> {
         let asleep = &self.segment.door(self.rank).asleep;
         if waited < self.spin {
             std::hint::spin_loop();
@@ -252,5 +294,6 @@ impl Link for ShmLink {
             // However the sleep ends, the caller tries again.
             let _ = futex::wait(asleep, futex::Flags::empty(), 1, Some(&NAP));
         }
+        Ok(())
     }
 }

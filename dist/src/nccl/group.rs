@@ -12,7 +12,7 @@ use oarlock_kernels::{Array, Binary, DType, Device, Scalar};
 
 use super::api::{self, Op, Span};
 use super::queue::{Queue, Transfer};
-use crate::host::{self, Kind, ensure};
+use crate::host::{self, Arguments, Kind};
 
 pub(super) struct Group {
     hosts: host::Group,
@@ -69,33 +69,29 @@ impl Group {
         unsafe { queue.run(Transfer { members, ops, sources, results, site }) }
     }
 
-    /// Sends and receives whole arrays, each with its peer's rank in this group.
+    /// The sends and receives of an exchange or an all-to-all.
     fn trade(
         &self,
-        sends: Vec<(usize, Array)>,
-        sources: impl Iterator<Item = usize>,
-        results: &mut [Array],
+        kind: Kind,
+        dtype: DType,
+        sends: &[(usize, Array)],
+        receives: &[(usize, usize)],
         site: Site,
-    ) -> Result<()> {
+    ) -> Result<Vec<Array>> {
+        let mut results = self.arguments().exchange(dtype, sends, receives)?;
+        self.hosts.agree_on_messages(kind, dtype, sends, receives, site)?;
         let members = self.hosts.members();
         let outgoing = sends.iter().map(|(to, array)| Op::Send(span(array), members[*to]));
-        let incoming =
-            sources.zip(&*results).map(|(from, array)| Op::Receive(span(array), members[from]));
+        let incoming = (receives.iter().zip(&results))
+            .map(|((from, _), array)| Op::Receive(span(array), members[*from]));
         let ops: Vec<Op> = outgoing.chain(incoming).collect();
         // SAFETY: each op covers one whole array.
-        unsafe { self.run(ops, sends.into_iter().map(|(_, array)| array), results, site) }
+        unsafe { self.run(ops, sends.iter().map(|(_, array)| array.clone()), &mut results, site) }?;
+        Ok(results)
     }
 
-    fn vector(&self, dtype: DType, elements: usize) -> Result<Array> {
-        Ok(Array::scratch(&self.device, dtype, &[elements])?)
-    }
-
-    fn expect(&self, array: &Array, dtype: DType) -> Result<()> {
-        let device = &self.device;
-        ensure!(array.dtype() == dtype, "cannot send {array:?} as {dtype}");
-        ensure!(array.device() == device, "cannot send {array:?} from {device}");
-        ensure!(array.is_contiguous(), "{array:?} is not contiguous");
-        Ok(())
+    fn arguments(&self) -> Arguments<'_> {
+        Arguments { group: &self.hosts, device: &self.device }
     }
 
     /// Each rank's piece of `whole`, when the pieces lie one after another.
@@ -143,8 +139,7 @@ impl Communicator for Group {
 
     fn broadcast(&self, data: Array, root: usize, site: Site) -> Result<Array> {
         let (dtype, ranks) = (data.dtype(), self.size());
-        ensure!(root < ranks, "cannot broadcast from rank {root} of {ranks}");
-        self.expect(&data, dtype)?;
+        self.arguments().broadcast(&data, root)?;
         if ranks == 1 {
             return Ok(data);
         }
@@ -160,8 +155,7 @@ impl Communicator for Group {
 
     fn all_reduce(&self, data: Array, combine: Combine, site: Site) -> Result<Array> {
         let (dtype, shape) = (data.dtype(), data.shape().to_vec());
-        ensure!(dtype != DType::Bool || combine != Combine::Sum, "cannot sum bool over ranks");
-        self.expect(&data, dtype)?;
+        self.arguments().reduce(&data, combine)?;
         if self.size() == 1 {
             return Ok(data);
         }
@@ -187,14 +181,11 @@ impl Communicator for Group {
 
     fn reduce_scatter(&self, data: &Array, counts: &[usize], site: Site) -> Result<Array> {
         let dtype = data.dtype();
-        ensure!(dtype != DType::Bool, "cannot sum bool over ranks");
-        self.expect(data, dtype)?;
-        self.hosts.ranges(counts, dtype)?;
-        ensure!(counts.iter().sum::<usize>() == data.len(), "cannot cut {data:?} into {counts:?}");
+        self.arguments().reduce_scatter(data, counts)?;
         if self.size() == 1 {
             return Ok(data.clone());
         }
-        let mut result = [self.vector(dtype, counts[self.rank()])?];
+        let mut result = [self.arguments().vector(dtype, counts[self.rank()])?];
         self.hosts.agree(Kind::ReduceScatter, dtype, data.len(), counts, site)?;
         let piece = span(&result[0]);
         let ops = if is_even(counts) {
@@ -213,14 +204,12 @@ impl Communicator for Group {
     }
 
     fn all_gather(&self, piece: &Array, counts: &[usize], site: Site) -> Result<Array> {
-        let (dtype, me) = (piece.dtype(), self.rank());
-        self.expect(piece, dtype)?;
-        self.hosts.ranges(counts, dtype)?;
-        ensure!(counts[me] == piece.len(), "{piece:?} is not piece {me} of {counts:?}");
+        let dtype = piece.dtype();
+        self.arguments().all_gather(piece, counts)?;
         if self.size() == 1 {
             return Ok(piece.clone());
         }
-        let mut result = [self.vector(dtype, counts.iter().sum())?];
+        let mut result = [self.arguments().vector(dtype, counts.iter().sum())?];
         self.hosts.agree(Kind::AllGather, dtype, result[0].len(), counts, site)?;
         let own = span(piece);
         let ops = if is_even(counts) {
@@ -238,22 +227,9 @@ impl Communicator for Group {
     }
 
     fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>> {
-        let (me, ranks) = (self.rank(), self.size());
-        ensure!(
-            pieces.len() == ranks && counts.len() == ranks && pieces[me].len() == counts[me],
-            "{pieces:?} and the counts {counts:?} do not fit rank {me} of {ranks}"
-        );
-        let (dtype, peers) = (pieces[me].dtype(), (0..ranks).filter(|&rank| rank != me));
-        pieces.iter().try_for_each(|piece| self.expect(piece, dtype))?;
-        let sends: Vec<_> = peers.clone().map(|to| (to, pieces[to].clone())).collect();
-        let receives: Vec<_> = peers.clone().map(|from| (from, counts[from])).collect();
-        let mut results = (receives.iter())
-            .map(|&(_, count)| self.vector(dtype, count))
-            .collect::<Result<Vec<_>>>()?;
-        self.hosts.agree_on_messages(Kind::AllToAll, dtype, &sends, &receives, site)?;
-        self.trade(sends, peers, &mut results, site)?;
-        results.insert(me, pieces[me].clone());
-        Ok(results)
+        self.arguments().all_to_all(pieces, counts, |dtype, sends, receives| {
+            self.trade(Kind::AllToAll, dtype, sends, receives, site)
+        })
     }
 
     fn exchange(
@@ -263,13 +239,7 @@ impl Communicator for Group {
         receives: &[(usize, usize)],
         site: Site,
     ) -> Result<Vec<Array>> {
-        sends.iter().try_for_each(|(_, array)| self.expect(array, dtype))?;
-        let mut results = (receives.iter())
-            .map(|&(_, count)| self.vector(dtype, count))
-            .collect::<Result<Vec<_>>>()?;
-        self.hosts.agree_on_messages(Kind::Exchange, dtype, sends, receives, site)?;
-        self.trade(sends.to_vec(), receives.iter().map(|&(from, _)| from), &mut results, site)?;
-        Ok(results)
+        self.trade(Kind::Exchange, dtype, sends, receives, site)
     }
 }
 

@@ -15,6 +15,7 @@ use oarlock_core::Result;
 
 use super::signature::Signature;
 use super::{Link, failure};
+use board::Board;
 
 const PACKET: c_int = 0;
 /// The tag of the last message from a rank that exits with success.
@@ -39,6 +40,8 @@ struct MpiLink {
     packet_bytes: usize,
     outgoing: Vec<Slot>,
     incoming: Vec<Slot>,
+    board: Board,
+    sends: u64,
 }
 
 /// Room for one packet: a signature, then a payload.
@@ -72,6 +75,9 @@ macro_rules! call {
     };
 }
 
+// After the macro, which it uses.
+mod board;
+
 /// Starts MPI, which a process can do once.
 pub(crate) fn link() -> Result<Box<dyn Link>> {
     let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
@@ -95,7 +101,15 @@ pub(crate) fn link() -> Result<Box<dyn Link>> {
         Slot { memory: words.leak().as_mut_ptr().cast(), state: State::Empty }
     };
     let slots = || (0..size).map(slot).collect();
-    Ok(Box::new(MpiLink { rank, packet_bytes, outgoing: slots(), incoming: slots() }))
+    let board = Board::new(rank, size)?;
+    Ok(Box::new(MpiLink {
+        rank,
+        packet_bytes,
+        outgoing: slots(),
+        incoming: slots(),
+        board,
+        sends: 0,
+    }))
 }
 
 /// After a success, tells the peers and finalizes. After a panic or an error it does neither, and
@@ -147,12 +161,16 @@ fn test(request: &mut ffi::MPI_Request) -> Result<Option<ffi::MPI_Status>> {
 }
 
 /// The status of the earliest message from the peer that no receive has matched.
-fn probe(peer: usize) -> Result<Option<ffi::MPI_Status>> {
+fn next_from(peer: usize) -> Result<Option<ffi::MPI_Status>> {
+    // SAFETY: this constant never changes.
+    probe(peer as c_int, unsafe { ffi::RSMPI_COMM_WORLD })
+}
+
+fn probe(source: c_int, comm: ffi::MPI_Comm) -> Result<Option<ffi::MPI_Status>> {
     let (mut found, mut status) = (0, MaybeUninit::zeroed());
     // SAFETY: the pointers are to live locals, and a status is plain integers.
     unsafe {
-        let (any, all) = (ffi::RSMPI_ANY_TAG, ffi::RSMPI_COMM_WORLD);
-        call!(MPI_Iprobe(peer as c_int, any, all, &mut found, status.as_mut_ptr()))?;
+        call!(MPI_Iprobe(source, ffi::RSMPI_ANY_TAG, comm, &mut found, status.as_mut_ptr()))?;
         Ok((found != 0).then(|| status.assume_init()))
     }
 }
@@ -174,10 +192,20 @@ impl Link for MpiLink {
         self.packet_bytes
     }
 
+    /// MPI may keep a packet back until its receive is posted.
+    fn window(&self) -> u64 {
+        1
+    }
+
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool> {
         assert!(payload.len() <= self.packet_bytes);
         if !self.is_flushed(to)? {
             return Ok(false);
+        }
+        // A rank that is always the last to arrive reads no notices, which would pile up.
+        self.sends += 1;
+        if self.sends.is_multiple_of(256) {
+            self.board.tend()?;
         }
         let Slot { memory, state } = &mut self.outgoing[to];
         let count = (HEADER_BYTES + payload.len()) as c_int;
@@ -208,7 +236,8 @@ impl Link for MpiLink {
     /// Posts a receive only for a packet that is known to come, so that none is left at the end.
     fn poll(&mut self, from: usize) -> Result<bool> {
         let Slot { memory, state } = &mut self.incoming[from];
-        if matches!(state, State::Empty) && probe(from)?.is_some_and(|next| next.MPI_TAG == PACKET)
+        if matches!(state, State::Empty)
+            && next_from(from)?.is_some_and(|next| next.MPI_TAG == PACKET)
         {
             let room = (HEADER_BYTES + self.packet_bytes) as c_int;
             // SAFETY: the slot has that much room, and is left alone until this receive completes.
@@ -245,12 +274,21 @@ impl Link for MpiLink {
 
     fn is_gone(&mut self, peer: usize) -> Result<bool> {
         let is_moving = matches!(self.incoming[peer].state, State::Moving(_));
-        Ok(!is_moving && probe(peer)?.is_some_and(|next| next.MPI_TAG == FAREWELL))
+        Ok(!is_moving && next_from(peer)?.is_some_and(|next| next.MPI_TAG == FAREWELL))
     }
 
-    fn idle(&mut self, waited: Duration) {
+    fn post_notice(&mut self, words: &[u64]) -> Result<()> {
+        self.board.post(words)
+    }
+
+    fn read_notice(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
+        self.board.read(peer, words)
+    }
+
+    fn idle(&mut self, waited: Duration) -> Result<()> {
         if waited > BUSY {
             thread::sleep(NAP);
         }
+        Ok(())
     }
 }

@@ -1,0 +1,121 @@
+//! The checks of a collective's arguments, and the room for its results, on any device.
+
+use std::ops::Range;
+
+use oarlock_core::Result;
+use oarlock_core::spmd::{Combine, Communicator};
+use oarlock_kernels::{Array, DType, Device};
+
+use super::Group;
+use super::call::PerPeer;
+
+/// Returns an `Invalid` error unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            let kind = oarlock_core::ErrorKind::Invalid;
+            return Err(oarlock_core::Error::new(kind, format_args!($($message)+)));
+        }
+    };
+}
+pub(super) use ensure;
+
+/// The arguments of calls in one group, whose arrays must lie on `device`.
+pub(crate) struct Arguments<'a> {
+    pub group: &'a Group,
+    pub device: &'a Device,
+}
+
+/// The byte range of each rank's piece, when the pieces lie one after another.
+type Ranges = PerPeer<Range<usize>>;
+
+impl Arguments<'_> {
+    pub(crate) fn broadcast(&self, data: &Array, root: usize) -> Result<()> {
+        let ranks = self.group.size();
+        ensure!(root < ranks, "cannot broadcast from rank {root} of {ranks}");
+        self.sendable(data, data.dtype())
+    }
+
+    pub(crate) fn reduce(&self, data: &Array, combine: Combine) -> Result<()> {
+        ensure!(
+            data.dtype() != DType::Bool || combine != Combine::Sum,
+            "cannot sum bool over ranks"
+        );
+        self.sendable(data, data.dtype())
+    }
+
+    pub(crate) fn reduce_scatter(&self, data: &Array, counts: &[usize]) -> Result<Ranges> {
+        self.reduce(data, Combine::Sum)?;
+        let ranges = self.ranges(counts, data.dtype())?;
+        ensure!(counts.iter().sum::<usize>() == data.len(), "cannot cut {data:?} into {counts:?}");
+        Ok(ranges)
+    }
+
+    pub(crate) fn all_gather(&self, piece: &Array, counts: &[usize]) -> Result<Ranges> {
+        self.sendable(piece, piece.dtype())?;
+        let (me, ranges) = (self.group.rank(), self.ranges(counts, piece.dtype())?);
+        ensure!(counts[me] == piece.len(), "{piece:?} is not piece {me} of {counts:?}");
+        Ok(ranges)
+    }
+
+    /// Has `exchange` carry out an all-to-all, as one send and one receive with each peer.
+    pub(crate) fn all_to_all(
+        &self,
+        pieces: &[Array],
+        counts: &[usize],
+        exchange: impl FnOnce(DType, &[(usize, Array)], &[(usize, usize)]) -> Result<Vec<Array>>,
+    ) -> Result<Vec<Array>> {
+        let (me, ranks) = (self.group.rank(), self.group.size());
+        ensure!(
+            pieces.len() == ranks && counts.len() == ranks && pieces[me].len() == counts[me],
+            "{pieces:?} and the counts {counts:?} do not fit rank {me} of {ranks}"
+        );
+        let peers = || self.group.peers().map(|(rank, _)| rank);
+        let sends: PerPeer<_> = peers().map(|to| (to, pieces[to].clone())).collect();
+        let receives: PerPeer<_> = peers().map(|from| (from, counts[from])).collect();
+        let mut results = exchange(pieces[me].dtype(), &sends, &receives)?;
+        // The peers start after this rank.
+        results.insert(0, pieces[me].clone());
+        results.rotate_right(me);
+        Ok(results)
+    }
+
+    /// Returns an array for each receive.
+    pub(crate) fn exchange(
+        &self,
+        dtype: DType,
+        sends: &[(usize, Array)],
+        receives: &[(usize, usize)],
+    ) -> Result<Vec<Array>> {
+        let (me, ranks) = (self.group.rank(), self.group.size());
+        for &peer in sends.iter().map(|(to, _)| to).chain(receives.iter().map(|(from, _)| from)) {
+            ensure!(peer < ranks && peer != me, "rank {me} of {ranks} has no peer {peer}");
+        }
+        sends.iter().try_for_each(|(_, array)| self.sendable(array, dtype))?;
+        receives.iter().map(|&(_, elements)| self.vector(dtype, elements)).collect()
+    }
+
+    pub(crate) fn vector(&self, dtype: DType, elements: usize) -> Result<Array> {
+        Ok(Array::scratch(self.device, dtype, &[elements])?)
+    }
+
+    fn sendable(&self, array: &Array, dtype: DType) -> Result<()> {
+        ensure!(array.dtype() == dtype, "cannot send {array:?} as {dtype}");
+        ensure!(array.device() == self.device, "cannot send {array:?} from {}", self.device);
+        ensure!(array.is_contiguous(), "{array:?} is not contiguous");
+        Ok(())
+    }
+
+    fn ranges(&self, counts: &[usize], dtype: DType) -> Result<Ranges> {
+        let ranks = self.group.size();
+        ensure!(counts.len() == ranks, "the counts {counts:?} do not fit {ranks} ranks");
+        let mut ranges = PerPeer::new();
+        let mut start = 0_usize;
+        for count in counts {
+            let end = start.saturating_add(count.saturating_mul(dtype.size()));
+            ensure!(isize::try_from(end).is_ok(), "the counts {counts:?} overflow");
+            ranges.push(std::mem::replace(&mut start, end)..end);
+        }
+        Ok(ranges)
+    }
+}

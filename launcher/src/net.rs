@@ -74,7 +74,9 @@ pub(crate) fn expect_answers(socket: impl AsFd, peer: IpAddr, limit: Duration) -
     sockopt::set_socket_keepalive(&socket, true)?;
     sockopt::set_tcp_keepidle(&socket, interval)?;
     sockopt::set_tcp_keepintvl(&socket, interval)?;
-    let milliseconds = limit.max(2 * interval).as_millis().min(i32::MAX as u128);
+    // The last answer may have come a whole interval before the silence began.
+    let milliseconds =
+        limit.max(interval).saturating_add(interval).as_millis().min(i32::MAX as u128);
     Ok(sockopt::set_tcp_user_timeout(&socket, milliseconds as u32)?)
 }
 

@@ -196,12 +196,12 @@ impl Options {
         self.node() * count..(self.node() + 1) * count
     }
 
-    /// A rank and its host, for a message.
-    pub(crate) fn describe(&self, rank: usize) -> String {
+    /// The words that add a rank's host to a message, if the job has several.
+    pub(crate) fn place(&self, rank: usize) -> String {
         match self.hosts.get(rank / self.nproc) {
-            Some(host) => format!("rank {rank} on {host}"),
-            None if self.nnodes > 1 => format!("rank {rank} on node {}", rank / self.nproc),
-            None => format!("rank {rank}"),
+            Some(host) => format!(" on {host}"),
+            None if self.nnodes > 1 => format!(" on node {}", rank / self.nproc),
+            None => String::new(),
         }
     }
 

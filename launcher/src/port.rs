@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::net::TcpListener;
@@ -35,7 +36,8 @@ pub(crate) enum Event {
 
 #[derive(Clone)]
 struct Desk {
-    ranks: usize,
+    /// What to call each rank's keeper.
+    keepers: Arc<[String]>,
     timeout: Duration,
     events: mpsc::UnboundedSender<Event>,
     /// Bounded, so that slow readers of the output slow the ranks down.
@@ -60,8 +62,9 @@ impl Port {
         let port = listener.local_addr()?.port();
         let addresses = Vec::from_iter(hosts.iter().map(|host| format!("{host}:{port}"))).join(",");
         let (sender, events) = mpsc::unbounded_channel();
-        let desk =
-            Desk { ranks: options.size(), timeout: options.timeout(), events: sender, reports };
+        let keepers =
+            (0..options.size()).map(|rank| format!("its keeper{}", options.place(rank))).collect();
+        let desk = Desk { keepers, timeout: options.timeout(), events: sender, reports };
         let mut task = JoinSet::new();
         task.spawn(desk.attend(Door::new(listener, secret.clone())));
         Ok(Port { addresses, secret, events, _listener: task })
@@ -83,8 +86,8 @@ impl Desk {
 
     async fn serve(self, guest: Guest) -> io::Result<()> {
         let Guest { mut stream, role, index: rank } = guest;
-        if rank >= self.ranks {
-            let reason = format!("a job of {} has no rank {rank}", self.ranks);
+        if rank >= self.keepers.len() {
+            let reason = format!("a job of {} has no rank {rank}", self.keepers.len());
             return control::write_async(&mut stream, &Order::Refused(reason)).await;
         }
         tracing::debug!(?role, rank, "connected");
@@ -111,7 +114,7 @@ impl Desk {
             match control::read_async(&mut keeper, control::MESSAGE_BYTES).await {
                 Ok(Report::Ended(ending)) => break ending,
                 Ok(output) => _ = self.reports.send((rank, output)).await,
-                Err(cause) => break Ending::lost("its keeper", &cause),
+                Err(cause) => break Ending::lost(&self.keepers[rank], &cause),
             }
         };
         let _ = self.reports.send((rank, Report::Ended(ending.clone()))).await;

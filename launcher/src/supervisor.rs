@@ -283,7 +283,7 @@ impl<'a> Job<'a> {
                     Step::WriteOff => "has not been seen to end: its host may be cut off",
                     _ => return None,
                 };
-                Some(format!("{} {what}", self.options.describe(rank)))
+                Some(format!("rank {rank}{} {what}", self.options.place(rank)))
             },
         )
     }

@@ -19,11 +19,13 @@ exec ip netns exec "$1" unshare -u sh -c 'hostname "$1"; shift; exec "$@"' sh "$
 "#;
 
 /// Stands in for ssh: a shell reads the words again, in another folder and a bare environment.
-/// No signal gets from one host to the other.
+/// No signal gets from one host to the other, and with the cable cut it hangs.
 const SSH: &str = r#"#!/bin/sh
 host=$1; shift; cd /
 setsid env -i PATH="$PATH" TMPDIR="$TMPDIR" "${0%/*}/enter" "$host" sh -c "$*" &
-wait $!
+wait $!; status=$?
+ip -n "$host" link show cable | grep -q "state DOWN" && exec sleep 600
+exit $status
 "#;
 
 pub struct Network {

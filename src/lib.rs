@@ -48,6 +48,9 @@ pub use oarlock_core::{
 };
 pub use oarlock_core::{Combine, CustomOp, Explanation, Ragged, Shards, Transfer, concat_by};
 pub use oarlock_dist::{Checkpoint, Checkpoints, Device, Plan, StopRequest, init, run_on_threads};
+pub use oarlock_core::{
+    Compiled, Int, Sizes, TensorArray, compile, cond, recompute, scan, switch, while_loop,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

@@ -1,17 +1,22 @@
-//! The one path that every op takes: check types, choose placements, reshard, record, run.
+//! The one path that every op takes: check types, choose placements, reshard, and then run it
+//! or add it to a graph.
 
 use std::panic::Location;
 use std::sync::Arc;
 
+use oarlock_kernels::{Element, Scalar, with_element};
 use smallvec::SmallVec;
 
 use crate::autodiff::Recording;
-use crate::error::ensure;
+use crate::error::{Site, ensure};
+use crate::graph::Action;
+use crate::late::Late;
 use crate::layout::{Layout, Placements, Spec};
-use crate::ops::{Local, Op};
+use crate::ops::{Local, Op, late_attributes};
 use crate::shape::Type;
 use crate::spmd::solver::{Given, solve};
 use crate::spmd::watch::Policy;
+use crate::tensor::Data;
 use crate::world::Call;
 use crate::{Error, Mesh, Placement, Result, Tensor, World};
 
@@ -54,10 +59,20 @@ pub(crate) fn attribute<'a, T>(
     operands: impl ExactSizeIterator<Item = &'a Spec>,
     body: impl FnOnce() -> Result<T>,
 ) -> Result<T> {
+    attribute_to(world, op, Location::caller(), operands, body)
+}
+
+/// [`attribute`], to a given line.
+pub(crate) fn attribute_to<'a, T>(
+    world: &World,
+    op: &'static str,
+    site: Site,
+    operands: impl ExactSizeIterator<Item = &'a Spec>,
+    body: impl FnOnce() -> Result<T>,
+) -> Result<T> {
     if world.current_call().is_some() {
         return body();
     }
-    let site = Location::caller();
     let allowed = world.policy() == Policy::Allowed;
     let _call = world.enter(Call { op, site, allowed, gradient: false });
     body().map_err(|error: Error| error.locate(site, |message| describe(op, message, operands)))
@@ -82,9 +97,11 @@ fn describe<'a>(
 
 fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
     ensure!(operands.iter().all(|it| it.mesh() == mesh), "the operands are on different meshes");
+    ensure!(!operands.iter().any(|it| it.spec.ty.is_array()), "it does not take tensor arrays");
+    let (world, op) = (mesh.world(), mesh.world().resolve_op(op, mesh)?);
     let types: SmallVec<[&Type; 4]> = operands.iter().map(|operand| &operand.spec.ty).collect();
     let result_types = op.infer(&types)?;
-    result_types.iter().try_for_each(Type::check_size)?;
+    result_types.iter().try_for_each(|ty| mesh.replicated().check(ty))?;
     if let Some(plain) = op.composition().filter(|plain| !plain.kernel_takes(&operands)) {
         return plain.compose(&operands);
     }
@@ -103,34 +120,71 @@ fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor
     drop((given, types));
     let result_spec = |(ty, placements)| {
         let layout = Layout { mesh: mesh.clone(), placements };
-        layout.check(&ty).map(|()| Arc::new(Spec { ty, layout }))
+        layout.check(&ty).map(|()| Spec { ty, layout })
     };
     let results = result_types.into_iter().zip(solution.results).map(result_spec);
     let results = results.collect::<Result<Vec<_>>>()?;
 
     let mut recording = Recording::start(&op, &operands, &results);
-    let (mut specs, mut arrays) = (Vec::new(), Vec::new());
-    for (index, (operand, placements)) in operands.into_iter().zip(solution.operands).enumerate() {
-        let placed = match &mut recording {
-            Some(recording) => recording.place(index, operand, &placements)?,
-            None => operand.moved(&placements)?,
-        };
-        specs.push(placed.spec);
-        arrays.push(placed.local);
+    let place = |(operand, placements): (Tensor, Placements)| match &mut recording {
+        Some(recording) => recording.place(operand, &placements),
+        None => operand.moved(&placements),
+    };
+    let operands =
+        operands.into_iter().zip(solution.operands).map(place).collect::<Result<Vec<_>>>()?;
+    let mut results = match world.is_capturing() && folded(&*op, &operands, &results[0]).is_none() {
+        true => capture(mesh, op, operands, results)?,
+        false => compute(mesh, &*op, operands, results.into_iter().map(Arc::new).collect())?,
+    };
+    if let Some(recording) = recording {
+        recording.finish(&solution.divided, &mut results);
     }
+    Ok(results)
+}
 
+/// Runs the kernel of an op whose operands lie as it needs them.
+pub(crate) fn compute(
+    mesh: &Mesh,
+    op: &dyn Op,
+    operands: Vec<Tensor>,
+    results: Vec<Arc<Spec>>,
+) -> Result<Vec<Tensor>> {
+    if let Some(number) = folded(op, &operands, &results[0]) {
+        return Ok(vec![Tensor::holding(results[0].clone(), Data::Number(number))]);
+    }
+    let specs: SmallVec<[_; 4]> = operands.iter().map(|operand| operand.spec.clone()).collect();
+    let pieces = operands.into_iter().map(Tensor::into_piece).collect::<Result<_>>()?;
     let world = mesh.world();
     let _span = tracing::trace_span!("kernel", name = op.name(), line = %world.site()).entered();
-    let arrays = op.run(&Local { mesh, operands: &specs, results: &results }, arrays)?;
+    let pieces = op.run(&Local { mesh, operands: &specs, results: &results }, pieces)?;
     if let Some(first) = specs.first().filter(|_| !mesh.is_alone()) {
         world.list_transfers(&first.ty, &first.layout.placements, &results[0].layout.placements);
     }
-    let mut results: Vec<_> =
-        results.into_iter().zip(arrays).map(|(spec, local)| Tensor::new(spec, local)).collect();
-    if let Some(recording) = recording {
-        recording.finish(specs, &solution.divided, &mut results);
-    }
-    Ok(results)
+    Ok(results.into_iter().zip(pieces).map(|(spec, piece)| Tensor::new(spec, piece)).collect())
+}
+
+/// The result of an op on numbers that the host knows, if the host can compute it.
+fn folded(op: &dyn Op, operands: &[Tensor], result: &Spec) -> Option<Scalar> {
+    let numbers: SmallVec<[Scalar; 2]> =
+        operands.iter().map(Tensor::number).collect::<Option<_>>()?;
+    let is_plain = result.ty.ndim() == 0 && !result.layout.placements.contains(&Placement::Partial);
+    let number = op.fold(&numbers).filter(|_| is_plain)?;
+    let rounded = with_element!(result.ty.dtype, T => T::from_scalar(number).to_scalar());
+    // An integer that overflows its dtype is left to the kernel, which wraps it.
+    (operands.is_empty() || rounded == number).then_some(rounded)
+}
+
+fn capture(
+    mesh: &Mesh,
+    op: Arc<dyn Op>,
+    mut operands: Vec<Tensor>,
+    results: Vec<Spec>,
+) -> Result<Vec<Tensor>> {
+    let sized =
+        operands.iter().map(|it| &*it.spec).chain(&results).all(|it| it.ty.shape.is_known());
+    let late = late_attributes(&*op);
+    operands.extend(late.iter().map(|&value| Late::Captured(value).tensor(mesh)));
+    mesh.world().record(Action::Kernel { op, late: late.len(), sized }, &operands, results)
 }
 
 /// An op that fetches reaches its operands and results wherever they lie. So the solver's choice

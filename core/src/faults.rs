@@ -86,6 +86,7 @@ impl World {
         if group.size() == 1 {
             return Ok(words.to_vec());
         }
+        self.finish_background();
         let own = Array::from_slice(self.device(), words, &[words.len()])?;
         Ok(group.all_gather(&own, counts, self.site())?.to_vec()?)
     }

@@ -1,22 +1,34 @@
 use oarlock_kernels::philox;
 
+use crate::apply::composite;
+use crate::late::{Binder, Late};
+use crate::{Int, Mesh, Result, Tensor};
+
 /// Selects a sequence of random numbers.
 ///
-/// A random tensor depends only on its key and shape, so it is the same on any mesh and device.
-/// Use each key once, and derive new ones from it.
+/// A random tensor depends only on its key, its shape, and the iterations of the loops around it.
+/// So it is the same on any mesh and device, eager or compiled. Use each key once, and derive new
+/// ones from it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key(pub(crate) u64);
+pub struct Key {
+    path: u64,
+    /// Stands for the numbers that it was varied by, or is zero. Deriving leaves it alone, so a
+    /// graph may learn it late.
+    variation: Late,
+}
 
 /// Flipped into a key for each way of deriving, so that derived keys are unrelated to each other
 /// and to the numbers that the parent draws.
 const SPLIT: u64 = 0x9E37_79B9_7F4A_7C15;
 const INDEX: u64 = 0xC2B2_AE3D_27D4_EB4F;
 const NAME: u64 = 0x1656_67B1_9E37_79F9;
+const VARY: u64 = 0x85EB_CA77_C2B2_AE63;
+const LOOP: u64 = 0x27D4_EB2F_1656_67C5;
 
 impl Key {
     /// The key for a seed.
     pub fn new(seed: u64) -> Key {
-        Key(seed)
+        Key { path: seed, variation: Late::Known(0) }
     }
 
     /// `N` independent keys.
@@ -34,13 +46,66 @@ impl Key {
         name.bytes().fold(self.derive(NAME, 0), |key, byte| key.derive(NAME, byte.into()))
     }
 
-    /// 64 random bits on the host.
+    /// An independent key for each value of an integer tensor with one element. With that tensor
+    /// among its inputs, one graph draws other numbers on each call.
+    #[track_caller]
+    pub fn varied(self, by: &Tensor) -> Result<Key> {
+        composite("varied", &[by], || {
+            let arguments = [self.variation, Int::from(by).late()?];
+            let vary = |it: &[i64]| Ok(mix(it[0] as u64 ^ VARY, it[1] as u64) as i64);
+            Ok(Key { variation: Late::compute(by.mesh(), "vary", &arguments, vary)?, ..self })
+        })
+    }
+
+    /// 64 random bits on the host. They do not change with [`varied`](Key::varied), or in a loop.
     pub fn bits(self) -> u64 {
-        self.derive(0, 0).0
+        mix(self.path, 0)
+    }
+
+    /// The key that a random op draws from in the loops that are under way.
+    pub(crate) fn here(self, mesh: &Mesh) -> Result<Key> {
+        let variation = match [self.variation, mesh.world().iteration()] {
+            [Late::Known(0), only] | [only, Late::Known(0)] => only,
+            both => Late::compute(mesh, "vary_in_loop", &both, |it| {
+                Ok(if it.contains(&0) {
+                    it[0] | it[1]
+                } else {
+                    mix(it[0] as u64, it[1] as u64) as i64
+                })
+            })?,
+        };
+        Ok(Key { variation, ..self })
+    }
+
+    pub(crate) fn bound(self, bind: &mut Binder) -> Result<Key> {
+        Ok(Key { variation: self.variation.bound(bind)?, ..self })
+    }
+
+    /// What Philox takes.
+    pub(crate) fn seed(self) -> Result<u64> {
+        Ok(match self.variation.get()? {
+            0 => self.path,
+            variation => mix(self.path ^ VARY, variation as u64),
+        })
     }
 
     fn derive(self, purpose: u64, index: u64) -> Key {
-        let [low, high, ..] = philox(self.0 ^ purpose, index);
-        Key(u64::from(high) << 32 | u64::from(low))
+        Key { path: mix(self.path ^ purpose, index), ..self }
     }
+}
+
+/// Runs `body` as one iteration of a loop, in which random ops give fresh values.
+pub(crate) fn in_iteration<T>(
+    mesh: &Mesh,
+    index: Late,
+    body: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let arguments = [mesh.world().iteration(), index];
+    let nested = |it: &[i64]| Ok(mix(it[0] as u64 ^ LOOP, it[1] as u64) as i64);
+    mesh.world().in_iteration(Late::compute(mesh, "iteration", &arguments, nested)?, body)
+}
+
+fn mix(key: u64, index: u64) -> u64 {
+    let [low, high, ..] = philox(key, index);
+    u64::from(high) << 32 | u64::from(low)
 }

@@ -34,7 +34,7 @@ pub(crate) type Placements = SmallVec<[Placement; 3]>;
 pub(crate) type Region = SmallVec<[Range<usize>; 6]>;
 
 /// Everything about a tensor but its values.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Spec {
     pub ty: Type,
     pub layout: Layout,
@@ -69,7 +69,10 @@ impl Layout {
                 Placement::Replicate => {}
             }
         }
-        ty.check_size()
+        match !ty.shape.is_known() && mesh.world().is_capturing() {
+            true => Type::new(ty.dtype, ty.shape.assuming(1)).check_size(),
+            false => ty.check_size(),
+        }
     }
 
     /// This layout with `Replicate` in place of `Partial`.
@@ -94,6 +97,17 @@ impl Spec {
 
     pub fn local_shape(&self) -> Dims {
         extents(&self.region())
+    }
+
+    /// Those of the first rank, which all ranks can decide by.
+    pub fn largest_piece_bytes(&self) -> usize {
+        let Layout { mesh, placements } = &self.layout;
+        let first = Dims::from_elem(0, placements.len());
+        volume(&region_at(&self.ty.shape, placements, mesh.sizes(), &first)) * self.ty.dtype.size()
+    }
+
+    pub fn outline(&self) -> Spec {
+        Spec { ty: self.ty.outline(), layout: self.layout.clone() }
     }
 }
 

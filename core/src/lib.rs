@@ -1,16 +1,22 @@
-//! The placement-aware tensor: its ops, sharding rules and gradients.
+//! The placement-aware tensor: its ops, sharding rules, gradients and compiled graphs.
 //!
 //! Programs use these items through the `oarlock` crate.
 
 mod apply;
+mod array;
 mod autodiff;
+mod control;
 mod error;
 mod faults;
+mod graph;
+mod int;
 mod key;
+mod late;
 mod layout;
 mod mesh;
 mod ops;
 mod ragged;
+mod routine;
 mod shape;
 mod shards;
 pub mod spmd;
@@ -18,16 +24,22 @@ mod tensor;
 mod tree;
 mod world;
 
+pub use array::TensorArray;
 pub use autodiff::{grad, value_and_grad};
+pub use control::{cond, scan, switch, while_loop};
 pub use error::{Error, ErrorKind, Result};
+pub use graph::{Compiled, compile, recompute};
+pub use int::{Int, Ints, Sizes};
 pub use key::Key;
 pub use layout::{Layout, Placement};
 pub use mesh::Mesh;
 pub use oarlock_derive::Tree;
 pub use oarlock_kernels::{DType, Element, MemoryUse, bf16, f16};
-pub use ops::{Attention, CustomOp, IGNORED_LABEL, Operand, concat, concat_by, einsum, stack};
+pub use ops::{
+    AdamWStep, Attention, CustomOp, IGNORED_LABEL, Operand, concat, concat_by, einsum, stack,
+};
 pub use ragged::Ragged;
-pub use shape::{Ints, Shape};
+pub use shape::Shape;
 pub use shards::Shards;
 pub use spmd::Combine;
 pub use spmd::watch::{Explanation, Transfer};

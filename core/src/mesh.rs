@@ -95,6 +95,10 @@ impl Mesh {
     pub(crate) fn line(&self, axis: usize) -> Option<&dyn Communicator> {
         self.0.lines[axis].as_deref()
     }
+
+    pub(crate) fn shared_line(&self, axis: usize) -> Option<Arc<dyn Communicator>> {
+        self.0.lines[axis].clone()
+    }
 }
 
 /// The coordinates of every rank of a grid, in rank order.

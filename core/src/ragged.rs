@@ -16,7 +16,7 @@ impl Ragged {
     #[track_caller]
     pub fn new(values: &Tensor, lengths: impl Into<Vec<usize>>) -> Result<Ragged> {
         composite("Ragged::new", &[values], || {
-            let (lengths, rows) = (lengths.into(), values.dim(0)?);
+            let (lengths, rows) = (lengths.into(), values.dim(0)?.get()? as usize);
             let total = lengths.iter().fold(0usize, |total, &length| total.saturating_add(length));
             ensure!(total == rows, "the lengths {lengths:?} do not add up to {rows}");
             Ok(Ragged { values: values.clone(), lengths })
@@ -43,6 +43,10 @@ impl Ragged {
 
 /// One leaf, the values.
 impl Tree for Ragged {
+    fn difference(&self, other: &Self, prefix: &str) -> Option<String> {
+        (self.lengths != other.lengths).then(|| prefix.to_owned())
+    }
+
     fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor)) {
         self.values.visit(prefix, visitor);
     }

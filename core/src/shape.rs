@@ -1,29 +1,76 @@
 use std::fmt;
 use std::ops::Deref;
+use std::sync::Arc;
 
 use oarlock_kernels::{DType, Dims};
 
 use crate::error::ensure;
+use crate::late::{Extents, Late};
 use crate::{Error, Result};
 
 /// The global size of each dimension of a tensor. It reads as a slice of `usize`.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Shape(Dims);
 
-/// One integer or several, of any common integer type: axes, shifts or sizes.
-pub trait Ints {
-    #[doc(hidden)]
-    fn to_ints(&self) -> Vec<i64>;
-}
-
 /// All that an op's type rule sees of a tensor.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub(crate) struct Type {
     pub dtype: DType,
     pub shape: Shape,
+    /// For a captured tensor with unknown sizes, the values that give them.
+    pub extents: Option<Arc<Extents>>,
+    /// 1 for an array of such tensors, 2 for an array of those, and so on.
+    pub depth: u8,
+    pub form: Form,
 }
 
+/// What the shape says of the items of an array.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    /// All have it.
+    Shaped,
+    /// There are none.
+    Unwritten,
+    /// They have different numbers of dimensions.
+    Mixed,
+}
+
+/// What an unknown size counts as, where placements are chosen.
+const TYPICAL_SIZE: usize = 1021;
+
 impl Shape {
+    /// Stands for a size that a compiled function learns only when it runs. It prints as `?`.
+    /// [`Tensor::dim`](crate::Tensor::dim) gives such a size as a value.
+    pub const UNKNOWN: usize = usize::MAX;
+
+    /// Whether no size is [`UNKNOWN`](Shape::UNKNOWN).
+    pub fn is_known(&self) -> bool {
+        !self.contains(&Shape::UNKNOWN)
+    }
+
+    /// What is known of two shapes that must be equal, unless they cannot be.
+    pub(crate) fn agreed(&self, other: &[usize]) -> Option<Shape> {
+        let sizes = self.iter().zip(other).map(|(&a, &b)| agreed(a, b));
+        (self.len() == other.len()).then(|| sizes.collect())?
+    }
+
+    /// What is known of a shape that may be either, if they have as many dimensions.
+    pub(crate) fn joined(&self, other: &Shape) -> Option<Shape> {
+        let sizes =
+            self.iter().zip(other.iter()).map(|(&a, &b)| if a == b { a } else { Shape::UNKNOWN });
+        (self.len() == other.len()).then(|| sizes.collect())
+    }
+
+    /// With `size` for each that is unknown.
+    pub(crate) fn assuming(&self, size: usize) -> Shape {
+        self.iter().map(|&it| if it == Shape::UNKNOWN { size } else { it }).collect()
+    }
+
+    /// With a guess for each size that is unknown.
+    pub(crate) fn typical(&self) -> Shape {
+        self.assuming(TYPICAL_SIZE)
+    }
+
     /// The number of elements.
     pub fn numel(&self) -> usize {
         self.iter().fold(1, |count, &size| count.saturating_mul(size))
@@ -55,16 +102,20 @@ impl Shape {
         let (long, short) = if self.len() >= other.len() { (self, other) } else { (other, self) };
         let mut result = long.clone();
         for (size, &wanted) in result.0.iter_mut().rev().zip(short.iter().rev()) {
-            ensure!(
-                *size == wanted || *size == 1 || wanted == 1,
-                "the shapes {self} and {other} do not broadcast"
-            );
-            if *size == 1 {
-                *size = wanted;
-            }
+            let unfit =
+                || Error::invalid(format!("the shapes {self} and {other} do not broadcast"));
+            *size = match (*size, wanted) {
+                (1, size) | (size, 1) => size,
+                (size, wanted) => agreed(size, wanted).ok_or_else(unfit)?,
+            };
         }
         Ok(result)
     }
+}
+
+/// What is known of two sizes that must be equal, unless they cannot be.
+pub(crate) fn agreed(a: usize, b: usize) -> Option<usize> {
+    (a == b || a.max(b) == Shape::UNKNOWN).then_some(a.min(b))
 }
 
 pub(crate) fn resolve_axis(axis: i64, ndim: usize) -> Result<usize> {
@@ -75,7 +126,27 @@ pub(crate) fn resolve_axis(axis: i64, ndim: usize) -> Result<usize> {
 
 impl Type {
     pub fn new(dtype: DType, shape: impl Into<Shape>) -> Type {
-        Type { dtype, shape: shape.into() }
+        Type { dtype, shape: shape.into(), extents: None, depth: 0, form: Form::Shaped }
+    }
+
+    /// Without the values that give its unknown sizes, so that it may describe another tensor.
+    pub fn outline(&self) -> Type {
+        Type { extents: None, ..self.clone() }
+    }
+
+    pub fn extents(&self) -> Extents {
+        match &self.extents {
+            Some(extents) => Extents::clone(extents),
+            None => self.shape.iter().map(|&size| Late::size(size)).collect(),
+        }
+    }
+
+    pub fn is_array(&self) -> bool {
+        self.depth > 0
+    }
+
+    pub fn may_be_one_element(&self) -> bool {
+        !self.is_array() && self.shape.iter().all(|&size| agreed(size, 1).is_some())
     }
 
     pub fn ndim(&self) -> usize {
@@ -94,7 +165,8 @@ impl Type {
 
 impl fmt::Display for Type {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.dtype, self.shape)
+        write!(f, "{}{}", "array of ".repeat(self.depth.into()), self.dtype)?;
+        if self.form == Form::Shaped { write!(f, "{}", self.shape) } else { Ok(()) }
     }
 }
 
@@ -144,53 +216,14 @@ impl<const N: usize> PartialEq<[usize; N]> for Shape {
 
 impl fmt::Display for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}", &**self)
+        let size =
+            |&size: &usize| if size == Shape::UNKNOWN { "?".to_owned() } else { size.to_string() };
+        write!(f, "[{}]", Vec::from_iter(self.iter().map(size)).join(", "))
     }
 }
 
 impl fmt::Debug for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
-    }
-}
-
-macro_rules! ints {
-    ($($int:ty),*) => {$(
-        impl Ints for $int {
-            fn to_ints(&self) -> Vec<i64> {
-                vec![(*self as i128).min(i64::MAX.into()) as i64]
-            }
-        }
-    )*};
-}
-ints!(i32, i64, isize, usize);
-
-impl<T: Ints> Ints for [T] {
-    fn to_ints(&self) -> Vec<i64> {
-        self.iter().flat_map(T::to_ints).collect()
-    }
-}
-
-impl<T: Ints, const N: usize> Ints for [T; N] {
-    fn to_ints(&self) -> Vec<i64> {
-        self[..].to_ints()
-    }
-}
-
-impl<T: Ints> Ints for Vec<T> {
-    fn to_ints(&self) -> Vec<i64> {
-        self[..].to_ints()
-    }
-}
-
-impl Ints for Shape {
-    fn to_ints(&self) -> Vec<i64> {
-        self[..].to_ints()
-    }
-}
-
-impl<T: Ints + ?Sized> Ints for &T {
-    fn to_ints(&self) -> Vec<i64> {
-        T::to_ints(self)
     }
 }

@@ -40,6 +40,7 @@ impl Layout {
     ) -> Result<Tensor> {
         let specs = Vec::from_iter(operands.iter().map(|operand| operand.spec.clone()));
         attribute(self.mesh.world(), "map_local", specs.iter().map(|spec| &**spec), || {
+            ensure!(!self.mesh.world().is_capturing(), "it cannot be captured; use a `CustomOp`");
             for (index, operand) in operands.iter().enumerate() {
                 ensure!(*operand.mesh() == self.mesh, "operand {index} is on another mesh");
                 ensure!(
@@ -47,7 +48,7 @@ impl Layout {
                     "operand {index} wants a gradient: detach it, or use a `CustomOp`"
                 );
             }
-            let pieces = operands.iter().map(|operand| operand.local.clone()).collect();
+            let pieces = operands.iter().map(|operand| operand.piece()).collect::<Result<_>>()?;
             let piece = Shards::run(&self.mesh, &specs, pieces, function)?;
             let ty = self.joined_type(&Type::new(piece.dtype(), piece.shape()), piece.len())?;
             let before = operands.first().map_or(self.placements(), |first| first.placements());
@@ -135,7 +136,7 @@ impl Shards<'_> {
 
     fn unwrap(&self, piece: &Tensor) -> Result<Array> {
         ensure!(*piece.layout() == self.local, "expected a local piece, not {piece:?}");
-        Ok(piece.local.clone())
+        piece.piece()
     }
 
     fn axis(&self, name: &str) -> Result<usize> {

@@ -1,14 +1,16 @@
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
 
 use oarlock_kernels::{Device, MemoryUse};
 
 use crate::error::Site;
 use crate::faults::Suspect;
+use crate::graph::Scopes;
 use crate::spmd::Communicator;
 use crate::spmd::watch::Watch;
-use crate::{Mesh, Result};
+use crate::{Error, Mesh, Result};
 
 /// This rank's handle on the job: its device, and its link to all the other ranks.
 ///
@@ -25,6 +27,9 @@ struct Shared {
     call: Mutex<Option<Call>>,
     suspects: Mutex<Vec<Suspect>>,
     watch: Mutex<Watch>,
+    scopes: Mutex<Scopes>,
+    /// The thread of a collective that overlaps with kernels.
+    background: Mutex<Option<JoinHandle<()>>>,
 }
 
 /// The user's call that is being carried out. Ops that others are composed of, and the ops of
@@ -57,6 +62,8 @@ impl World {
             call: Mutex::default(),
             suspects: Mutex::default(),
             watch: Mutex::default(),
+            scopes: Mutex::default(),
+            background: Mutex::default(),
         }))
     }
 
@@ -146,6 +153,22 @@ impl World {
 
     pub(crate) fn watch(&self) -> MutexGuard<'_, Watch> {
         lock(&self.0.watch)
+    }
+
+    pub(crate) fn scopes(&self) -> MutexGuard<'_, Scopes> {
+        lock(&self.0.scopes)
+    }
+
+    pub(crate) fn background(&self) -> MutexGuard<'_, Option<JoinHandle<()>>> {
+        lock(&self.0.background)
+    }
+}
+
+impl Call {
+    /// Gives an error this call's op and line, unless it has a line already.
+    pub fn blame(self, error: Error) -> Error {
+        let of = if self.gradient { "gradient of " } else { "" };
+        error.locate(self.site, |message| format!("{of}{}: {message}", self.op))
     }
 }
 

@@ -1,13 +1,15 @@
 //! Carries out a case's program through the public API.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use oarlock::{Attention, Error, Mesh, Tensor, concat, concat_by, stack};
+use oarlock::{Attention, Error, ErrorKind, Mesh, Tensor, concat, concat_by, stack};
 use serde::de::DeserializeOwned;
 use serde_json::Number;
 
 use super::case::{DTypeName, Literal, PlacementName, Statement};
+use super::control;
+use super::values::{Value, Values, named};
 
 /// Why a program stopped.
 pub enum Stop {
@@ -17,19 +19,39 @@ pub enum Stop {
     Unsupported(String),
 }
 
-pub type Values = BTreeMap<String, Tensor>;
-
 impl From<Error> for Stop {
     fn from(error: Error) -> Stop {
         Stop::Refused(error)
     }
 }
 
+/// Passes a stop through a closure of the library, and tells it from the library's own errors.
+pub fn through_library<T>(
+    call: impl FnOnce(&dyn Fn(Stop) -> Error) -> Result<T, Error>,
+) -> Result<T, Stop> {
+    let unsupported = RefCell::new(None);
+    let outcome = call(&|stop| match stop {
+        Stop::Refused(error) => error,
+        Stop::Unsupported(cause) => {
+            Error::new(ErrorKind::Invalid, unsupported.borrow_mut().insert(cause))
+        }
+    });
+    outcome.map_err(|error| unsupported.take().map_or(Stop::Refused(error), Stop::Unsupported))
+}
+
 /// Adds the results of each statement to `values`.
 pub fn run(program: &[Statement], mesh: &Mesh, values: &mut Values) -> Result<(), Stop> {
     for statement in program {
         let operands = statement.operands.iter().map(|name| named(values, name));
-        let results = evaluate(statement, mesh, &operands.collect::<Result<Vec<_>, _>>()?)?;
+        let operands = operands.collect::<Result<Vec<_>, _>>()?;
+        let results = match control::evaluate(statement, mesh, &operands, values)? {
+            Some(results) => results,
+            None => {
+                let tensors =
+                    operands.iter().map(|it| it.tensor()).collect::<Result<Vec<_>, _>>()?;
+                evaluate(statement, mesh, &tensors)?.into_iter().map(Value::from).collect()
+            }
+        };
         if results.len() != statement.results.len() {
             let (op, count) = (&statement.op, results.len());
             return Err(Stop::Unsupported(format!("`{op}` gives {count} results")));
@@ -37,10 +59,6 @@ pub fn run(program: &[Statement], mesh: &Mesh, values: &mut Values) -> Result<()
         values.extend(statement.results.iter().cloned().zip(results));
     }
     Ok(())
-}
-
-pub fn named<'a>(values: &'a Values, name: &str) -> Result<&'a Tensor, Stop> {
-    values.get(name).ok_or_else(|| Stop::Unsupported(format!("`{name}` is not defined")))
 }
 
 fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Tensor>, Stop> {
@@ -138,8 +156,7 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         },
         ("roll_by", [x, shifts]) => match optional_axes()? {
             Some(axes) => x.roll_by(shifts, axes),
-            None if shifts.dtype().is_integer() => x.roll_flat(shifts.item()?),
-            None => x.reshape(-1)?.roll_by(shifts, 0),
+            None => x.roll_flat(*shifts),
         },
 
         ("index_select", [x, indices]) => x.index_select(indices, axis()?),
@@ -167,7 +184,7 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
 
 impl Statement {
     /// An absent attribute reads as null.
-    fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T, Stop> {
+    pub fn get<T: DeserializeOwned>(&self, name: &str) -> Result<T, Stop> {
         T::deserialize(self.attributes.get(name).unwrap_or_default())
             .map_err(|cause| Stop::Unsupported(format!("`{name}` of `{}`: {cause}", self.op)))
     }

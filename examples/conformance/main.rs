@@ -2,14 +2,16 @@
 //! every placement of their inputs.
 //!
 //! ```text
-//! cargo run --release --example conformance -- --mode eager tests/cases/ops.jsonl
+//! cargo run --release --example conformance -- tests/cases/*.jsonl
 //! ```
 //!
 //! On its own it runs the ranks as threads. Under `launch` it uses the ranks of that job.
 
 mod case;
+mod control;
 mod interpreter;
 mod trial;
+mod values;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::path::PathBuf;
@@ -28,6 +30,9 @@ struct Options {
     /// How the programs run.
     #[arg(long, value_enum, default_value_t = Mode::Both)]
     mode: Mode,
+    /// Captures compiled programs without the sizes of their inputs, and checks only values and errors.
+    #[arg(long)]
+    unknown_sizes: bool,
     /// What the ranks compute on. Without `launch`, `cuda` runs the mesh of one rank alone.
     #[arg(long, value_enum, default_value_t = Processor::Cpu)]
     device: Processor,
@@ -97,8 +102,7 @@ fn run(options: &Options) -> Result<usize> {
 
     let mut failed = 0;
     for case in &cases {
-        let trials = Trials { case, key: key.named(&case.name), count: options.placements };
-        if let Some(failure) = ranks.first_failure(&trials, options.mode)? {
+        if let Some(failure) = ranks.first_failure(case, options)? {
             failed += 1;
             if world.rank() == 0 {
                 println!("FAILED {}: {failure}", case.name);
@@ -143,15 +147,26 @@ impl Ranks {
     }
 
     /// An error is a failure of the job itself, after which no case can run.
-    fn first_failure(&self, trials: &Trials, mode: Mode) -> Result<Option<String>> {
-        if mode != Mode::Compiled {
-            for mesh in self.meshes(trials.case) {
-                if let Some(failure) = self.run(trials, &mesh)? {
-                    return Ok(Some(format!("eager mode, mesh {mesh:?}, {failure}")));
+    fn first_failure(&self, case: &Case, options: &Options) -> Result<Option<String>> {
+        let (key, count) = (Key::new(options.seed).named(&case.name), options.placements);
+        for (mode, name) in [(Mode::Eager, "eager"), (Mode::Compiled, "compiled")] {
+            let compiled = mode == Mode::Compiled;
+            let trials = Trials {
+                case,
+                key,
+                count,
+                compiled,
+                unknown_sizes: compiled && options.unknown_sizes,
+            };
+            for mesh in
+                self.meshes(case).iter().filter(|_| [mode, Mode::Both].contains(&options.mode))
+            {
+                if let Some(failure) = self.run(&trials, mesh)? {
+                    return Ok(Some(format!("{name} mode, mesh {mesh:?}, {failure}")));
                 }
             }
         }
-        Ok((mode != Mode::Eager).then(|| "compiled mode is not implemented".to_owned()))
+        Ok(None)
     }
 
     fn run(&self, trials: &Trials, mesh: &[usize]) -> Result<Option<String>> {

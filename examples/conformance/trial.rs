@@ -4,17 +4,22 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use oarlock::{
-    DType, ErrorKind, Key, Mesh, Partial, Placement, Replicate, Result, Shard, Tensor, World,
+    DType, ErrorKind, Key, Mesh, Partial, Placement, Replicate, Result, Shard, Tensor, Tree, World,
+    compile,
 };
 
 use super::case::{Case, Literal, placements};
-use super::interpreter::{self, Stop, Values, named};
+use super::interpreter::{self, Stop, through_library};
+use super::values::{Value, Values, named};
 
 /// A case, and how to draw placements for it.
 pub struct Trials<'a> {
     pub case: &'a Case,
     pub key: Key,
     pub count: u64,
+    pub compiled: bool,
+    /// Whether a compiled program is captured without the sizes of its inputs.
+    pub unknown_sizes: bool,
 }
 
 /// What is wrong, if anything.
@@ -34,10 +39,10 @@ impl Trials<'_> {
                     None => draw(literal, sizes.len(), key.named(name)),
                 };
                 let input = place(literal, &mesh, &chosen, key.named(name))?;
-                inputs.insert(name.clone(), input.requires_grad());
+                inputs.insert(name.clone(), Value::from(input));
                 placed.insert(name, chosen);
             }
-            let own = match (judge(self.case, &mesh, inputs), &self.case.error) {
+            let own = match (self.judge(&mesh, inputs), &self.case.error) {
                 (Err(Stop::Refused(error)), _) if error.kind() == ErrorKind::Transport => {
                     return Err(error);
                 }
@@ -51,6 +56,74 @@ impl Trials<'_> {
             }
         }
         Ok(None)
+    }
+
+    fn judge(&self, mesh: &Mesh, inputs: Values) -> Result<Verdict, Stop> {
+        let (case, before) = (self.case, mesh.world().bytes_received());
+        let outcome = self.results(mesh, inputs);
+        let received = mesh.world().bytes_received() - before;
+        // Any read brings out the errors in values, so none is left for the next case.
+        let read = mesh.replicated().scalar(0)?.item::<i32>();
+        let values = outcome?;
+        read?;
+
+        if let Some(cause) = &case.error {
+            for tensor in values.values().filter_map(|value| value.tensor().ok()) {
+                tensor.to_vec::<f64>()?;
+            }
+            return Ok(Some(format!("there was no error for: {cause}")));
+        }
+        // Every rank makes every read, whatever it has found so far.
+        let mut failures = Vec::new();
+        for (name, wanted) in case.expected() {
+            let failure = compare(named(&values, name)?.tensor()?, wanted, case.tolerance)?;
+            failures.extend(failure.map(|failure| format!("`{name}` {failure}")));
+        }
+        if self.unknown_sizes {
+            // Placements that were chosen without the sizes may move more.
+            return Ok(failures.into_iter().next());
+        }
+        for (name, wanted) in &case.expect_placements {
+            let (got, wanted) = (named(&values, name)?.tensor()?.placements(), placements(wanted));
+            if got != wanted {
+                failures.push(format!("`{name}` lies as {got:?}, not {wanted:?}"));
+            }
+        }
+        if let Some(most) = case.max_bytes.filter(|&most| received > most) {
+            failures
+                .push(format!("{received} bytes were received, and the most allowed is {most}"));
+        }
+        Ok(failures.into_iter().next())
+    }
+
+    /// Those that the case expects, or all if it expects an error.
+    fn results(&self, mesh: &Mesh, inputs: Values) -> Result<Values, Stop> {
+        let Case { program, error, expect_placements, .. } = self.case;
+        let is_result = |name: &String| {
+            error.is_some()
+                || expect_placements.contains_key(name)
+                || self.case.expected().any(|it| it.0 == name)
+        };
+        through_library(|pass| {
+            // A program may have no inputs, and a compiled function needs a tensor.
+            let function = |(inputs, _): (Values, Tensor)| {
+                let mut values = inputs.map_leaves(|_, input| Ok(input.clone().requires_grad()))?;
+                interpreter::run(program, mesh, &mut values).map_err(pass)?;
+                values.retain(|name, _| is_result(name));
+                Ok(values)
+            };
+            let inputs = (inputs, mesh.replicated().scalar(0)?);
+            if !self.compiled {
+                return function(inputs);
+            }
+            let mut compiled = compile(function);
+            for (path, input) in inputs.leaves().into_iter().filter(|_| self.unknown_sizes) {
+                for axis in 0..input.ndim() as isize {
+                    compiled = compiled.with_unknown_size(&path, axis);
+                }
+            }
+            compiled.call(inputs)
+        })
     }
 }
 
@@ -92,39 +165,6 @@ fn place(literal: &Literal, mesh: &Mesh, placements: &[Placement], key: Key) -> 
         DType::F64 => mesh.place(placements).from_local(&cut.local_to_vec::<f64>()?, shape),
         _ => mesh.place(placements).from_local(&cut.local_to_vec::<f32>()?, shape),
     }
-}
-
-fn judge(case: &Case, mesh: &Mesh, mut values: Values) -> Result<Verdict, Stop> {
-    let before = mesh.world().bytes_received();
-    let outcome = interpreter::run(&case.program, mesh, &mut values);
-    let received = mesh.world().bytes_received() - before;
-    // Any read brings out the errors in values, so none is left for the next case.
-    let read = mesh.replicated().scalar(0)?.item::<i32>();
-    outcome?;
-    read?;
-
-    if let Some(cause) = &case.error {
-        for value in values.values() {
-            value.to_vec::<f64>()?;
-        }
-        return Ok(Some(format!("there was no error for: {cause}")));
-    }
-    // Every rank makes every read, whatever it has found so far.
-    let mut failures = Vec::new();
-    for (name, wanted) in case.expected() {
-        let failure = compare(named(&values, name)?, wanted, case.tolerance)?;
-        failures.extend(failure.map(|failure| format!("`{name}` {failure}")));
-    }
-    for (name, wanted) in &case.expect_placements {
-        let (got, wanted) = (named(&values, name)?.placements(), placements(wanted));
-        if got != wanted {
-            failures.push(format!("`{name}` lies as {got:?}, not {wanted:?}"));
-        }
-    }
-    if let Some(most) = case.max_bytes.filter(|&most| received > most) {
-        failures.push(format!("{received} bytes were received, and the most allowed is {most}"));
-    }
-    Ok(failures.into_iter().next())
 }
 
 fn compare(got: &Tensor, wanted: &Literal, tolerance: f64) -> Result<Verdict> {

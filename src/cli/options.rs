@@ -100,7 +100,7 @@ pub(super) struct Options {
     /// The dtype of the forward and backward passes. Weights and optimizer state stay f32
     #[arg(long, default_value = "f32", help_heading = "Placement")]
     pub dtype: Precision,
-    /// Run op by op. This is the only mode
+    /// Run op by op, and do not compile the step
     #[arg(long, help_heading = "Placement")]
     pub eager: bool,
 

@@ -53,6 +53,14 @@ impl LanguageModel {
 }
 
 impl Tree for LanguageModel {
+    fn difference(&self, other: &Self, prefix: &str) -> Option<String> {
+        match (self, other) {
+            (Self::Gpt2(own), Self::Gpt2(other)) => own.difference(other, prefix),
+            (Self::Llama(own), Self::Llama(other)) => own.difference(other, prefix),
+            _ => Some(prefix.to_owned()),
+        }
+    }
+
     fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor)) {
         in_any_family!(self, model => model.visit(prefix, visitor));
     }

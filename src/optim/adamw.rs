@@ -1,5 +1,7 @@
-use super::{Slots, check, check_common, norm_and_scale, paired, slots};
-use crate::{Result, Tensor, Tree};
+use oarlock_core::AdamWStep;
+
+use super::{Slots, check, check_common, learning_rate, norm_and_scale, paired, slots};
+use crate::{Operand, Result, Tensor, Tree};
 
 /// Adam with decoupled weight decay, as in PyTorch. It updates each parameter in one pass.
 ///
@@ -39,26 +41,29 @@ impl AdamW {
         })
     }
 
-    /// Updates the model, and returns the global norm of the gradients before clipping.
-    pub fn step<T: Tree>(&mut self, model: &mut T, gradients: T, lr: f64) -> Result<Tensor> {
+    /// Updates the model, and returns the global norm of the gradients before clipping. If that is
+    /// not finite, the model and the moments stay as they are.
+    ///
+    /// `lr` is a number or a scalar tensor. As an input, a tensor lets one graph serve every rate.
+    pub fn step<T: Tree>(
+        &mut self,
+        model: &mut T,
+        gradients: T,
+        lr: impl Operand,
+    ) -> Result<Tensor> {
         let AdamW { betas, eps, weight_decay, clip, .. } = *self;
-        check_common(lr, weight_decay, clip)?;
+        check_common(weight_decay, clip)?;
         check("eps", eps, 0.0..f64::INFINITY)?;
         betas.iter().try_for_each(|&beta| check("a beta", beta, 0.0..1.0))?;
+        let lr = learning_rate(lr, self.steps.mesh())?;
         let pairs = paired(model, &gradients, &self.first)?;
         let (norm, scale) = norm_and_scale(&gradients, clip)?;
 
         self.steps = (&self.steps + 1)?;
-        let step = oarlock_kernels::AdamW {
-            lr,
-            betas,
-            eps,
-            weight_decay,
-            step: self.steps.item::<i64>()? as u64,
-        };
+        let step = AdamWStep { betas, eps, weight_decay, lr, count: self.steps.clone(), scale };
         let moments = self.first.values_mut().zip(self.second.values_mut());
         for ((parameter, gradient), moments) in pairs.into_iter().zip(moments) {
-            parameter.adamw_update(step, moments.into(), gradient, &scale)?;
+            parameter.adamw_update(&step, moments.into(), gradient)?;
         }
         Ok(norm)
     }

@@ -13,7 +13,7 @@ pub use sgd::Sgd;
 use std::collections::BTreeMap;
 
 use crate::errors::invalid;
-use crate::{DType, Error, Result, Tensor, Tree};
+use crate::{DType, Error, Mesh, Operand, Result, Tensor, Tree};
 
 /// The Euclidean norm of all float leaves together. A replica counts once.
 pub fn global_norm(tree: &impl Tree) -> Result<Tensor> {
@@ -27,12 +27,14 @@ pub fn global_norm(tree: &impl Tree) -> Result<Tensor> {
 }
 
 /// The gradients' norm, and the factor that brings it down to `max_norm`, as in PyTorch.
+/// The factor is NaN unless the norm is finite.
 fn norm_and_scale(gradients: &impl Tree, max_norm: Option<f64>) -> Result<(Tensor, Tensor)> {
     let norm = global_norm(gradients)?.detach();
     let scale = match max_norm {
         Some(max_norm) => (max_norm / (&norm + 1e-6)?)?.minimum(1)?,
         None => norm.layout().ones([], norm.dtype())?,
     };
+    let scale = norm.lt(f64::INFINITY)?.select(scale, f64::NAN)?;
     Ok((norm, scale))
 }
 
@@ -93,9 +95,18 @@ fn check(name: &str, value: f64, range: std::ops::Range<f64>) -> Result<()> {
     }
 }
 
+/// As an `f64` scalar.
+fn learning_rate(lr: impl Operand, mesh: &Mesh) -> Result<Tensor> {
+    check("the learning rate", lr.number().unwrap_or(0.0), 0.0..f64::INFINITY)?;
+    let lr = lr.beside(&mesh.replicated().scalar(0.0)?, "step")?;
+    match lr.ndim() == 0 && lr.mesh() == mesh {
+        true => lr.detach().cast(DType::F64),
+        false => Err(invalid(format!("the learning rate is {lr:?}, not a scalar on {mesh}"))),
+    }
+}
+
 /// Checks the settings that all optimizers have.
-fn check_common(lr: f64, weight_decay: f64, clip: Option<f64>) -> Result<()> {
-    check("the learning rate", lr, 0.0..f64::INFINITY)?;
+fn check_common(weight_decay: f64, clip: Option<f64>) -> Result<()> {
     check("the weight decay", weight_decay, 0.0..f64::INFINITY)?;
     check("the clipping norm", clip.unwrap_or(0.0), 0.0..f64::INFINITY)
 }

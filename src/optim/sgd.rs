@@ -1,5 +1,5 @@
-use super::{Slots, check, check_common, norm_and_scale, paired, slots};
-use crate::{Result, Tensor, Tree};
+use super::{Slots, check, check_common, learning_rate, norm_and_scale, paired, slots};
+use crate::{Operand, Result, Tensor, Tree};
 
 /// Stochastic gradient descent with momentum, as in PyTorch.
 #[derive(Debug, Clone, Tree)]
@@ -23,20 +23,27 @@ impl Sgd {
         Ok(Sgd { momentum: 0.0, weight_decay: 0.0, clip: None, velocities })
     }
 
-    /// Updates the model, and returns the global norm of the gradients before clipping.
-    pub fn step<T: Tree>(&mut self, model: &mut T, gradients: T, lr: f64) -> Result<Tensor> {
-        check_common(lr, self.weight_decay, self.clip)?;
+    /// As [`AdamW::step`](super::AdamW::step).
+    pub fn step<T: Tree>(
+        &mut self,
+        model: &mut T,
+        gradients: T,
+        lr: impl Operand,
+    ) -> Result<Tensor> {
+        check_common(self.weight_decay, self.clip)?;
         check("the momentum", self.momentum, 0.0..1.0)?;
         let pairs = paired(model, &gradients, &self.velocities)?;
         let (norm, scale) = norm_and_scale(&gradients, self.clip)?;
+        let (lr, is_finite) = (learning_rate(lr, norm.mesh())?, scale.eq(&scale)?);
         for ((parameter, gradient), velocity) in pairs.into_iter().zip(self.velocities.values_mut())
         {
             let dtype = velocity.dtype();
             let value = parameter.detach().cast(dtype)?;
             let gradient = gradient.detach().cast(dtype)?.reshard(value.placements())?;
             let gradient = ((gradient * scale.cast(dtype))? + &value * self.weight_decay)?;
-            *velocity = (gradient + &*velocity * self.momentum)?;
-            *parameter = (value - &*velocity * lr)?.cast(parameter.dtype())?;
+            *velocity = is_finite.select(gradient + &*velocity * self.momentum, &*velocity)?;
+            let moved = &value - &*velocity * lr.cast(dtype);
+            *parameter = is_finite.select(moved, &value)?.cast(parameter.dtype())?;
         }
         Ok(norm)
     }

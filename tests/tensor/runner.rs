@@ -2,10 +2,14 @@
 
 #[path = "../../examples/conformance/case.rs"]
 mod case;
+#[path = "../../examples/conformance/control.rs"]
+mod control;
 #[path = "../../examples/conformance/interpreter.rs"]
 mod interpreter;
 #[path = "../../examples/conformance/trial.rs"]
 mod trial;
+#[path = "../../examples/conformance/values.rs"]
+mod values;
 
 use oarlock::{Key, run_on_threads};
 use serde_json::{Value, json};
@@ -25,11 +29,13 @@ fn verdict(changes: Value) -> Option<String> {
     });
     fields.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
     let case = case::Case::parse(&fields.to_string()).unwrap();
-    let trials = trial::Trials { case: &case, key: Key::new(0).named(&case.name), count: 6 };
-    let verdicts = run_on_threads(2, |world| trials.run(&world, case.mesh.as_ref().unwrap()));
-    let [first, second] = verdicts.unwrap().try_into().unwrap();
-    assert_eq!(first, second);
-    first
+    let key = Key::new(0).named(&case.name);
+    let [eager, compiled] = [false, true].map(|compiled| {
+        let trials = trial::Trials { case: &case, key, count: 6, compiled, unknown_sizes: false };
+        run_on_threads(2, |world| trials.run(&world, case.mesh.as_ref().unwrap())).unwrap()
+    });
+    assert_eq!((&eager[0], &eager), (&eager[1], &compiled));
+    eager[0].clone()
 }
 
 fn vector(dtype: &str, data: &[f64]) -> Value {

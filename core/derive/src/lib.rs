@@ -16,21 +16,29 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
         return Err(Error::new_spanned(&input.ident, "`Tree` can only be derived for a struct"));
     };
     let (mut members, mut names) = (Vec::new(), Vec::new());
+    let mut differences = Vec::new();
     let bounds = &mut input.generics.make_where_clause().predicates;
     bounds.push(parse_quote!(Self: ::core::clone::Clone));
     let generic = input.generics.type_params().next().is_some();
     for (member, field) in data.fields.members().zip(&data.fields) {
-        if is_skipped(field)? {
-            continue;
-        }
-        if generic {
-            let ty = &field.ty;
-            input.generics.make_where_clause().predicates.push(parse_quote!(#ty: ::oarlock::Tree));
-        }
-        names.push(match &member {
+        let name = match &member {
             Member::Named(name) => name.unraw().to_string(),
             Member::Unnamed(position) => position.index.to_string(),
-        });
+        };
+        let (skipped, ty, path) =
+            (is_skipped(field)?, &field.ty, quote!(::oarlock::join_path(prefix, #name)));
+        if generic {
+            let bound =
+                if skipped { quote!(::core::cmp::PartialEq) } else { quote!(::oarlock::Tree) };
+            input.generics.make_where_clause().predicates.push(parse_quote!(#ty: #bound));
+        }
+        if skipped {
+            differences.push(quote!((self.#member != other.#member).then(|| #path)));
+            continue;
+        }
+        differences
+            .push(quote!(::oarlock::Tree::difference(&self.#member, &other.#member, &#path)));
+        names.push(name);
         members.push(member);
     }
     let name = &input.ident;
@@ -45,6 +53,10 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
                 #(::oarlock::Tree::visit(
                     &self.#members, &::oarlock::join_path(prefix, #names), visitor,
                 );)*
+            }
+
+            fn difference(&self, other: &Self, prefix: &str) -> ::core::option::Option<::std::string::String> {
+                ::core::option::Option::None #(.or_else(|| #differences))*
             }
 
             fn visit_mut<'leaf>(

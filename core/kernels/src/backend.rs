@@ -3,8 +3,8 @@
 use std::any::Any;
 
 use crate::{
-    AdamW, Array, Attention, Binary, Distribution, Dropout, Fault, MemoryUse, Norm, Reduction,
-    Result, Scalar, Stream, Unary, Window,
+    AdamW, Array, Attention, Binary, Chain, Distribution, Dropout, Fault, MemoryUse, Norm,
+    Reduction, Result, Scalar, Stream, Unary, Window,
 };
 
 /// The kernels of one device. The methods of [`Array`] in `ops/` are their only callers, and
@@ -44,6 +44,8 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn unary(&self, op: Unary, x: &Array, out: &Array) -> Result<()>;
     /// All have one shape. `out` may be the very same view as `x` or `y`.
     fn binary(&self, op: Binary, x: &Array, y: &Array, tag: u32, out: &Array) -> Result<()>;
+    /// All have one shape and float dtype. `out` may be the very same view as an input.
+    fn chain(&self, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()>;
     /// All have one shape.
     fn select(&self, condition: &Array, x: &Array, y: &Array, out: &Array) -> Result<()>;
 
@@ -124,7 +126,7 @@ pub(crate) trait Backend: Any + Send + Sync {
         out: &Array,
     ) -> Result<()>;
     /// Updates `state`: the parameter and its two moments. All are contiguous `f32`, and
-    /// `grad_scale` has one element.
+    /// `grad_scale` has one element. If that is NaN, nothing changes.
     fn adamw(
         &self,
         step: &AdamW,

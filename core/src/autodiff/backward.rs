@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::tape::{Edge, Node, ancestors};
+use super::tape::{Edge, Node, Slot, Step, ancestors};
 use crate::Placement::{Partial, Replicate, Shard};
 use crate::layout::{Placements, Spec};
 use crate::spmd::rule::Destination;
 use crate::world::Call;
-use crate::{Error, Result, Tensor};
+use crate::{Error, Result, Tensor, array};
 
 /// A gradient, or none, for each operand. Trailing ones may be left out.
 pub(crate) type Gradients = Vec<Option<Tensor>>;
@@ -17,7 +17,8 @@ pub(crate) type Gradients = Vec<Option<Tensor>>;
 pub(crate) struct Backward<'a> {
     /// The operands as the kernel saw them.
     pub operands: &'a [Arc<Spec>],
-    results: &'a [Arc<Spec>],
+    pub results: &'a [Arc<Spec>],
+    pub order: Order,
     divided: &'a [bool],
     saved: Vec<Option<Tensor>>,
     cotangents: Vec<Option<Tensor>>,
@@ -28,13 +29,19 @@ pub(crate) struct Backward<'a> {
 
 /// Whether the reverse pass is itself recorded.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Order {
+pub(crate) enum Order {
     First,
     Higher,
 }
 
-/// A node's id, and one of its results.
-type Slot = (u64, usize);
+/// Where a reverse pass ends.
+pub(super) struct Targets<'a> {
+    pub slots: Vec<Option<Slot>>,
+    /// Nodes with lower ids are not walked.
+    pub floor: u64,
+    /// Is given each target's index and gradient as soon as that is complete.
+    pub finish: &'a dyn Fn(usize, Tensor) -> Result<Tensor>,
+}
 
 impl Backward<'_> {
     pub fn wants(&self, operand: usize) -> bool {
@@ -62,10 +69,13 @@ impl Backward<'_> {
 
     /// Takes the gradient of a result.
     pub fn cotangent(&mut self, result: usize) -> Result<Tensor> {
-        let Spec { ty, layout } = &*self.results[result];
-        self.cotangents[result]
-            .take()
-            .map_or_else(|| layout.summed().zeros(&ty.shape, ty.dtype), Ok)
+        let spec = &self.results[result];
+        self.cotangents[result].take().map_or_else(|| zeros_like(spec), Ok)
+    }
+
+    /// Takes the gradients of the results that have any.
+    pub fn given(&mut self) -> Gradients {
+        std::mem::take(&mut self.cotangents)
     }
 
     /// Takes the gradients of all results.
@@ -76,6 +86,16 @@ impl Backward<'_> {
     /// Takes a saved operand.
     pub fn operand(&mut self, index: usize) -> Result<Tensor> {
         self.saved[index].take().ok_or_else(|| Error::invalid("a gradient lacks a value it needs"))
+    }
+
+    /// Takes all operands, which were saved.
+    pub fn saved_operands(&mut self) -> Result<Vec<Tensor>> {
+        (0..self.operands.len()).map(|index| self.operand(index)).collect()
+    }
+
+    /// Takes all results, which were saved.
+    pub fn saved_results(&mut self) -> Result<Vec<Tensor>> {
+        (0..self.results.len()).map(|index| self.result(index)).collect()
     }
 
     /// Takes a saved result.
@@ -112,22 +132,32 @@ pub(super) fn backpropagate(
     targets: &[&Tensor],
     order: Order,
 ) -> Result<Gradients> {
-    let target_slots: Vec<Option<Slot>> =
-        targets.iter().map(|it| it.origin.as_ref().map(slot)).collect();
-    let mut nodes = nodes_between(&seeds, &target_slots);
+    let slots = Vec::from_iter(targets.iter().map(|it| it.origin.as_ref().map(Edge::slot)));
+    let floor = slots.iter().flatten().map(|(id, _)| *id).min().unwrap_or(u64::MAX);
+    let seeds = seeds.into_iter().filter_map(|(tensor, gradient)| Some((tensor.origin?, gradient)));
+    let finish = &|index: usize, sum| placed_like(sum, targets[index]);
+    propagate(seeds.collect(), Targets { slots, floor, finish }, order)
+}
+
+pub(super) fn propagate(
+    seeds: Vec<(Edge, Tensor)>,
+    targets: Targets,
+    order: Order,
+) -> Result<Gradients> {
+    let Targets { slots: target_slots, floor, finish } = targets;
+    let ends: BTreeSet<Slot> = target_slots.iter().flatten().copied().collect();
+    let mut nodes = nodes_between(&seeds, &ends, floor);
     // For each result, how many uses have yet to add to its gradient.
     let mut uses = BTreeMap::<Slot, usize>::new();
     for edge in nodes.values().flat_map(|node| node.origins.iter().flatten()) {
-        *uses.entry(slot(edge)).or_default() += 1;
+        *uses.entry(edge.slot()).or_default() += 1;
     }
     let mut sums = BTreeMap::new();
-    for (tensor, gradient) in seeds {
-        if let Some(edge) = &tensor.origin {
-            accumulate(&mut sums, edge, gradient)?;
-        }
+    for (edge, gradient) in seeds {
+        accumulate(&mut sums, &edge, gradient)?;
     }
 
-    let mut gradients = vec![None; targets.len()];
+    let mut gradients = vec![None; target_slots.len()];
     let mut waiting = BTreeMap::<Slot, Vec<usize>>::new();
     for (index, target) in target_slots.iter().enumerate() {
         target.iter().for_each(|&target| waiting.entry(target).or_default().push(index));
@@ -135,7 +165,7 @@ pub(super) fn backpropagate(
     let mut deliver = |complete: Slot, sums: &mut BTreeMap<Slot, Tensor>| -> Result<()> {
         for index in waiting.remove(&complete).unwrap_or_default() {
             if let Some(sum) = sums.remove(&complete) {
-                let gradient = placed_like(sum, targets[index])?;
+                let gradient = finish(index, sum)?;
                 sums.insert(complete, gradient.clone());
                 gradients[index] = Some(gradient);
             }
@@ -147,18 +177,16 @@ pub(super) fn backpropagate(
     }
 
     while let Some((_, node)) = nodes.pop_last() {
-        let wanted = |edge: &Edge| nodes.contains_key(&edge.node.id).then(|| slot(edge));
+        let wanted = |edge: &Edge| {
+            Some(edge.slot()).filter(|slot| nodes.contains_key(&slot.0) || ends.contains(slot))
+        };
         let slots: Vec<_> =
             node.origins.iter().map(|edge| edge.as_ref().and_then(wanted)).collect();
         let world = node.results[0].layout.mesh.world();
         let call = node.call.map(|call| Call { gradient: true, ..call });
         let _call = call.map(|call| world.enter(call));
-        reverse(node, &slots, &mut sums, order).map_err(|error| match call {
-            Some(Call { op, site, .. }) => {
-                error.locate(site, |it| format!("gradient of {op}: {it}"))
-            }
-            None => error,
-        })?;
+        reverse(node, &slots, &mut sums, order)
+            .map_err(|error| call.into_iter().fold(error, |error, call| call.blame(error)))?;
         for &slot in slots.iter().flatten() {
             if *uses.entry(slot).and_modify(|count| *count -= 1).or_default() == 0 {
                 deliver(slot, &mut sums)?;
@@ -169,16 +197,17 @@ pub(super) fn backpropagate(
 }
 
 /// The nodes on some path from a target to a seed, by id.
-fn nodes_between(seeds: &[(Tensor, Tensor)], targets: &[Option<Slot>]) -> BTreeMap<u64, Arc<Node>> {
-    let mut reached: BTreeSet<u64> = targets.iter().flatten().map(|(id, _)| *id).collect();
-    let oldest = reached.first().copied().unwrap_or(u64::MAX);
-    let mut nodes =
-        ancestors(seeds.iter().filter_map(|(tensor, _)| tensor.origin.as_ref()), oldest);
+fn nodes_between(
+    seeds: &[(Edge, Tensor)],
+    targets: &BTreeSet<Slot>,
+    floor: u64,
+) -> BTreeMap<u64, Arc<Node>> {
+    let mut reached = BTreeSet::new();
+    let mut nodes = ancestors(seeds.iter().map(|(edge, _)| edge), floor);
     nodes.retain(|&id, node| {
-        if node.origins.iter().flatten().any(|edge| reached.contains(&edge.node.id)) {
-            reached.insert(id);
-        }
-        reached.contains(&id)
+        let leads_on =
+            |edge: &Edge| reached.contains(&edge.node.id) || targets.contains(&edge.slot());
+        node.origins.iter().flatten().any(leads_on) && reached.insert(id)
     });
     nodes
 }
@@ -200,14 +229,13 @@ fn reverse(
         cotangent.map(|cotangent| aligned(cotangent, result, &node.divided)).transpose()
     };
     let cotangents = cotangents.into_iter().zip(&node.results).map(align).collect::<Result<_>>()?;
-    let gradients = match &node.op {
-        Some(op) => {
-            let Node { operands, results, divided, .. } = &*node;
-            let mut backward =
-                Backward { operands, results, divided, saved, cotangents, slots, sums };
-            op.gradient(&mut backward)?
-        }
-        None => cotangents,
+    let Node { operands, results, divided, .. } = &*node;
+    let mut backward =
+        Backward { operands, results, order, divided, saved, cotangents, slots, sums };
+    let gradients = match &node.step {
+        Step::Op(op) => op.gradient(&mut backward)?,
+        Step::Other(derivative) => derivative.gradient(&mut backward)?,
+        Step::Watch => backward.given(),
     };
     for ((gradient, edge), slot) in gradients.into_iter().zip(&node.origins).zip(slots) {
         if let (Some(gradient), Some(edge), Some(_)) = (gradient, edge, slot) {
@@ -218,23 +246,22 @@ fn reverse(
 }
 
 fn saved_values(node: &mut Arc<Node>, order: Order) -> Vec<Option<Tensor>> {
-    if order == Order::First {
+    let saved = match (order, Arc::get_mut(node)) {
         // Once nobody else can reach the node, the rule may reuse the buffers.
-        return match Arc::get_mut(node) {
-            Some(node) => std::mem::take(&mut node.saved),
-            None => node.saved.clone(),
-        };
-    }
-    let results = (0..node.results.len()).map(|result| Some(Edge { node: node.clone(), result }));
-    let origins = node.origins.iter().cloned().chain(results);
-    let reconnect =
-        |(saved, origin): (&Option<Tensor>, _)| Some(Tensor { origin, ..saved.clone()? });
-    node.saved.iter().zip(origins).map(reconnect).collect()
+        (Order::First, Some(node)) => std::mem::take(&mut node.saved),
+        (Order::First, None) => node.saved.clone(),
+        (Order::Higher, _) => node.connected(),
+    };
+    let world = node.results[0].layout.mesh.world();
+    saved.into_iter().map(|saved| saved.map(|it| world.resolve(it))).collect()
 }
 
 /// Where the ranks divided an op, its gradient divides the same way with no further transfers,
 /// once each rank has the cotangent of just the elements that it computed a term of.
 fn aligned(cotangent: Tensor, result: &Spec, divided: &[bool]) -> Result<Tensor> {
+    if divided.is_empty() {
+        return Ok(cotangent);
+    }
     let placements: Placements = (result.layout.placements.iter().zip(cotangent.placements()))
         .zip(divided)
         .map(|((&forward, &current), &divided)| match (divided, forward) {
@@ -248,6 +275,9 @@ fn aligned(cotangent: Tensor, result: &Spec, divided: &[bool]) -> Result<Tensor>
 
 /// Moves a finished gradient to its tensor's placements. It stays partial only if both are.
 fn placed_like(gradient: Tensor, target: &Tensor) -> Result<Tensor> {
+    if target.spec.ty.is_array() {
+        return array::filled_like(gradient, target);
+    }
     let placements: Placements = (target.placements().iter().zip(gradient.placements()))
         .map(
             |(&wanted, &current)| {
@@ -260,15 +290,19 @@ fn placed_like(gradient: Tensor, target: &Tensor) -> Result<Tensor> {
 
 /// Sums in the dtype of the edge, which is wider than that of a parameter computed in 16 bits.
 fn accumulate(sums: &mut BTreeMap<Slot, Tensor>, edge: &Edge, gradient: Tensor) -> Result<()> {
-    let gradient = gradient.into_dtype(edge.node.results[edge.result].ty.dtype)?;
-    let sum = match sums.remove(&slot(edge)) {
-        Some(sum) => (sum + gradient)?,
+    let gradient = gradient.into_dtype(edge.spec().ty.dtype)?;
+    let sum = match sums.remove(&edge.slot()) {
+        Some(sum) => array::add(sum, gradient)?,
         None => gradient,
     };
-    sums.insert(slot(edge), sum);
+    sums.insert(edge.slot(), sum);
     Ok(())
 }
 
-fn slot(edge: &Edge) -> Slot {
-    (edge.node.id, edge.result)
+/// Zeros that lie as a tensor does.
+pub(super) fn zeros_like(spec: &Spec) -> Result<Tensor> {
+    match spec.ty.is_array() {
+        true => spec.zeros(),
+        false => spec.layout.summed().zeros(spec.ty.extents(), spec.ty.dtype),
+    }
 }

@@ -2,15 +2,17 @@
 //! can be differentiated in turn.
 
 mod backward;
+mod inner;
 mod tape;
 
-pub(crate) use backward::{Backward, Gradients, pullback};
-pub(crate) use tape::{Edge, Recording, Saves};
+pub(crate) use backward::{Backward, Gradients, Order, pullback};
+pub(crate) use inner::{Inner, Run, scattered};
+pub(crate) use tape::{Derivative, Edge, Recording, Saves, Slot};
 
 use crate::apply::composite;
 use crate::error::ensure;
-use crate::{Result, Tensor, Tree};
-use backward::{Order, backpropagate};
+use crate::{Result, Tensor, Tree, array};
+use backward::{backpropagate, zeros_like};
 
 /// The gradient of `y`, which has one element, with respect to each of `xs`.
 ///
@@ -72,18 +74,24 @@ impl Tensor {
 }
 
 fn differentiate(y: Tensor, xs: &[&Tensor], order: Order) -> Result<Vec<Tensor>> {
-    ensure!(y.shape().numel() == 1, "the value to differentiate must have exactly one element");
+    ensure!(
+        y.spec.ty.may_be_one_element(),
+        "the value to differentiate must have exactly one element"
+    );
     ensure!(y.dtype().is_float(), "the value to differentiate must be a float");
     for (index, x) in xs.iter().enumerate() {
         ensure!(x.dtype().is_float(), "input {index} is {}, which has no gradient", x.dtype());
         ensure!(x.origin.is_some(), "input {index} was not marked with `requires_grad`");
         ensure!(x.mesh() == y.mesh(), "input {index} is on another mesh");
     }
-    let one = y.mesh().replicated().ones(y.shape(), y.dtype())?;
+    // If a size is unknown, this checks it when the graph runs.
+    let y = y.reshape([0usize; 0])?;
+    let one = y.mesh().replicated().ones([], y.dtype())?;
     let gradients = backpropagate(vec![(y, one)], xs, order)?;
     let or_zeros = |(gradient, x): (Option<Tensor>, &&Tensor)| match gradient {
         Some(gradient) => Ok(gradient),
-        None => x.layout().summed().zeros(x.shape(), x.dtype()),
+        None if x.spec.ty.is_array() => array::filled_like(zeros_like(&x.spec)?, x),
+        None => zeros_like(&x.spec),
     };
     gradients.into_iter().zip(xs).map(or_zeros).collect()
 }

@@ -5,8 +5,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::{Backward, Gradients};
+use crate::graph::Value;
+use crate::late::Late;
 use crate::layout::Spec;
-use crate::ops::Op;
+use crate::ops::{Op, late_attributes};
 use crate::world::Call;
 use crate::{Placement, Result, Tensor};
 
@@ -17,6 +20,9 @@ pub(crate) struct Edge {
     pub(super) result: usize,
 }
 
+/// A node's id, and one of its results.
+pub(crate) type Slot = (u64, usize);
+
 /// The values that an op's gradient reads.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Saves {
@@ -24,22 +30,47 @@ pub(crate) enum Saves {
     Operands,
     /// Only this operand.
     Operand(usize),
+    /// This operand and all after it.
+    OperandsFrom(usize),
     Results,
     Everything,
+}
+
+/// The gradient of something that is no [`Op`]. By default, it is zero.
+pub(crate) trait Derivative: Send + Sync + 'static {
+    fn saves(&self) -> Saves {
+        Saves::Nothing
+    }
+
+    fn gradient(&self, _: &mut Backward) -> Result<Gradients> {
+        Ok(Vec::new())
+    }
+
+    /// What the gradient reads besides the values that it saves.
+    fn borrowed(&self) -> &[Tensor] {
+        &[]
+    }
+}
+
+#[derive(Clone)]
+pub(crate) enum Step {
+    Op(Arc<dyn Op>),
+    Other(Arc<dyn Derivative>),
+    /// A tensor that gradients are asked for. It passes its own on unchanged.
+    Watch,
 }
 
 /// One application of an op to operands of which some want gradients.
 pub(super) struct Node {
     /// Greater than those of all the nodes that this one depends on.
     pub id: u64,
-    /// `None` for a tensor that gradients are asked for: it passes its own on unchanged.
-    pub op: Option<Arc<dyn Op>>,
+    pub step: Step,
     pub call: Option<Call>,
     pub origins: Vec<Option<Edge>>,
     /// The operands as the kernel saw them.
     pub operands: Vec<Arc<Spec>>,
     pub results: Vec<Arc<Spec>>,
-    /// For each mesh axis, whether its ranks divided the work.
+    /// For each mesh axis, whether its ranks divided the work. Empty unless the step is an op.
     pub divided: SmallVec<[bool; 3]>,
     /// Operands, then results. They have no origins, which would make a cycle of a result.
     pub saved: Vec<Option<Tensor>>,
@@ -47,29 +78,60 @@ pub(super) struct Node {
 
 /// A node in the making.
 pub(crate) struct Recording {
-    op: Arc<dyn Op>,
+    step: Step,
+    saves: Saves,
     origins: Vec<Option<Edge>>,
+    operands: Vec<Arc<Spec>>,
     saved: Vec<Option<Tensor>>,
+}
+
+impl Edge {
+    pub fn slot(&self) -> Slot {
+        (self.node.id, self.result)
+    }
+
+    pub fn spec(&self) -> &Spec {
+        &self.node.results[self.result]
+    }
 }
 
 impl Recording {
     /// Returns `None` if no gradient can flow through the op.
-    pub fn start(
-        op: &Arc<dyn Op>,
-        operands: &[Tensor],
-        results: &[Arc<Spec>],
-    ) -> Option<Recording> {
+    pub fn start(op: &Arc<dyn Op>, operands: &[Tensor], results: &[Spec]) -> Option<Recording> {
         let flows = operands.iter().any(|operand| operand.origin.is_some())
             && results.iter().any(|result| result.ty.dtype.is_float());
-        flows.then(|| Recording { op: op.clone(), origins: Vec::new(), saved: Vec::new() })
+        flows.then(|| Recording::new(Step::Op(op.clone()), op.saves()))
+    }
+
+    /// Runs `body` on the operands as they lie, as one step of the tape.
+    pub fn around(
+        derivative: Arc<dyn Derivative>,
+        operands: Vec<Tensor>,
+        body: impl FnOnce(Vec<Tensor>) -> Result<Vec<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
+        if operands.iter().all(|operand| operand.origin.is_none()) {
+            return body(operands);
+        }
+        let mut recording = Recording::new(Step::Other(derivative.clone()), derivative.saves());
+        let keep = |operand: Tensor| {
+            let spec = operand.spec.clone();
+            recording.place(operand, &spec.layout.placements)
+        };
+        let mut results = body(operands.into_iter().map(keep).collect::<Result<_>>()?)?;
+        if !results.is_empty() {
+            recording.finish(&[], &mut results);
+        }
+        Ok(results)
     }
 
     /// Moves the next operand to where the kernel needs it, and keeps it if the gradient will.
-    pub fn place(&mut self, index: usize, mut operand: Tensor, to: &[Placement]) -> Result<Tensor> {
+    pub fn place(&mut self, mut operand: Tensor, to: &[Placement]) -> Result<Tensor> {
+        let index = self.origins.len();
         self.origins.push(operand.origin.take());
-        let needed = match self.op.saves() {
+        let needed = match self.saves {
             Saves::Operands | Saves::Everything => true,
             Saves::Operand(only) => only == index,
+            Saves::OperandsFrom(first) => first <= index,
             Saves::Nothing | Saves::Results => false,
         };
         // A parameter is kept as it is stored, and gathered again when the gradient needs it.
@@ -77,20 +139,21 @@ impl Recording {
         let stored = (needed && operand.compute.is_some()).then(|| operand.clone());
         let placed = operand.moved(to)?;
         self.saved.push(stored.or_else(|| needed.then(|| placed.clone())));
+        self.operands.push(placed.spec.clone());
         Ok(placed)
     }
 
     /// Makes the node the origin of the float results.
-    pub fn finish(mut self, operands: Vec<Arc<Spec>>, divided: &[bool], results: &mut [Tensor]) {
-        let needed = matches!(self.op.saves(), Saves::Results | Saves::Everything);
+    pub fn finish(mut self, divided: &[bool], results: &mut [Tensor]) {
+        let needed = matches!(self.saves, Saves::Results | Saves::Everything);
         self.saved.extend(results.iter().map(|result| needed.then(|| result.clone())));
         let world = results[0].mesh().world();
         let node = Arc::new(Node {
             id: world.next_node_id(),
-            op: Some(self.op),
+            step: self.step,
             call: world.current_call(),
             origins: self.origins,
-            operands,
+            operands: self.operands,
             results: results.iter().map(|result| result.spec.clone()).collect(),
             divided: divided.into(),
             saved: self.saved,
@@ -99,25 +162,65 @@ impl Recording {
             tensor.origin = tensor.dtype().is_float().then(|| Edge { node: node.clone(), result });
         }
     }
+
+    fn new(step: Step, saves: Saves) -> Recording {
+        Recording { step, saves, origins: Vec::new(), operands: Vec::new(), saved: Vec::new() }
+    }
+}
+
+impl Node {
+    /// The saved values, with their origins.
+    pub fn connected(self: &Arc<Node>) -> Vec<Option<Tensor>> {
+        let result = |(result, spec): (usize, &Arc<Spec>)| {
+            spec.ty.dtype.is_float().then(|| Edge { node: self.clone(), result })
+        };
+        let origins =
+            self.origins.iter().cloned().chain(self.results.iter().enumerate().map(result));
+        let reconnect =
+            |(saved, origin): (&Option<Tensor>, _)| Some(Tensor { origin, ..saved.clone()? });
+        self.saved.iter().zip(origins).map(reconnect).collect()
+    }
+
+    /// Everything that the gradient may read.
+    pub fn kept(self: &Arc<Node>) -> Vec<Tensor> {
+        let mut kept = Vec::from_iter(self.connected().into_iter().flatten());
+        kept.extend(self.operands.iter().chain(&self.results).flat_map(|spec| spec.late_sizes()));
+        let mesh = &self.results[0].layout.mesh;
+        match &self.step {
+            Step::Op(op) => {
+                kept.extend(
+                    late_attributes(&**op).into_iter().map(|it| Late::Captured(it).tensor(mesh)),
+                );
+            }
+            Step::Other(derivative) => kept.extend_from_slice(derivative.borrowed()),
+            Step::Watch => {}
+        }
+        kept
+    }
 }
 
 impl Tensor {
     /// The same value with a node of its own, so that a gradient for it counts only its own uses.
-    pub(super) fn watched(&self) -> Tensor {
+    pub(crate) fn watched(&self) -> Tensor {
         if !self.dtype().is_float() {
             return self.clone();
         }
         let node = Arc::new(Node {
             id: self.mesh().world().next_node_id(),
-            op: None,
+            step: Step::Watch,
             call: None,
             origins: vec![self.origin.clone()],
             operands: vec![self.spec.clone()],
             results: vec![self.spec.clone()],
-            divided: self.placements().iter().map(|_| false).collect(),
+            divided: SmallVec::new(),
             saved: Vec::new(),
         });
         Tensor { origin: Some(Edge { node, result: 0 }), ..self.clone() }
+    }
+
+    /// Tells apart the tensors that a block keeps.
+    pub(crate) fn identity(&self) -> (Option<Value>, Option<Slot>) {
+        (self.value(), self.origin.as_ref().map(Edge::slot))
     }
 
     /// Whether `targets` are the only marked tensors that this one was computed from.
@@ -146,6 +249,8 @@ pub(super) fn ancestors<'a>(
 impl Drop for Node {
     /// Unlinks in a loop, since dropping a long chain by recursion overflows the stack.
     fn drop(&mut self) {
+        // An inner tape goes first, while `origins` still hold on to all that it points to.
+        self.step = Step::Watch;
         let mut open = std::mem::take(&mut self.origins);
         while let Some(origin) = open.pop() {
             if let Some(mut node) = origin.and_then(|edge| Arc::into_inner(edge.node)) {

@@ -1,28 +1,44 @@
 //! The AdamW update of one parameter.
 
-use oarlock_kernels::{AdamW, Array};
+use std::sync::Arc;
 
-use super::{Composition, Local, Op, exactly};
+use oarlock_kernels::{self as kernels, Array};
+
+use super::{Local, Op, exactly};
 use crate::apply::{apply_all, composite};
 use crate::error::ensure;
+use crate::late::{Binder, Late};
 use crate::shape::Type;
 use crate::spmd::rule::Rule;
 use crate::{DType, Placement, Result, Tensor};
 
+/// What one step of AdamW does to every parameter. Programs use `optim::AdamW`.
+#[doc(hidden)]
+pub struct AdamWStep {
+    pub betas: [f64; 2],
+    pub eps: f64,
+    pub weight_decay: f64,
+    /// An `f64` scalar.
+    pub lr: Tensor,
+    /// An `i64` scalar, from 1.
+    pub count: Tensor,
+    /// Multiplies the gradients. If it is NaN, nothing changes.
+    pub scale: Tensor,
+}
+
 impl Tensor {
-    /// Updates this parameter and its two moments from `gradient * scale`, in place unless they
-    /// are shared. They keep their layout. Programs use `optim::AdamW`.
+    /// Updates this parameter and its two moments, in place unless they are shared. They keep
+    /// their layout.
     #[doc(hidden)]
     #[track_caller]
     pub fn adamw_update(
         &mut self,
-        step: AdamW,
+        step: &AdamWStep,
         [first, second]: [&mut Tensor; 2],
         gradient: &Tensor,
-        scale: &Tensor,
     ) -> Result<()> {
         // All that a caller can get wrong is found before the state is handed over.
-        let (gradient, scale) = composite("adamw", &[self, gradient], || {
+        let (gradient, scale, late) = composite("adamw", &[self, gradient], || {
             let (ty, layout) = (&self.spec.ty, self.layout());
             ensure!(
                 ty.dtype.is_float() && !layout.placements.contains(&Placement::Partial),
@@ -36,8 +52,12 @@ impl Tensor {
             ensure!(gradient.mesh() == self.mesh(), "the gradient is on another mesh");
             let gradient =
                 gradient.detach().into_dtype(first.dtype())?.moved(&layout.placements)?;
-            let scale = scale.detach().into_dtype(first.dtype())?;
-            Ok((gradient, scale.moved(&layout.mesh.replicated().placements)?))
+            let scale = step.scale.detach().into_dtype(first.dtype())?;
+            Ok((
+                gradient,
+                scale.moved(&layout.mesh.replicated().placements)?,
+                [Late::read(&step.lr)?, Late::read(&step.count)?],
+            ))
         })?;
         let state = [self, first, second];
         let mut operands = vec![gradient, scale.clone()];
@@ -46,17 +66,36 @@ impl Tensor {
             operands.push(Tensor { origin: None, compute: None, ..old });
             slot
         });
-        for (slot, updated) in state.into_iter().zip(apply_all(step, operands)?) {
-            *slot = updated;
-        }
+        let AdamWStep { betas, eps, weight_decay, .. } = *step;
+        let updated = match operands[2].dtype() {
+            DType::F32 => apply_all(Update { betas, eps, weight_decay, late }, operands)?,
+            _ => step.in_plain_ops(operands)?,
+        };
+        state.into_iter().zip(updated).for_each(|(slot, updated)| *slot = updated);
         Ok(())
     }
 }
 
 /// From the gradient, its scale, the parameter and the moments, gives the last three anew.
-impl Op for AdamW {
+#[derive(Debug)]
+struct Update {
+    betas: [f64; 2],
+    eps: f64,
+    weight_decay: f64,
+    /// The bits of the learning rate, and the number of the step.
+    late: [Late; 2],
+}
+
+impl Op for Update {
     fn name(&self) -> &'static str {
         "adamw"
+    }
+
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(Update {
+            late: [self.late[0].bound(bind)?, self.late[1].bound(bind)?],
+            ..*self
+        })))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
@@ -68,29 +107,29 @@ impl Op for AdamW {
     }
 
     fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let Update { betas, eps, weight_decay, late: [lr, step] } = *self;
+        let (lr, step) = (f64::from_bits(lr.get()? as u64), step.get()? as u64);
         let [gradient, scale, state @ ..]: [Array; 5] = exactly(operands)?;
-        Ok(gradient.adamw(self, &scale, state)?.into())
-    }
-
-    fn composition(&self) -> Option<&dyn Composition> {
-        Some(self)
+        Ok(gradient
+            .adamw(&kernels::AdamW { lr, betas, eps, weight_decay, step }, &scale, state)?
+            .into())
     }
 }
 
-impl Composition for AdamW {
-    fn compose(&self, operands: &[Tensor]) -> Result<Vec<Tensor>> {
-        let [gradient, scale, parameter, first, second] = exactly(operands.to_vec())?;
-        let (gradient, [beta1, beta2]) = ((gradient * scale)?, self.betas);
-        let first = ((first * beta1)? + &gradient * (1.0 - beta1))?;
-        let second = ((second * beta2)? + (&gradient * &gradient)? * (1.0 - beta2))?;
-        let [correction1, correction2] = self.bias_corrections();
-        let change =
-            (&first * (self.lr / correction1))? / ((&second / correction2)?.sqrt()? + self.eps);
-        let decayed = (parameter.widened()? * (1.0 - self.lr * self.weight_decay))?;
-        Ok(vec![(decayed - change)?.into_dtype(parameter.dtype())?, first, second])
-    }
-
-    fn kernel_takes(&self, operands: &[Tensor]) -> bool {
-        operands[2].dtype() == DType::F32
+impl AdamWStep {
+    /// What [`Update`] does, in any dtype.
+    fn in_plain_ops(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let [gradient, scale, old @ ..]: [Tensor; 5] = exactly(operands)?;
+        let (gradient, [beta1, beta2], dtype) = ((gradient * &scale)?, self.betas, scale.dtype());
+        let first = ((&old[1] * beta1)? + &gradient * (1.0 - beta1))?;
+        let second = ((&old[2] * beta2)? + (&gradient * &gradient)? * (1.0 - beta2))?;
+        let (lr, count) = (&self.lr, self.count.cast(DType::F64)?);
+        let correction = |beta: f64| 1.0 - lr.layout().scalar(beta)?.pow(&count)?;
+        let root = (&second / correction(beta2)?.cast(dtype))?.sqrt()?;
+        let change = (&first * (lr / correction(beta1))?.cast(dtype)) / (root + self.eps)?;
+        let decayed = (old[0].widened()? * (1.0 - (lr * self.weight_decay)?)?.cast(dtype))?;
+        let (new, is_number) =
+            ([(decayed - change)?.into_dtype(old[0].dtype())?, first, second], scale.eq(&scale)?);
+        new.into_iter().zip(old).map(|(new, old)| is_number.select(new, old)).collect()
     }
 }

@@ -4,7 +4,7 @@ use std::ops::{Bound, RangeBounds};
 
 use oarlock_kernels::Array;
 
-use super::rearrange::slice_route;
+use super::movement::{slice_length, slice_route};
 use super::{Local, Op, Operand, exactly, same_dtype};
 use crate::apply::{apply, attribute, composite};
 use crate::autodiff::{Backward, Gradients};
@@ -28,8 +28,7 @@ impl Tensor {
         let new = composite("assign", &[self, &value], || {
             same_dtype(&[&self.spec.ty, &value.spec.ty])?;
             ensure!(value.mesh() == self.mesh(), "the value is on another mesh");
-            let mut new = value.broadcast_to(self.shape())?.moved(self.placements())?;
-            new.local = new.local.compact()?;
+            let new = value.broadcast_to(self.extents())?.settled(self.placements())?;
             Ok(Tensor { compute: self.compute.clone(), ..new })
         })?;
         *self = if self.origin.is_some() { new.requires_grad() } else { new };
@@ -59,7 +58,9 @@ impl Tensor {
                 bounds: (range.start_bound().cloned(), range.end_bound().cloned()),
                 placements: old.layout.placements.clone(),
             };
-            let value = value.broadcast_to(&*op.route(&old.ty).extents)?;
+            let (sizes, dim) = (self.extents(), op.dim);
+            let length = slice_length(self.mesh(), sizes[dim], op.bounds)?;
+            let value = value.broadcast_to(sizes.replacing(dim, &[length]))?;
             let stand_in = match world.policy() {
                 Policy::Strict => self.clone(),
                 _ => self.mesh().replicated().zeros([0], self.dtype())?,
@@ -73,6 +74,7 @@ impl Tensor {
 }
 
 /// Writes its second operand over a slice of its first, which has these placements.
+#[derive(Debug)]
 struct Overwrite {
     dim: usize,
     bounds: (Bound<isize>, Bound<isize>),

@@ -1,5 +1,7 @@
 //! Scaled dot-product attention.
 
+use std::sync::Arc;
+
 use oarlock_kernels::{self as kernels, Array};
 
 use super::random::Dropout;
@@ -7,9 +9,10 @@ use super::{Composition, Local, Op, einsum, exactly, same_float_dtype};
 use crate::apply::{apply, apply_all, composite};
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
+use crate::late::{Binder, Late};
 use crate::shape::Type;
 use crate::spmd::rule::{Factors, Rule};
-use crate::{DType, Error, Key, Result, Tensor};
+use crate::{DType, Error, Key, Result, Shape, Tensor};
 
 /// The options of [`Tensor::attention`].
 #[derive(Debug, Clone, Copy)]
@@ -44,29 +47,43 @@ impl Tensor {
     pub fn attention(&self, keys: &Tensor, values: &Tensor, options: Attention) -> Result<Tensor> {
         composite("attention", &[self, keys, values], || {
             let mut queries = self.clone();
-            if let ([_, heads, _, _], [_, groups, _, _]) = (&**self.shape(), &**keys.shape()) {
+            if let (&[_, heads, _, _], &[_, groups, _, _]) = (&*self.extents(), &*keys.extents()) {
                 let in_group =
-                    if heads == groups { 1 } else { heads.checked_div(*groups).unwrap_or(0) };
-                ensure!(
-                    in_group * groups == *heads,
-                    "{heads} heads do not divide into {groups} groups"
-                );
-                queries = queries.into_shape(self.shape().replacing(1, &[*groups, in_group]))?;
+                    Late::compute(self.mesh(), "heads_in_group", &[heads, groups], |it| {
+                        let (heads, groups) = (it[0], it[1]);
+                        let in_group = if heads == groups {
+                            1
+                        } else {
+                            heads.checked_div(groups).unwrap_or(0)
+                        };
+                        ensure!(
+                            in_group * groups == heads,
+                            "{heads} heads do not divide into {groups} groups"
+                        );
+                        Ok(in_group)
+                    })?;
+                queries = queries.into_shape(self.extents().replacing(1, &[groups, in_group]))?;
             }
-            apply(options, [queries, keys.clone(), values.clone()])?
-                .into_shape(self.shape().clone())
+            let options = options.with_key(|key| key.here(self.mesh()))?;
+            apply(options, [queries, keys.clone(), values.clone()])?.into_shape(self.extents())
         })
     }
 }
 
 impl Attention {
-    fn for_piece(&self, local: &Local) -> kernels::Attention {
+    fn with_key(self, change: impl FnOnce(Key) -> Result<Key>) -> Result<Attention> {
+        let dropout = self.dropout.map(|it| change(it.key).map(|key| Dropout { key, ..it }));
+        Ok(Attention { dropout: dropout.transpose()?, ..self })
+    }
+
+    fn for_piece(&self, local: &Local) -> Result<kernels::Attention> {
         let (queries, keys) = (&local.operands[0], local.operands[1].ty.shape[2]);
         let mut region = queries.region();
         region[4] = 0..keys;
         let scores = queries.ty.shape.replacing(4, &[keys]);
-        let dropout = self.dropout.map(|dropout| dropout.for_piece(&scores, &region));
-        kernels::Attention { causal: self.causal, dropout }
+        let dropout =
+            self.dropout.map(|dropout| dropout.for_piece(&scores, &region)).transpose()?;
+        Ok(kernels::Attention { causal: self.causal, dropout })
     }
 }
 
@@ -85,6 +102,14 @@ impl Op for Attention {
         "attention"
     }
 
+    fn attributes(&self) -> String {
+        if self.causal { "causal" } else { "" }.to_owned()
+    }
+
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(self.with_key(|key| key.bound(bind))?)))
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         same_float_dtype(operands)?;
         self.dropout.as_ref().map(Dropout::check).transpose()?;
@@ -92,10 +117,16 @@ impl Op for Attention {
         let (&[batch, groups, _, t, d], &[_, _, s, _]) = (&**q, &**k) else {
             return Err(Error::invalid("queries must have 4 or 5 dimensions, and keys 4"));
         };
-        let wanted = [batch, groups, s, d];
-        ensure!(*k == wanted && *v == wanted, "keys and values must both be {wanted:?}");
+        let wanted = Shape::from([batch, groups, s, d]);
+        ensure!(
+            wanted.agreed(k).and_then(|it| it.agreed(v)).is_some(),
+            "keys and values must both be {wanted}"
+        );
         let least = if self.causal { t } else { t.min(1) };
-        ensure!(s >= least, "some of the {t} queries would see none of the {s} keys");
+        ensure!(
+            s >= least || t == Shape::UNKNOWN,
+            "some of the {t} queries would see none of the {s} keys"
+        );
         Ok(vec![operands[0].clone(), Type::new(DType::F32, &q[..4])])
     }
 
@@ -104,7 +135,7 @@ impl Op for Attention {
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        Ok(self.for_piece(local).forward(exactly(operands)?.each_ref())?.into())
+        Ok(self.for_piece(local)?.forward(exactly(operands)?.each_ref())?.into())
     }
 
     fn composition(&self) -> Option<&dyn Composition> {
@@ -127,11 +158,11 @@ impl Op for Attention {
 impl Composition for Attention {
     fn compose(&self, operands: &[Tensor]) -> Result<Vec<Tensor>> {
         let [q, k, v] = [operands[0].widened()?, operands[1].widened()?, operands[2].widened()?];
-        let (t, s, d) = (q.shape()[3], k.shape()[2], q.shape()[4]);
-        let mut scores = (einsum("bghtd,bgsd->bghts", &q, &k)? / (d as f64).sqrt())?;
+        let (t, s, everywhere) = (q.dim(3)?, k.dim(2)?, q.mesh().replicated());
+        let root = (everywhere.zeros([], q.dtype())? + q.dim(4)?)?.sqrt();
+        let mut scores = (einsum("bghtd,bgsd->bghts", &q, &k)? / root)?;
         if self.causal {
-            let everywhere = q.mesh().replicated();
-            let last_seen = (everywhere.arange(t)? + (s - t) as i64)?.unsqueeze(1)?;
+            let last_seen = (everywhere.arange(&t)? + (s.clone() - t)?)?.unsqueeze(1)?;
             scores = everywhere.arange(s)?.le(last_seen)?.select(scores, f64::NEG_INFINITY)?;
         }
         let mut probabilities = scores.softmax(-1)?;
@@ -143,11 +174,16 @@ impl Composition for Attention {
 }
 
 /// From the operands, both results and the cotangent, gives the operands' gradients.
+#[derive(Debug)]
 struct AttentionGrad(Attention);
 
 impl Op for AttentionGrad {
     fn name(&self) -> &'static str {
         "attention_grad"
+    }
+
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(AttentionGrad(self.0.with_key(|key| key.bound(bind))?))))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
@@ -162,7 +198,7 @@ impl Op for AttentionGrad {
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let [q, k, v, y, log_sums, dy] = &exactly(operands)?;
-        Ok(self.0.for_piece(local).backward([q, k, v], [y, log_sums], dy)?.into())
+        Ok(self.0.for_piece(local)?.backward([q, k, v], [y, log_sums], dy)?.into())
     }
 
     fn composition(&self) -> Option<&dyn Composition> {

@@ -1,6 +1,6 @@
 //! Functions of two elements, and the choice between two. Operands broadcast as in NumPy.
 
-use oarlock_kernels::{Array, Binary};
+use oarlock_kernels::{Array, Binary, Scalar};
 
 use super::{Local, Op, Operand, exactly, same_dtype};
 use crate::apply::apply;
@@ -92,6 +92,29 @@ impl Op for Binary {
         name(*self)
     }
 
+    fn may_fault(&self) -> bool {
+        matches!(self, Binary::FloorDiv | Binary::Rem)
+    }
+
+    /// What counters and their tests need.
+    fn fold(&self, operands: &[Scalar]) -> Option<Scalar> {
+        let &[Scalar::Int(x), Scalar::Int(y)] = operands else { return None };
+        Some(Scalar::Int(match self {
+            Binary::Add => x.checked_add(y)?,
+            Binary::Sub => x.checked_sub(y)?,
+            Binary::Mul => x.checked_mul(y)?,
+            Binary::And => x & y,
+            Binary::Or => x | y,
+            Binary::Lt => (x < y).into(),
+            Binary::Le => (x <= y).into(),
+            Binary::Gt => (x > y).into(),
+            Binary::Ge => (x >= y).into(),
+            Binary::Eq => (x == y).into(),
+            Binary::Ne => (x != y).into(),
+            _ => return None,
+        }))
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         let dtype = same_dtype(operands)?;
         let undefined = || Error::invalid(format!("it is not defined on {dtype}"));
@@ -112,8 +135,7 @@ impl Op for Binary {
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let [x, y] = exactly(operands)?;
-        let divides = matches!(self, Binary::FloorDiv | Binary::Rem);
-        let tag = if divides { local.fault_tag(Hazard::ZeroDivisor) } else { 0 };
+        let tag = if self.may_fault() { local.fault_tag(Hazard::ZeroDivisor) } else { 0 };
         Ok(vec![x.binary(*self, y, &local.results[0].local_shape(), tag)?])
     }
 
@@ -167,7 +189,7 @@ fn unbroadcast(
     dx: impl FnOnce() -> Result<Tensor>,
     dy: impl FnOnce() -> Result<Tensor>,
 ) -> Result<Gradients> {
-    let shape = |operand: usize| &backward.operands[operand].ty.shape;
+    let shape = |operand: usize| backward.operands[operand].ty.extents();
     let mut gradients = vec![None; first];
     gradients.push(backward.if_wanted(first, || dx()?.sum_to(shape(first)))?);
     gradients.push(backward.if_wanted(first + 1, || dy()?.sum_to(shape(first + 1)))?);
@@ -183,6 +205,7 @@ fn gelu_slope(x: &Tensor) -> Result<Tensor> {
     ((((1.0 - (&tanh * &tanh)?) * inner_slope) * x + tanh)? + 1)? * 0.5
 }
 
+#[derive(Debug)]
 struct Select;
 
 impl Op for Select {

@@ -6,7 +6,8 @@ use super::{Local, Op, same_dtype};
 use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
-use crate::shape::Type;
+use crate::late::{Extents, Late};
+use crate::shape::{Type, agreed};
 use crate::spmd::rule::{Rule, factors};
 use crate::{DType, Error, Result, Shape, Tensor};
 
@@ -26,18 +27,22 @@ impl Tensor {
     pub fn matmul(&self, other: &Tensor) -> Result<Tensor> {
         composite("matmul", &[self, other], || {
             ensure!(self.ndim() > 0 && other.ndim() > 0, "it does not take scalars");
-            let batch_of = |x: &Tensor| Shape::from(&x.shape()[..x.ndim().saturating_sub(2)]);
-            let batch = batch_of(self).broadcast(&batch_of(other))?;
+            let batch_of =
+                |x: &Tensor| Extents::from_iter(x.extents()[..x.ndim().saturating_sub(2)].to_vec());
+            let batch = batch_of(self).broadcast(&batch_of(other), self.mesh())?;
             let [row, inner, column] = [0, 1, 2].map(|offset| batch.len() + offset);
-            // A batch dimension that would be broadcast is dropped instead.
+            // A batch dimension that would be broadcast is dropped instead, if that is known.
             let labelled = |x: &Tensor, matrix: [usize; 2]| -> Result<(Tensor, Dims)> {
                 let own = batch_of(x);
-                let kept = (batch.len() - own.len()..).zip(own.iter());
-                let (mut labels, mut shape): (Dims, Vec<usize>) =
-                    kept.filter(|&(label, &size)| size == batch[label]).unzip();
+                let kept = (batch.len() - own.len()..).zip(own.iter().copied());
+                let (mut labels, sizes): (Dims, Vec<Late>) =
+                    kept.filter(|&(label, size)| size != Late::ONE || batch[label] == size).unzip();
+                let with_matrix = |sizes: Vec<Late>| {
+                    Extents::from_iter([&sizes, &x.extents()[own.len()..]].concat())
+                };
+                let full = with_matrix(labels.iter().map(|&label| batch[label]).collect());
                 labels.extend(matrix.into_iter().filter(|&label| x.ndim() > 1 || label == inner));
-                shape.extend(&x.shape()[own.len()..]);
-                Ok((x.clone().into_shape(shape.into())?, labels))
+                Ok((x.clone().into_shape(with_matrix(sizes))?.broadcast_to(full)?, labels))
             };
             let (a, a_labels) = labelled(self, [row, inner])?;
             let (b, b_labels) = labelled(other, [inner, column])?;
@@ -66,6 +71,7 @@ impl Tensor {
 }
 
 /// A label for each dimension. A third operand is a bias, with the labels that only `b` gives.
+#[derive(Debug)]
 struct Contract {
     a: Dims,
     b: Dims,
@@ -106,10 +112,12 @@ impl Contract {
         self.result.iter().copied().filter(wanted).collect()
     }
 
+    /// Of two sizes for a label, one that is known comes first.
     fn sizes(&self, labels: &[usize], a: &[usize], b: &[usize]) -> Dims {
         let sized = || self.a.iter().zip(a).chain(self.b.iter().zip(b));
-        let size =
-            |label: &usize| sized().find(|(known, _)| *known == label).map(|(_, &size)| size);
+        let size = |label: &usize| {
+            sized().filter(|(known, _)| *known == label).map(|(_, &size)| size).min()
+        };
         labels.iter().filter_map(size).collect()
     }
 }
@@ -119,17 +127,27 @@ impl Op for Contract {
         "contract"
     }
 
+    fn attributes(&self) -> String {
+        let letters =
+            |labels: &Dims| String::from_iter(labels.iter().filter_map(|&it| ('a'..).nth(it)));
+        format!("{},{}->{}", letters(&self.a), letters(&self.b), letters(&self.result))
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         let (dtype, a, b) = (same_dtype(operands)?, &operands[0].shape, &operands[1].shape);
         ensure!(dtype != DType::Bool, "it is not defined on bool");
         let (wanted, found) = ((self.a.len(), self.b.len()), (a.len(), b.len()));
         ensure!(wanted == found, "the operands must have {} and {} dimensions", wanted.0, wanted.1);
-        for (first, second) in self.sizes(&self.b, a, b).iter().zip(b.iter()) {
-            ensure!(first == second, "the sizes {first} and {second} of a shared dimension differ");
+        for (label, &second) in self.b.iter().zip(b.iter()) {
+            let first = self.a.iter().position(|it| it == label).map_or(second, |dim| a[dim]);
+            ensure!(
+                agreed(first, second).is_some(),
+                "the sizes {first} and {second} of a shared dimension differ"
+            );
         }
         if let Some(bias) = operands.get(2) {
-            let shape = self.sizes(&self.result_labels(false, true), a, b);
-            ensure!(*bias.shape == *shape, "the bias must have the shape {shape:?}");
+            let shape = Shape::from(&*self.sizes(&self.result_labels(false, true), a, b));
+            ensure!(bias.shape.agreed(&shape).is_some(), "the bias must have the shape {shape}");
         }
         Ok(vec![Type::new(dtype, &*self.sizes(&self.result, a, b))])
     }
@@ -185,7 +203,7 @@ impl Op for Contract {
         Ok(vec![
             backward.if_wanted(0, || toward(&self.a, &self.b, b))?,
             backward.if_wanted(1, || toward(&self.b, &self.a, a))?,
-            backward.if_wanted(2, || dy.clone().sum_to(&backward.operands[2].ty.shape))?,
+            backward.if_wanted(2, || dy.clone().sum_to(backward.operands[2].ty.extents()))?,
         ])
     }
 }

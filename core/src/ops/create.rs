@@ -7,121 +7,162 @@ use oarlock_kernels::{Array, Distribution, Scalar};
 use super::random::{shuffled, stream};
 use super::{Local, Op};
 use crate::apply::{apply_on, attribute};
+use crate::late::{Binder, Extents};
 use crate::layout::Placements;
 use crate::shape::Type;
 use crate::spmd::rule::Rule;
-use crate::{DType, Element, Key, Layout, Result, Shape, Tensor};
+use crate::{DType, Element, Int, Key, Layout, Result, Sizes, Tensor};
 
 impl Layout {
     /// A tensor of zeros.
     #[track_caller]
-    pub fn zeros(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
-        self.create("zeros", Type::new(dtype, shape), Contents::Constant(Scalar::Int(0)))
+    pub fn zeros(&self, shape: impl Sizes, dtype: DType) -> Result<Tensor> {
+        self.create("zeros", dtype, shape, Contents::Constant(Scalar::Int(0)))
     }
 
     /// A tensor of ones.
     #[track_caller]
-    pub fn ones(&self, shape: impl Into<Shape>, dtype: DType) -> Result<Tensor> {
-        self.create("ones", Type::new(dtype, shape), Contents::Constant(Scalar::Int(1)))
+    pub fn ones(&self, shape: impl Sizes, dtype: DType) -> Result<Tensor> {
+        self.create("ones", dtype, shape, Contents::Constant(Scalar::Int(1)))
     }
 
     /// A tensor with `value` in every element.
     #[track_caller]
-    pub fn full<T: Element>(&self, shape: impl Into<Shape>, value: T) -> Result<Tensor> {
+    pub fn full<T: Element>(&self, shape: impl Sizes, value: T) -> Result<Tensor> {
         self.filled(shape, T::DTYPE, value.into())
     }
 
     /// The integers from 0 up to `end`, as `i64`.
     #[track_caller]
-    pub fn arange(&self, end: usize) -> Result<Tensor> {
-        self.create("arange", Type::new(DType::I64, [end]), Contents::Indices)
+    pub fn arange(&self, end: impl Into<Int>) -> Result<Tensor> {
+        self.create("arange", DType::I64, (end.into(),), Contents::Indices)
     }
 
     /// `f32` values drawn evenly from `0.0..1.0`. They do not depend on the layout.
     #[track_caller]
-    pub fn uniform(&self, key: Key, shape: impl Into<Shape>) -> Result<Tensor> {
+    pub fn uniform(&self, key: Key, shape: impl Sizes) -> Result<Tensor> {
         let contents = Contents::Random(Distribution::Uniform, key);
-        self.create("uniform", Type::new(DType::F32, shape), contents)
+        self.create("uniform", DType::F32, shape, contents)
     }
 
     /// `f32` values with mean 0 and variance 1. They do not depend on the layout.
     #[track_caller]
-    pub fn normal(&self, key: Key, shape: impl Into<Shape>) -> Result<Tensor> {
+    pub fn normal(&self, key: Key, shape: impl Sizes) -> Result<Tensor> {
         let contents = Contents::Random(Distribution::Normal, key);
-        self.create("normal", Type::new(DType::F32, shape), contents)
+        self.create("normal", DType::F32, shape, contents)
     }
 
     /// The integers from 0 up to `len` in a random order, as `i64`. It does not depend on the
     /// layout.
     #[doc(alias("randperm", "shuffle"))]
     #[track_caller]
-    pub fn permutation(&self, key: Key, len: usize) -> Result<Tensor> {
-        attribute(self.mesh.world(), "permutation", [].into_iter(), || {
-            self.from_fn([len], |region| {
-                // The allocator refuses what does not fit, where a `Vec` would abort.
-                let mut piece =
-                    Array::iota(self.mesh.world().device(), region[0].clone())?.to_vec()?;
-                piece
-                    .iter_mut()
-                    .for_each(|it: &mut i64| *it = shuffled(key, *it as u64, len as u64) as i64);
-                Ok(piece)
-            })
-        })
+    pub fn permutation(&self, key: Key, len: impl Into<Int>) -> Result<Tensor> {
+        self.create("permutation", DType::I64, (len.into(),), Contents::Shuffled(key))
     }
 
     #[track_caller]
-    pub(super) fn filled(
+    pub(super) fn filled(&self, shape: impl Sizes, dtype: DType, value: Scalar) -> Result<Tensor> {
+        self.create("full", dtype, shape, Contents::Constant(value))
+    }
+
+    #[track_caller]
+    fn create(
         &self,
-        shape: impl Into<Shape>,
+        name: &'static str,
         dtype: DType,
-        value: Scalar,
+        sizes: impl Sizes,
+        contents: Contents,
     ) -> Result<Tensor> {
-        self.create("full", Type::new(dtype, shape), Contents::Constant(value))
-    }
-
-    #[track_caller]
-    fn create(&self, name: &'static str, ty: Type, contents: Contents) -> Result<Tensor> {
         attribute(self.mesh.world(), name, [].into_iter(), || {
-            self.check(&ty)?;
-            let op = Create { ty, placements: self.summed().placements, contents };
+            let (sizes, contents) =
+                (sizes.extents()?, contents.with_key(|key| key.here(&self.mesh))?);
+            self.check(&Type::new(dtype, sizes.outline()))?;
+            let op = Create { dtype, sizes, placements: self.summed().placements, contents };
             apply_on(&self.mesh, Arc::new(op), Vec::new())?.swap_remove(0).moved(&self.placements)
         })
     }
 }
 
+#[derive(Debug)]
 struct Create {
-    ty: Type,
+    dtype: DType,
+    sizes: Extents,
     placements: Placements,
     contents: Contents,
 }
 
+#[derive(Debug, Clone, Copy)]
 enum Contents {
     Constant(Scalar),
     Indices,
     Random(Distribution, Key),
+    Shuffled(Key),
+}
+
+impl Contents {
+    fn with_key(self, change: impl FnOnce(Key) -> Result<Key>) -> Result<Contents> {
+        Ok(match self {
+            Contents::Random(distribution, key) => Contents::Random(distribution, change(key)?),
+            Contents::Shuffled(key) => Contents::Shuffled(change(key)?),
+            Contents::Constant(_) | Contents::Indices => self,
+        })
+    }
 }
 
 impl Op for Create {
     fn name(&self) -> &'static str {
-        "create"
+        match self.contents {
+            Contents::Constant(_) => "full",
+            Contents::Indices => "arange",
+            Contents::Random(..) => "random",
+            Contents::Shuffled(_) => "permutation",
+        }
+    }
+
+    fn attributes(&self) -> String {
+        match self.contents {
+            Contents::Constant(value) => value.to_f64().to_string(),
+            Contents::Random(distribution, _) => format!("{distribution:?}").to_lowercase(),
+            Contents::Indices | Contents::Shuffled(_) => String::new(),
+        }
+    }
+
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        let (sizes, contents) =
+            (self.sizes.bound(bind)?, self.contents.with_key(|key| key.bound(bind))?);
+        Ok(Some(Arc::new(Create { sizes, contents, placements: self.placements.clone(), ..*self })))
     }
 
     fn infer(&self, _: &[&Type]) -> Result<Vec<Type>> {
-        Ok(vec![self.ty.clone()])
+        Ok(vec![self.sizes.typed(self.dtype)])
     }
 
     fn rule(&self, _: &[&Type], _: &[Type]) -> Rule {
         Rule::fixed(&self.placements)
     }
 
+    fn fold(&self, _: &[Scalar]) -> Option<Scalar> {
+        if let Contents::Constant(value) = self.contents { Some(value) } else { None }
+    }
+
     fn run(&self, local: &Local, _: Vec<Array>) -> Result<Vec<Array>> {
         let (device, result) = (local.device(), &local.results[0]);
         let (region, shape) = (result.region(), result.local_shape());
         Ok(vec![match self.contents {
-            Contents::Constant(value) => Array::full(device, self.ty.dtype, &shape, value)?,
+            Contents::Constant(value) => Array::full(device, self.dtype, &shape, value)?,
             Contents::Indices => Array::iota(device, region[0].clone())?,
-            Contents::Random(distribution, key) => {
-                Array::random(device, distribution, &stream(key, &self.ty.shape, &region), &shape)?
+            Contents::Random(distribution, key) => Array::random(
+                device,
+                distribution,
+                &stream(key, &result.ty.shape, &region)?,
+                &shape,
+            )?,
+            Contents::Shuffled(key) => {
+                // The allocator refuses what does not fit, where a `Vec` would abort.
+                let mut piece: Vec<i64> = Array::iota(device, region[0].clone())?.to_vec()?;
+                let (seed, len) = (key.seed()?, result.ty.shape[0] as u64);
+                piece.iter_mut().for_each(|it| *it = shuffled(seed, *it as u64, len) as i64);
+                Array::from_slice(device, &piece, &shape)?
             }
         }])
     }

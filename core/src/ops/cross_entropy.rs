@@ -34,14 +34,20 @@ impl Tensor {
     #[track_caller]
     pub fn cross_entropies(&self, labels: &Tensor) -> Result<Tensor> {
         composite("cross_entropy", &[self, labels], || {
-            let fits = self.shape().split_last().is_some_and(|(_, rows)| *rows == **labels.shape());
-            ensure!(fits, "the labels must have the shape of the logits without the last axis");
+            check_labels(&self.spec.ty, &labels.spec.ty)?;
             let logits = self.summed()?;
             let classes = Over::new([self.ndim() - 1], false);
             let log_sums = classes.reduce(Reduction::LogSumExp, logits.detach())?;
             apply(CrossEntropy, [logits, labels.as_indices()?, log_sums])
         })
     }
+}
+
+fn check_labels(logits: &Type, labels: &Type) -> Result<()> {
+    let fits =
+        logits.shape.split_last().is_some_and(|(_, rows)| labels.shape.agreed(rows).is_some());
+    ensure!(fits, "the labels must have the shape of the logits without the last axis");
+    Ok(())
 }
 
 /// The factors of the logits, and then of the operands that have one number for each row.
@@ -51,6 +57,7 @@ fn rule(operands: &[&Type], result: &Type) -> Rule {
 
 /// From logits, labels and each row's log-sum-exp. The last is a function of the first, and the
 /// gradient accounts for that. Only the rank that holds a row's label gives its loss.
+#[derive(Debug)]
 struct CrossEntropy;
 
 impl Op for CrossEntropy {
@@ -58,7 +65,12 @@ impl Op for CrossEntropy {
         "cross_entropy"
     }
 
+    fn may_fault(&self) -> bool {
+        true
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        check_labels(operands[0], operands[1])?;
         Ok(vec![operands[2].clone()])
     }
 
@@ -103,6 +115,7 @@ impl Op for CrossEntropy {
 }
 
 /// `(softmax(logits) - one_hot(labels)) * scales`, given the log-sum-exps as its third operand.
+#[derive(Debug)]
 struct CrossEntropyGrad;
 
 impl Op for CrossEntropyGrad {
@@ -137,7 +150,7 @@ impl Composition for CrossEntropyGrad {
         let last = labels.ndim();
         let cut = |&placement| if placement == Shard(last) { Shard(0) } else { Replicate };
         let layout = logits.mesh().place(Vec::from_iter(logits.placements().iter().map(cut)));
-        let classes = layout.arange(logits.shape()[last])?;
+        let classes = layout.arange(logits.dim(-1)?)?;
         let is_label = labels.unsqueeze(-1)?.eq(classes)?;
         let errors = is_label.select(&probabilities - 1, &probabilities)?;
         Ok(vec![(errors * scales.unsqueeze(-1))?.into_dtype(logits.dtype())?])

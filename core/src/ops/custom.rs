@@ -1,6 +1,7 @@
 //! Ops that programs define.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -10,7 +11,7 @@ use super::{Local, Op};
 use crate::apply::apply;
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
-use crate::shape::Type;
+use crate::shape::{Type, agreed};
 use crate::spmd::rule::{Factors, Rule};
 use crate::{DType, Error, Result, Shape, Shards, Tensor};
 
@@ -87,6 +88,13 @@ impl CustomOp {
     }
 }
 
+/// Clones of one op print alike.
+impl fmt::Debug for CustomOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} at {:p}", self.name, self.signature, self.function)
+    }
+}
+
 /// What the signature calls a dimension.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Label {
@@ -126,13 +134,20 @@ impl Op for CustomOp {
         self.name
     }
 
+    fn may_fault(&self) -> bool {
+        true
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         let (labels, signature) = (self.labels(operands)?, &self.signature);
         let known = |set: &Vec<usize>| set.iter().all(|&index| index < operands.len());
         ensure!(self.linear.iter().all(known), "`linear_in` names an operand that it lacks");
         let mut sizes = BTreeMap::new();
         for (index, (labels, operand)) in labels.iter().zip(operands).enumerate() {
-            let agrees = |(label, size)| *sizes.entry(label).or_insert(size) == size;
+            let agrees = |(label, size)| {
+                let known = sizes.entry(label).or_insert(size);
+                agreed(*known, size).map(|size| *known = size).is_some()
+            };
             let fits = labels.len() == operand.ndim()
                 && labels.iter().zip(operand.shape.iter().copied()).all(agrees);
             ensure!(fits, "operand {index} does not fit `{signature}`");
@@ -173,13 +188,13 @@ impl Op for CustomOp {
         let missing = || Error::invalid("the op was defined without one");
         let (gradient, count) =
             (self.gradient.as_ref().ok_or_else(missing)?, backward.operands.len());
-        let operands =
-            (0..count).map(|index| backward.operand(index)).collect::<Result<Vec<_>>>()?;
+        let operands = backward.saved_operands()?;
         let gradients = gradient(&operands, &backward.result(0)?, &backward.cotangent(0)?)?;
         ensure!(gradients.len() == count, "it gave {} gradients, not {count}", gradients.len());
         for (gradient, operand) in gradients.iter().zip(&operands) {
             if let Some(gradient) = gradient {
-                let fits = gradient.shape() == operand.shape() && gradient.mesh() == operand.mesh();
+                let fits = gradient.shape().agreed(operand.shape()).is_some()
+                    && gradient.mesh() == operand.mesh();
                 ensure!(fits, "it gave {gradient:?} for the operand {operand:?}");
             }
         }

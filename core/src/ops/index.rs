@@ -9,6 +9,7 @@ use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
 use crate::faults::Hazard;
+use crate::late::Late;
 use crate::shape::Type;
 use crate::spmd::rule::{Factors, Rule, factors};
 use crate::{DType, Result, Shape, Tensor};
@@ -39,11 +40,9 @@ impl Tensor {
         composite("take_along_axis", &[self, indices], || {
             let dim = self.shape().dim_of(axis)?;
             ensure!(indices.ndim() == self.ndim(), "the numbers of dimensions differ");
-            let others = self
-                .shape()
-                .replacing(dim, &[1])
-                .broadcast(&indices.shape().replacing(dim, &[1]))?;
-            let widen = |x: &Tensor| x.broadcast_to(others.replacing(dim, &[x.shape()[dim]]));
+            let [own, theirs] = [self, indices].map(|it| it.extents().replacing(dim, &[Late::ONE]));
+            let others = own.broadcast(&theirs, self.mesh())?;
+            let widen = |x: &Tensor| x.broadcast_to(others.replacing(dim, &[x.extents()[dim]]));
             Lookup { dim, elementwise: true }.apply(widen(self)?, widen(&indices.as_indices()?)?)
         })
     }
@@ -55,7 +54,7 @@ impl Tensor {
 }
 
 /// How a table, its indices and the values at them line up.
-#[derive(Clone, Copy)]
+#[derive(Debug, Clone, Copy)]
 struct Lookup {
     dim: usize,
     /// Whether there is an index for each value, rather than for each slice of the table.
@@ -97,11 +96,20 @@ impl Lookup {
     }
 }
 
+#[derive(Debug)]
 struct Gather(Lookup);
 
 impl Op for Gather {
     fn name(&self) -> &'static str {
         "gather"
+    }
+
+    fn attributes(&self) -> String {
+        self.0.dim.to_string()
+    }
+
+    fn may_fault(&self) -> bool {
+        true
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
@@ -138,7 +146,7 @@ impl Op for Gather {
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         let table = &backward.operands[0];
-        let zeros = || table.layout.summed().zeros(&table.ty.shape, table.ty.dtype.widened());
+        let zeros = || table.layout.summed().zeros(table.ty.extents(), table.ty.dtype.widened());
         let sums = backward.gradient_so_far(0).map_or_else(zeros, Ok)?;
         let values = backward.cotangent(0)?.into_dtype(sums.dtype())?;
         Ok(vec![Some(apply(ScatterAdd(self.0), [sums, backward.operand(1)?, values])?)])
@@ -146,11 +154,20 @@ impl Op for Gather {
 }
 
 /// Adds values into a table, where the indices point.
+#[derive(Debug)]
 struct ScatterAdd(Lookup);
 
 impl Op for ScatterAdd {
     fn name(&self) -> &'static str {
         "scatter_add"
+    }
+
+    fn attributes(&self) -> String {
+        self.0.dim.to_string()
+    }
+
+    fn may_fault(&self) -> bool {
+        true
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

@@ -4,13 +4,16 @@ mod adamw;
 mod assign;
 mod attention;
 mod binary;
+mod chain;
 mod contract;
 mod create;
 mod cross_entropy;
 mod custom;
 mod index;
+mod movement;
 mod norm;
 mod operators;
+mod print;
 mod random;
 mod rearrange;
 mod reduce;
@@ -18,35 +21,62 @@ mod reshape;
 mod scan;
 mod unary;
 
+use std::any::Any;
+use std::fmt::Debug;
 use std::sync::Arc;
 
+pub use adamw::AdamWStep;
 pub use attention::Attention;
 pub use contract::einsum;
 pub use cross_entropy::IGNORED_LABEL;
 pub use custom::CustomOp;
-use oarlock_kernels::{Array, Device};
+use oarlock_kernels::{Array, Device, Scalar};
 pub use operators::Operand;
 pub use rearrange::{concat, concat_by, stack};
 
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
 use crate::faults::Hazard;
+use crate::graph::Value;
+use crate::late::{Binder, Late};
 use crate::layout::Spec;
 use crate::shape::Type;
 use crate::spmd::rule::Rule;
 use crate::{DType, Error, Mesh, Result, Tensor};
 
-/// A primitive. The value holds its attributes, which are the same on every rank.
-pub(crate) trait Op: Send + Sync + 'static {
+/// A primitive. The value holds its attributes, which are the same on every rank. `Debug` shows
+/// them all, so two ops that print alike compute alike.
+pub(crate) trait Op: Any + Debug + Send + Sync {
     fn name(&self) -> &'static str;
 
-    /// Checks the operands, and gives the types of the results.
+    /// What a printed graph shows after the name.
+    fn attributes(&self) -> String {
+        String::new()
+    }
+
+    /// If any attribute may be [`Late`], this op with what `bind` gives for each.
+    fn bound(&self, _bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        Ok(None)
+    }
+
+    /// Checks the operands, and gives the types of the results. If a size is unknown, it is asked
+    /// again when the graph runs.
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>>;
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule;
 
     /// Computes this rank's pieces of the results from its pieces of the operands.
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>>;
+
+    /// The result for numbers on the host, if it is exact there.
+    fn fold(&self, _operands: &[Scalar]) -> Option<Scalar> {
+        None
+    }
+
+    /// Whether some values of operands with fitting types are an error.
+    fn may_fault(&self) -> bool {
+        false
+    }
 
     /// For a fused op, the same function in plainer ops.
     fn composition(&self) -> Option<&dyn Composition> {
@@ -63,8 +93,7 @@ pub(crate) trait Op: Send + Sync + 'static {
         let Some(plain) = self.composition() else {
             return Err(Error::invalid(format!("`{}` has no gradient", self.name())));
         };
-        let operands = (0..backward.operands.len()).map(|index| backward.operand(index));
-        let operands = operands.collect::<Result<Vec<_>>>()?;
+        let operands = backward.saved_operands()?;
         pullback(&operands, backward.cotangents()?, |operands| plain.compose(operands))
     }
 }
@@ -94,6 +123,16 @@ impl Local<'_> {
     pub fn fault_tag(&self, hazard: Hazard) -> u32 {
         self.mesh.world().fault_tag(if self.mesh.is_alone() { Hazard::Local } else { hazard })
     }
+}
+
+/// The values that an op's attributes wait for, in the order in which it binds them.
+pub(crate) fn late_attributes(op: &dyn Op) -> Vec<Value> {
+    let mut values = Vec::new();
+    let _unchanged = op.bound(&mut |value| {
+        values.push(value);
+        Ok(Late::Captured(value))
+    });
+    values
 }
 
 /// The operands of an op that takes exactly `N`.

@@ -38,7 +38,8 @@ impl Op for Norm {
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         same_float_dtype(operands)?;
         let width = &operands[0].shape[operands[0].ndim().saturating_sub(1)..];
-        let fits = !width.is_empty() && operands[1..].iter().all(|it| *it.shape == *width);
+        let fits =
+            !width.is_empty() && operands[1..].iter().all(|it| it.shape.agreed(width).is_some());
         ensure!(fits, "each parameter must be a vector as long as the last axis");
         Ok(vec![operands[0].clone()])
     }
@@ -83,6 +84,7 @@ impl Composition for Norm {
 }
 
 /// From `x`, the weight and the cotangent, gives the gradients of `x`, the weight and the bias.
+#[derive(Debug)]
 struct NormGrad(Norm);
 
 impl Op for NormGrad {

@@ -18,6 +18,11 @@ pub trait Operand {
     fn tensor(&self) -> Option<&Tensor> {
         None
     }
+
+    #[doc(hidden)]
+    fn number(&self) -> Option<f64> {
+        None
+    }
 }
 
 impl Operand for Tensor {
@@ -53,6 +58,10 @@ impl Operand for Result<Tensor> {
 macro_rules! number {
     ($($type:ty),*) => {$(
         impl Operand for $type {
+            fn number(&self) -> Option<f64> {
+                Some(Scalar::from(*self).to_f64())
+            }
+
             #[track_caller]
             fn beside(self, like: &Tensor, op: &'static str) -> Result<Tensor> {
                 composite(op, &[like], || {

@@ -1,13 +1,15 @@
 //! Dropout, shuffling, and the random stream of one rank's piece.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use oarlock_kernels::{self as kernels, Array, Dims, Stream, philox};
 
 use super::{Local, Op, same_float_dtype};
-use crate::apply::apply;
+use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
+use crate::late::Binder;
 use crate::shape::Type;
 use crate::spmd::rule::Rule;
 use crate::{Key, Result, Tensor};
@@ -20,7 +22,9 @@ impl Tensor {
         if probability == 0.0 {
             return Ok(self.clone());
         }
-        apply(Dropout { probability, key }, [self.clone()])
+        composite("dropout", &[self], || {
+            apply(Dropout { probability, key: key.here(self.mesh())? }, [self.clone()])
+        })
     }
 }
 
@@ -41,8 +45,11 @@ impl Dropout {
     }
 
     /// The mask of the piece at `region` of a tensor of this shape.
-    pub fn for_piece(&self, shape: &[usize], region: &[Range<usize>]) -> kernels::Dropout {
-        kernels::Dropout { probability: self.probability, stream: stream(self.key, shape, region) }
+    pub fn for_piece(&self, shape: &[usize], region: &[Range<usize>]) -> Result<kernels::Dropout> {
+        Ok(kernels::Dropout {
+            probability: self.probability,
+            stream: stream(self.key, shape, region)?,
+        })
     }
 }
 
@@ -51,9 +58,18 @@ impl Op for Dropout {
         "dropout"
     }
 
+    fn attributes(&self) -> String {
+        self.probability.to_string()
+    }
+
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(Dropout { key: self.key.bound(bind)?, ..*self })))
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         self.check()?;
-        Ok(vec![Type::new(same_float_dtype(operands)?, &operands[0].shape)])
+        same_float_dtype(operands)?;
+        Ok(vec![operands[0].clone()])
     }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
@@ -62,7 +78,7 @@ impl Op for Dropout {
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let x = &local.operands[0];
-        Ok(vec![operands[0].dropout(&self.for_piece(&x.ty.shape, &x.region()))?])
+        Ok(vec![operands[0].dropout(&self.for_piece(&x.ty.shape, &x.region())?)?])
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
@@ -71,18 +87,18 @@ impl Op for Dropout {
 }
 
 /// Numbers the elements of a piece by their row-major positions in the whole tensor.
-pub(super) fn stream(key: Key, shape: &[usize], region: &[Range<usize>]) -> Stream {
+pub(super) fn stream(key: Key, shape: &[usize], region: &[Range<usize>]) -> Result<Stream> {
     let strides: Dims = (0..shape.len()).map(|dim| shape[dim + 1..].iter().product()).collect();
     let origin: usize =
         region.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
-    Stream { key: key.0, origin: origin as u64, strides }
+    Ok(Stream { key: key.seed()?, origin: origin as u64, strides })
 }
 
 /// Element `index` of a random permutation of `0..len`, found without the others.
 ///
 /// A Feistel network permutes the numbers of so many bits. Applied until it gives one below `len`,
 /// it permutes those.
-pub(super) fn shuffled(key: Key, mut index: u64, len: u64) -> u64 {
+pub(super) fn shuffled(seed: u64, mut index: u64, len: u64) -> u64 {
     const ROUNDS: u64 = 8;
     // With fewer bits, some orders would be much more likely than others.
     let half = (u64::BITS - len.leading_zeros()).div_ceil(2).max(4);
@@ -90,7 +106,7 @@ pub(super) fn shuffled(key: Key, mut index: u64, len: u64) -> u64 {
     loop {
         let (left, right) =
             (0..ROUNDS).fold((index >> half, index & mask), |(left, right), round| {
-                (right, left ^ (u64::from(philox(key.0, round << 32 | right)[0]) & mask))
+                (right, left ^ (u64::from(philox(seed, round << 32 | right)[0]) & mask))
             });
         index = left << half | right;
         if index < len {

@@ -1,39 +1,49 @@
 //! Ops that only move elements. Each is a list of routes, so each stays sharded along the axis
 //! that it moves, passes `Partial` on, and has its routes reversed as its gradient.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 use std::panic::Location;
+use std::sync::Arc;
 
-use oarlock_kernels::{Array, Dims, Scalar};
+use oarlock_kernels::{Array, Scalar};
 
+use super::movement::Movement;
 use super::{Local, Op, same_dtype};
 use crate::apply::{apply, apply_all, composite};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
-use crate::shape::{Type, resolve_axis};
-use crate::spmd::route::{Lane, Route, Tiling, deliver};
+use crate::int::{known_ints, late_ints};
+use crate::late::{Binder, Extents, Late};
+use crate::shape::{Type, agreed, resolve_axis};
+use crate::spmd::route::{Route, Tiling, deliver};
 use crate::spmd::rule::{Destination, Rule, factors};
-use crate::{Element, Error, Ints, Placement, Result, Shape, Tensor};
+use crate::{Element, Error, Int, Ints, Placement, Result, Tensor};
 
 /// Joins tensors along an existing axis. They have one dtype, and the same sizes off the axis.
 #[doc(alias("cat", "concatenate"))]
 #[track_caller]
 pub fn concat(tensors: &[&Tensor], axis: isize) -> Result<Tensor> {
     not_empty("concat", tensors)?;
-    composite("concat", tensors, || {
-        let movement = Movement::Concat { dim: tensors[0].shape().dim_of(axis)? };
-        apply(Rearrange::new(movement), Vec::from_iter(tensors.iter().copied().cloned()))
+    composite("concat", tensors, || joined(tensors, Late::Known(axis as i64)))
+}
+
+/// [`concat()`] along the axis that an integer tensor of one element holds.
+#[track_caller]
+pub fn concat_by(tensors: &[&Tensor], axis: &Tensor) -> Result<Tensor> {
+    not_empty("concat_by", tensors)?;
+    composite("concat_by", &[tensors, &[axis]].concat(), || {
+        let fits = axis.dtype().is_integer() && axis.spec.ty.may_be_one_element();
+        ensure!(fits, "the axis must be one integer");
+        joined(tensors, Late::read(axis)?)
     })
 }
 
-/// [`concat()`] along the axis that an integer tensor of one element holds. It reads that tensor.
-#[track_caller]
-pub fn concat_by(tensors: &[&Tensor], axis: &Tensor) -> Result<Tensor> {
-    composite("concat_by", &[tensors, &[axis]].concat(), || {
-        let fits = axis.dtype().is_integer() && axis.shape().numel() == 1;
-        ensure!(fits, "the axis must be one integer");
-        concat(tensors, axis.item::<i64>()? as isize)
-    })
+fn joined(tensors: &[&Tensor], axis: Late) -> Result<Tensor> {
+    ensure!(axis.known().is_some() || tensors[0].ndim() > 0, "scalars have no axis");
+    apply(
+        Rearrange::new(Movement::Concat { axis }),
+        Vec::from_iter(tensors.iter().copied().cloned()),
+    )
 }
 
 /// Joins tensors of one type along a new dimension, which is `axis` of the result.
@@ -41,7 +51,10 @@ pub fn concat_by(tensors: &[&Tensor], axis: &Tensor) -> Result<Tensor> {
 pub fn stack(tensors: &[&Tensor], axis: isize) -> Result<Tensor> {
     not_empty("stack", tensors)?;
     composite("stack", tensors, || {
-        ensure!(tensors.iter().all(|it| it.shape() == tensors[0].shape()), "the shapes differ");
+        ensure!(
+            tensors.iter().all(|it| it.shape().agreed(tensors[0].shape()).is_some()),
+            "the shapes differ"
+        );
         let layers = tensors.iter().map(|it| it.unsqueeze(axis)).collect::<Result<Vec<_>>>()?;
         concat(&Vec::from_iter(&layers), axis)
     })
@@ -109,7 +122,7 @@ impl Tensor {
     #[track_caller]
     pub fn flip(&self, axes: impl Ints) -> Result<Tensor> {
         composite("flip", &[self], || {
-            self.rearranged(Movement::Flip { dims: self.shape().dims_of(&axes.to_ints())? })
+            self.rearranged(Movement::Flip { dims: self.shape().dims_of(&known_ints(&axes)?)? })
         })
     }
 
@@ -118,35 +131,42 @@ impl Tensor {
     #[track_caller]
     pub fn roll(&self, shifts: impl Ints, axes: impl Ints) -> Result<Tensor> {
         composite("roll", &[self], || {
-            let (shifts, axes) = (shifts.to_ints(), axes.to_ints());
+            let (shifts, axes) = (late_ints(&shifts)?, known_ints(&axes)?);
+            let shown = Extents::from_iter(shifts.clone());
             ensure!(
                 shifts.len() == axes.len(),
-                "the shifts {shifts:?} do not pair with the axes {axes:?}"
+                "the shifts {shown} do not pair with the axes {axes:?}"
             );
-            let mut totals = vec![0; self.ndim()];
-            for (shift, axis) in shifts.into_iter().zip(axes) {
-                totals[resolve_axis(axis, self.ndim())?] += i128::from(shift);
-            }
-            self.rearranged(Movement::Roll { shifts: totals, carries: false })
+            let paired = |(axis, shift)| Ok((resolve_axis(axis, self.ndim())?, shift));
+            let shifts = axes.into_iter().zip(shifts).map(paired).collect::<Result<_>>()?;
+            self.rearranged(Movement::Roll { shifts, carries: false })
         })
     }
 
-    /// [`roll`](Tensor::roll) by the shifts that an integer tensor holds. It reads that tensor.
+    /// [`roll`](Tensor::roll) by the shifts that an integer tensor holds.
     #[track_caller]
     pub fn roll_by(&self, shifts: &Tensor, axes: impl Ints) -> Result<Tensor> {
         composite("roll_by", &[self, shifts], || {
             let fits = shifts.dtype().is_integer() && shifts.ndim() <= 1;
             ensure!(fits, "the shifts must be an integer or a vector of them");
-            self.roll(shifts.to_vec::<i64>()?, axes)
+            if !self.mesh().world().is_capturing() {
+                return self.roll(shifts.to_vec::<i64>()?, axes);
+            }
+            let axes = known_ints(&axes)?;
+            let pairs = agreed(shifts.shape().numel(), axes.len()).is_some();
+            ensure!(pairs, "the shifts do not pair with the axes {axes:?}");
+            let all =
+                shifts.reshard(self.mesh().replicated().placements())?.reshape([axes.len()])?;
+            let shift = |index| all.slice(0, index..=index).map(Int::from);
+            self.roll((0..axes.len() as isize).map(shift).collect::<Result<Vec<_>>>()?, axes)
         })
     }
 
     /// Rolls the elements in row-major order, as if the tensor were flat, and keeps its shape.
     #[track_caller]
-    pub fn roll_flat(&self, shift: i64) -> Result<Tensor> {
+    pub fn roll_flat(&self, shift: impl Into<Int>) -> Result<Tensor> {
         composite("roll", &[self], || {
-            let mut shifts = vec![0; self.ndim()];
-            shifts.last_mut().into_iter().for_each(|last| *last = shift.into());
+            let shifts = Vec::from_iter(self.ndim().checked_sub(1).zip(Some(shift.into().late()?)));
             self.rearranged(Movement::Roll { shifts, carries: true })
         })
     }
@@ -165,158 +185,13 @@ fn not_empty(op: &str, tensors: &[&Tensor]) -> Result<()> {
     Ok(())
 }
 
-#[derive(Clone)]
-enum Movement {
-    Concat {
-        dim: usize,
-    },
-    Split {
-        dim: usize,
-        sizes: Vec<usize>,
-    },
-    Slice {
-        dim: usize,
-        bounds: (Bound<isize>, Bound<isize>),
-        step: usize,
-    },
-    Pad {
-        dim: usize,
-        before: usize,
-        after: usize,
-    },
-    Flip {
-        dims: Dims,
-    },
-    /// With `carries`, an index that wraps adds to that of the dimension before, like a digit.
-    Roll {
-        shifts: Vec<i128>,
-        carries: bool,
-    },
-}
-
-impl Movement {
-    /// The shapes of the results, and the routes to them.
-    fn plan(&self, operands: &[&Shape]) -> Result<(Vec<Shape>, Vec<Route>)> {
-        let shape = operands[0];
-        match *self {
-            Movement::Concat { dim } => {
-                for other in operands {
-                    let fits = other.len() == shape.len()
-                        && other.replacing(dim, &[]) == shape.replacing(dim, &[]);
-                    ensure!(fits, "the shapes {shape} and {other} differ off dimension {dim}");
-                }
-                let (total, routes) = end_to_end(operands.iter().copied(), dim);
-                Ok((vec![shape.replacing(dim, &[total])], routes))
-            }
-            Movement::Split { dim, ref sizes } => {
-                let parts: Vec<Shape> =
-                    sizes.iter().map(|&size| shape.replacing(dim, &[size])).collect();
-                let (total, routes) = end_to_end(&parts, dim);
-                let fits = total == shape[dim] && !sizes.is_empty();
-                ensure!(fits, "the sizes {sizes:?} do not add up to {}", shape[dim]);
-                Ok((parts, routes.into_iter().map(Route::reversed).collect()))
-            }
-            Movement::Slice { dim, bounds, step } => {
-                let route = slice_route(shape, dim, bounds, step);
-                Ok((vec![Shape::from(&*route.extents)], vec![route]))
-            }
-            Movement::Pad { dim, before, after } => {
-                let mut route = Route::whole(shape);
-                route.to.lanes[dim].first = before;
-                let padded = shape[dim].saturating_add(before).saturating_add(after);
-                Ok((vec![shape.replacing(dim, &[padded])], vec![route]))
-            }
-            Movement::Flip { ref dims } => {
-                let mut route = Route::whole(shape);
-                for &dim in dims {
-                    route.from.lanes[dim] = Lane { first: shape[dim].saturating_sub(1), step: -1 };
-                }
-                Ok((vec![shape.clone()], vec![route]))
-            }
-            Movement::Roll { ref shifts, carries } => {
-                Ok((vec![shape.clone()], rolled(shape, shifts, carries)))
-            }
-        }
-    }
-}
-
-/// Routes that lay the parts one after another along `dim`, and their total size.
-fn end_to_end<'a>(parts: impl IntoIterator<Item = &'a Shape>, dim: usize) -> (usize, Vec<Route>) {
-    let (mut total, mut routes) = (0usize, Vec::new());
-    for (index, part) in parts.into_iter().enumerate() {
-        let mut route = Route::whole(part);
-        (route.from.tensor, route.to.lanes[dim].first) = (index, total);
-        routes.push(route);
-        total = total.saturating_add(part[dim]);
-    }
-    (total, routes)
-}
-
-/// The route from a tensor of this shape to a slice of it.
-pub(super) fn slice_route(
-    shape: &Shape,
-    dim: usize,
-    bounds: (Bound<isize>, Bound<isize>),
-    step: usize,
-) -> Route {
-    let (first, end) = clamped(bounds, shape[dim]);
-    let mut route =
-        Route::whole(&shape.replacing(dim, &[end.saturating_sub(first).div_ceil(step)]));
-    route.from.lanes[dim] = Lane { first, step: step.min(shape[dim].max(1)) as isize };
-    route
-}
-
-fn clamped((start, end): (Bound<isize>, Bound<isize>), size: usize) -> (usize, usize) {
-    let position = |index: isize, past: isize| {
-        let from_start = if index < 0 { index + size as isize } else { index };
-        from_start.saturating_add(past).clamp(0, size as isize) as usize
-    };
-    let first = match start {
-        Bound::Included(index) => position(index, 0),
-        Bound::Excluded(index) => position(index, 1),
-        Bound::Unbounded => 0,
-    };
-    let end = match end {
-        Bound::Included(index) => position(index, 1),
-        Bound::Excluded(index) => position(index, 0),
-        Bound::Unbounded => size,
-    };
-    (first, end)
-}
-
-/// Along each dimension, a box splits into the indices that wrap around and those that do not.
-fn rolled(shape: &Shape, shifts: &[i128], carries: bool) -> Vec<Route> {
-    if shape.contains(&0) {
-        return Vec::new();
-    }
-    let mut boxes = vec![(Route::whole(shape), 0)];
-    for (dim, &size) in shape.iter().enumerate().rev() {
-        let halves = |(route, carry): (Route, i128)| {
-            let total = shifts[dim] + if carries { carry } else { 0 };
-            let (turns, shift) =
-                (total.div_euclid(size as i128), total.rem_euclid(size as i128) as usize);
-            let stay = size - shift;
-            [(0, shift, stay, turns), (stay, 0, shift, turns + 1)].map(
-                |(from, to, count, carry)| {
-                    let mut half = route.clone();
-                    (half.from.lanes[dim].first, half.to.lanes[dim].first) = (from, to);
-                    half.extents[dim] = count;
-                    (half, carry)
-                },
-            )
-        };
-        boxes =
-            boxes.into_iter().flat_map(halves).filter(|(half, _)| half.extents[dim] > 0).collect();
-    }
-    boxes.into_iter().map(|(route, _)| route).collect()
-}
-
+#[derive(Debug)]
 struct Rearrange {
     movement: Movement,
     /// For the elements that no route reaches.
     fill: Scalar,
-    /// If set, the movement runs backward, to operands of these shapes.
-    back_to: Option<Vec<Shape>>,
+    /// If set, the movement runs backward, to operands of these sizes.
+    back_to: Option<Vec<Extents>>,
     destinations: Vec<Destination>,
 }
 
@@ -325,26 +200,41 @@ impl Rearrange {
         Rearrange { movement, fill: Scalar::Int(0), back_to: None, destinations: Vec::new() }
     }
 
-    fn plan<'a>(
-        &self,
-        operands: impl Iterator<Item = &'a Type>,
-    ) -> Result<(Vec<Shape>, Vec<Route>)> {
-        let Some(shapes) = &self.back_to else {
-            return self.movement.plan(&Vec::from_iter(operands.map(|ty| &ty.shape)));
-        };
-        let (_, routes) = self.movement.plan(&Vec::from_iter(shapes))?;
-        Ok((shapes.clone(), routes.into_iter().map(Route::reversed).collect()))
+    fn routes(&self, local: &Local) -> Result<Vec<Route>> {
+        let sources = if self.back_to.is_some() { local.results } else { local.operands };
+        let routes =
+            self.movement.routes(&Vec::from_iter(sources.iter().map(|it| &it.ty.shape)))?;
+        Ok(if self.back_to.is_some() {
+            routes.into_iter().map(Route::reversed).collect()
+        } else {
+            routes
+        })
     }
 }
 
 impl Op for Rearrange {
     fn name(&self) -> &'static str {
-        "rearrange"
+        self.movement.name()
+    }
+
+    fn attributes(&self) -> String {
+        self.movement.attributes() + if self.back_to.is_some() { ", reversed" } else { "" }
+    }
+
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        let movement = self.movement.bound(bind)?;
+        let back_to =
+            self.back_to.as_ref().map(|all| all.iter().map(|it| it.bound(bind)).collect());
+        let (back_to, destinations) = (back_to.transpose()?, self.destinations.clone());
+        Ok(Some(Arc::new(Rearrange { movement, back_to, destinations, ..*self })))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         let dtype = same_dtype(operands)?;
-        let (shapes, _) = self.plan(operands.iter().copied())?;
+        if let Some(sizes) = &self.back_to {
+            return Ok(sizes.iter().map(|sizes| sizes.typed(dtype)).collect());
+        }
+        let shapes = self.movement.shapes(&Vec::from_iter(operands.iter().map(|ty| &ty.shape)))?;
         Ok(shapes.into_iter().map(|shape| Type::new(dtype, shape)).collect())
     }
 
@@ -356,7 +246,7 @@ impl Op for Rearrange {
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let (_, routes) = self.plan(local.operands.iter().map(|spec| &spec.ty))?;
+        let routes = self.routes(local)?;
         let sources: Vec<_> =
             local.operands.iter().map(|spec| Tiling::of(spec)).zip(operands).collect();
         let targets: Vec<_> = local.results.iter().map(|spec| Tiling::of(spec)).collect();
@@ -368,7 +258,7 @@ impl Op for Rearrange {
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        let shapes = backward.operands.iter().map(|spec| spec.ty.shape.clone());
+        let shapes = backward.operands.iter().map(|spec| spec.ty.extents());
         let back_to = self.back_to.is_none().then(|| shapes.collect());
         let destinations = backward.destinations();
         let reversed = Rearrange { back_to, destinations, ..Rearrange::new(self.movement.clone()) };

@@ -4,12 +4,16 @@ use oarlock_kernels::{Array, Dims, Reduction};
 
 use super::{Local, Op};
 use crate::apply::{apply, composite};
-use crate::autodiff::{Backward, Gradients, Saves};
+use crate::autodiff::{Backward, Derivative, Gradients, Saves};
 use crate::error::ensure;
+use crate::int::known_ints;
+use crate::late::{Extents, Late};
+use crate::layout::Spec;
+use crate::routine::{Routine, perform};
 use crate::shape::Type;
 use crate::spmd::Combine;
 use crate::spmd::rule::{Rule, factors};
-use crate::{DType, Error, Ints, Result, Shape, Tensor};
+use crate::{DType, Error, Int, Ints, Result, Shape, Tensor};
 
 macro_rules! reductions {
     ($($what:literal $(, $note:literal)?: $name:ident $keepdim:ident $all:ident => $fold:expr;)*) => {
@@ -18,19 +22,19 @@ macro_rules! reductions {
             $(#[doc = $note])?
             #[track_caller]
             pub fn $name(&self, axes: impl Ints) -> Result<Tensor> {
-                self.fold(stringify!($name), &axes.to_ints(), false, $fold)
+                self.fold(stringify!($name), axes, false, $fold)
             }
 
             #[doc = concat!($what, " over one axis or several, which are kept with size 1.")]
             #[track_caller]
             pub fn $keepdim(&self, axes: impl Ints) -> Result<Tensor> {
-                self.fold(stringify!($name), &axes.to_ints(), true, $fold)
+                self.fold(stringify!($name), axes, true, $fold)
             }
 
             #[doc = concat!($what, " over all axes.")]
             #[track_caller]
             pub fn $all(&self) -> Result<Tensor> {
-                self.fold(stringify!($name), &Vec::from_iter(0..self.ndim() as i64), false, $fold)
+                self.fold(stringify!($name), Vec::from_iter(0..self.ndim()), false, $fold)
             }
         )*}
     };
@@ -41,9 +45,9 @@ reductions! {
         sum sum_keepdim sum_all => sum;
     "The mean": mean mean_keepdim mean_all => mean;
     "The largest element", "Ties share the gradient evenly.":
-        max max_keepdim max_all => |x, over| extreme(x, over, Reduction::Max);
+        max max_keepdim max_all => |x, over| over.extreme(Reduction::Max, x);
     "The smallest element", "Ties share the gradient evenly.":
-        min min_keepdim min_all => |x, over| extreme(x, over, Reduction::Min);
+        min min_keepdim min_all => |x, over| over.extreme(Reduction::Min, x);
     "`log(sum(exp(x)))`, without overflow,": logsumexp logsumexp_keepdim logsumexp_all =>
         |x, over| over.reduce(Reduction::LogSumExp, x.clone())?.into_dtype(x.dtype());
     "Whether any element is not zero": any any_keepdim any_all =>
@@ -77,15 +81,27 @@ impl Tensor {
         })
     }
 
-    /// The reverse of broadcasting from `shape`. Sums of 16-bit floats stay `f32`.
-    pub(super) fn sum_to(self, shape: &Shape) -> Result<Tensor> {
-        let added = self.ndim() - shape.len();
-        let grown = |&dim: &usize| dim < added || self.shape()[dim] != shape[dim - added];
+    /// The reverse of broadcasting from `sizes`. Sums of 16-bit floats stay `f32`.
+    pub(super) fn sum_to(self, sizes: Extents) -> Result<Tensor> {
+        let (own, added) = (self.extents(), self.ndim() - sizes.len());
+        let differs = |dim: usize| own[dim] != sizes[dim - added];
+        let grown = |&dim: &usize| dim < added || (differs(dim) && sizes[dim - added] == Late::ONE);
+        let unsure = |dim: usize| differs(dim) && sizes[dim - added].known().is_none();
         let over = Over::new((0..self.ndim()).filter(grown), false);
-        if over.dims.is_empty() {
-            return Ok(self);
+        let kept = (added..self.ndim()).map(|dim| if grown(&dim) { Late::ONE } else { own[dim] });
+        let (kept, is_unsure) = (kept.collect(), (added..self.ndim()).any(unsure));
+        let sum = if over.dims.is_empty() {
+            self
+        } else {
+            over.reduce(Reduction::Sum, self)?.into_shape(kept)?
+        };
+        if !is_unsure {
+            return Ok(sum);
         }
-        over.reduce(Reduction::Sum, self)?.into_shape(shape.clone())
+        let (mesh, dtype) = (sum.mesh().clone(), sum.dtype().widened());
+        let operands =
+            [sum.into_dtype(dtype)?].into_iter().chain(sizes.iter().map(|size| size.tensor(&mesh)));
+        perform(Unbroadcast(sizes.outline()), operands.collect())
     }
 
     fn below_max(&self, axis: isize) -> Result<Tensor> {
@@ -97,11 +113,13 @@ impl Tensor {
     fn fold(
         &self,
         name: &'static str,
-        axes: &[i64],
+        axes: impl Ints,
         keepdim: bool,
         fold: fn(&Tensor, Over) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        composite(name, &[self], || fold(self, Over::new(self.shape().dims_of(axes)?, keepdim)))
+        composite(name, &[self], || {
+            fold(self, Over::new(self.shape().dims_of(&known_ints(&axes)?)?, keepdim))
+        })
     }
 }
 
@@ -112,17 +130,12 @@ fn sum(x: &Tensor, over: Over) -> Result<Tensor> {
 
 fn mean(x: &Tensor, over: Over) -> Result<Tensor> {
     ensure!(x.dtype().is_float(), "it takes floats, not {}", x.dtype());
-    let count = over.count(x.shape()) as f64;
+    let count = Int::of(over.count(x)?, x.mesh());
     (over.reduce(Reduction::Sum, x.clone())? / count)?.into_dtype(x.dtype())
 }
 
-fn extreme(x: &Tensor, over: Over, reduction: Reduction) -> Result<Tensor> {
-    ensure!(over.count(x.shape()) > 0, "an axis to reduce is empty");
-    over.reduce(reduction, x.clone())
-}
-
 /// The dimensions that a reduction folds.
-#[derive(Clone)]
+#[derive(Debug, Clone)]
 pub(super) struct Over {
     dims: Dims,
     keepdim: bool,
@@ -137,11 +150,16 @@ impl Over {
 
     #[track_caller]
     pub fn reduce(self, reduction: Reduction, x: Tensor) -> Result<Tensor> {
-        apply(Reduce { reduction, over: self }, [x])
+        apply(Reduce { reduction, over: self, needs_elements: false }, [x])
     }
 
-    fn count(&self, shape: &Shape) -> usize {
-        self.dims.iter().map(|&dim| shape[dim]).product()
+    fn extreme(self, reduction: Reduction, x: &Tensor) -> Result<Tensor> {
+        apply(Reduce { reduction, over: self, needs_elements: true }, [x.clone()])
+    }
+
+    fn count(&self, x: &Tensor) -> Result<Late> {
+        let sizes = x.extents();
+        Late::product(x.mesh(), &Vec::from_iter(self.dims.iter().map(|&dim| sizes[dim])))
     }
 
     /// For each dimension of the result, that of the operand, unless it is a folded one.
@@ -155,9 +173,11 @@ impl Over {
     }
 }
 
+#[derive(Debug)]
 struct Reduce {
     reduction: Reduction,
     over: Over,
+    needs_elements: bool,
 }
 
 impl Op for Reduce {
@@ -171,8 +191,14 @@ impl Op for Reduce {
         }
     }
 
+    fn attributes(&self) -> String {
+        format!("{:?}", self.over.dims)
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        let Type { dtype, shape } = operands[0];
+        let Type { dtype, shape, .. } = operands[0];
+        let is_empty = self.over.dims.iter().any(|&dim| shape[dim] == 0);
+        ensure!(!(self.needs_elements && is_empty), "an axis to reduce is empty");
         let undefined = || Error::invalid(format!("it is not defined on {dtype}"));
         Ok(vec![Type::new(
             self.reduction.result(*dtype).ok_or_else(undefined)?,
@@ -211,9 +237,10 @@ impl Op for Reduce {
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        let Type { dtype, shape } = &backward.operands[0].ty;
+        let (dtype, shape) = (&backward.operands[0].ty.dtype, backward.operands[0].ty.extents());
         let over = Over { keepdim: true, ..self.over.clone() };
-        let kept = over.shape(shape);
+        let kept: Extents =
+            over.kept(shape.len()).map(|dim| dim.map_or(Late::ONE, |dim| shape[dim])).collect();
         let dy = backward.cotangent(0)?.into_shape(kept.clone())?;
         let dx = match self.reduction {
             Reduction::Sum => dy.into_dtype(*dtype)?.broadcast_to(shape),
@@ -228,5 +255,33 @@ impl Op for Reduce {
             }
         };
         Ok(vec![Some(dx?)])
+    }
+}
+
+/// Sums along the dimensions whose sizes, which follow as operands, turn out to be 1.
+#[derive(Debug)]
+struct Unbroadcast(Shape);
+
+impl Routine for Unbroadcast {
+    fn name(&self) -> &'static str {
+        "sum_to"
+    }
+
+    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
+        Ok(vec![Spec {
+            ty: Type::new(operands[0].ty.dtype, &self.0),
+            layout: operands[0].layout.clone(),
+        }])
+    }
+
+    fn evaluate(&self, mut operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let sizes = operands[1..].iter().map(Late::held_by).collect::<Result<_>>()?;
+        Ok(vec![operands.swap_remove(0).sum_to(sizes)?])
+    }
+}
+
+impl Derivative for Unbroadcast {
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        Ok(vec![Some(backward.cotangent(0)?.broadcast_to(backward.operands[0].ty.extents())?)])
     }
 }

@@ -1,6 +1,7 @@
 //! Ops that only relabel elements: reshape, permute and broadcast.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use oarlock_kernels::{Array, Dims};
 
@@ -8,10 +9,12 @@ use super::{Local, Op};
 use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
-use crate::shape::{Type, resolve_axis};
+use crate::int::{known_ints, late_ints};
+use crate::late::{Binder, Extents, Late};
+use crate::shape::{Type, agreed, resolve_axis};
 use crate::spmd::regroup::{Group, has_inner_shard, regroup};
 use crate::spmd::rule::{Destination, Factors, Rule, factors};
-use crate::{Ints, Result, Shape, Tensor};
+use crate::{Ints, Result, Shape, Sizes, Tensor};
 
 impl Tensor {
     /// The same elements in row-major order, with other sizes. One size may be -1, for the rest.
@@ -21,16 +24,42 @@ impl Tensor {
     #[track_caller]
     pub fn reshape(&self, sizes: impl Ints) -> Result<Tensor> {
         composite("reshape", &[self], || {
-            let (sizes, numel) = (sizes.to_ints(), self.shape().numel());
-            let unknown = sizes.iter().filter(|&&size| size < 0).count();
-            let valid = unknown <= 1 && sizes.iter().all(|&size| size >= -1);
-            ensure!(valid, "{sizes:?} may have no negative size but one -1");
-            let known =
-                Shape::from_iter(sizes.iter().map(|size| size.unsigned_abs() as usize)).numel();
-            let divides = unknown == 0 || (known > 0 && numel % known == 0);
-            ensure!(divides, "no size for the -1 in {sizes:?} gives exactly {numel} elements");
-            let size = |&size: &i64| usize::try_from(size).unwrap_or_else(|_| numel / known);
-            self.clone().into_shape(sizes.iter().map(size).collect())
+            let mut sizes = late_ints(&sizes)?;
+            let rest = sizes.iter().position(|&size| size == Late::Known(-1));
+            let is_valid = |(dim, size): (usize, &Late)| {
+                Some(dim) == rest || size.known().is_none_or(|it| it >= 0)
+            };
+            let shown = Extents::from_iter(sizes.clone());
+            ensure!(
+                sizes.iter().enumerate().all(is_valid),
+                "{shown} may have no negative size but one -1"
+            );
+            if let Some(dim) = rest {
+                sizes[dim] = self.remaining_size(sizes.clone())?;
+            }
+            self.clone().into_shape(sizes.into_iter().collect())
+        })
+    }
+
+    /// The size for the -1 among `sizes`.
+    fn remaining_size(&self, mut sizes: Vec<Late>) -> Result<Late> {
+        // An unknown size that both sides have cancels, which may leave the rest known.
+        let mut own = self.extents().to_vec();
+        own.retain(|size| {
+            let twin = sizes.iter().position(|it| it == size).filter(|_| size.known().is_none());
+            twin.map(|dim| sizes.remove(dim)).is_none()
+        });
+        sizes.push(Late::product(self.mesh(), &own)?);
+        Late::compute(self.mesh(), "remaining_size", &sizes, |it| {
+            let (sizes, numel) = (&it[..it.len() - 1], it[it.len() - 1]);
+            let others = sizes
+                .iter()
+                .fold(1i64, |product, size| product.saturating_mul(size.saturating_abs()));
+            ensure!(
+                others > 0 && numel % others == 0,
+                "no size for the -1 in {sizes:?} gives exactly {numel} elements"
+            );
+            Ok(numel / others)
         })
     }
 
@@ -39,8 +68,9 @@ impl Tensor {
     pub fn unsqueeze(&self, axis: isize) -> Result<Tensor> {
         composite("unsqueeze", &[self], || {
             let dim = resolve_axis(axis as i64, self.ndim() + 1)?;
-            let (before, after) = self.shape().split_at(dim);
-            apply(Reshape::new([before, &[1], after].concat().into(), Some(dim)), [self.clone()])
+            let mut sizes = self.extents().to_vec();
+            sizes.insert(dim, Late::ONE);
+            apply(Reshape::new(sizes.into_iter().collect(), Some(dim)), [self.clone()])
         })
     }
 
@@ -49,8 +79,8 @@ impl Tensor {
     pub fn squeeze(&self, axis: isize) -> Result<Tensor> {
         composite("squeeze", &[self], || {
             let dim = self.shape().dim_of(axis)?;
-            ensure!(self.shape()[dim] == 1, "axis {axis} does not have size 1");
-            apply(Reshape::new(self.shape().replacing(dim, &[]), Some(dim)), [self.clone()])
+            ensure!(agreed(self.shape()[dim], 1).is_some(), "axis {axis} does not have size 1");
+            apply(Reshape::new(self.extents().replacing(dim, &[]), Some(dim)), [self.clone()])
         })
     }
 
@@ -58,7 +88,7 @@ impl Tensor {
     #[track_caller]
     pub fn permute(&self, axes: impl Ints) -> Result<Tensor> {
         composite("permute", &[self], || {
-            let order = self.shape().dims_of(&axes.to_ints())?;
+            let order = self.shape().dims_of(&known_ints(&axes)?)?;
             ensure!(order.len() == self.ndim(), "{order:?} does not name every dimension");
             apply(Permute(order), [self.clone()])
         })
@@ -76,22 +106,25 @@ impl Tensor {
 
     /// Repeats the elements to fill `shape`, by NumPy's rules, without copying them.
     #[track_caller]
-    pub fn broadcast_to(&self, shape: impl Into<Shape>) -> Result<Tensor> {
-        let shape = shape.into();
-        if shape == *self.shape() {
-            Ok(self.clone())
-        } else {
-            apply(Broadcast(shape), [self.clone()])
-        }
+    pub fn broadcast_to(&self, shape: impl Sizes) -> Result<Tensor> {
+        composite("broadcast_to", &[self], || {
+            let sizes = shape.extents()?;
+            if sizes == self.extents() {
+                Ok(self.clone())
+            } else {
+                apply(Broadcast(sizes), [self.clone()])
+            }
+        })
     }
 
-    pub(super) fn into_shape(self, shape: Shape) -> Result<Tensor> {
-        if shape == *self.shape() { Ok(self) } else { apply(Reshape::new(shape, None), [self]) }
+    pub(crate) fn into_shape(self, sizes: Extents) -> Result<Tensor> {
+        if sizes == self.extents() { Ok(self) } else { apply(Reshape::new(sizes, None), [self]) }
     }
 }
 
+#[derive(Debug)]
 struct Reshape {
-    shape: Shape,
+    sizes: Extents,
     /// The dimension of size 1 that it inserts or drops. Beside another of size 1, the shapes alone
     /// do not tell.
     unit: Option<usize>,
@@ -99,13 +132,27 @@ struct Reshape {
 }
 
 impl Reshape {
-    fn new(shape: Shape, unit: Option<usize>) -> Reshape {
-        Reshape { shape, unit, destinations: Vec::new() }
+    fn new(sizes: Extents, unit: Option<usize>) -> Reshape {
+        Reshape { sizes, unit, destinations: Vec::new() }
     }
 
-    /// The smallest groups. A dimension of size 1 with no counterpart is in a group alone.
-    fn groups(&self, from: &[usize]) -> Vec<Group> {
-        let (to, mut groups, mut i, mut j) = (&self.shape, Vec::new(), 0, 0);
+    /// If a size is unknown, the groups that are likely.
+    fn groups(&self, from: &Shape) -> Vec<Group> {
+        let (from, to) = (from.typical(), self.sizes.outline().typical());
+        if from.numel() == to.numel() {
+            return self.smallest_groups(&from, &to);
+        }
+        let same = from.iter().rev().zip(to.iter().rev()).take_while(|(a, b)| a == b).count();
+        let (i, j) = (from.len() - same, to.len() - same);
+        [[0..i, 0..j]]
+            .into_iter()
+            .chain((0..same).map(|it| [i + it..i + it + 1, j + it..j + it + 1]))
+            .collect()
+    }
+
+    /// A dimension of size 1 with no counterpart is in a group alone.
+    fn smallest_groups(&self, from: &[usize], to: &[usize]) -> Vec<Group> {
+        let (mut groups, mut i, mut j) = (Vec::new(), 0, 0);
         while i < from.len() || j < to.len() {
             let (starts, at_unit) = ((i, j), i == j && self.unit == Some(i));
             match (from.get(i), to.get(j)) {
@@ -135,10 +182,19 @@ impl Op for Reshape {
         "reshape"
     }
 
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(Reshape {
+            sizes: self.sizes.bound(bind)?,
+            destinations: self.destinations.clone(),
+            ..*self
+        })))
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        let (numel, shape) = (operands[0].shape.numel(), &self.shape);
-        ensure!(shape.numel() == numel, "{shape} does not have {numel} elements");
-        Ok(vec![Type::new(operands[0].dtype, shape)])
+        let (from, shape) = (&operands[0].shape, self.sizes.outline());
+        let fits = shape.numel() == from.numel() || !(from.is_known() && shape.is_known());
+        ensure!(fits, "{shape} does not have {} elements", from.numel());
+        Ok(vec![self.sizes.typed(operands[0].dtype)])
     }
 
     fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
@@ -147,13 +203,13 @@ impl Op for Reshape {
         let leading = |side: usize, ndim: usize| -> Factors {
             (0..ndim).map(|dim| groups.iter().position(|group| group[side].start == dim)).collect()
         };
-        let rule = Rule::new([leading(0, operands[0].ndim())], [leading(1, self.shape.len())]);
+        let rule = Rule::new([leading(0, operands[0].ndim())], [leading(1, self.sizes.len())]);
         Rule { fetches: true, destinations: self.destinations.clone(), ..rule }.linear_in([0])
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let (from, to) = (&local.operands[0], &local.results[0]);
-        if self.shape.contains(&0) {
+        if to.ty.shape.contains(&0) {
             return Ok(vec![Array::scratch(local.device(), to.ty.dtype, &to.local_shape())?]);
         }
         Ok(vec![regroup([from, to], &self.groups(&from.ty.shape), &operands[0])?])
@@ -161,7 +217,7 @@ impl Op for Reshape {
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         let dy = backward.cotangent(0)?;
-        let mut reversed = Reshape::new(backward.operands[0].ty.shape.clone(), self.unit);
+        let mut reversed = Reshape::new(backward.operands[0].ty.extents(), self.unit);
         if !has_inner_shard(&dy.spec, &reversed.groups(dy.shape())) {
             reversed.destinations = backward.destinations();
         }
@@ -169,11 +225,16 @@ impl Op for Reshape {
     }
 }
 
+#[derive(Debug)]
 struct Permute(Dims);
 
 impl Op for Permute {
     fn name(&self) -> &'static str {
         "permute"
+    }
+
+    fn attributes(&self) -> String {
+        format!("{:?}", self.0)
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
@@ -196,17 +257,22 @@ impl Op for Permute {
     }
 }
 
-struct Broadcast(Shape);
+#[derive(Debug)]
+struct Broadcast(Extents);
 
 impl Op for Broadcast {
     fn name(&self) -> &'static str {
         "broadcast_to"
     }
 
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        Ok(Some(Arc::new(Broadcast(self.0.bound(bind)?))))
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        let (from, to) = (&operands[0].shape, &self.0);
-        ensure!(from.broadcast(to)? == *to, "{from} does not broadcast to {to}");
-        Ok(vec![Type::new(operands[0].dtype, to)])
+        let (from, to) = (&operands[0].shape, self.0.outline());
+        ensure!(from.broadcast(&to)?.agreed(&to).is_some(), "{from} does not broadcast to {to}");
+        Ok(vec![self.0.typed(operands[0].dtype)])
     }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
@@ -218,6 +284,6 @@ impl Op for Broadcast {
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        Ok(vec![Some(backward.cotangent(0)?.sum_to(&backward.operands[0].ty.shape)?)])
+        Ok(vec![Some(backward.cotangent(0)?.sum_to(backward.operands[0].ty.extents())?)])
     }
 }

@@ -69,6 +69,7 @@ impl Sharers {
     }
 }
 
+#[derive(Debug)]
 struct Cumsum {
     dim: usize,
     from_end: bool,
@@ -77,6 +78,10 @@ struct Cumsum {
 impl Op for Cumsum {
     fn name(&self) -> &'static str {
         "cumsum"
+    }
+
+    fn attributes(&self) -> String {
+        format!("{}{}", self.dim, if self.from_end { ", from the end" } else { "" })
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
@@ -111,6 +116,7 @@ impl Op for Cumsum {
 }
 
 /// Gives the indices alone.
+#[derive(Debug)]
 struct TopK {
     k: usize,
     dim: usize,
@@ -119,6 +125,10 @@ struct TopK {
 impl Op for TopK {
     fn name(&self) -> &'static str {
         "topk"
+    }
+
+    fn attributes(&self) -> String {
+        format!("{} along {}", self.k, self.dim)
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

@@ -71,11 +71,13 @@ impl Tensor {
     #[track_caller]
     pub fn reshard(&self, placements: impl AsRef<[Placement]>) -> Result<Tensor> {
         composite("reshard", &[self], || {
-            let op = Identity::At(placements.as_ref().into());
-            let mut moved = self.mesh().world().allow_transfers(|| apply(op, [self.clone()]))?;
-            moved.local = moved.local.compact()?;
-            Ok(moved)
+            self.mesh().world().allow_transfers(|| self.clone().settled(placements.as_ref()))
         })
+    }
+
+    /// The same value under these placements, in a buffer that holds nothing else.
+    pub(super) fn settled(self, placements: &[Placement]) -> Result<Tensor> {
+        apply(Identity::At(placements.into()), [self])
     }
 
     #[track_caller]
@@ -153,6 +155,7 @@ impl Op for Unary {
     }
 }
 
+#[derive(Debug)]
 struct Cast(DType);
 
 impl Op for Cast {
@@ -161,7 +164,7 @@ impl Op for Cast {
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        Ok(vec![Type::new(self.0, &operands[0].shape)])
+        Ok(vec![Type { dtype: self.0, ..operands[0].clone() }])
     }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
@@ -180,7 +183,8 @@ impl Op for Cast {
     }
 }
 
-/// Does nothing, so its rule alone has an effect.
+/// Changes no value, so its rule is what counts.
+#[derive(Debug)]
 enum Identity {
     At(Placements),
     Summed,
@@ -203,7 +207,8 @@ impl Op for Identity {
     }
 
     fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        Ok(operands)
+        let [x] = exactly(operands)?;
+        Ok(vec![if matches!(self, Identity::At(_)) { x.compact()? } else { x }])
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {

@@ -1,9 +1,35 @@
 //! Every transfer of tensor data goes through here, to be admitted, counted and traced.
 
+use std::sync::mpsc::{Receiver, channel};
+
 use oarlock_kernels::{Array, DType};
 
 use super::{Combine, Communicator, Site};
-use crate::{Mesh, Result};
+use crate::{Error, ErrorKind, Mesh, Result, World};
+
+/// The result of a collective, which another thread may still be working on.
+pub(crate) enum Arriving {
+    Here(Array),
+    Later(Receiver<Result<Array>>),
+}
+
+impl Arriving {
+    pub fn wait(self) -> Result<Array> {
+        let lost = |_| Error::new(ErrorKind::Transport, "the thread of a collective has died");
+        match self {
+            Arriving::Here(array) => Ok(array),
+            Arriving::Later(result) => result.recv().map_err(lost)?,
+        }
+    }
+}
+
+impl World {
+    /// Comes before any communication, so that collectives keep their order.
+    pub(crate) fn finish_background(&self) {
+        // Its result, or the lack of one, goes to whoever waits for it.
+        let _ = self.background().take().map(|thread| thread.join());
+    }
+}
 
 impl Mesh {
     /// Folds the arrays of the ranks along `axis`, and gives each the result.
@@ -12,9 +38,8 @@ impl Mesh {
         let (shape, flat) = (array.shape().to_vec(), array.flatten()?);
         // Let go of the buffer, so that the fold can happen in place.
         drop(array);
-        let bytes = 2 * share_of_others(flat.bytes(), line.size());
-        let total =
-            self.transfer("all_reduce", bytes, |site| line.all_reduce(flat, combine, site))?;
+        let (kind, bytes) = sum_traffic(line, &flat, None);
+        let total = self.transfer(kind, bytes, |site| line.all_reduce(flat, combine, site))?;
         Ok(total.reshape(&shape)?)
     }
 
@@ -25,8 +50,37 @@ impl Mesh {
         flat: &Array,
         counts: &[usize],
     ) -> Result<Array> {
-        let bytes = counts[line.rank()] * flat.dtype().size() * (line.size() - 1);
-        self.transfer("reduce_scatter", bytes, |site| line.reduce_scatter(flat, counts, site))
+        let (kind, bytes) = sum_traffic(line, flat, Some(counts));
+        self.transfer(kind, bytes, |site| line.reduce_scatter(flat, counts, site))
+    }
+
+    /// Starts an all-reduce of a vector along `axis`, or with `counts` a reduce-scatter. If it
+    /// `overlaps` with kernels, and the back end has no stream of its own, it may get a thread.
+    pub(crate) fn start_sum(
+        &self,
+        axis: usize,
+        flat: Array,
+        counts: Option<Vec<usize>>,
+        overlaps: bool,
+    ) -> Result<Arriving> {
+        let line = self.shared_line(axis).expect("plans skip axes of one rank");
+        let (kind, bytes) = sum_traffic(&*line, &flat, counts.as_deref());
+        let apart = overlaps && line.gains_from_thread();
+        let sum = move |site| match counts {
+            Some(counts) => line.reduce_scatter(&flat, &counts, site),
+            None => line.all_reduce(flat, Combine::Sum, site),
+        };
+        self.transfer(kind, bytes, |site| {
+            if !apart {
+                return sum(site).map(Arriving::Here);
+            }
+            let (sender, receiver) = channel();
+            let thread = std::thread::Builder::new().spawn(move || drop(sender.send(sum(site))));
+            let failed =
+                |cause| Error::new(ErrorKind::Transport, format!("cannot start a thread: {cause}"));
+            *self.world().background() = Some(thread.map_err(failed)?);
+            Ok(Arriving::Later(receiver))
+        })
     }
 
     /// Returns the elements of the ranks' pieces as one vector.
@@ -91,6 +145,7 @@ impl Mesh {
     ) -> Result<T> {
         let (world, site) = (self.world(), self.world().site());
         world.admit(kind, bytes)?;
+        world.finish_background();
         let _span = tracing::trace_span!("transfer", name = kind, bytes, line = %site).entered();
         world.count_received(bytes);
         run(site)
@@ -100,6 +155,20 @@ impl Mesh {
 /// The part of `bytes` that is not one of `ranks` equal shares.
 pub(crate) fn share_of_others(bytes: usize, ranks: usize) -> usize {
     bytes - bytes / ranks
+}
+
+/// The kind of a sum, and the bytes that this rank receives in it.
+fn sum_traffic(
+    line: &dyn Communicator,
+    flat: &Array,
+    counts: Option<&[usize]>,
+) -> (&'static str, usize) {
+    match counts {
+        Some(counts) => {
+            ("reduce_scatter", counts[line.rank()] * flat.dtype().size() * (line.size() - 1))
+        }
+        None => ("all_reduce", 2 * share_of_others(flat.bytes(), line.size())),
+    }
 }
 
 fn from_others(line: &dyn Communicator, counts: &[usize], dtype: DType) -> usize {

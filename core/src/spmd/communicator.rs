@@ -34,6 +34,11 @@ pub trait Communicator: Send + Sync {
     /// The number of ranks in the group.
     fn size(&self) -> usize;
 
+    /// Whether a collective mostly waits, so that kernels gain if it has a thread of its own.
+    fn gains_from_thread(&self) -> bool {
+        false
+    }
+
     /// Cuts the group into disjoint sub-groups. Every rank calls this, with the ranks of the
     /// sub-group that it joins, in the order that they take there.
     fn split(&self, members: &[usize], site: Site) -> Result<Arc<dyn Communicator>>;

@@ -2,7 +2,8 @@
 //!
 //! Only what a back end must implement is public.
 
-pub(crate) mod collectives;
+pub(crate) mod bucket;
+mod collectives;
 mod communicator;
 pub(crate) mod regroup;
 pub(crate) mod reshard;

@@ -14,7 +14,7 @@ use crate::mesh::all_coordinates;
 use crate::shape::Type;
 use crate::{Mesh, Result};
 
-enum Step {
+pub(super) enum Step {
     AllReduce {
         axis: usize,
     },
@@ -50,12 +50,12 @@ pub(crate) fn reshard(spec: &Spec, local: Array, to: &[Placement]) -> Result<Arr
         Step::AllReduce { axis } => mesh.all_reduce(axis, local, Combine::Sum),
         Step::ReduceScatter { axis, dim } => reduce_scatter(mesh, line(axis), &local, dim),
         Step::AllGather { axis, dim } => {
-            let blocks = Blocks::new(&extents(&region(after)), dim, line(axis));
+            let blocks = Blocks::new(&extents(&region(after)), dim, mesh.sizes()[axis]);
             blocks.join_flat(&mesh.all_gather(line(axis), &local, &blocks.counts())?)
         }
         Step::AllToAll { axis, from, to } => {
-            let sent = Blocks::new(local.shape(), to, line(axis)).cut(&local)?;
-            let blocks = Blocks::new(&extents(&region(after)), from, line(axis));
+            let sent = Blocks::new(local.shape(), to, mesh.sizes()[axis]).cut(&local)?;
+            let blocks = Blocks::new(&extents(&region(after)), from, mesh.sizes()[axis]);
             blocks.join(&mesh.all_to_all(line(axis), &sent, &blocks.counts())?)
         }
         Step::Route => {
@@ -79,10 +79,11 @@ pub(crate) fn reshard(spec: &Spec, local: Array, to: &[Placement]) -> Result<Arr
 
 /// The bytes that [`reshard`] makes the busiest rank of each step receive.
 pub(crate) fn cost(ty: &Type, mesh: &[usize], from: &[Placement], to: &[Placement]) -> usize {
+    let shape = ty.shape.typical();
     let bytes = |(step, before, after): Stage| {
         let received = |coordinates: Dims| {
-            let held = region_at(&ty.shape, &before, mesh, &coordinates);
-            let wanted = region_at(&ty.shape, &after, mesh, &coordinates);
+            let held = region_at(&shape, &before, mesh, &coordinates);
+            let wanted = region_at(&shape, &after, mesh, &coordinates);
             let size = ty.dtype.size();
             match step {
                 Step::AllReduce { axis } => 2 * share_of_others(volume(&held) * size, mesh[axis]),
@@ -98,12 +99,32 @@ pub(crate) fn cost(ty: &Type, mesh: &[usize], from: &[Placement], to: &[Placemen
 
 /// The fewest bytes that a rank must receive before a tensor so placed is no longer partial.
 pub(crate) fn cost_to_sum(ty: &Type, mesh: &[usize], placements: &[Placement]) -> usize {
-    let first = region_at(&ty.shape, placements, mesh, &Dims::from_elem(0, mesh.len()));
+    let first = region_at(&ty.shape.typical(), placements, mesh, &Dims::from_elem(0, mesh.len()));
     let terms = mesh.iter().zip(placements).filter(|(_, it)| **it == Partial).map(|(size, _)| size);
     share_of_others(volume(&first) * ty.dtype.size(), terms.product())
 }
 
-fn plan(mesh: &[usize], from: &[Placement], to: &[Placement]) -> SmallVec<[Stage; 2]> {
+/// The names of the steps from one layout to another.
+pub(crate) fn describe(from: &Spec, to: &Spec) -> String {
+    let mesh = &from.layout.mesh;
+    let name = |(step, before, after): &Stage| match *step {
+        Step::AllReduce { axis } => format!("all_reduce<{}>", mesh.names()[axis]),
+        Step::ReduceScatter { axis, .. } => format!("reduce_scatter<{}>", mesh.names()[axis]),
+        Step::AllGather { axis, .. } => format!("all_gather<{}>", mesh.names()[axis]),
+        Step::AllToAll { axis, .. } => format!("all_to_all<{}>", mesh.names()[axis]),
+        Step::Route if cost(&from.ty, mesh.sizes(), before, after) > 0 => "exchange".to_owned(),
+        Step::Route => "keep_own".to_owned(),
+        Step::Isolate => "to_partial".to_owned(),
+    };
+    let steps = plan(mesh.sizes(), &from.layout.placements, &to.layout.placements);
+    if steps.is_empty() {
+        "relabel".to_owned()
+    } else {
+        Vec::from_iter(steps.iter().map(name)).join(" then ")
+    }
+}
+
+pub(super) fn plan(mesh: &[usize], from: &[Placement], to: &[Placement]) -> SmallVec<[Stage; 2]> {
     // On an axis of one rank, all placements hold the same.
     let significant = |placements: &[Placement]| -> Placements {
         mesh.iter()
@@ -184,7 +205,7 @@ fn reduce_scatter(
     local: &Array,
     dim: usize,
 ) -> Result<Array> {
-    let blocks = Blocks::new(local.shape(), dim, line);
+    let blocks = Blocks::new(local.shape(), dim, line.size());
     let total = mesh.reduce_scatter(line, &blocks.cut_flat(local)?, &blocks.counts())?;
     Ok(total.reshape(&extents(&blocks.regions[line.rank()]))?)
 }
@@ -205,7 +226,7 @@ fn isolate(local: Array, held: &Region, wanted: &Region, silent: bool) -> Result
 }
 
 /// An array cut along one dimension, into a block for each rank of a line.
-struct Blocks {
+pub(super) struct Blocks {
     shape: Dims,
     regions: Vec<Region>,
     /// Whether the blocks already follow one another in row-major order.
@@ -213,17 +234,17 @@ struct Blocks {
 }
 
 impl Blocks {
-    fn new(shape: &[usize], dim: usize, line: &dyn Communicator) -> Blocks {
+    pub fn new(shape: &[usize], dim: usize, ranks: usize) -> Blocks {
         let block = |rank| {
             let mut region: Region = shape.iter().map(|&size| 0..size).collect();
-            region[dim] = piece(&region[dim], line.size(), rank);
+            region[dim] = piece(&region[dim], ranks, rank);
             region
         };
         let consecutive = shape[..dim].iter().all(|&size| size == 1);
-        Blocks { shape: shape.into(), regions: (0..line.size()).map(block).collect(), consecutive }
+        Blocks { shape: shape.into(), regions: (0..ranks).map(block).collect(), consecutive }
     }
 
-    fn counts(&self) -> Vec<usize> {
+    pub fn counts(&self) -> Vec<usize> {
         self.regions.iter().map(|region| volume(region)).collect()
     }
 
@@ -235,11 +256,11 @@ impl Blocks {
         })
     }
 
-    fn cut(&self, whole: &Array) -> Result<Vec<Array>> {
+    pub fn cut(&self, whole: &Array) -> Result<Vec<Array>> {
         self.regions.iter().map(|region| Ok(whole.region(region)?)).collect()
     }
 
-    fn cut_flat(&self, whole: &Array) -> Result<Array> {
+    pub fn cut_flat(&self, whole: &Array) -> Result<Array> {
         if self.consecutive {
             return Ok(whole.flatten()?);
         }

@@ -50,7 +50,8 @@ impl Rule {
         let shape = &results[0].shape;
         let aligned = |operand: &&Type| {
             let dims = shape.len() - operand.ndim()..;
-            let factor = |(dim, &size): (usize, &usize)| (size == shape[dim]).then_some(dim);
+            let factor =
+                |(dim, &size): (usize, &usize)| (size != 1 || shape[dim] == 1).then_some(dim);
             dims.zip(operand.shape.iter()).map(factor).collect()
         };
         Rule::new(operands.iter().map(aligned), results.iter().map(|_| factors(0..shape.len())))

@@ -55,14 +55,16 @@ pub(crate) fn solve(rule: &Rule, given: &[Given], results: &[Type], mesh: &[usiz
     let problem = Problem { rule, given, results, mesh };
     let options: Vec<Vec<Strategy>> = (0..mesh.len()).map(|axis| problem.options(axis)).collect();
     let counts: SmallVec<[usize; 3]> = options.iter().map(Vec::len).collect();
-    let solutions = all_coordinates(&counts).map(|picks| {
+    let mut solutions = all_coordinates(&counts).map(|picks| {
         let picked = picks.iter().zip(&options).map(|(&pick, options)| options[pick]);
         problem.solution(&picked.collect::<SmallVec<[_; 3]>>())
     });
-    // `min_by` compares nothing when there is one solution, as there is for most ops.
-    solutions
-        .min_by(|a, b| problem.cost(a).cmp(&problem.cost(b)))
-        .expect("every axis can repeat the op")
+    // Most ops have one solution, which needs no cost.
+    let best = match counts.iter().all(|&count| count == 1) {
+        true => solutions.next(),
+        false => solutions.min_by_key(|solution| problem.cost(solution)),
+    };
+    best.expect("every axis can repeat the op")
 }
 
 impl Problem<'_> {

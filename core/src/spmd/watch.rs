@@ -137,6 +137,19 @@ impl World {
         self.watch().settings.policy
     }
 
+    /// Runs `body` under the policy that held when it was captured, if there was one.
+    pub(crate) fn with_policy<T>(
+        &self,
+        policy: Policy,
+        body: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
+        match policy {
+            Policy::Free => body(),
+            Policy::Strict => self.strict(body),
+            Policy::Allowed => self.allow_transfers(body),
+        }
+    }
+
     /// Whether a rank must hear of the transfers in which it has no part.
     pub(crate) fn is_watched(&self) -> bool {
         let Settings { listing, policy } = self.watch().settings;

@@ -42,7 +42,9 @@ impl Layout {
     ) -> Result<Tensor> {
         let spec = Spec { ty: Type::new(T::DTYPE, shape), layout: self.summed() };
         let world = self.mesh.world();
-        attribute(world, "from_fn", [].into_iter(), || self.check(&spec.ty))?;
+        attribute(world, "from_fn", [].into_iter(), || {
+            spec.ty.check_size().and_then(|()| self.check(&spec.ty))
+        })?;
         let data = piece(&spec.region())?;
         attribute(world, "from_fn", [].into_iter(), || {
             let local = Array::from_slice(world.device(), &data, &spec.local_shape())?;

@@ -1,20 +1,24 @@
 mod build;
+mod data;
 mod print;
 mod read;
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use oarlock_kernels::Array;
+pub(crate) use data::Data;
+pub(crate) use print::elements;
 
 use crate::apply::composite;
 use crate::autodiff::Edge;
 use crate::error::ensure;
+use crate::graph::Action;
+use crate::late::{Extents, Late};
 use crate::layout::Spec;
 use crate::shape::Type;
 use crate::spmd::reshard::reshard;
 use crate::spmd::solver::Given;
-use crate::{DType, Ints, Layout, Mesh, Placement, Result, Shape};
+use crate::{DType, Int, Layout, Mesh, Placement, Result, Shape, stack};
 
 /// An n-dimensional array that lies across the ranks of a mesh.
 ///
@@ -26,8 +30,7 @@ use crate::{DType, Ints, Layout, Mesh, Placement, Result, Shape};
 #[derive(Clone)]
 pub struct Tensor {
     pub(crate) spec: Arc<Spec>,
-    /// This rank's piece.
-    pub(crate) local: Array,
+    pub(crate) data: Data,
     /// Where gradients go, if they are wanted.
     pub(crate) origin: Option<Edge>,
     /// The placements to which each op brings this tensor for as long as it needs it.
@@ -40,7 +43,7 @@ impl Tensor {
         self.spec.ty.dtype
     }
 
-    /// The global shape.
+    /// The global shape. While a function is captured, some sizes may be [`Shape::UNKNOWN`].
     pub fn shape(&self) -> &Shape {
         &self.spec.ty.shape
     }
@@ -48,7 +51,24 @@ impl Tensor {
     /// The global shape as a replicated vector of `i64`.
     #[track_caller]
     pub fn shape_of(&self) -> Result<Tensor> {
-        self.mesh().replicated().from_slice(&self.shape().to_ints(), [self.ndim()])
+        composite("shape_of", &[self], || {
+            let sizes = self.extents();
+            match sizes.iter().map(|size| size.known()).collect::<Option<Vec<i64>>>() {
+                Some(known) => self.mesh().replicated().from_slice(&known, [self.ndim()]),
+                None => stack(
+                    &Vec::from_iter(&Vec::from_iter(sizes.iter().map(|it| it.tensor(self.mesh())))),
+                    0,
+                ),
+            }
+        })
+    }
+
+    /// Whether there are no elements, as a boolean that a loop or a branch can take.
+    #[track_caller]
+    pub fn is_empty(&self) -> Result<Tensor> {
+        composite("is_empty", &[self], || {
+            Late::product(self.mesh(), &self.extents())?.tensor(self.mesh()).eq(0)
+        })
     }
 
     /// The number of dimensions.
@@ -56,10 +76,17 @@ impl Tensor {
         self.shape().len()
     }
 
-    /// The global size of one dimension.
+    /// The global size of one dimension, also if it is unknown until a compiled function runs.
     #[track_caller]
-    pub fn dim(&self, axis: isize) -> Result<usize> {
-        composite("dim", &[self], || Ok(self.shape()[self.shape().dim_of(axis)?]))
+    pub fn dim(&self, axis: isize) -> Result<Int> {
+        composite("dim", &[self], || {
+            Ok(Int::of(self.extents()[self.shape().dim_of(axis)?], self.mesh()))
+        })
+    }
+
+    /// [`dim`](Tensor::dim) of each dimension.
+    pub fn dims(&self) -> Vec<Int> {
+        self.extents().iter().map(|&size| Int::of(size, self.mesh())).collect()
     }
 
     /// The mesh and placements, from which more tensors can be made.
@@ -92,20 +119,15 @@ impl Tensor {
         composite("computed_as", &[self], || {
             let floats = dtype.is_float() && self.dtype().is_float();
             ensure!(floats || dtype == self.dtype(), "only floats can be computed as {dtype}");
-            let ty = Type::new(dtype, self.shape());
-            self.mesh().place(&placements).check(&ty)?;
-            Ok(Tensor {
-                spec: Arc::new(Spec { ty, layout: self.layout().clone() }),
-                local: self.local.cast(dtype)?,
-                origin: self.origin.clone(),
-                compute: Some(placements.as_ref().into()),
-            })
+            self.mesh().place(&placements).check(&Type::new(dtype, self.shape()))?;
+            let stored = Tensor { origin: None, compute: None, ..self.clone() };
+            let (origin, compute) = (self.origin.clone(), Some(placements.as_ref().into()));
+            Ok(Tensor { origin, compute, ..stored.into_dtype(dtype)? })
         })
     }
 
-    pub(crate) fn new(spec: Arc<Spec>, local: Array) -> Tensor {
-        debug_assert_eq!((local.dtype(), local.shape()), (spec.ty.dtype, &*spec.local_shape()));
-        Tensor { spec, local, origin: None, compute: None }
+    pub(crate) fn extents(&self) -> Extents {
+        self.spec.ty.extents()
     }
 
     /// How the solver is to see this operand.
@@ -115,16 +137,19 @@ impl Tensor {
     }
 
     /// The same value under other placements. Its derivative is one, so it keeps its origin.
-    pub(crate) fn moved(self, placements: &[Placement]) -> Result<Tensor> {
-        if self.placements() == placements {
+    /// The items of an array stay where they are.
+    pub(crate) fn moved(mut self, placements: &[Placement]) -> Result<Tensor> {
+        if self.placements() == placements || self.spec.ty.is_array() {
             return Ok(self);
         }
-        let spec = Spec { ty: self.spec.ty.clone(), layout: self.mesh().place(placements) };
-        let run = || reshard(&self.spec, self.local, placements);
-        let local = match self.compute.as_deref() == Some(placements) {
-            true => spec.layout.mesh.world().allow_transfers(run)?,
-            false => run()?,
+        let (from, origin) = (self.spec.clone(), self.origin.take());
+        let (world, transient) =
+            (from.layout.mesh.world(), self.compute.as_deref() == Some(placements));
+        let to = Spec { ty: from.ty.clone(), layout: self.mesh().place(placements) };
+        let run = || match world.is_capturing() {
+            true => Ok(world.record(Action::Move { transient }, &[self], vec![to])?.swap_remove(0)),
+            false => Ok(Tensor::new(Arc::new(to), reshard(&from, self.into_piece()?, placements)?)),
         };
-        Ok(Tensor { origin: self.origin, ..Tensor::new(Arc::new(spec), local) })
+        Ok(Tensor { origin, ..if transient { world.allow_transfers(run)? } else { run()? } })
     }
 }

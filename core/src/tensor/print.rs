@@ -20,18 +20,20 @@ impl fmt::Debug for Tensor {
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}", self.spec)?;
+        let Ok(piece) = self.piece() else { return Ok(()) };
         if self.placements().iter().any(|&placement| placement != Placement::Replicate) {
             let term =
                 if self.placements().contains(&Placement::Partial) { "a term of " } else { "" };
             let (rank, region) = (self.mesh().world().rank(), self.spec.region());
             write!(f, "; rank {rank} holds {term}{region:?}")?;
         }
-        let text = with_element!(self.dtype(), T => render::<T>(&self.local, 0, f.precision()));
-        match text {
-            Ok(text) => write!(f, "\n{text}"),
-            Err(error) => write!(f, "\n<{error}>"),
-        }
+        write!(f, "\n{}", elements(&piece, f.precision()))
     }
+}
+
+pub(crate) fn elements(array: &Array, precision: Option<usize>) -> String {
+    let text = with_element!(array.dtype(), T => render::<T>(array, 0, precision));
+    text.unwrap_or_else(|error| format!("<{error}>"))
 }
 
 fn render<T: Element>(

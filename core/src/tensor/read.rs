@@ -2,6 +2,7 @@
 
 use crate::apply::composite;
 use crate::error::ensure;
+use crate::spmd::reshard::reshard;
 use crate::{Element, Result, Tensor};
 
 impl Tensor {
@@ -13,11 +14,12 @@ impl Tensor {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         composite("to_vec", &[self], || {
             let (world, everywhere) = (self.mesh().world(), self.mesh().replicated());
-            let whole = world.allow_transfers(|| self.clone().moved(everywhere.placements()))?;
+            let whole = world
+                .allow_transfers(|| reshard(&self.spec, self.piece()?, everywhere.placements()))?;
             if !self.mesh().is_alone() {
                 world.agree_on_faults()?;
             }
-            Ok(whole.local.to_vec()?)
+            Ok(whole.to_vec()?)
         })
     }
 
@@ -26,7 +28,7 @@ impl Tensor {
     #[track_caller]
     pub fn item<T: Element>(&self) -> Result<T> {
         composite("item", &[self], || {
-            ensure!(self.shape().numel() == 1, "the tensor must have exactly one element");
+            ensure!(self.spec.ty.may_be_one_element(), "the tensor must have exactly one element");
             Ok(self.to_vec()?[0])
         })
     }
@@ -35,13 +37,13 @@ impl Tensor {
     /// [`local_region`](Tensor::local_region), or its term of them. It does not communicate.
     #[track_caller]
     pub fn local_to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        composite("local_to_vec", &[self], || Ok(self.local.to_vec()?))
+        composite("local_to_vec", &[self], || Ok(self.piece()?.to_vec()?))
     }
 
     /// This rank's piece, which nothing changes while it is held.
     #[doc(hidden)]
     pub fn local_array(&self) -> Result<oarlock_kernels::Array> {
-        Ok(self.local.clone())
+        self.piece()
     }
 
     /// `value`, with this tensor's marks from `requires_grad` and `computed_as`.

@@ -183,6 +183,9 @@ pub(super) fn adamw(
         root_scale: corrections[1].sqrt().recip() as f32,
         eps: step.eps as f32,
     };
+    if factors.grad_scale.is_nan() {
+        return Ok(());
+    }
     cpu.threads.split(grad.len(), 2, |range| {
         let part = |array| Line::of(array).part(range.clone());
         let grad = part(grad).as_slice().expect("AdamW takes `f32`");

@@ -9,6 +9,7 @@ mod arena;
 mod attention;
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod chain;
 mod copy;
 mod elementwise;
 mod fused;
@@ -23,15 +24,16 @@ mod threads;
 mod view;
 mod walk;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use self::allocator::Allocator;
 use self::number::with_number;
 use self::threads::Threads;
 use crate::backend::Backend;
+use crate::lock;
 use crate::{
-    AdamW, Array, Attention, Binary, Distribution, Dropout, Fault, MemoryUse, Norm, Reduction,
-    Result, Scalar, Stream, Unary, Window,
+    AdamW, Array, Attention, Binary, Chain, Distribution, Dropout, Fault, MemoryUse, Norm,
+    Reduction, Result, Scalar, Stream, Unary, Window,
 };
 
 const NAME: &str = "cpu";
@@ -51,11 +53,6 @@ impl Cpu {
     fn record(&self, fault: Fault) {
         lock(&self.fault).get_or_insert(fault);
     }
-}
-
-/// Buffers are released while a panic unwinds, so a poisoned lock must still open.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Backend for Cpu {
@@ -125,6 +122,10 @@ impl Backend for Cpu {
 
     fn binary(&self, op: Binary, x: &Array, y: &Array, tag: u32, out: &Array) -> Result<()> {
         with_number!(x.dtype, T => elementwise::binary::<T>(self, op, [x, y], tag, out))
+    }
+
+    fn chain(&self, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()> {
+        with_number!(out.dtype, T => chain::chain::<T>(self, chain, inputs, out))
     }
 
     fn select(&self, condition: &Array, x: &Array, y: &Array, out: &Array) -> Result<()> {

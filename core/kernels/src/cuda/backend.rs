@@ -5,8 +5,8 @@ use super::launch::{fused, index, map, matmul, norm, reduce};
 use super::{Gpu, flash};
 use crate::backend::Backend;
 use crate::{
-    AdamW, Array, Attention, Binary, Distribution, Dropout, Fault, MemoryUse, Norm, Reduction,
-    Result, Scalar, Stream, Unary, Window,
+    AdamW, Array, Attention, Binary, Chain, Distribution, Dropout, Fault, MemoryUse, Norm,
+    Reduction, Result, Scalar, Stream, Unary, Window,
 };
 
 impl Backend for Gpu {
@@ -73,6 +73,10 @@ impl Backend for Gpu {
 
     fn binary(&self, op: Binary, x: &Array, y: &Array, tag: u32, out: &Array) -> Result<()> {
         map::binary(self, op, [x, y], tag, out)
+    }
+
+    fn chain(&self, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()> {
+        map::chain(self, chain, inputs, out)
     }
 
     fn select(&self, condition: &Array, x: &Array, y: &Array, out: &Array) -> Result<()> {

@@ -23,7 +23,4 @@ pub use nvidia::library::{Library, Loaded};
 pub use nvidia::stream::{Event, Stream};
 pub use survey::{Survey, survey};
 
-/// Locks state that stays valid if another thread panics while holding it.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
+use crate::lock;

@@ -100,7 +100,7 @@ impl Array {
     }
 
     /// Takes this array, times the one element of `scale`, as the gradient, and updates the
-    /// parameter and its first and second moments. All are `f32`.
+    /// parameter and its first and second moments. All are `f32`. A scale of NaN changes nothing.
     pub fn adamw(&self, step: &AdamW, scale: &Array, state: [Array; 3]) -> Result<[Array; 3]> {
         ensure!(step.step > 0, "AdamW counts its steps from 1");
         self.expect(scale, DType::F32, &[])?;

@@ -1,6 +1,7 @@
 //! The kernels as methods of [`Array`]: argument checks and allocation, shared by all devices.
 
 mod attention;
+mod chain;
 mod copy;
 mod elementwise;
 mod fused;
@@ -10,6 +11,7 @@ mod random;
 mod reduce;
 
 pub use attention::Attention;
+pub use chain::{Chain, Link};
 pub use elementwise::{Binary, Unary};
 pub use fused::{AdamW, Norm};
 pub use index::Window;

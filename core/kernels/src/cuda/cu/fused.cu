@@ -31,6 +31,7 @@ KERNEL adamw(AdamWFactors k, i64 count, const f32* grads, const f32* grad_scale,
     Floats grad = Floats::load(grads + at, 1, left), old = Floats::load(parameters + at, 1, left);
     Floats first = Floats::load(firsts + at, 1, left), second = Floats::load(seconds + at, 1, left);
     f32 scale = *grad_scale;
+    if (scale != scale) return;
     grad = Floats::of([&](int i) { return grad[i] * scale; });
     first = Floats::of([&](int i) { return k.beta1 * first[i] + k.gain1 * grad[i]; });
     second = Floats::of([&](int i) { return k.beta2 * second[i] + k.gain2 * grad[i] * grad[i]; });

@@ -8,7 +8,7 @@ use super::{attention, fused, index, matmul, norm, reduce};
 use crate::cuda::Library;
 use crate::cuda::compiler::{Kernel, options};
 use crate::cuda::nvidia::nvrtc;
-use crate::{Binary, DType, Distribution, Reduction, Unary};
+use crate::{Binary, Chain, DType, Distribution, Link, Reduction, Unary};
 
 #[test]
 fn every_kernel_compiles_for_ampere() {
@@ -105,6 +105,14 @@ fn formulas() -> Vec<Formula> {
     for &dtype in DType::ALL {
         formulas.extend([Formula::fill(dtype), Formula::select(dtype)]);
         formulas.extend(dtype.is_float().then(|| Formula::dropout(dtype)));
+        let mut links = vec![Link::Input(0), Link::Input(1), Link::Constant(-0.5)];
+        for op in unary.into_iter().filter(|op| op.accepts(dtype)) {
+            links.push(Link::Unary(op, links.len() - 1));
+        }
+        for op in arithmetic.into_iter().filter(|op| op.result(dtype).is_some()) {
+            links.push(Link::Binary(op, links.len() - 1, links.len() % 2));
+        }
+        formulas.extend(dtype.is_float().then(|| Formula::chain(&Chain(links), 2, dtype)));
         formulas.extend(DType::ALL.iter().map(|&to| Formula::copy(dtype, to)));
         formulas.extend(
             unary.iter().filter(|op| op.accepts(dtype)).map(|&op| Formula::unary(op, dtype)),

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::opaque;
 use crate::cuda::compiler::{Kernel, Unit, unit};
-use crate::{Binary, DType, Distribution, Unary};
+use crate::{Binary, Chain, DType, Distribution, Link, Unary};
 
 static MAP: Unit = unit!("philox", "map");
 
@@ -86,48 +86,29 @@ impl Formula {
     }
 
     pub(super) fn unary(op: Unary, dtype: DType) -> Formula {
-        let expression = match op {
-            Unary::Neg => "negate(x0)",
-            Unary::Abs => "absolute(x0)",
-            Unary::Sign => "sign(x0)",
-            Unary::Relu => "maximum<Wide<T>>(x0, 0)",
-            Unary::Exp => "exp(x0)",
-            Unary::Log => "log(x0)",
-            Unary::Sqrt => "sqrt(x0)",
-            Unary::Rsqrt => "rsqrt(x0)",
-            Unary::Tanh => "tanh(x0)",
-            Unary::Sigmoid => "sigmoid<T>(x0)",
-            Unary::Gelu => "x0 * gelu_gate<T>(x0)",
-            Unary::Silu => "x0 * sigmoid<T>(x0)",
-            Unary::Sin => "sin(x0)",
-            Unary::Cos => "cos(x0)",
-            Unary::Not => "!x0",
-        };
-        Formula::new(expression, &[Number(dtype)], Number(dtype))
+        Formula::new(unary(op), &[Number(dtype)], Number(dtype))
     }
 
     pub(super) fn binary(op: Binary, operands: DType, result: DType) -> Formula {
-        let expression = match op {
-            Binary::Add => "add(x0, x1)",
-            Binary::Sub => "subtract(x0, x1)",
-            Binary::Mul => "multiply(x0, x1)",
-            Binary::Div => "x0 / x1",
-            Binary::Pow => "pow(x0, x1)",
-            Binary::Maximum => "maximum(x0, x1)",
-            Binary::Minimum => "minimum(x0, x1)",
-            Binary::FloorDiv => "divide(x0, x1, constants.faults).quotient",
-            Binary::Rem => "divide(x0, x1, constants.faults).remainder",
-            Binary::GeluGrad => "gelu_slope<T>(x0) * x1",
-            Binary::Lt => "x0 < x1",
-            Binary::Le => "x0 <= x1",
-            Binary::Gt => "x0 > x1",
-            Binary::Ge => "x0 >= x1",
-            Binary::Eq => "x0 == x1",
-            Binary::Ne => "x0 != x1",
-            Binary::And => "x0 && x1",
-            Binary::Or => "x0 || x1",
-        };
-        Formula::new(expression, &[Number(operands); 2], Number(result))
+        Formula::new(binary(op), &[Number(operands); 2], Number(result))
+    }
+
+    /// Each link is a variable, and each function a lambda that gives its operands the usual names.
+    pub(super) fn chain(chain: &Chain, inputs: usize, dtype: DType) -> Formula {
+        let mut body = String::new();
+        for (index, link) in chain.0.iter().enumerate() {
+            let value = match *link {
+                Link::Input(input) => format!("x{input}"),
+                Link::Constant(number) => format!("{number:e}"),
+                Link::Unary(op, x) => format!("[](Wide<T> x0) {{ return {}; }}(v{x})", unary(op)),
+                Link::Binary(op, x, y) => {
+                    format!("[](Wide<T> x0, Wide<T> x1) {{ return {}; }}(v{x}, v{y})", binary(op))
+                }
+            };
+            let _ = write!(body, "Wide<T> v{index} = {value}; ");
+        }
+        let expression = format!("[&] {{ {body}return v{}; }}()", chain.0.len() - 1);
+        Formula::new(&expression, &vec![Number(dtype); inputs], Number(dtype))
     }
 }
 
@@ -145,5 +126,48 @@ impl Type {
             Number(dtype) | Opaque(dtype) => super::pack(dtype),
             Position => 1,
         }
+    }
+}
+
+fn unary(op: Unary) -> &'static str {
+    match op {
+        Unary::Neg => "negate(x0)",
+        Unary::Abs => "absolute(x0)",
+        Unary::Sign => "sign(x0)",
+        Unary::Relu => "maximum<Wide<T>>(x0, 0)",
+        Unary::Exp => "exp(x0)",
+        Unary::Log => "log(x0)",
+        Unary::Sqrt => "sqrt(x0)",
+        Unary::Rsqrt => "rsqrt(x0)",
+        Unary::Tanh => "tanh(x0)",
+        Unary::Sigmoid => "sigmoid<T>(x0)",
+        Unary::Gelu => "x0 * gelu_gate<T>(x0)",
+        Unary::Silu => "x0 * sigmoid<T>(x0)",
+        Unary::Sin => "sin(x0)",
+        Unary::Cos => "cos(x0)",
+        Unary::Not => "!x0",
+    }
+}
+
+fn binary(op: Binary) -> &'static str {
+    match op {
+        Binary::Add => "add(x0, x1)",
+        Binary::Sub => "subtract(x0, x1)",
+        Binary::Mul => "multiply(x0, x1)",
+        Binary::Div => "x0 / x1",
+        Binary::Pow => "pow(x0, x1)",
+        Binary::Maximum => "maximum(x0, x1)",
+        Binary::Minimum => "minimum(x0, x1)",
+        Binary::FloorDiv => "divide(x0, x1, constants.faults).quotient",
+        Binary::Rem => "divide(x0, x1, constants.faults).remainder",
+        Binary::GeluGrad => "gelu_slope<T>(x0) * x1",
+        Binary::Lt => "x0 < x1",
+        Binary::Le => "x0 <= x1",
+        Binary::Gt => "x0 > x1",
+        Binary::Ge => "x0 >= x1",
+        Binary::Eq => "x0 == x1",
+        Binary::Ne => "x0 != x1",
+        Binary::And => "x0 && x1",
+        Binary::Or => "x0 || x1",
     }
 }

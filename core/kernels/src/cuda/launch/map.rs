@@ -8,7 +8,7 @@ use crate::cuda::Gpu;
 use crate::cuda::gpu::parameters;
 use crate::cuda::nvidia::driver::Grid;
 use crate::{
-    Array, Binary, Dims, Distribution, Dropout, Element, Result, Scalar, Stream, Unary,
+    Array, Binary, Chain, Dims, Distribution, Dropout, Element, Result, Scalar, Stream, Unary,
     with_element,
 };
 
@@ -53,6 +53,11 @@ pub(crate) fn binary(gpu: &Gpu, op: Binary, xy: [&Array; 2], tag: u32, out: &Arr
     run(gpu, &Formula::binary(op, xy[0].dtype, out.dtype), xy.map(Operand::from), constants, out)
 }
 
+pub(crate) fn chain(gpu: &Gpu, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()> {
+    let formula = Formula::chain(chain, inputs.len(), out.dtype);
+    run(gpu, &formula, inputs.iter().map(Operand::from), Constants::default(), out)
+}
+
 pub(crate) fn select(gpu: &Gpu, inputs: [&Array; 3], out: &Array) -> Result<()> {
     run(gpu, &Formula::select(out.dtype), inputs.map(Operand::from), Constants::default(), out)
 }
@@ -91,10 +96,10 @@ impl From<&Stream> for Operand {
 
 type Operands = SmallVec<[Operand; 4]>;
 
-fn run<const INPUTS: usize>(
+fn run(
     gpu: &Gpu,
     formula: &Formula,
-    inputs: [Operand; INPUTS],
+    inputs: impl IntoIterator<Item = Operand>,
     constants: Constants,
     out: &Array,
 ) -> Result<()> {

@@ -1,0 +1,158 @@
+//! A choice among blocks, and its gradient, which is another.
+
+use std::sync::Arc;
+
+use super::Site;
+use crate::autodiff::{
+    Backward, Derivative, Gradients, Inner, Order, Recording, Run, Saves, scattered,
+};
+use crate::graph::{Action, Frame};
+use crate::late::Late;
+use crate::layout::Spec;
+use crate::spmd::reshard;
+use crate::{Result, Tensor, array};
+
+/// Gives the results of the arm with some index, and what errors call them.
+type Arm<'a> = dyn FnMut(usize) -> Result<(Vec<String>, Vec<Tensor>)> + 'a;
+
+/// `taken` is a number on the host.
+pub(super) fn choose(
+    site: Site,
+    taken: &Tensor,
+    arms: usize,
+    arm: &mut Arm,
+) -> Result<Vec<Tensor>> {
+    if let Late::Known(taken) = Late::held_by(taken)? {
+        return Ok(arm(taken as usize)?.1);
+    }
+    let (mesh, world) = (taken.mesh(), taken.mesh().world());
+    let (mut frames, mut outcomes, mut paths) = (Vec::new(), Vec::new(), Vec::new());
+    for index in 0..arms {
+        let mut frame = Frame::new(world);
+        let outcome;
+        (paths, outcome) = world.within(&mut frame, || arm(index))?;
+        outcomes.push(outcome);
+        frames.push(frame);
+    }
+    site.attribute(taken, || {
+        let reconcile = |(result, path): (usize, &String)| {
+            let specs = Vec::from_iter(outcomes.iter().map(|outcome| &*outcome[result].spec));
+            reconciled(&specs).ok_or_else(|| {
+                let types =
+                    Vec::from_iter(specs.iter().map(|spec| spec.ty.to_string())).join(" and ");
+                site.error(format!(
+                    "the branches give {path} different numbers of dimensions: {types}"
+                ))
+            })
+        };
+        let mut results = paths.iter().enumerate().map(reconcile).collect::<Result<Vec<_>>>()?;
+        let (count, mut inner) = (results.len(), Inner::new(mesh));
+        for (frame, outcome) in frames.iter_mut().zip(outcomes) {
+            let placed = outcome
+                .into_iter()
+                .zip(&results)
+                .map(|(it, spec)| it.moved(&spec.layout.placements));
+            let placed: Vec<Tensor> = world.within(frame, || placed.collect())?;
+            world.within(frame, || world.give(&placed))?;
+            inner.add(frame.id, Vec::new(), placed);
+        }
+        // Each arm hands out its own residuals, and empty arrays for those of the others.
+        for (owner, tape) in inner.tapes().iter().enumerate().filter(|_| inner.reaches_out()) {
+            results.extend(tape.residuals().iter().map(|residual| residual.spec.collected()));
+            for (index, frame) in frames.iter_mut().enumerate() {
+                world.within(frame, || world.give(&wrapped(tape.residuals(), index == owner)?))?;
+            }
+        }
+
+        let operands = [inner.outer_operands()?, vec![taken.clone()]].concat();
+        let action = Action::Branch(frames.into_iter().map(|frame| frame.block).collect());
+        let mut results =
+            Recording::around(Arc::new(Reversal { site, inner, count }), operands, |_| {
+                world.record(action, std::slice::from_ref(taken), results)
+            })?;
+        results.truncate(count);
+        Ok(results)
+    })
+}
+
+/// An array for each residual, which holds it if the block has run.
+pub(crate) fn wrapped(residuals: &[Tensor], has_run: bool) -> Result<Vec<Tensor>> {
+    let wrap = |residual: &Tensor| {
+        let empty = array::empty(residual.spec.collected());
+        if has_run { array::write(&empty, Late::Known(0), &residual.detach()) } else { Ok(empty) }
+    };
+    residuals.iter().map(wrap).collect()
+}
+
+/// The spec of a result of all arms. It lies as in the arm to which the others move most cheaply.
+fn reconciled(arms: &[&Spec]) -> Option<Spec> {
+    let cost = |to: &&&Spec| {
+        let (mesh, to) = (to.layout.mesh.sizes(), &to.layout.placements);
+        let moves =
+            arms.iter().map(|from| reshard::cost(&from.ty, mesh, &from.layout.placements, to));
+        moves.fold(reshard::cost_to_sum(&arms[0].ty, mesh, to), usize::saturating_add)
+    };
+    let any = arms.iter().try_fold(arms[0].outline(), |spec, arm| spec.widened(arm))?;
+    match any.ty.is_array() {
+        true => Some(any),
+        false => Some(Spec { layout: arms.iter().min_by_key(cost)?.layout.clone(), ..any }),
+    }
+}
+
+/// The gradients of `sources`, for a block that has run once. The node gave `count` results, and
+/// then the residuals of each of its blocks in turn.
+pub(crate) fn reverse_arm(
+    inner: &Inner,
+    block: usize,
+    (results, cotangents, count): (&[Tensor], &[Option<Tensor>], usize),
+    sources: &[usize],
+    order: Order,
+) -> Result<Vec<Tensor>> {
+    let first =
+        count + inner.tapes()[..block].iter().map(|tape| tape.residuals().len()).sum::<usize>();
+    inner.reverse(Run {
+        block,
+        index: Late::Known(0),
+        direct: cotangents[..count].to_vec(),
+        arrays: &results[first..],
+        array_cotangents: cotangents.get(first..).unwrap_or_default(),
+        wanted: sources.iter().map(|&source| (source, None)).collect(),
+        order,
+    })
+}
+
+/// The operands are what the arms used from outside, and then the index of the arm.
+struct Reversal {
+    site: Site,
+    inner: Inner,
+    count: usize,
+}
+
+impl Derivative for Reversal {
+    fn saves(&self) -> Saves {
+        Saves::Everything
+    }
+
+    fn borrowed(&self) -> &[Tensor] {
+        &self.inner.borrowed
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let last = backward.operands.len() - 1;
+        let (taken, order) = (backward.operand(last)?, backward.order);
+        let (cotangents, results) = (backward.given(), backward.saved_results()?);
+        let sources = Vec::from_iter((0..last).filter(|&source| backward.wants(source)));
+        let mut arm = |arm| {
+            let gradients = reverse_arm(
+                &self.inner,
+                arm,
+                (&results, &cotangents, self.count),
+                &sources,
+                order,
+            )?;
+            Ok((vec!["a gradient".to_owned(); sources.len()], gradients))
+        };
+        let gradients = choose(self.site, &taken, self.inner.tapes().len(), &mut arm)?;
+        Ok(scattered(backward, &sources, gradients))
+    }
+}

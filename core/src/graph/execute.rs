@@ -1,0 +1,161 @@
+//! Runs a lowered graph.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::{Action, Block, Node, Typed, Value};
+use crate::apply::{apply_on, compute};
+use crate::array::{self, Items};
+use crate::late::Late;
+use crate::layout::Spec;
+use crate::ops::Op;
+use crate::spmd::bucket::Sums;
+use crate::{Result, Tensor, World};
+
+/// A graph whose values are numbered from zero, and whose nodes say when each is last needed.
+pub(crate) struct Program {
+    pub(super) block: Block,
+    pub(super) values: usize,
+}
+
+impl Program {
+    pub fn block(&self) -> &Block {
+        &self.block
+    }
+
+    pub fn run(&self, world: &World, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let mut machine = Machine { world, slots: vec![None; self.values], sums: VecDeque::new() };
+        let results = machine.block(&self.block, arguments);
+        world.finish_background();
+        results
+    }
+}
+
+struct Machine<'a> {
+    world: &'a World,
+    slots: Vec<Option<Tensor>>,
+    /// The sums that have been started, and the first value that each will give.
+    sums: VecDeque<(Value, Sums)>,
+}
+
+impl Machine<'_> {
+    fn block(&mut self, block: &Block, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        self.store(&block.params, arguments);
+        for node in &block.nodes {
+            let _call = node.call.map(|call| self.world.enter(call));
+            let results = self.world.with_policy(node.policy, || self.node(node));
+            let results = results
+                .map_err(|error| node.call.iter().fold(error, |error, call| call.blame(error)))?;
+            self.store(&node.results, results);
+            self.forget(&node.releases);
+        }
+        let results = self.load(&block.results);
+        self.forget(&block.releases);
+        Ok(results)
+    }
+
+    fn node(&mut self, node: &Node) -> Result<Vec<Tensor>> {
+        if let Action::Wait = node.action {
+            let started = self.sums.iter().position(|(first, _)| *first == node.operands[0]);
+            let (_, sums) =
+                started.and_then(|it| self.sums.remove(it)).expect("a sum precedes its wait");
+            return sums.wait();
+        }
+        let mut operands = self.load(&node.operands);
+        self.forget(&node.consumes);
+        match &node.action {
+            Action::Constant(tensor) => Ok(vec![Tensor::clone(tensor)]),
+            Action::Kernel { op, late, sized } => {
+                let op = bound(op, operands.drain(operands.len() - late..))?;
+                let mesh = &node.results[0].spec.layout.mesh;
+                match sized {
+                    true => compute(mesh, &*op, operands, specs(&node.results)),
+                    false => as_promised(apply_on(mesh, op, operands)?, node),
+                }
+            }
+            Action::Routine(routine) => as_promised(routine.evaluate(operands)?, node),
+            Action::Move { .. } => as_promised(operands, node),
+            Action::Loop { test, body } => self.repeat(node, test, body, operands),
+            Action::Branch(arms) => self.block(&arms[operands[0].integer()? as usize], Vec::new()),
+            Action::Call(block) => self.block(block, operands),
+            Action::Sum { overlaps } => {
+                let sums = Sums::start(operands, specs(&node.results), *overlaps)?;
+                self.sums.push_back((node.results[0].value, sums));
+                Ok(Vec::new())
+            }
+            Action::Wait => unreachable!("it is handled above"),
+        }
+    }
+
+    fn repeat(
+        &mut self,
+        node: &Node,
+        test: &Block,
+        body: &Block,
+        mut variables: Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        let (count, mesh) = (variables.len(), &body.params[0].spec.layout.mesh);
+        let mut collected = vec![Items::default(); body.results.len() - count];
+        let mut trips = 0;
+        loop {
+            variables.insert(0, Late::Known(trips).tensor(mesh));
+            if self.block(test, variables.clone())?[0].integer()? == 0 {
+                break;
+            }
+            variables = self.block(body, variables)?;
+            collected
+                .iter_mut()
+                .zip(variables.drain(count..))
+                .for_each(|(all, item)| all.push(item));
+            trips += 1;
+        }
+        let trips = variables.remove(0);
+        let arrays = node.results[count..].iter().zip(collected);
+        variables.extend(arrays.map(|(result, items)| array::holding(result.spec.clone(), items)));
+        variables.push(trips);
+        Ok(variables)
+    }
+
+    fn load(&self, values: &[Value]) -> Vec<Tensor> {
+        let load =
+            |value: &Value| self.slots[value.index].clone().expect("a value precedes its uses");
+        values.iter().map(load).collect()
+    }
+
+    fn store(&mut self, names: &[Typed], tensors: Vec<Tensor>) {
+        for (name, tensor) in names.iter().zip(tensors) {
+            self.slots[name.value.index] = Some(Tensor { compute: None, ..tensor });
+        }
+    }
+
+    fn forget(&mut self, values: &[Value]) {
+        values.iter().for_each(|value| self.slots[value.index] = None);
+    }
+}
+
+fn specs(results: &[Typed]) -> Vec<Arc<Spec>> {
+    results.iter().map(|result| result.spec.clone()).collect()
+}
+
+/// The op with these numbers for its late attributes, in the order in which it lists them.
+fn bound(
+    op: &Arc<dyn Op>,
+    mut numbers: impl ExactSizeIterator<Item = Tensor>,
+) -> Result<Arc<dyn Op>> {
+    if numbers.len() == 0 {
+        return Ok(op.clone());
+    }
+    let mut next = |_| Late::held_by(&numbers.next().expect("each late attribute has an operand"));
+    Ok(op.bound(&mut next)?.unwrap_or_else(|| op.clone()))
+}
+
+/// Moves results to the placements that the rest of the graph was solved for.
+fn as_promised(results: Vec<Tensor>, node: &Node) -> Result<Vec<Tensor>> {
+    let place =
+        |(result, promise): (Tensor, &Typed)| match *result.mesh() == promise.spec.layout.mesh {
+            true => result.moved(&promise.spec.layout.placements),
+            // A number on the host serves any mesh.
+            false => Ok(result),
+        };
+    results.into_iter().zip(&node.results).map(place).collect()
+}

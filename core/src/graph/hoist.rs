@@ -1,0 +1,42 @@
+//! Takes what does not depend on the iteration out of a loop.
+
+use std::collections::BTreeSet;
+
+use super::{Action, Block, Node, Value};
+
+/// Works on the loops that stand in `block` itself.
+pub(super) fn hoist(block: &mut Block) {
+    for mut node in std::mem::take(&mut block.nodes) {
+        if let Action::Loop { .. } = node.action {
+            for inner in node.blocks_mut() {
+                extract(inner, &mut BTreeSet::new(), false, &mut block.nodes);
+            }
+        }
+        block.nodes.push(node);
+    }
+}
+
+/// `varying` has the values that stay in the loop. Of a block that may not run, only moves leave.
+fn extract(block: &mut Block, varying: &mut BTreeSet<Value>, is_arm: bool, before: &mut Vec<Node>) {
+    varying.extend(block.params.iter().map(|param| param.value));
+    for mut node in std::mem::take(&mut block.nodes) {
+        // The loop may have no iterations, so nothing that can fail may leave it.
+        let is_safe = match &node.action {
+            Action::Move { transient } => !transient,
+            Action::Constant(_) => true,
+            Action::Kernel { op, late, sized } => {
+                !is_arm && *sized && *late == 0 && !op.may_fault()
+            }
+            _ => false,
+        };
+        if is_safe && !node.operands.iter().any(|operand| varying.contains(operand)) {
+            before.push(node);
+            continue;
+        }
+        if let Action::Branch(arms) = &mut node.action {
+            arms.iter_mut().for_each(|arm| extract(arm, varying, true, before));
+        }
+        varying.extend(node.values());
+        block.nodes.push(node);
+    }
+}

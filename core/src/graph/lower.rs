@@ -1,0 +1,40 @@
+//! From a captured graph to one that is ready to run.
+
+use std::collections::BTreeSet;
+
+use super::execute::Program;
+use super::simplify::{Merging, simplify};
+use super::{Block, Node, Value, bucket, fuse, hoist, prune};
+
+impl Program {
+    pub fn lower(mut block: Block) -> Program {
+        simplify(&mut block, Merging::Repeats);
+        prune::prune(&mut block);
+        block.for_each_block(&mut hoist::hoist);
+        // What has left a loop may repeat what was outside it.
+        let mut specs = simplify(&mut block, Merging::Repeats);
+        prune::prune(&mut block);
+        fuse::fuse(&mut block, &specs);
+        prune::prune(&mut block);
+        block.for_each_block(&mut |block| bucket::bucket(block, &mut specs));
+        block.for_each_block(&mut mark_last_uses);
+        Program { block, values: specs.len() }
+    }
+}
+
+/// A value that a node is the last to use is its to overwrite.
+fn mark_last_uses(block: &mut Block) {
+    let own: BTreeSet<Value> = block.defined().map(|typed| typed.value).collect();
+    let mut needed: BTreeSet<Value> = block.results.iter().copied().collect();
+    block.releases = needed.intersection(&own).copied().collect();
+    for node in block.nodes.iter_mut().rev() {
+        let mut is_last = |value: &Value| own.contains(value) && needed.insert(*value);
+        node.releases = node.values().chain(Node::borrowed(node)).filter(&mut is_last).collect();
+        node.consumes = node.operands.iter().copied().filter(is_last).collect();
+    }
+    let unused = block.params.iter().map(|param| param.value).filter(|it| !needed.contains(it));
+    match block.nodes.first_mut() {
+        Some(first) => first.consumes.extend(unused),
+        None => block.releases.extend(unused),
+    }
+}

@@ -1,0 +1,177 @@
+//! Compiled functions: capturing ops into a graph, improving the graph, and running it.
+
+mod bucket;
+mod capture;
+mod compile;
+mod execute;
+mod function;
+mod fuse;
+mod hoist;
+mod lower;
+mod prune;
+mod simplify;
+mod text;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+pub(crate) use capture::{Aliases, Frame, Scopes};
+pub use compile::{Compiled, compile};
+pub use function::recompute;
+
+use crate::Tensor;
+use crate::layout::Spec;
+use crate::ops::Op;
+use crate::routine::Routine;
+use crate::spmd::watch::Policy;
+use crate::world::Call;
+
+/// Names a parameter of a block, or a result of a node. Lowering numbers them from zero.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Value {
+    /// The frame in which it was captured.
+    pub(crate) frame: u64,
+    pub(crate) index: usize,
+}
+
+#[derive(Clone)]
+pub(crate) struct Typed {
+    pub value: Value,
+    pub spec: Arc<Spec>,
+}
+
+/// Nodes in the order in which they run. They may use the values of the blocks around them.
+#[derive(Clone, Default)]
+pub(crate) struct Block {
+    pub params: Vec<Typed>,
+    pub nodes: Vec<Node>,
+    pub results: Vec<Value>,
+    /// Lowering lists the values that nothing needs once the block has given its results.
+    pub releases: Vec<Value>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub action: Action,
+    pub operands: Vec<Value>,
+    pub results: Vec<Typed>,
+    pub call: Option<Call>,
+    pub policy: Policy,
+    /// Lowering lists the values that nothing needs once the node has its operands, and those
+    /// that nothing needs once it has run.
+    pub consumes: Vec<Value>,
+    pub releases: Vec<Value>,
+}
+
+#[derive(Clone)]
+pub(crate) enum Action {
+    Constant(Box<Tensor>),
+    /// The last `late` operands are numbers that the op's attributes wait for. Unless it is
+    /// `sized`, some size is unknown, so types and placements are settled when it runs.
+    Kernel {
+        op: Arc<dyn Op>,
+        late: usize,
+        sized: bool,
+    },
+    Routine(Arc<dyn Routine>),
+    /// Brings a value to the placements of the result. A `transient` one gathers a parameter for
+    /// one use, and no pass may make it live longer.
+    Move {
+        transient: bool,
+    },
+    /// Both blocks take the number of the iteration, and the variables. The body gives the
+    /// variables anew, then values to collect. The node gives the last variables, an array of each
+    /// collected value, and the number of iterations.
+    Loop {
+        test: Block,
+        body: Block,
+    },
+    /// Runs the block that the operand counts to.
+    Branch(Vec<Block>),
+    /// Runs a block that shares no work with the rest of the graph.
+    Call(Block),
+    /// Starts to sum several partial values in one collective. Its results are used by a `Wait`
+    /// alone, and if it `overlaps`, other nodes stand before that.
+    Sum {
+        overlaps: bool,
+    },
+    /// Gives what a `Sum` has summed.
+    Wait,
+}
+
+impl Node {
+    pub fn blocks(&self) -> impl Iterator<Item = &Block> {
+        let (first, rest) = match &self.action {
+            Action::Loop { test, body } => (Some(test), std::slice::from_ref(body)),
+            Action::Branch(arms) => (None, &arms[..]),
+            Action::Call(block) => (Some(block), &[][..]),
+            _ => (None, &[][..]),
+        };
+        first.into_iter().chain(rest)
+    }
+
+    pub fn blocks_mut(&mut self) -> impl Iterator<Item = &mut Block> {
+        let (first, rest) = match &mut self.action {
+            Action::Loop { test, body } => (Some(test), std::slice::from_mut(body)),
+            Action::Branch(arms) => (None, &mut arms[..]),
+            Action::Call(block) => (Some(block), &mut [][..]),
+            _ => (None, &mut [][..]),
+        };
+        first.into_iter().chain(rest)
+    }
+
+    /// The values from outside that its blocks use.
+    pub fn borrowed(&self) -> BTreeSet<Value> {
+        self.blocks().flat_map(Block::free_values).collect()
+    }
+
+    /// Its operands, and what its blocks borrow.
+    pub fn uses(&self) -> impl Iterator<Item = Value> {
+        self.operands.iter().copied().chain(self.borrowed())
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = Value> {
+        self.results.iter().map(|result| result.value)
+    }
+
+    pub fn has_effect(&self) -> bool {
+        matches!(&self.action, Action::Routine(routine) if routine.has_effect())
+            || self.blocks().flat_map(|block| &block.nodes).any(Node::has_effect)
+    }
+
+    /// Whether the program has asked for its transfers.
+    pub fn is_allowed(&self) -> bool {
+        self.policy == Policy::Allowed || self.call.is_some_and(|call| call.allowed)
+    }
+
+    /// A node that stands where this one does in the program.
+    pub fn beside(&self, action: Action, operands: Vec<Value>, results: Vec<Typed>) -> Node {
+        let (consumes, releases) = (Vec::new(), Vec::new());
+        Node { action, operands, results, consumes, releases, ..*self }
+    }
+}
+
+impl Block {
+    /// Its parameters and the results of its own nodes.
+    pub fn defined(&self) -> impl Iterator<Item = &Typed> {
+        self.params.iter().chain(self.nodes.iter().flat_map(|node| &node.results))
+    }
+
+    /// The values of the blocks around it that it uses.
+    pub fn free_values(&self) -> BTreeSet<Value> {
+        let mut used: BTreeSet<Value> = self.nodes.iter().flat_map(Node::uses).collect();
+        used.extend(&self.results);
+        for typed in self.defined() {
+            used.remove(&typed.value);
+        }
+        used
+    }
+
+    /// Calls `pass` on each block within this one, innermost first, and then on this one.
+    pub fn for_each_block(&mut self, pass: &mut dyn FnMut(&mut Block)) {
+        for block in self.nodes.iter_mut().flat_map(Node::blocks_mut) {
+            block.for_each_block(pass);
+        }
+        pass(self);
+    }
+}

@@ -1,0 +1,129 @@
+//! Numbers a graph's values from zero, and lets a node that repeats an earlier one use its results.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::{Action, Block, Node, Typed, Value};
+use crate::layout::Spec;
+use crate::tensor::Data;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Merging {
+    Nothing,
+    Repeats,
+    /// Only drops the moves, for a view of the graph that cannot run.
+    Moves,
+}
+
+/// The backward pass computes anew what has more elements, rather than keep it from the forward pass.
+const CHEAP_TO_KEEP: usize = 1 << 10;
+
+/// Returns the spec of each value.
+pub(super) fn simplify(block: &mut Block, merging: Merging) -> Vec<Arc<Spec>> {
+    let mut pass = Pass { merging, specs: Vec::new(), names: Vec::new(), known: Vec::new() };
+    pass.block(block, &[]);
+    pass.specs
+}
+
+/// The maps are only looked up, so their order decides nothing. There is one of each for each block
+/// that is open.
+struct Pass {
+    merging: Merging,
+    specs: Vec<Arc<Spec>>,
+    names: Vec<HashMap<Value, Value>>,
+    known: Vec<HashMap<String, Vec<Value>>>,
+}
+
+impl Pass {
+    /// `fixed` has, for some parameters, the value that each always has.
+    fn block(&mut self, block: &mut Block, fixed: &[Option<Value>]) {
+        self.names.push(HashMap::new());
+        self.known.push(HashMap::new());
+        for (index, param) in block.params.iter_mut().enumerate() {
+            self.define(param, fixed.get(index).copied().flatten());
+        }
+        block.nodes.retain_mut(|node| self.node(node));
+        block.results.iter_mut().for_each(|result| *result = self.name(*result));
+        self.names.pop();
+        self.known.pop();
+    }
+
+    /// Returns whether the node stays.
+    fn node(&mut self, node: &mut Node) -> bool {
+        node.operands.iter_mut().for_each(|operand| *operand = self.name(*operand));
+        let key = if self.merging == Merging::Repeats { key(node) } else { None };
+        let earlier = match (&node.action, &key) {
+            (Action::Move { .. }, _) if self.merging == Merging::Moves => {
+                Some(node.operands.clone())
+            }
+            (_, Some(key)) => self.known.iter().find_map(|known| known.get(key)).cloned(),
+            _ => None,
+        };
+        if let Some(earlier) = earlier {
+            self.names
+                .last_mut()
+                .into_iter()
+                .for_each(|it| it.extend(node.values().zip(earlier.clone())));
+            return false;
+        }
+        // A variable that the body passes on unchanged is its first value throughout.
+        let mut fixed = Vec::new();
+        if let Action::Loop { body, .. } = &node.action {
+            let variables = body.params[1..].iter().zip(&body.results).zip(&node.operands);
+            let first = variables
+                .map(|((param, result), &first)| (param.value == *result).then_some(first));
+            fixed.extend([None].into_iter().chain(first));
+        }
+        node.blocks_mut().for_each(|block| self.block(block, &fixed));
+        for (index, result) in node.results.iter_mut().enumerate() {
+            self.define(result, fixed.get(index + 1).copied().flatten());
+        }
+        if let Some((key, known)) = key.zip(self.known.last_mut()) {
+            known.insert(key, node.values().collect());
+        }
+        true
+    }
+
+    /// Gives a value its number. If it has a `twin`, its uses go to that.
+    fn define(&mut self, typed: &mut Typed, twin: Option<Value>) {
+        let value = Value { frame: 0, index: self.specs.len() };
+        self.specs.push(typed.spec.clone());
+        let old = std::mem::replace(&mut typed.value, value);
+        self.names
+            .last_mut()
+            .into_iter()
+            .for_each(|names| names.extend([(old, twin.unwrap_or(value))]));
+    }
+
+    fn name(&self, value: Value) -> Value {
+        *self
+            .names
+            .iter()
+            .rev()
+            .find_map(|names| names.get(&value))
+            .expect("a value precedes its uses")
+    }
+}
+
+/// Equal for nodes that give the same results.
+fn key(node: &Node) -> Option<String> {
+    let what = match &node.action {
+        Action::Constant(tensor) => match tensor.data {
+            Data::Number(number) => format!("{number:?}"),
+            _ => return None,
+        },
+        Action::Kernel { op, .. } => {
+            let is_large = node.results[0].spec.ty.shape.numel() > CHEAP_TO_KEEP;
+            format!(
+                "{} {op:?} {}",
+                op.name(),
+                is_large && node.call.is_some_and(|call| call.gradient)
+            )
+        }
+        Action::Routine(routine) if !routine.has_effect() => format!("{routine:?}"),
+        Action::Move { transient: false } => String::new(),
+        _ => return None,
+    };
+    let results = Vec::from_iter(node.results.iter().map(|result| result.spec.to_string()));
+    Some(format!("{what} {:?} {results:?}", node.operands))
+}

@@ -1,0 +1,61 @@
+//! An op that shows a value.
+
+use std::io::Write;
+use std::sync::Arc;
+
+use crate::apply::composite;
+use crate::autodiff::Derivative;
+use crate::layout::Spec;
+use crate::routine::{Routine, perform_all};
+use crate::{Result, Tensor};
+
+impl Tensor {
+    /// Writes the label and the global value to rank 0's standard output. In a compiled function,
+    /// that happens each time the graph runs. Every rank must call it.
+    #[track_caller]
+    pub fn print(&self, label: &str) -> Result<()> {
+        composite("print", &[self], || {
+            let whole = || self.detach().moved(self.mesh().replicated().placements());
+            let whole = self.mesh().world().allow_transfers(whole)?;
+            perform_all(Arc::new(Print(label.to_owned())), vec![whole]).map(drop)
+        })
+    }
+}
+
+#[derive(Debug)]
+struct Print(String);
+
+impl Derivative for Print {}
+
+impl Routine for Print {
+    fn name(&self) -> &'static str {
+        "print"
+    }
+
+    fn attributes(&self) -> String {
+        format!("{:?}", self.0)
+    }
+
+    fn infer(&self, _: &[&Spec]) -> Result<Vec<Spec>> {
+        Ok(Vec::new())
+    }
+
+    fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let (tensor, piece) = (&operands[0], operands[0].piece()?);
+        if tensor.mesh().world().rank() == 0 {
+            let text = format!(
+                "{}: {} = {}\n",
+                self.0,
+                tensor.spec.ty,
+                crate::tensor::elements(&piece, None)
+            );
+            // A reader that has gone away must not fail one rank alone.
+            let _ = std::io::stdout().write_all(text.as_bytes());
+        }
+        Ok(Vec::new())
+    }
+
+    fn has_effect(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,49 @@
+//! Ops that work on whole values, with no sharding rule or kernel of their own: those of tensor
+//! arrays, of numbers on the host, and a few that are made of other ops once sizes are known.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+
+use crate::autodiff::{Derivative, Recording};
+use crate::graph::Action;
+use crate::layout::Spec;
+use crate::{Result, Tensor};
+
+/// `Debug` shows all attributes, so two routines that print alike compute alike.
+pub(crate) trait Routine: Derivative + Debug {
+    fn name(&self) -> &'static str;
+
+    /// What a printed graph shows after the name.
+    fn attributes(&self) -> String {
+        String::new()
+    }
+
+    /// The results, as far as a graph can know them. When it runs, it moves each result to the
+    /// placements that are promised here.
+    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>>;
+
+    /// Computes the results from operands that have values, and no origins.
+    fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>>;
+
+    /// Whether it must run even if nothing uses its results.
+    fn has_effect(&self) -> bool {
+        false
+    }
+}
+
+/// Runs or records a routine with one result.
+pub(crate) fn perform(routine: impl Routine, operands: Vec<Tensor>) -> Result<Tensor> {
+    Ok(perform_all(Arc::new(routine), operands)?.swap_remove(0))
+}
+
+/// Runs or records a routine of at least one operand.
+pub(crate) fn perform_all(routine: Arc<dyn Routine>, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    let world = operands[0].mesh().world().clone();
+    Recording::around(routine.clone(), operands, |operands| {
+        if !world.is_capturing() {
+            return routine.evaluate(operands);
+        }
+        let results = routine.infer(&Vec::from_iter(operands.iter().map(|it| &*it.spec)))?;
+        world.record(Action::Routine(routine), &operands, results)
+    })
+}

@@ -13,7 +13,6 @@ mod index;
 mod movement;
 mod norm;
 mod operators;
-mod print;
 mod random;
 mod rearrange;
 mod reduce;

@@ -2,12 +2,12 @@ mod build;
 mod data;
 mod print;
 mod read;
+mod show;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use data::Data;
-pub(crate) use print::elements;
 
 use crate::apply::composite;
 use crate::autodiff::Edge;

@@ -31,7 +31,7 @@ impl fmt::Display for Tensor {
     }
 }
 
-pub(crate) fn elements(array: &Array, precision: Option<usize>) -> String {
+pub(super) fn elements(array: &Array, precision: Option<usize>) -> String {
     let text = with_element!(array.dtype(), T => render::<T>(array, 0, precision));
     text.unwrap_or_else(|error| format!("<{error}>"))
 }

@@ -164,6 +164,11 @@ impl Communicator for Group {
         self.backend
     }
 
+    /// Over shared memory, a collective is copies and sums by the cores that kernels need.
+    fn gains_from_thread(&self) -> bool {
+        self.backend == "mpi"
+    }
+
     fn rank(&self) -> usize {
         self.rank
     }

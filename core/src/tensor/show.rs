@@ -47,7 +47,7 @@ impl Routine for Print {
                 "{}: {} = {}\n",
                 self.0,
                 tensor.spec.ty,
-                crate::tensor::elements(&piece, None)
+                super::print::elements(&piece, None)
             );
             // A reader that has gone away must not fail one rank alone.
             let _ = std::io::stdout().write_all(text.as_bytes());

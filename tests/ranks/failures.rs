@@ -134,7 +134,7 @@ fn a_slow_rank_is_left_alone() {
     // Each rank in turn keeps the others long enough for them to look for a circle twice.
     as_rank(|world| {
         [2, 0].into_iter().try_for_each(|slow| {
-            thread::sleep(Duration::from_millis(if world.rank() == slow { 1700 } else { 0 }));
+            thread::sleep(Duration::from_millis(if world.rank() == slow { 1600 } else { 0 }));
             wait_in_a_row(&world).and_then(|()| world.barrier())
         })
     });

@@ -16,7 +16,7 @@ use super::{Link, failure};
 pub(crate) type PerPeer<T> = SmallVec<[T; 8]>;
 
 /// How long a rank waits before it posts a notice, and then between looks for a circle.
-const LOOK: Duration = Duration::from_millis(750);
+const LOOK: Duration = Duration::from_millis(500);
 
 /// A rank's link, which all of its groups share.
 pub(super) struct Endpoint {

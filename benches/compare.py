@@ -1,8 +1,9 @@
-"""Run one training job in Oarlock and in PyTorch, and compare them.
+"""Run one job in Oarlock and in PyTorch, and compare them.
 
 `losses` checks every layout against PyTorch on one process. `speed` times each
 parallel mode against the same mode of PyTorch, in interleaved rounds.
-Run it with a Python that has torch and safetensors.
+`generate` checks greedy and beam search against transformers, token for token.
+Run it with a Python that has torch, safetensors and transformers.
 """
 
 import argparse
@@ -24,8 +25,30 @@ AS_THE_PEER = (
     "--no-shuffle --lr 1e-4 --schedule constant --warmup 0 --betas 0.9,0.999 "
     "--weight-decay 0 --clip 0 --dropout 0"
 )
+PROMPTS = [
+    "The capital of France is",
+    "def fibonacci(n):",
+    "Zoë said, “naïve café",
+    # Models tend to end the text after these.
+    "Thanks for reading!",
+    "Copyright 2016 The Associated Press. All rights reserved. This material may not",
+    "What is 2 + 2? The answer is 4.\nI hope this helps. Let me know if you have any",
+]
 
 Steps = list[dict[str, Any]]
+
+
+def output_of(command: list[str]) -> str:
+    result = subprocess.run(
+        command,
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        check=False,
+        text=True,
+    )
+    if result.returncode:
+        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
+    return result.stdout
 
 
 def run(command: list[str], args: argparse.Namespace) -> Steps:
@@ -33,15 +56,7 @@ def run(command: list[str], args: argparse.Namespace) -> Steps:
     job += ["--batch", str(args.batch), "--seq", str(args.seq)]
     with tempfile.TemporaryDirectory() as folder:
         metrics = Path(folder, "metrics.jsonl")
-        result = subprocess.run(
-            [*command, *job, "--metrics", str(metrics)],
-            env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-            capture_output=True,
-            check=False,
-            text=True,
-        )
-        if result.returncode:
-            sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
+        output_of([*command, *job, "--metrics", str(metrics)])
         return [json.loads(line) for line in metrics.read_text().splitlines()]
 
 
@@ -103,6 +118,33 @@ def speed(args: argparse.Namespace) -> None:
         )
 
 
+def generate(args: argparse.Namespace) -> None:
+    job = ["--model", args.model, "--max-new-tokens", str(args.max_new_tokens)]
+    peer = [sys.executable, str(ROOT / "benches/peers/generate_transformers.py"), *job]
+    lines = output_of([*peer, "--beams", *map(str, args.beams), "--", *args.prompts])
+    failed = False
+    print("ranks  beams  tokens  ended  log-prob error  prompt")
+    for want in map(json.loads, lines.splitlines()):
+        for ranks in args.ranks:
+            command = [str(args.bin / "launch"), "--nproc", str(ranks), "oarlock"]
+            command += ["generate", *job, "--json", "--device", args.device]
+            command += ["--beams", str(want["beams"]), "--prompt", want["prompt"]]
+            got = json.loads(output_of(command))
+            good = all(got[key] == want[key] for key in ("prompt_tokens", "tokens"))
+            failed |= not good
+            pairs = zip(
+                got["log_probabilities"], want["log_probabilities"], strict=False
+            )
+            print(
+                f"{ranks:5}  {want['beams']:5}  {len(want['tokens']):6}  "
+                f"{'yes' if want['ended'] else 'no':5}  "
+                f"{max(abs(a - b) for a, b in pairs):14.1e}  {want['prompt'][:30]!r}",
+                "" if good else f"FAILED: {got['tokens']}, not {want['tokens']}",
+                flush=True,
+            )
+    sys.exit(failed)
+
+
 def tokens_per_second(steps: Steps) -> float:
     """The median, without the two steps in which memory is first touched."""
     return float(median(step["tokens_per_s"] for step in steps[2:]))
@@ -114,21 +156,29 @@ def peak_mib(steps: Steps) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("what", choices=["losses", "speed"])
-    add("--model", required=True, metavar="DIR_OR_HUB_ID")
-    add("--data", required=True, help="raw little-endian u16 tokens")
-    add("--batch", required=True, type=int)
-    add("--seq", required=True, type=int)
-    add("--steps", type=int, default=10)
-    add("--backends", nargs="+", choices=["shm", "mpi"], default=["shm"])
-    add("--ranks", type=int, default=2, help="for speed")
-    add("--rounds", type=int, default=5, help="for speed")
-    add("--bin", type=Path, default=ROOT / "target/release", help="where launch is")
+    commands = parser.add_subparsers(dest="what", required=True)
+    for name in ("losses", "speed", "generate"):
+        add = commands.add_parser(name).add_argument
+        add("--model", required=True, metavar="DIR_OR_HUB_ID")
+        add("--bin", type=Path, default=ROOT / "target/release", help="where launch is")
+        if name == "generate":
+            add("--prompts", nargs="+", default=PROMPTS)
+            add("--max-new-tokens", type=int, default=30)
+            add("--beams", type=int, nargs="+", default=[1, 4])
+            add("--ranks", type=int, nargs="+", default=[1, 2])
+            add("--device", choices=["cpu", "cuda"], default="cpu")
+            continue
+        add("--data", required=True, help="raw little-endian u16 tokens")
+        add("--batch", required=True, type=int)
+        add("--seq", required=True, type=int)
+        add("--steps", type=int, default=10)
+        add("--backends", nargs="+", choices=["shm", "mpi"], default=["shm"])
+        add("--ranks", type=int, default=2, help="for speed")
+        add("--rounds", type=int, default=5, help="for speed")
     args = parser.parse_args()
     if args.what == "speed" and args.steps < 3:
         parser.error("speed needs at least 3 steps")
-    {"losses": losses, "speed": speed}[args.what](args)
+    {"losses": losses, "speed": speed, "generate": generate}[args.what](args)
 
 
 if __name__ == "__main__":

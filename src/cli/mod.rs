@@ -1,6 +1,7 @@
 //! The `oarlock` command.
 
 mod export;
+mod generate;
 mod inputs;
 mod memory;
 mod options;
@@ -22,6 +23,8 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 enum Command {
     /// Train a language model
     Train(Box<options::Options>),
+    /// Continue a prompt with a language model
+    Generate(generate::Options),
     /// Write a checkpoint's model as a Hugging Face folder
     Export(export::Options),
     /// List the devices and libraries found, and what to install for those missing
@@ -33,6 +36,7 @@ pub fn main() -> ExitCode {
     let (command, resolved) = parse();
     let outcome = match command {
         Command::Train(options) => train::run(&options, resolved),
+        Command::Generate(options) => generate::run(&options),
         Command::Export(options) => export::run(&options),
         Command::Doctor => {
             report::say(oarlock_dist::doctor().trim_end());

@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
 
-use crate::DType;
+use crate::{DType, Device};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
@@ -133,6 +133,24 @@ pub(super) enum Stored {
     F16,
 }
 
+impl From<Processor> for Device {
+    fn from(processor: Processor) -> Device {
+        match processor {
+            Processor::Cpu => Device::Cpu,
+            Processor::Cuda => Device::Cuda,
+        }
+    }
+}
+
+impl From<Precision> for DType {
+    fn from(precision: Precision) -> DType {
+        match precision {
+            Precision::F32 => DType::F32,
+            Precision::Bf16 => DType::BF16,
+        }
+    }
+}
+
 impl From<Stored> for DType {
     fn from(stored: Stored) -> DType {
         match stored {
@@ -185,7 +203,7 @@ fn fraction(text: &str) -> Result<f64, String> {
     number_below(text, 1.0).ok_or(format!("`{text}` is not a number from 0 up to, but without, 1"))
 }
 
-fn non_negative(text: &str) -> Result<f64, String> {
+pub(super) fn non_negative(text: &str) -> Result<f64, String> {
     number_below(text, f64::INFINITY).ok_or(format!("`{text}` is not a finite number of 0 or more"))
 }
 

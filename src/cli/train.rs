@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use super::memory::check_room;
-use super::options::{Decay, Options, Precision, Processor};
+use super::options::{Decay, Options, Processor};
 use super::recovery::{Record, Recovery};
 use super::report::{Reporter, Step};
 use super::step::{State, Stepper};
@@ -15,15 +15,12 @@ use crate::errors::invalid;
 use crate::models::{Export, LanguageModel, ModelConfig, ModelFiles};
 use crate::nn::Params;
 use crate::optim::{AdamW, Schedule};
-use crate::{DType, Device, Key, Mesh, Result, Tree, World};
+use crate::{DType, Key, Mesh, Result, Tree, World};
 
 const DEFAULT_SEQ: usize = 128;
 
 pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
-    let world = crate::init(match options.device {
-        Processor::Cpu => Device::Cpu,
-        Processor::Cuda => Device::Cuda,
-    })?;
+    let world = crate::init(options.device.into())?;
     let mesh = mesh(&world, options)?;
     let [weights_key, order_key, dropout_key] = Key::new(options.seed).split();
 
@@ -59,10 +56,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     (optimizer.betas, optimizer.weight_decay) = (options.betas, options.weight_decay);
     optimizer.clip = (options.clip > 0.0).then_some(options.clip);
     let schedule = schedule(options);
-    let dtype = match options.dtype {
-        Precision::F32 => DType::F32,
-        Precision::Bf16 => DType::BF16,
-    };
+    let dtype = DType::from(options.dtype);
 
     let parameters: usize = model.leaves().iter().map(|(_, leaf)| leaf.shape().numel()).sum();
     let origin = if weights.is_some() { "pretrained" } else { "random" };

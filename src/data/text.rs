@@ -35,6 +35,16 @@ impl Tokenizer {
         Ok(tokens)
     }
 
+    /// The tokens of `text`, after the special ones that the model expects at the start.
+    pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
+        Ok([self.start_tokens()?, self.encode(text)?].concat())
+    }
+
+    /// The text of `tokens`, without special and unknown ones.
+    pub fn decode(&self, tokens: &[u32]) -> Result<String> {
+        self.inner.decode(tokens, true).map_err(|error| invalid(format!("cannot decode: {error}")))
+    }
+
     /// Where the chunk from `start` can end, whatever may follow `text`: at the start of white
     /// space, once a trial shows that the tokens before it do not depend on what comes after.
     pub(super) fn next_cut(&self, text: &str, start: usize) -> Result<Option<usize>> {
@@ -96,6 +106,7 @@ impl Tokenizer {
             pairs.map_err(|error| in_file(vocabulary, format!("invalid tokenizer: {error}")))?;
         let mut inner = tokenizers::Tokenizer::new(pairs);
         inner.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(false)));
+        inner.with_decoder(Some(ByteLevel::default()));
         const END_OF_TEXT: &str = "<|endoftext|>";
         if inner.token_to_id(END_OF_TEXT).is_some() {
             let special = tokenizers::AddedToken::from(END_OF_TEXT, true);

@@ -103,6 +103,15 @@ impl ModelFiles {
         read(&read_json(&path, LARGEST_SETTINGS)?).map_err(|message| in_file(&path, message))
     }
 
+    /// Gives `generation_config.json` to `read`, if the model has one.
+    pub(super) fn generation_config(
+        &self,
+        read: impl FnOnce(&Fields) -> Result<(), String>,
+    ) -> Result<()> {
+        let Some(path) = self.find_if_at_hand("generation_config.json")? else { return Ok(()) };
+        read(&read_json(&path, LARGEST_SETTINGS)?).map_err(|message| in_file(&path, message))
+    }
+
     fn find(&self, name: &str) -> Result<Option<PathBuf>> {
         match &self.0 {
             // A dangling link counts as a file, so that reading it fails.

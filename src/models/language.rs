@@ -1,6 +1,7 @@
 //! One face for every family of language models.
 
 use super::ModelFiles;
+use super::cache::Cache;
 use super::gpt2::{self, Gpt2};
 use super::llama::{self, Llama};
 use crate::nn::Params;
@@ -49,6 +50,19 @@ impl LanguageModel {
     /// With a key, it applies dropout, as for training.
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
         in_any_family!(self, model => model.logits(tokens, key))
+    }
+
+    /// The logits `[batch, vocabulary]` after the last of `tokens`, which follow those in the cache
+    /// and are added to it.
+    pub(super) fn next_logits(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
+        in_any_family!(self, model => {
+            model.scores(&model.states(tokens, None, cache)?.slice(1, -1..)?)?.squeeze(1)
+        })
+    }
+
+    /// The table of tokens, and the number of positions.
+    pub(super) fn tokens_and_positions(&self) -> (&Tensor, usize) {
+        in_any_family!(self, model => model.tokens_and_positions())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Output};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -92,17 +92,11 @@ impl Job {
     /// Asserts that the job ends with this status, and that it names the cause exactly once.
     #[track_caller]
     pub fn fails(&self, options: &str, status: i32, cause: &str) {
-        let output = self.command(options).output().unwrap();
-        let stderr = String::from_utf8_lossy(&output.stderr);
-        let clear = stderr.matches(cause).count() == 1 && !stderr.contains("panicked");
-        assert!(
-            clear && output.status.code() == Some(status),
-            "{}, expected `{cause}` in:\n{stderr}",
-            output.status
-        );
+        assert_fails(&self.command(options).output().unwrap(), status, cause);
     }
 
-    pub fn command(&self, options: &str) -> Command {
+    /// `launch` with its options, and no program yet.
+    pub fn launch(&self) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_launch"));
         command.current_dir(self.folder.path()).envs(self.environment.clone());
         command.args([
@@ -114,6 +108,11 @@ impl Job {
             "300",
         ]);
         command.args(self.launch_options).env("OARLOCK_CACHE", self.path("token-cache"));
+        command
+    }
+
+    pub fn command(&self, options: &str) -> Command {
+        let mut command = self.launch();
         let order = if self.shuffle { "" } else { "--no-shuffle" };
         let train = "oarlock train --model model --metrics metrics.jsonl";
         let data = if options.contains("--data ") { "" } else { "--data corpus.txt" };
@@ -124,6 +123,17 @@ impl Job {
         );
         command
     }
+}
+
+#[track_caller]
+pub fn assert_fails(output: &Output, status: i32, cause: &str) {
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let clear = stderr.matches(cause).count() == 1 && !stderr.contains("panicked");
+    assert!(
+        clear && output.status.code() == Some(status),
+        "{}, expected `{cause}` in:\n{stderr}",
+        output.status
+    );
 }
 
 pub fn fixture(name: &str) -> Vec<u8> {

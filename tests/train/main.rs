@@ -3,6 +3,7 @@
 mod corpus;
 mod data;
 mod export;
+mod generate;
 mod gpus;
 mod hub;
 mod inputs;

@@ -6,6 +6,7 @@ mod plan;
 pub use config::{Config, Dropout};
 pub use plan::plan;
 
+use super::cache::{Cache, Past, Positions};
 use crate::errors::invalid;
 use crate::nn::{Embedding, Init, LayerNorm, Linear, Params};
 use crate::{Attention, Key, Result, Tensor, Tree};
@@ -69,17 +70,37 @@ impl Gpt2 {
     /// Maps tokens `[batch, position]` to the next token's logits `[batch, position, vocabulary]`.
     /// With a key, it applies dropout, as for training.
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
-        let length = super::checked_length(tokens, self.wpe.weight.shape()[0])?;
+        self.scores(&self.states(tokens, key, &mut Cache::off())?)
+    }
+
+    /// What the blocks make of `tokens`, which follow those in the cache.
+    pub(super) fn states(
+        &self,
+        tokens: &Tensor,
+        key: Option<Key>,
+        cache: &mut Cache,
+    ) -> Result<Tensor> {
         let dropout = if key.is_some() { self.dropout } else { Dropout::everywhere(0.0) };
         let [embedding_key, block_keys] = key.unwrap_or(Key::new(0)).split();
 
-        let positions = self.wpe.weight.slice(0, ..length as isize)?;
+        let positions = match cache.positions(tokens, self.wpe.weight.shape()[0])? {
+            Positions::First(length) => self.wpe.weight.slice(0, ..length as isize)?,
+            Positions::At(positions) => self.wpe.forward(&positions)?,
+        };
         let mut x =
             (self.wte.forward(tokens)? + positions)?.dropout(dropout.embedding, embedding_key)?;
-        for (layer, block) in (0..).zip(&self.h) {
-            x = block.forward(x, dropout, block_keys.at(layer))?;
+        for (layer, block) in self.h.iter().enumerate() {
+            x = block.forward(x, dropout, block_keys.at(layer as u64), cache.past(layer))?;
         }
-        self.lm_head.as_ref().unwrap_or(&self.wte).scores(&self.ln_f.forward(&x)?)
+        Ok(x)
+    }
+
+    pub(super) fn scores(&self, states: &Tensor) -> Result<Tensor> {
+        self.lm_head.as_ref().unwrap_or(&self.wte).scores(&self.ln_f.forward(states)?)
+    }
+
+    pub(super) fn tokens_and_positions(&self) -> (&Tensor, usize) {
+        (&self.wte.weight, self.wpe.weight.shape()[0])
     }
 }
 
@@ -112,10 +133,10 @@ impl Block {
         })
     }
 
-    fn forward(&self, x: Tensor, dropout: Dropout, key: Key) -> Result<Tensor> {
+    fn forward(&self, x: Tensor, dropout: Dropout, key: Key, past: Past) -> Result<Tensor> {
         let [scores_key, attn_key, mlp_key] = key.split();
         let options = Attention::causal().with_dropout(dropout.attention, scores_key);
-        let attended = self.attn.forward(&self.ln_1.forward(&x)?, options)?;
+        let attended = self.attn.forward(&self.ln_1.forward(&x)?, options, past)?;
         let x = (x + attended.dropout(dropout.residual, attn_key))?;
         let transformed = self.mlp.forward(&self.ln_2.forward(&x)?)?;
         x + transformed.dropout(dropout.residual, mlp_key)
@@ -123,10 +144,11 @@ impl Block {
 }
 
 impl SelfAttention {
-    fn forward(&self, x: &Tensor, options: Attention) -> Result<Tensor> {
+    fn forward(&self, x: &Tensor, options: Attention, past: Past) -> Result<Tensor> {
         // Each is [batch, head, position, head width].
         let [q, k, v] = self.c_attn.forward(x)?.unstack(2)?.map(|it| it.transpose(1, 2));
-        self.c_proj.forward(&q?.attention(&k?, &v?, options)?.transpose(1, 2)?)
+        let [k, v] = past.extended(k?, v?)?;
+        self.c_proj.forward(&q?.attention(&k, &v, options)?.transpose(1, 2)?)
     }
 }
 

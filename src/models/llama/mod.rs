@@ -8,6 +8,7 @@ pub use config::{Biases, Config};
 pub use plan::plan;
 pub use rope::RopeScaling;
 
+use super::cache::{Cache, Past, Positions};
 use crate::errors::invalid;
 use crate::nn::{Embedding, Init, Params, RmsNorm, Rotary, Rotation};
 use crate::{Attention, Key, Result, Tensor, Tree, einsum};
@@ -82,18 +83,38 @@ impl Llama {
     /// Maps tokens `[batch, position]` to the next token's logits `[batch, position, vocabulary]`.
     /// With a key, it applies dropout, as for training.
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
-        let length = super::checked_length(tokens, self.config.positions)?;
-        let positions = tokens.mesh().replicated().arange(length)?;
+        self.scores(&self.states(tokens, key, &mut Cache::off())?)
+    }
+
+    /// What the blocks make of `tokens`, which follow those in the cache.
+    pub(super) fn states(
+        &self,
+        tokens: &Tensor,
+        key: Option<Key>,
+        cache: &mut Cache,
+    ) -> Result<Tensor> {
+        let positions = match cache.positions(tokens, self.config.positions)? {
+            Positions::First(length) => tokens.mesh().replicated().arange(length)?,
+            Positions::At(positions) => positions,
+        };
         let dropout = if key.is_some() { self.config.dropout } else { 0.0 };
         let key = key.unwrap_or(Key::new(0));
 
         let mut x = self.embed(tokens)?;
         let rotation = self.rotary.at(&positions, x.dtype())?;
-        for (layer, block) in (0..).zip(&self.layers) {
-            let options = Attention::causal().with_dropout(dropout, key.at(layer));
-            x = block.forward(x, &rotation, options)?;
+        for (layer, block) in self.layers.iter().enumerate() {
+            let options = Attention::causal().with_dropout(dropout, key.at(layer as u64));
+            x = block.forward(x, &rotation, options, cache.past(layer))?;
         }
-        self.lm_head.as_ref().unwrap_or(&self.embed_tokens).scores(&self.norm.forward(&x)?)
+        Ok(x)
+    }
+
+    pub(super) fn scores(&self, states: &Tensor) -> Result<Tensor> {
+        self.lm_head.as_ref().unwrap_or(&self.embed_tokens).scores(&self.norm.forward(states)?)
+    }
+
+    pub(super) fn tokens_and_positions(&self) -> (&Tensor, usize) {
+        (&self.embed_tokens.weight, self.config.positions)
     }
 
     fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
@@ -131,9 +152,15 @@ impl Block {
         })
     }
 
-    fn forward(&self, x: Tensor, rotation: &Rotation, options: Attention) -> Result<Tensor> {
+    fn forward(
+        &self,
+        x: Tensor,
+        rotation: &Rotation,
+        options: Attention,
+        past: Past,
+    ) -> Result<Tensor> {
         let normed = self.input_layernorm.forward(&x)?;
-        let x = (x + self.self_attn.forward(&normed, rotation, options))?;
+        let x = (x + self.self_attn.forward(&normed, rotation, options, past))?;
         let transformed = self.mlp.forward(&self.post_attention_layernorm.forward(&x)?)?;
         x + transformed
     }
@@ -141,11 +168,19 @@ impl Block {
 
 impl SelfAttention {
     /// The letters are batch, position (t), width, key/value group, head in it, and head width (d).
-    fn forward(&self, x: &Tensor, rotation: &Rotation, options: Attention) -> Result<Tensor> {
+    fn forward(
+        &self,
+        x: &Tensor,
+        rotation: &Rotation,
+        options: Attention,
+        past: Past,
+    ) -> Result<Tensor> {
         let q = self.q_proj.forward("btw,ghdw->btghd", x)?.permute([0, 2, 3, 1, 4])?;
         let k = self.k_proj.forward("btw,gdw->btgd", x)?.transpose(1, 2)?;
         let v = self.v_proj.forward("btw,gdw->btgd", x)?.transpose(1, 2)?;
-        let attended = rotation.apply(&q)?.attention(&rotation.apply(&k)?, &v, options)?;
+        let q = rotation.apply(&q)?;
+        let [k, v] = past.extended(rotation.apply(&k)?, v)?;
+        let attended = q.attention(&k, &v, options)?;
         self.o_proj.forward("bghtd,wghd->btw", &attended)
     }
 }

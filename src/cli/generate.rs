@@ -1,0 +1,156 @@
+//! `oarlock generate`.
+
+use std::io::{ErrorKind, Write};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use serde_json::json;
+
+use super::options::{Precision, Processor, non_negative, positive};
+use super::report::warn;
+use crate::data::Tokenizer;
+use crate::errors::in_file;
+use crate::models::{Decoding, Generation, LanguageModel, ModelConfig, ModelFiles, Sampling};
+use crate::nn::Params;
+use crate::{DType, Key, Result, Tree};
+
+const DEFAULT_NEW_TOKENS: usize = 50;
+/// All bytes, and an end of text.
+const BYTE_VOCABULARY: usize = 257;
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true, args_override_self = true)]
+pub(super) struct Options {
+    /// A Hugging Face folder or hub id of a GPT-2 or Llama model
+    #[arg(long, value_name = "M")]
+    model: PathBuf,
+    /// The text to continue
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: String,
+    /// The most tokens to add [default: 50, or as many as the model has room for]
+    #[arg(long, value_name = "N")]
+    max_new_tokens: Option<usize>,
+    /// Print one JSON object: the text, its tokens and their log-probabilities
+    #[arg(long)]
+    json: bool,
+
+    /// Search with so many beams
+    #[arg(long, value_name = "K", value_parser = positive::<NonZeroUsize>, conflicts_with_all = ["temperature", "top_k", "top_p"], help_heading = "Decoding")]
+    beams: Option<NonZeroUsize>,
+    /// Sample, with the logits divided by this; 0 is greedy
+    #[arg(long, value_name = "T", value_parser = non_negative, help_heading = "Decoding")]
+    temperature: Option<f64>,
+    /// Sample from so many of the likeliest tokens
+    #[arg(long, value_name = "K", value_parser = positive::<NonZeroUsize>, help_heading = "Decoding")]
+    top_k: Option<NonZeroUsize>,
+    /// Sample from the fewest tokens whose probabilities add up to this
+    #[arg(long, value_name = "P", value_parser = probability, help_heading = "Decoding")]
+    top_p: Option<f64>,
+    /// Selects the samples
+    #[arg(long, value_name = "S", default_value_t = 0, help_heading = "Decoding")]
+    seed: u64,
+
+    /// How several ranks share the model
+    #[arg(long, value_name = "KIND", default_value = "tensor", value_parser = ["tensor"], help_heading = "Placement")]
+    parallel: String,
+    /// What each rank computes on
+    #[arg(long, default_value = "cpu", help_heading = "Placement")]
+    device: Processor,
+    /// The dtype of the weights and the cache
+    #[arg(long, default_value = "f32", help_heading = "Placement")]
+    dtype: Precision,
+}
+
+pub(super) fn run(options: &Options) -> Result<()> {
+    let world = crate::init(options.device.into())?;
+    let files = ModelFiles::open(&options.model)?;
+    let config = ModelConfig::read(&files)?;
+    let (positions, vocabulary) = (config.positions(), config.vocabulary());
+    let tokenizer = files.tokenizer()?;
+    let prompt = match &tokenizer {
+        Some(tokenizer) => tokenizer.encode_prompt(&options.prompt)?,
+        None => options.prompt.bytes().map(u32::from).collect(),
+    };
+    let usual = DEFAULT_NEW_TOKENS.min(positions.saturating_sub(prompt.len())).max(1);
+    let mut generation =
+        Generation::for_model(&files, &config, options.max_new_tokens.unwrap_or(usual))?;
+    generation.decoding = options.decoding();
+    // Before the weights, so that a mistake shows before a long download.
+    generation.check(&prompt, positions, vocabulary)?;
+
+    let weights = files.weights()?.ok_or_else(|| {
+        in_file(&options.model, "there are no weights; `oarlock train --export` writes some")
+    })?;
+    if world.rank() == 0 && tokenizer.is_none() && vocabulary > BYTE_VOCABULARY {
+        warn(format_args!("the model has {vocabulary} tokens but no tokenizer, so text is bytes"));
+    }
+    let plan = config.plan(&world.mesh([(options.parallel.as_str(), world.size())])?)?;
+    let dtype = DType::from(options.dtype);
+    let model = LanguageModel::new(&Params::stored(&plan, &weights), &config)?
+        .map_leaves(|_, leaf| leaf.cast(dtype))?;
+    let new = plan.compute(&model, dtype)?.generate(&prompt, &generation)?;
+    if world.rank() != 0 {
+        return Ok(());
+    }
+
+    let shown = match new.tokens.split_last() {
+        Some((last, rest)) if generation.end_of_text.contains(last) => rest,
+        _ => &new.tokens,
+    };
+    let text = options.prompt.clone() + &text_after(&prompt, shown, tokenizer.as_ref())?;
+    if !options.json {
+        return print(&text);
+    }
+    let record = json!({
+        "text": text,
+        "prompt_tokens": prompt,
+        "tokens": new.tokens,
+        "log_probabilities": new.log_probabilities,
+    });
+    print(&record.to_string())
+}
+
+impl Options {
+    fn decoding(&self) -> Decoding {
+        match (self.beams, self.temperature, self.top_k, self.top_p) {
+            (Some(beams), ..) => Decoding::Beams(beams.get()),
+            (None, None, None, None) => Decoding::Greedy,
+            (None, temperature, top_k, top_p) => Decoding::Sampled(Sampling {
+                temperature: temperature.unwrap_or(1.0),
+                top_k: top_k.map(NonZeroUsize::get),
+                top_p: top_p.unwrap_or(1.0),
+                key: Key::new(self.seed),
+            }),
+        }
+    }
+}
+
+/// The text that `new` adds. Some tokenizers drop a space at the start of what they decode, so it is
+/// decoded together with the prompt.
+fn text_after(prompt: &[u32], new: &[u32], tokenizer: Option<&Tokenizer>) -> Result<String> {
+    let Some(tokenizer) = tokenizer else {
+        // No UTF-8 has the last byte, so a token that is no byte shows as the replacement character.
+        let bytes = Vec::from_iter(new.iter().map(|&id| u8::try_from(id).unwrap_or(u8::MAX)));
+        return Ok(String::from_utf8_lossy(&bytes).into_owned());
+    };
+    match tokenizer.decode(&[prompt, new].concat())?.strip_prefix(&tokenizer.decode(prompt)?) {
+        Some(added) => Ok(added.to_owned()),
+        None => tokenizer.decode(new),
+    }
+}
+
+/// The text is the command's whole result, so only a reader that has left excuses losing it.
+fn print(line: &str) -> Result<()> {
+    match writeln!(std::io::stdout(), "{line}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(in_file(Path::new("standard output"), error))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn probability(text: &str) -> Result<f64, String> {
+    let number = non_negative(text).ok().filter(|&number| number <= 1.0);
+    number.ok_or(format!("`{text}` is not a number from 0 to 1"))
+}

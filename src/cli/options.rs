@@ -108,6 +108,12 @@ pub(super) struct Options {
     pub recovery: super::recovery::RecoveryOptions,
 }
 
+impl Options {
+    pub fn warmup(&self) -> u64 {
+        self.warmup.unwrap_or(self.steps.get() / 20)
+    }
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 pub(super) enum Decay {
     Constant,

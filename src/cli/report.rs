@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanBytes, HumanDuration, ProgressBar};
+use indicatif::{FormattedDuration, HumanBytes, ProgressBar};
 use serde::Serialize;
 
 use super::memory::peak_resident_bytes;
@@ -166,9 +166,8 @@ impl Reporter {
                 bar.set_position(step);
             }
             None => {
-                let left =
-                    HumanDuration(Duration::from_secs(u64::from(metrics.seconds_left as u32)));
-                self.show(format_args!("step {step}/{}  {figures}  {left:#} left", self.steps));
+                let left = FormattedDuration(Duration::from_secs(metrics.seconds_left as u64));
+                self.show(format_args!("step {step}/{}  {figures}  {left} left", self.steps));
             }
         }
     }

@@ -125,7 +125,7 @@ fn save_options(
 ) -> Result<()> {
     let Some(folder) = &options.recovery.checkpoint_dir else { return Ok(()) };
     let validation = validation.map(|it| [("val-every", it.every), ("val-batches", it.count)]);
-    let derived = [("seq", seq as u64), ("warmup", warmup(options))];
+    let derived = [("seq", seq as u64), ("warmup", options.warmup())];
     for (name, value) in derived.into_iter().chain(validation.into_iter().flatten()) {
         resolved.entry(name).or_insert((value as i64).into());
     }
@@ -139,13 +139,9 @@ fn mesh(world: &World, options: &Options) -> Result<Mesh> {
 }
 
 fn schedule(options: &Options) -> Schedule {
-    let (steps, warmup) = (options.steps.get(), warmup(options));
+    let (steps, warmup) = (options.steps.get(), options.warmup());
     match options.schedule {
         Decay::Constant => Schedule::constant(options.lr, warmup),
         Decay::Cosine => Schedule::cosine(options.lr, warmup, steps),
     }
-}
-
-fn warmup(options: &Options) -> u64 {
-    options.warmup.unwrap_or(options.steps.get() / 20)
 }

@@ -22,6 +22,9 @@ pub(super) enum Record {
 
 impl RecordFields {
     pub(super) fn read(&self, line: &str) -> Result<Record, String> {
+        if line.trim_start().starts_with('[') {
+            return Err("this is a JSON array; `jq -c '.[]'` puts each record on a line".to_owned());
+        }
         let mut record: Map<String, Value> = serde_json::from_str(line).map_err(|error| {
             let (message, column) = (error.to_string(), error.column());
             let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);

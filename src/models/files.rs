@@ -53,10 +53,10 @@ impl ModelFiles {
             weight_map: BTreeMap<String, String>,
         }
 
-        if let Some(path) = self.find_unless_cached(WEIGHTS, WEIGHTS_INDEX)? {
+        if let Some(path) = self.find_if_at_hand(WEIGHTS)? {
             return Weights::open([path]).map(Some);
         }
-        if let Some(path) = self.find(WEIGHTS_INDEX)? {
+        if let Some(path) = self.find_if_at_hand(WEIGHTS_INDEX)? {
             let names: BTreeSet<String> =
                 read_json::<Index>(&path, LARGEST_TABLE)?.weight_map.into_values().collect();
             let part = |name: &String| match Path::new(name).file_name() == Some(name.as_ref()) {
@@ -65,7 +65,9 @@ impl ModelFiles {
             };
             return Weights::open(names.iter().map(part).collect::<Result<Vec<_>>>()?).map(Some);
         }
-        let Place::Folder(folder) = &self.0 else { return Err(self.missing(WEIGHTS)) };
+        let Place::Folder(folder) = &self.0 else {
+            return Weights::open([self.require(WEIGHTS)?]).map(Some);
+        };
         for entry in folder.read_dir().map_err(|error| in_file(folder, error))?.flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             if name.starts_with(WEIGHTS) || WEIGHT_ENDINGS.iter().any(|it| name.ends_with(it)) {
@@ -80,7 +82,7 @@ impl ModelFiles {
 
     /// The tokenizer, or `None` if the model has none.
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
-        if let Some(path) = self.find_unless_cached("tokenizer.json", "merges.txt")? {
+        if let Some(path) = self.find_if_at_hand("tokenizer.json")? {
             return Tokenizer::read(&path).map(Some);
         }
         if let Some(vocabulary) = self.find("vocab.json")? {
@@ -126,16 +128,6 @@ impl ModelFiles {
     pub(super) fn find_if_at_hand(&self, name: &str) -> Result<Option<PathBuf>> {
         match &self.0 {
             Place::Hub(repository) if is_offline() => Ok(repository.cached(name).flatten()),
-            _ => self.find(name),
-        }
-    }
-
-    /// As `find`, but the hub is not asked if the cache has the `other` form of the same thing.
-    fn find_unless_cached(&self, name: &str, other: &str) -> Result<Option<PathBuf>> {
-        match &self.0 {
-            Place::Hub(repository) if repository.cached(other).flatten().is_some() => {
-                Ok(repository.cached(name).flatten())
-            }
             _ => self.find(name),
         }
     }

@@ -141,9 +141,10 @@ fn a_cache_that_other_tools_filled_serves_offline() {
     let (mut job, hub) = job_with(Hub::default());
     job.environment.push(("HF_HUB_OFFLINE", "1".into()));
     put_in_cache(&job, "refs/main", "01d");
-    put_in_cache(&job, ".no_exist/01d/tokenizer.json", "");
-    put_in_cache(&job, ".no_exist/01d/vocab.json", "");
     put_in_cache(&job, "snapshots/01d/config.json", fixture("gpt2-tiny/config.json"));
+    job.fails("--model lab/tiny", 1, "vocab.json is not in the cache");
+    put_in_cache(&job, ".no_exist/01d/vocab.json", "");
+    job.fails("--model lab/tiny", 1, "model.safetensors is not in the cache");
     put_in_cache(&job, "snapshots/01d/part", fixture("gpt2-tiny/model.safetensors"));
     put_in_cache(
         &job,

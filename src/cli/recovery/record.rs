@@ -64,7 +64,7 @@ impl Record {
             ("weight-decay", json!(options.weight_decay)),
             ("clip", json!(options.clip)),
             ("schedule", name(&options.schedule)),
-            ("warmup", json!(options.warmup)),
+            ("warmup", json!(options.warmup())),
             ("dropout", json!(options.dropout)),
             ("dtype", name(&options.dtype)),
             ("device", name(&options.device)),

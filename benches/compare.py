@@ -27,12 +27,12 @@ AS_THE_PEER = (
 )
 PROMPTS = [
     "The capital of France is",
-    "def fibonacci(n):",
     "Zoë said, “naïve café",
-    # Models tend to end the text after these.
-    "Thanks for reading!",
-    "Copyright 2016 The Associated Press. All rights reserved. This material may not",
-    "What is 2 + 2? The answer is 4.\nI hope this helps. Let me know if you have any",
+    # GPT-2 soon ends the text after the first two of these, and SmolLM2 after the rest.
+    "Follow us on Twitter and like us on",
+    "I hope this helps. Let me know if you have any",
+    'if __name__ == "__main__":\n    main',
+    "Keep exploring, and who knows what you will discover next? Happy",
 ]
 
 Steps = list[dict[str, Any]]

@@ -30,8 +30,13 @@ pub(crate) fn apply(op: impl Op, operands: impl Into<Vec<Tensor>>) -> Result<Ten
 #[track_caller]
 pub(crate) fn apply_all(op: impl Op, operands: impl Into<Vec<Tensor>>) -> Result<Vec<Tensor>> {
     let operands = operands.into();
-    let mesh = operands[0].mesh().clone();
+    let mesh = latest_mesh(&operands).expect("there is an operand").clone();
     apply_on(&mesh, Arc::new(op), operands)
+}
+
+/// The mesh on which an op runs.
+pub(crate) fn latest_mesh(operands: &[Tensor]) -> Option<&Mesh> {
+    operands.iter().rev().map(Tensor::mesh).max_by_key(|mesh| mesh.stage_index())
 }
 
 #[track_caller]
@@ -96,7 +101,8 @@ fn describe<'a>(
 }
 
 fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    ensure!(operands.iter().all(|it| it.mesh() == mesh), "the operands are on different meshes");
+    ensure!(operands.iter().all(|it| it.mesh().is_kin(mesh)), "the operands are on different meshes");
+let operands = operands.into_iter().map(|it| it.sent_to(mesh)).collect::<Result<Vec<_>>>()?;
     ensure!(!operands.iter().any(|it| it.spec.ty.is_array()), "it does not take tensor arrays");
     let (world, op) = (mesh.world(), mesh.world().resolve_op(op, mesh)?);
     let types: SmallVec<[&Type; 4]> = operands.iter().map(|operand| &operand.spec.ty).collect();
@@ -153,6 +159,11 @@ pub(crate) fn compute(
         return Ok(vec![Tensor::holding(results[0].clone(), Data::Number(number))]);
     }
     let specs: SmallVec<[_; 4]> = operands.iter().map(|operand| operand.spec.clone()).collect();
+    if !mesh.has_this_rank() {
+        // All ranks number the possible faults alike.
+        op.hazard(&specs).into_iter().for_each(|hazard| _ = mesh.world().fault_tag(hazard));
+        return Ok(results.into_iter().map(Tensor::absent).collect());
+    }
     let pieces = operands.into_iter().map(Tensor::into_piece).collect::<Result<_>>()?;
     let world = mesh.world();
     let _span = tracing::trace_span!("kernel", name = op.name(), line = %world.site()).entered();

@@ -15,6 +15,8 @@ pub struct Key {
     /// Stands for the numbers that it was varied by, or is zero. Deriving leaves it alone, so a
     /// graph may learn it late.
     variation: Late,
+    /// Tensors that are drawn are taken as the rows of a larger one from this one on.
+    pub(crate) first_row: usize,
 }
 
 /// Flipped into a key for each way of deriving, so that derived keys are unrelated to each other
@@ -28,7 +30,7 @@ const LOOP: u64 = 0x27D4_EB2F_1656_67C5;
 impl Key {
     /// The key for a seed.
     pub fn new(seed: u64) -> Key {
-        Key { path: seed, variation: Late::Known(0) }
+        Key { path: seed, variation: Late::Known(0), first_row: 0 }
     }
 
     /// `N` independent keys.
@@ -55,6 +57,12 @@ impl Key {
             let vary = |it: &[i64]| Ok(mix(it[0] as u64 ^ VARY, it[1] as u64) as i64);
             Ok(Key { variation: Late::compute(by.mesh(), "vary", &arguments, vary)?, ..self })
         })
+    }
+
+    /// For a part of a batch: what is drawn continues along its first dimension from row `first`.
+    #[doc(hidden)]
+    pub fn for_rows_from(self, first: usize) -> Key {
+        Key { first_row: self.first_row + first, ..self }
     }
 
     /// 64 random bits on the host. They do not change with [`varied`](Key::varied), or in a loop.

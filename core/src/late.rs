@@ -222,6 +222,7 @@ impl Routine for Read {
         if let Data::Number(number) = tensor.data {
             return Ok(vec![Late::Known(bits(number)).tensor(mesh)]);
         }
+        mesh.world().count_read();
         let own = match tensor.dtype().is_float() {
             true => bits(Scalar::Float(tensor.item()?)),
             false => tensor.item()?,

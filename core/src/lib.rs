@@ -19,16 +19,19 @@ mod ragged;
 mod routine;
 mod shape;
 mod shards;
+#[doc(hidden)]
+pub mod sketch;
 pub mod spmd;
+mod stage;
 mod tensor;
 mod tree;
 mod world;
 
 pub use array::TensorArray;
-pub use autodiff::{grad, value_and_grad};
+pub use autodiff::{accumulate_gradients, grad, value_and_grad};
 pub use control::{cond, scan, switch, while_loop};
 pub use error::{Error, ErrorKind, Result};
-pub use graph::{Compiled, compile, recompute};
+pub use graph::{Compiled, Phase, PipelineSchedule, Spent, Timetable, compile, recompute, rehearse};
 pub use int::{Int, Ints, Sizes};
 pub use key::Key;
 pub use layout::{Layout, Placement};

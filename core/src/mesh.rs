@@ -5,7 +5,8 @@ use oarlock_kernels::Dims;
 
 use crate::error::{Site, ensure};
 use crate::spmd::Communicator;
-use crate::{Layout, Placement, Result, World};
+use crate::stage::Stage;
+use crate::{Error, Layout, Placement, Result, World};
 
 /// The ranks of a job as a grid with named axes. [`World::mesh`] makes one.
 #[derive(Clone)]
@@ -18,6 +19,7 @@ struct Grid {
     coordinates: Dims,
     /// For each axis with several ranks, those that differ from this rank only along it.
     lines: Vec<Option<Arc<dyn Communicator>>>,
+    stage: Option<Stage>,
 }
 
 impl Mesh {
@@ -52,6 +54,26 @@ impl Mesh {
         &self.0.coordinates
     }
 
+    /// The ranks at one index of an axis, as a mesh in which that axis has size 1: a stage of a
+    /// pipeline. It does not communicate.
+    ///
+    /// Every rank still runs every op, but those outside a tensor's mesh hold only its type. An op
+    /// runs on the latest stage among those of its operands, and the others are sent there.
+    pub fn stage(&self, axis: &str, index: usize) -> Result<Mesh> {
+        let missing = || Error::invalid(format!("the mesh {self} has no stage {index} along `{axis}`"));
+        let axis = self.names().iter().position(|name| name == axis);
+        let axis = axis.filter(|&it| index < self.sizes()[it] && self.0.stage.is_none()).ok_or_else(missing)?;
+        let Grid { world, names, sizes, coordinates, lines, .. } = &*self.0;
+        let (mut sizes, mut coordinates, mut lines) = (sizes.clone(), coordinates.clone(), lines.clone());
+        (sizes[axis], coordinates[axis], lines[axis]) = (1, 0, None);
+        let stage = Some(Stage { whole: self.clone(), axis, index });
+        Ok(Mesh(Arc::new(Grid { world: world.clone(), names: names.clone(), sizes, coordinates, lines, stage })))
+    }
+
+    pub(crate) fn as_stage(&self) -> Option<&Stage> {
+        self.0.stage.as_ref()
+    }
+
     pub(crate) fn new(world: &World, axes: Vec<(String, usize)>, site: Site) -> Result<Mesh> {
         let (names, sizes): (Vec<String>, Dims) = axes.into_iter().unzip();
         ensure!(!sizes.is_empty(), "there must be at least one axis");
@@ -77,14 +99,14 @@ impl Mesh {
             }
         };
         let lines = (0..sizes.len()).map(line).collect::<Result<_>>()?;
-        Ok(Mesh(Arc::new(Grid { world: world.clone(), names, sizes, coordinates, lines })))
+        Ok(Mesh(Arc::new(Grid { world: world.clone(), names, sizes, coordinates, lines, stage: None })))
     }
 
     /// The mesh of local pieces: this rank alone, with no axes.
     pub(crate) fn alone(world: &World) -> Mesh {
         let (sizes, coordinates) = (Dims::new(), Dims::new());
         let (names, lines) = (Vec::new(), Vec::new());
-        Mesh(Arc::new(Grid { world: world.clone(), names, sizes, coordinates, lines }))
+        Mesh(Arc::new(Grid { world: world.clone(), names, sizes, coordinates, lines, stage: None }))
     }
 
     pub(crate) fn is_alone(&self) -> bool {
@@ -123,15 +145,17 @@ impl PartialEq for Mesh {
     fn eq(&self, other: &Mesh) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
             || (self.world().is(other.world())
-                && (self.names(), self.sizes()) == (other.names(), other.sizes()))
+                && (self.names(), self.sizes()) == (other.names(), other.sizes())
+&& self.0.stage == other.0.stage)
     }
 }
 
 impl fmt::Display for Mesh {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.is_alone() {
-            true => f.write_str("this rank alone"),
-            false => f.write_str(&describe(self.names(), self.sizes())),
+        match &self.0.stage {
+            Some(Stage { whole, index, .. }) => write!(f, "stage {index} of {whole}"),
+            None if self.is_alone() => f.write_str("this rank alone"),
+            None => f.write_str(&describe(self.names(), self.sizes())),
         }
     }
 }

@@ -24,6 +24,8 @@ struct Shared {
     communicator: Arc<dyn Communicator>,
     bytes_received: AtomicU64,
     nodes_recorded: AtomicU64,
+    /// How many values a phantom has been asked for, which it does not have.
+    guesses: AtomicU64,
     call: Mutex<Option<Call>>,
     suspects: Mutex<Vec<Suspect>>,
     watch: Mutex<Watch>,
@@ -59,6 +61,7 @@ impl World {
             communicator,
             bytes_received: AtomicU64::new(0),
             nodes_recorded: AtomicU64::new(0),
+            guesses: AtomicU64::new(0),
             call: Mutex::default(),
             suspects: Mutex::default(),
             watch: Mutex::default(),
@@ -131,6 +134,14 @@ impl World {
     /// A number greater than that of every node recorded before.
     pub(crate) fn next_node_id(&self) -> u64 {
         self.0.nodes_recorded.fetch_add(1, Relaxed)
+    }
+
+    pub(crate) fn count_read(&self) {
+        self.0.guesses.fetch_add(self.device().is_phantom().into(), Relaxed);
+    }
+
+    pub(crate) fn guesses(&self) -> u64 {
+        self.0.guesses.load(Relaxed)
     }
 
     pub(crate) fn current_call(&self) -> Option<Call> {

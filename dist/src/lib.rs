@@ -7,7 +7,10 @@ mod doctor;
 mod host;
 mod init;
 mod nccl;
-mod plan;
+#[doc(hidden)]
+pub mod plan;
+#[doc(hidden)]
+pub mod planner;
 mod stop;
 mod threads;
 

@@ -12,6 +12,7 @@ mod device;
 mod dtype;
 mod error;
 mod ops;
+mod phantom;
 mod view;
 
 pub use array::{Array, Dims};
@@ -20,6 +21,7 @@ pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use ops::*;
+pub use phantom::Event;
 
 /// Buffers are released while a panic unwinds, so a poisoned lock must still open.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::sums::Sums;
 use super::tape::{Edge, Node, Slot, Step, ancestors};
 use crate::Placement::{Partial, Replicate, Shard};
 use crate::layout::{Placements, Spec};
@@ -24,7 +25,7 @@ pub(crate) struct Backward<'a> {
     cotangents: Vec<Option<Tensor>>,
     /// Where each operand's gradient goes, if it is wanted.
     slots: &'a [Option<Slot>],
-    sums: &'a mut BTreeMap<Slot, Tensor>,
+    sums: &'a mut Sums,
 }
 
 /// Whether the reverse pass is itself recorded.
@@ -106,7 +107,7 @@ impl Backward<'_> {
     /// Takes what other uses of an operand have added to its gradient so far. The rule must
     /// include it in what it returns, which spares a sparse gradient a dense sum.
     pub fn gradient_so_far(&mut self, operand: usize) -> Option<Tensor> {
-        self.sums.remove(&self.slots[operand]?)
+        self.sums.take_part(self.slots[operand]?, &self.results[0].layout.mesh)
     }
 }
 
@@ -124,6 +125,13 @@ pub(crate) fn pullback(
         &Vec::from_iter(&inputs),
         if tracked { Order::Higher } else { Order::First },
     )
+}
+
+/// Runs the reverse pass from results and their cotangents, but moves no finished gradient.
+pub(crate) fn unplaced_gradients(seeds: impl Iterator<Item = (Tensor, Tensor)>, targets: &[Tensor]) -> Result<Gradients> {
+    let slots = targets.iter().map(|it| it.origin.as_ref().map(Edge::slot)).collect();
+    let seeds = seeds.filter_map(|(tensor, gradient)| Some((tensor.origin?, gradient))).collect();
+    propagate(seeds, Targets { slots, floor: 0, finish: &|_, sum| Ok(sum) }, Order::First)
 }
 
 /// Carries each seed's gradient from its tensor back to `targets`.
@@ -144,6 +152,11 @@ pub(super) fn propagate(
     targets: Targets,
     order: Order,
 ) -> Result<Gradients> {
+    propagate_onto(&mut Sums::default(), true, seeds, targets, order)
+}
+
+/// Adds to `sums`. Unless it `delivers` them, the targets' gradients stay there.
+pub(super) fn propagate_onto(sums: &mut Sums, delivers: bool, seeds: Vec<(Edge, Tensor)>, targets: Targets, order: Order) -> Result<Gradients> {
     let Targets { slots: target_slots, floor, finish } = targets;
     let ends: BTreeSet<Slot> = target_slots.iter().flatten().copied().collect();
     let mut nodes = nodes_between(&seeds, &ends, floor);
@@ -152,28 +165,27 @@ pub(super) fn propagate(
     for edge in nodes.values().flat_map(|node| node.origins.iter().flatten()) {
         *uses.entry(edge.slot()).or_default() += 1;
     }
-    let mut sums = BTreeMap::new();
     for (edge, gradient) in seeds {
-        accumulate(&mut sums, &edge, gradient)?;
+        sums.add(&edge, gradient)?;
     }
 
     let mut gradients = vec![None; target_slots.len()];
     let mut waiting = BTreeMap::<Slot, Vec<usize>>::new();
-    for (index, target) in target_slots.iter().enumerate() {
+    for (index, target) in target_slots.iter().enumerate().filter(|_| delivers) {
         target.iter().for_each(|&target| waiting.entry(target).or_default().push(index));
     }
-    let mut deliver = |complete: Slot, sums: &mut BTreeMap<Slot, Tensor>| -> Result<()> {
+    let mut deliver = |complete: Slot, sums: &mut Sums| -> Result<()> {
         for index in waiting.remove(&complete).unwrap_or_default() {
-            if let Some(sum) = sums.remove(&complete) {
+            if let Some(sum) = sums.take(complete)? {
                 let gradient = finish(index, sum)?;
-                sums.insert(complete, gradient.clone());
+                sums.put(complete, gradient.clone());
                 gradients[index] = Some(gradient);
             }
         }
         Ok(())
     };
     for &unused in target_slots.iter().flatten().filter(|slot| !uses.contains_key(slot)) {
-        deliver(unused, &mut sums)?;
+        deliver(unused, sums)?;
     }
 
     while let Some((_, node)) = nodes.pop_last() {
@@ -185,11 +197,11 @@ pub(super) fn propagate(
         let world = node.results[0].layout.mesh.world();
         let call = node.call.map(|call| Call { gradient: true, ..call });
         let _call = call.map(|call| world.enter(call));
-        reverse(node, &slots, &mut sums, order)
+        reverse(node, &slots, sums, order)
             .map_err(|error| call.into_iter().fold(error, |error, call| call.blame(error)))?;
         for &slot in slots.iter().flatten() {
             if *uses.entry(slot).and_modify(|count| *count -= 1).or_default() == 0 {
-                deliver(slot, &mut sums)?;
+                deliver(slot, sums)?;
             }
         }
     }
@@ -216,11 +228,11 @@ fn nodes_between(
 fn reverse(
     mut node: Arc<Node>,
     slots: &[Option<Slot>],
-    sums: &mut BTreeMap<Slot, Tensor>,
+    sums: &mut Sums,
     order: Order,
 ) -> Result<()> {
-    let cotangents: Gradients =
-        (0..node.results.len()).map(|it| sums.remove(&(node.id, it))).collect();
+    let cotangents = (0..node.results.len()).map(|it| sums.take((node.id, it)));
+    let cotangents: Gradients = cotangents.collect::<Result<_>>()?;
     if cotangents.iter().all(Option::is_none) || slots.iter().all(Option::is_none) {
         return Ok(());
     }
@@ -239,7 +251,7 @@ fn reverse(
     };
     for ((gradient, edge), slot) in gradients.into_iter().zip(&node.origins).zip(slots) {
         if let (Some(gradient), Some(edge), Some(_)) = (gradient, edge, slot) {
-            accumulate(sums, edge, gradient)?;
+            sums.add(edge, gradient)?;
         }
     }
     Ok(())
@@ -274,7 +286,7 @@ fn aligned(cotangent: Tensor, result: &Spec, divided: &[bool]) -> Result<Tensor>
 }
 
 /// Moves a finished gradient to its tensor's placements. It stays partial only if both are.
-fn placed_like(gradient: Tensor, target: &Tensor) -> Result<Tensor> {
+pub(super) fn placed_like(gradient: Tensor, target: &Tensor) -> Result<Tensor> {
     if target.spec.ty.is_array() {
         return array::filled_like(gradient, target);
     }
@@ -286,17 +298,6 @@ fn placed_like(gradient: Tensor, target: &Tensor) -> Result<Tensor> {
         )
         .collect();
     target.mesh().world().allow_transfers(|| gradient.moved(&placements))
-}
-
-/// Sums in the dtype of the edge, which is wider than that of a parameter computed in 16 bits.
-fn accumulate(sums: &mut BTreeMap<Slot, Tensor>, edge: &Edge, gradient: Tensor) -> Result<()> {
-    let gradient = gradient.into_dtype(edge.spec().ty.dtype)?;
-    let sum = match sums.remove(&edge.slot()) {
-        Some(sum) => array::add(sum, gradient)?,
-        None => gradient,
-    };
-    sums.insert(edge.slot(), sum);
-    Ok(())
 }
 
 /// Zeros that lie as a tensor does.

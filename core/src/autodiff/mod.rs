@@ -1,16 +1,20 @@
 //! Reverse-mode gradients. Rules are written in tensor ops, so they need no thought of ranks, and
 //! can be differentiated in turn.
 
+mod accumulate;
 mod backward;
 mod inner;
+mod sums;
 mod tape;
 
-pub(crate) use backward::{Backward, Gradients, Order, pullback};
+pub use accumulate::accumulate_gradients;
+pub(crate) use backward::{Backward, Gradients, Order, pullback, unplaced_gradients};
 pub(crate) use inner::{Inner, Run, scattered};
 pub(crate) use tape::{Derivative, Edge, Recording, Saves, Slot};
 
 use crate::apply::composite;
 use crate::error::ensure;
+use crate::sketch::Detach;
 use crate::{Result, Tensor, Tree, array};
 use backward::{backpropagate, zeros_like};
 
@@ -61,7 +65,10 @@ impl Tensor {
     /// The same value, through which no gradient flows.
     #[doc(alias = "stop_gradient")]
     pub fn detach(&self) -> Tensor {
-        Tensor { origin: None, ..self.clone() }
+        let is_marked = self.origin.is_some() && self.mesh().world().is_sketching();
+        // If it cannot be recorded, it is from a finished graph, and its next use will say so.
+        let marked = is_marked.then(|| Detach::record(self).ok()).flatten();
+        marked.unwrap_or_else(|| Tensor { origin: None, ..self.clone() })
     }
 
     /// [`grad`], for a number of tensors that is known only at run time.
@@ -82,7 +89,7 @@ fn differentiate(y: Tensor, xs: &[&Tensor], order: Order) -> Result<Vec<Tensor>>
     for (index, x) in xs.iter().enumerate() {
         ensure!(x.dtype().is_float(), "input {index} is {}, which has no gradient", x.dtype());
         ensure!(x.origin.is_some(), "input {index} was not marked with `requires_grad`");
-        ensure!(x.mesh() == y.mesh(), "input {index} is on another mesh");
+        ensure!(x.mesh().is_kin(y.mesh()), "input {index} is on another mesh");
     }
     // If a size is unknown, this checks it when the graph runs.
     let y = y.reshape([0usize; 0])?;

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Action, Block, Node, Typed, Value};
+use super::{Action, Block, Node, Task, Typed, Value};
 use crate::autodiff::{Derivative, Slot};
 use crate::late::{Late, integer};
 use crate::layout::Spec;
@@ -18,6 +18,7 @@ pub(crate) struct Scopes {
     aliases: Vec<Aliases>,
     /// Stands for the iterations of all the loops that are under way. Zero outside any.
     iteration: Late,
+    task: Option<Task>,
 }
 
 /// A block in the making.
@@ -26,6 +27,7 @@ pub(crate) struct Frame {
     /// Less than the id of every tape node that is recorded within it.
     pub id: u64,
     pub block: Block,
+    pub is_sketch: bool,
     values: usize,
 }
 
@@ -36,7 +38,7 @@ pub(crate) struct Aliases(BTreeMap<(Option<Value>, Option<Slot>), Tensor>);
 
 impl Default for Scopes {
     fn default() -> Scopes {
-        Scopes { frames: Vec::new(), aliases: Vec::new(), iteration: Late::Known(0) }
+        Scopes { frames: Vec::new(), aliases: Vec::new(), iteration: Late::Known(0), task: None }
     }
 }
 
@@ -83,6 +85,16 @@ impl Aliases {
 impl World {
     pub(crate) fn is_capturing(&self) -> bool {
         !self.scopes().frames.is_empty()
+    }
+
+    pub(crate) fn is_sketching(&self) -> bool {
+        self.scopes().frames.iter().any(|frame| frame.is_sketch)
+    }
+
+    pub(crate) fn in_task<T>(&self, task: Task, body: impl FnOnce() -> T) -> T {
+        let outer = self.scopes().task.replace(task);
+        let _leave = self.afterwards(|scopes| scopes.task = outer);
+        body()
     }
 
     /// Runs `body` with `frame` open.
@@ -147,13 +159,13 @@ impl World {
         operands: &[Tensor],
         results: Vec<Spec>,
     ) -> Result<Vec<Tensor>> {
+        let task = self.scopes().task;
         let mut node = node(self, action, self.values_of(operands)?, Vec::new());
         self.in_frame(|frame| {
             let mut sizes = Vec::new();
             node.results = results.into_iter().map(|it| frame.measured(it, &mut sizes)).collect();
             let results = node.results.iter().cloned().map(Tensor::from).collect();
-            frame.block.nodes.push(node);
-            frame.block.nodes.append(&mut sizes);
+            frame.block.nodes.extend([node].into_iter().chain(sizes).map(|node| Node { task, ..node }));
             results
         })
     }
@@ -231,7 +243,7 @@ impl From<Typed> for Tensor {
 
 fn node(world: &World, action: Action, operands: Vec<Value>, results: Vec<Typed>) -> Node {
     let (call, policy) = (world.current_call(), world.policy());
-    Node { action, operands, results, call, policy, consumes: Vec::new(), releases: Vec::new() }
+    Node { action, operands, results, call, policy, task: None, consumes: Vec::new(), releases: Vec::new() }
 }
 
 fn escaped() -> Error {

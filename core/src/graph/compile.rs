@@ -89,6 +89,11 @@ impl<I: Tree, O: Tree> Compiled<'_, I, O> {
     }
 
     #[track_caller]
+    pub(super) fn function_for(&self, inputs: &I) -> Result<Arc<Function>> {
+        Ok(self.graph(&mesh_of(inputs)?, inputs)?.function.clone())
+    }
+
+    #[track_caller]
     fn graph(&self, mesh: &Mesh, inputs: &I) -> Result<Rc<Graph<I, O>>> {
         let site = Location::caller();
         let signature = self.signature(inputs).map_err(|error| located(error, site))?;

@@ -10,7 +10,13 @@ use crate::late::Late;
 use crate::layout::Spec;
 use crate::ops::Op;
 use crate::spmd::bucket::Sums;
+use crate::stage::send;
 use crate::{Result, Tensor, World};
+
+/// How often a loop is taken to run, where that depends on values that a plan cannot know.
+pub(crate) const ASSUMED_TRIPS: usize = 8;
+
+type Observer<'a> = &'a mut dyn FnMut(&Node, Option<usize>);
 
 /// A graph whose values are numbered from zero, and whose nodes say when each is last needed.
 pub(crate) struct Program {
@@ -24,8 +30,14 @@ impl Program {
     }
 
     pub fn run(&self, world: &World, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        self.run_observed(world, arguments, &mut |_, _| {})
+    }
+
+    /// Shows `observer` each node of the outermost block once it has run, with the stage of its
+    /// first operand.
+    pub fn run_observed(&self, world: &World, arguments: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
         let mut machine = Machine { world, slots: vec![None; self.values], sums: VecDeque::new() };
-        let results = machine.block(&self.block, arguments);
+        let results = machine.observed(&self.block, arguments, observer);
         world.finish_background();
         results
     }
@@ -40,14 +52,21 @@ struct Machine<'a> {
 
 impl Machine<'_> {
     fn block(&mut self, block: &Block, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        self.observed(block, arguments, &mut |_, _| {})
+    }
+
+    fn observed(&mut self, block: &Block, arguments: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
         self.store(&block.params, arguments);
         for node in &block.nodes {
+            let first = node.operands.first().and_then(|value| self.slots[value.index].as_ref());
+            let source = first.and_then(|operand| operand.mesh().stage_index());
             let _call = node.call.map(|call| self.world.enter(call));
             let results = self.world.with_policy(node.policy, || self.node(node));
             let results = results
                 .map_err(|error| node.call.iter().fold(error, |error, call| call.blame(error)))?;
             self.store(&node.results, results);
             self.forget(&node.releases);
+            observer(node, source);
         }
         let results = self.load(&block.results);
         self.forget(&block.releases);
@@ -75,6 +94,7 @@ impl Machine<'_> {
             }
             Action::Routine(routine) => as_promised(routine.evaluate(operands)?, node),
             Action::Move { .. } => as_promised(operands, node),
+            Action::Send => send(operands, &Vec::from_iter(node.results.iter().map(|it| &it.spec.layout.mesh))),
             Action::Loop { test, body } => self.repeat(node, test, body, operands),
             Action::Branch(arms) => self.block(&arms[operands[0].integer()? as usize], Vec::new()),
             Action::Call(block) => self.block(block, operands),
@@ -99,7 +119,9 @@ impl Machine<'_> {
         let mut trips = 0;
         loop {
             variables.insert(0, Late::Known(trips).tensor(mesh));
-            if self.block(test, variables.clone())?[0].integer()? == 0 {
+            let guesses = self.world.guesses();
+            let goes_on = self.block(test, variables.clone())?[0].integer()? != 0;
+            if !(if self.world.guesses() == guesses { goes_on } else { trips < ASSUMED_TRIPS as i64 }) {
                 break;
             }
             variables = self.block(body, variables)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::execute::Program;
 use super::simplify::{Merging, simplify};
-use super::{Block, Node, Value, bucket, fuse, hoist, prune};
+use super::{Block, Node, Value, bucket, fuse, hoist, prune, schedule};
 
 impl Program {
     pub fn lower(mut block: Block) -> Program {
@@ -16,7 +16,12 @@ impl Program {
         prune::prune(&mut block);
         fuse::fuse(&mut block, &specs);
         prune::prune(&mut block);
+        schedule::schedule(&mut block);
         block.for_each_block(&mut |block| bucket::bucket(block, &mut specs));
+        // A rehearsal charges each send to its own stage.
+        if !specs.first().is_some_and(|spec| spec.layout.mesh.world().device().is_phantom()) {
+            schedule::join_sends(&mut block);
+        }
         block.for_each_block(&mut mark_last_uses);
         Program { block, values: specs.len() }
     }

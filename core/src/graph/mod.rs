@@ -9,6 +9,8 @@ mod fuse;
 mod hoist;
 mod lower;
 mod prune;
+mod rehearse;
+mod schedule;
 mod simplify;
 mod text;
 
@@ -17,7 +19,12 @@ use std::sync::Arc;
 
 pub(crate) use capture::{Aliases, Frame, Scopes};
 pub use compile::{Compiled, compile};
+pub(crate) use execute::ASSUMED_TRIPS;
 pub use function::recompute;
+pub(crate) use prune::prune;
+pub use rehearse::{Phase, Spent, rehearse};
+pub(crate) use schedule::Task;
+pub use schedule::{PipelineSchedule, Timetable};
 
 use crate::Tensor;
 use crate::layout::Spec;
@@ -57,6 +64,7 @@ pub(crate) struct Node {
     pub results: Vec<Typed>,
     pub call: Option<Call>,
     pub policy: Policy,
+    pub task: Option<Task>,
     /// Lowering lists the values that nothing needs once the node has its operands, and those
     /// that nothing needs once it has run.
     pub consumes: Vec<Value>,
@@ -79,6 +87,8 @@ pub(crate) enum Action {
     Move {
         transient: bool,
     },
+    /// Brings values to the meshes of the results, which are other stages of a pipeline.
+    Send,
     /// Both blocks take the number of the iteration, and the variables. The body gives the
     /// variables anew, then values to collect. The node gives the last variables, an array of each
     /// collected value, and the number of iterations.

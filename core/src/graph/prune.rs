@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Action, Block, Node, Value};
 
 /// No two values of the graph may have one name.
-pub(super) fn prune(block: &mut Block) {
+pub(crate) fn prune(block: &mut Block) {
     let mut live = BTreeSet::from_iter(block.results.iter().copied());
     mark(block, &mut live);
     sweep(block, &live);

@@ -121,7 +121,7 @@ fn key(node: &Node) -> Option<String> {
             )
         }
         Action::Routine(routine) if !routine.has_effect() => format!("{routine:?}"),
-        Action::Move { transient: false } => String::new(),
+        Action::Move { transient: false } | Action::Send => String::new(),
         _ => return None,
     };
     let results = Vec::from_iter(node.results.iter().map(|result| result.spec.to_string()));

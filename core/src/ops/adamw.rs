@@ -55,7 +55,7 @@ impl Tensor {
             let scale = step.scale.detach().into_dtype(first.dtype())?;
             Ok((
                 gradient,
-                scale.moved(&layout.mesh.replicated().placements)?,
+                scale.moved(&layout.mesh.replicated().placements)?.sent_to(&layout.mesh)?,
                 [Late::read(&step.lr)?, Late::read(&step.count)?],
             ))
         })?;

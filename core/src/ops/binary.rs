@@ -1,5 +1,7 @@
 //! Functions of two elements, and the choice between two. Operands broadcast as in NumPy.
 
+use std::sync::Arc;
+
 use oarlock_kernels::{Array, Binary, Scalar};
 
 use super::{Local, Op, Operand, exactly, same_dtype};
@@ -7,6 +9,7 @@ use crate::apply::apply;
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
 use crate::faults::Hazard;
+use crate::layout::Spec;
 use crate::shape::Type;
 use crate::spmd::rule::Rule;
 use crate::{DType, Error, Result, Tensor};
@@ -95,6 +98,10 @@ impl Op for Binary {
     fn may_fault(&self) -> bool {
         matches!(self, Binary::FloorDiv | Binary::Rem)
     }
+
+    fn hazard(&self, _: &[Arc<Spec>]) -> Option<Hazard> {
+self.may_fault().then_some(Hazard::ZeroDivisor)
+}
 
     /// What counters and their tests need.
     fn fold(&self, operands: &[Scalar]) -> Option<Scalar> {

@@ -1,5 +1,7 @@
 //! Cross-entropy. When the classes are sharded, ranks exchange one number for each row.
 
+use std::sync::Arc;
+
 use oarlock_kernels::{Array, Binary, Reduction, Scalar, Window};
 
 use super::reduce::Over;
@@ -9,6 +11,7 @@ use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
 use crate::faults::Hazard;
+use crate::layout::Spec;
 use crate::shape::Type;
 use crate::spmd::rule::{Rule, factors};
 use crate::{DType, Result, Tensor};
@@ -68,6 +71,10 @@ impl Op for CrossEntropy {
     fn may_fault(&self) -> bool {
         true
     }
+
+    fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
+operands[0].ty.shape.last().map(|&classes| Hazard::Label { classes })
+}
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         check_labels(operands[0], operands[1])?;

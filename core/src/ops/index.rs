@@ -1,6 +1,8 @@
 //! Look-ups by index. Along a sharded axis each rank looks up what it holds, and gives zero for
 //! the rest, so the result is partial and the table never moves.
 
+use std::sync::Arc;
+
 use oarlock_kernels::{Array, Dims, Window};
 
 use super::{Local, Op, exactly};
@@ -10,6 +12,7 @@ use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
 use crate::faults::Hazard;
 use crate::late::Late;
+use crate::layout::Spec;
 use crate::shape::Type;
 use crate::spmd::rule::{Factors, Rule, factors};
 use crate::{DType, Result, Shape, Tensor};
@@ -112,6 +115,10 @@ impl Op for Gather {
         true
     }
 
+    fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
+Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
+}
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         let shape = self.0.values_shape(&operands[0].shape, &operands[1].shape);
         Ok(vec![Type::new(operands[0].dtype, shape)])
@@ -169,6 +176,10 @@ impl Op for ScatterAdd {
     fn may_fault(&self) -> bool {
         true
     }
+
+    fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
+Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
+}
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         Ok(vec![operands[0].clone()])

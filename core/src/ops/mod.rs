@@ -77,6 +77,11 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
         false
     }
 
+    /// What is wrong with such values. An op that [`may_fault`](Op::may_fault) tags its kernel so.
+    fn hazard(&self, _operands: &[Arc<Spec>]) -> Option<Hazard> {
+        self.may_fault().then_some(Hazard::Local)
+    }
+
     /// For a fused op, the same function in plainer ops.
     fn composition(&self) -> Option<&dyn Composition> {
         None

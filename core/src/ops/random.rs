@@ -91,6 +91,7 @@ pub(super) fn stream(key: Key, shape: &[usize], region: &[Range<usize>]) -> Resu
     let strides: Dims = (0..shape.len()).map(|dim| shape[dim + 1..].iter().product()).collect();
     let origin: usize =
         region.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
+    let origin = origin + key.first_row * strides.first().unwrap_or(&0);
     Ok(Stream { key: key.seed()?, origin: origin as u64, strides })
 }
 

@@ -22,7 +22,8 @@ pub(crate) struct Summation {
 
 /// Sums that are on their way.
 pub(crate) struct Sums {
-    flat: Arriving,
+    /// `None` on a rank outside their mesh.
+    flat: Option<Arriving>,
     results: Vec<Arc<Spec>>,
 }
 
@@ -45,6 +46,9 @@ impl Sums {
         let first = terms[0].spec.clone();
         let Summation { mesh, dtype, axis, scatters } =
             Summation::of(&first, &results[0]).expect("the terms are to be summed");
+        if !mesh.has_this_rank() {
+ return Ok(Sums { flat: None, results });
+}
         let ty = match &*terms {
             [only] => only.spec.ty.clone(),
             _ => Type::new(dtype, [terms.iter().map(|term| term.shape().numel()).sum()]),
@@ -57,11 +61,12 @@ impl Sums {
         };
         let flat = mesh.start_sum(axis, packed(parts)?, counts, overlaps)?;
         mesh.world().list_transfers(&ty, &first.layout.placements, &results[0].layout.placements);
-        Ok(Sums { flat, results })
+        Ok(Sums { flat: Some(flat), results })
     }
 
     pub fn wait(self) -> Result<Vec<Tensor>> {
-        let (flat, mut end) = (self.flat.wait()?, 0);
+        let Some(flat) = self.flat else { return Ok(self.results.into_iter().map(Tensor::absent).collect()) };
+let (flat, mut end) = (flat.wait()?, 0);
         let next = |spec: Arc<Spec>| {
             let shape = spec.local_shape();
             let start = end;

@@ -123,7 +123,18 @@ impl Mesh {
         }
         let bytes = receives.iter().map(|(_, count)| count * dtype.size()).sum();
         let everyone = self.world().communicator();
-        self.transfer("exchange", bytes, |site| everyone.exchange(dtype, sends, receives, site))
+        let sends = Vec::from_iter(sends.iter().map(|(rank, flat)| (self.rank_in_job(*rank), flat.clone())));
+        let receives = Vec::from_iter(receives.iter().map(|&(rank, count)| (self.rank_in_job(rank), count)));
+        self.transfer("exchange", bytes, |site| everyone.exchange(dtype, &sends, &receives, site))
+    }
+
+    /// Gives the ranks along `axis` the array of the one at `root`.
+    pub(crate) fn broadcast(&self, axis: usize, array: Array, root: usize) -> Result<Array> {
+        let Some(line) = self.line(axis) else { return Ok(array) };
+        // A phantom plays the receivers too.
+        let receives = line.rank() != root || self.world().device().is_phantom();
+        let (flat, bytes) = (array.flatten()?, if receives { array.bytes() } else { 0 });
+        Ok(self.transfer("broadcast", bytes, |site| line.broadcast(flat, root, site))?.reshape(array.shape())?)
     }
 
     /// Stacks the equally shaped summaries of the ranks along `axes` on a new first dimension,

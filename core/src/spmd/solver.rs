@@ -67,12 +67,30 @@ pub(crate) fn solve(rule: &Rule, given: &[Given], results: &[Type], mesh: &[usiz
     best.expect("every axis can repeat the op")
 }
 
+/// All that a rule allows on a mesh of one axis. The first is to repeat the op.
+pub(crate) fn strategies(rule: &Rule) -> Vec<Solution> {
+    let problem = Problem { rule, given: &[], results: &[], mesh: &[] };
+    let sets = (0..rule.linear.len()).map(Strategy::Distribute);
+    let solution = |strategy: Strategy| Solution {
+        operands: (0..rule.operands.len()).map(|it| [problem.operand(strategy, it)][..].into()).collect(),
+        results: (0..rule.results.len()).map(|it| [problem.result(strategy, it)][..].into()).collect(),
+        divided: [matches!(strategy, Strategy::Divide(_))][..].into(),
+    };
+    let factors = problem.factors().into_iter().map(Strategy::Divide);
+    [Strategy::Repeat].into_iter().chain(factors).chain(sets).map(solution).collect()
+}
+
 impl Problem<'_> {
-    /// The strategies worth comparing on one axis: just one, if it takes the operands as they lie.
-    fn options(&self, axis: usize) -> Vec<Strategy> {
+    fn factors(&self) -> Dims {
         let mut factors: Dims = self.rule.operands.iter().flatten().flatten().copied().collect();
         factors.sort_unstable();
         factors.dedup();
+        factors
+    }
+
+    /// The strategies worth comparing on one axis: just one, if it takes the operands as they lie.
+    fn options(&self, axis: usize) -> Vec<Strategy> {
+        let factors = self.factors();
         let factors = factors.iter().copied().map(Strategy::Divide);
         let sets = (0..self.rule.linear.len()).filter(|&set| self.keeps_partial(set, axis));
         let all =

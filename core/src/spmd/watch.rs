@@ -18,7 +18,7 @@ pub struct Explanation(Vec<Transfer>);
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Transfer {
-    /// `all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all` or `exchange`.
+    /// `all_reduce`, `all_gather`, `reduce_scatter`, `all_to_all`, `broadcast` or `exchange`.
     pub kind: &'static str,
     /// What this rank received, counted as in [`World::bytes_received`].
     pub bytes: u64,

@@ -45,6 +45,13 @@ impl Layout {
         attribute(world, "from_fn", [].into_iter(), || {
             spec.ty.check_size().and_then(|()| self.check(&spec.ty))
         })?;
+        if !self.mesh.has_this_rank() {
+            return Ok(Tensor::absent(Arc::new(Spec { layout: self.clone(), ..spec })));
+        }
+        if world.device().is_phantom() {
+            let blank = Array::scratch(world.device(), T::DTYPE, &spec.local_shape())?;
+            return Tensor::new(Arc::new(spec), blank).moved(&self.placements);
+        }
         let data = piece(&spec.region())?;
         attribute(world, "from_fn", [].into_iter(), || {
             let local = Array::from_slice(world.device(), &data, &spec.local_shape())?;
@@ -71,6 +78,7 @@ impl Layout {
         if self.mesh.is_alone() {
             return self.check(piece).map(|()| piece.clone());
         }
+        ensure!(self.mesh.stage_index().is_none(), "it takes a whole mesh, not {}", self.mesh);
         let shapes = self.share_shapes(piece, elements)?;
         self.check(&Type::new(piece.dtype, &shapes[0]))?;
         Ok(Type::new(piece.dtype, self.joined_shape(&shapes)?))

@@ -17,6 +17,8 @@ pub(crate) enum Data {
     Number(Scalar),
     /// Those of a tensor array.
     Items(Items),
+    /// Nothing: this rank is outside its mesh.
+    Absent,
     /// Nothing yet: it is a value of a graph.
     Captured(Value),
 }
@@ -29,6 +31,10 @@ impl Tensor {
 
     pub(crate) fn holding(spec: Arc<Spec>, data: Data) -> Tensor {
         Tensor { spec, data, origin: None, compute: None }
+    }
+
+    pub(crate) fn absent(spec: Arc<Spec>) -> Tensor {
+        Tensor::holding(spec, Data::Absent)
     }
 
     pub(crate) fn piece(&self) -> Result<Array> {
@@ -69,6 +75,7 @@ impl Tensor {
     fn is_not(&self, wanted: &str) -> Error {
         match self.value() {
             Some(value) => self.mesh().world().unreadable(value),
+            None if !self.mesh().has_this_rank() => Error::invalid(format!("this rank is not in {}", self.mesh())),
             None => Error::invalid(format!("expected {wanted}, not {}", self.spec.ty)),
         }
     }

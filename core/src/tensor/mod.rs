@@ -104,9 +104,10 @@ impl Tensor {
         &self.layout().placements
     }
 
-    /// The global indices that this rank holds along each dimension.
+    /// The global indices that this rank holds along each dimension. On a rank outside the mesh,
+    /// the ranges are empty.
     pub fn local_region(&self) -> Vec<Range<usize>> {
-        self.spec.region().into_vec()
+        if self.mesh().has_this_rank() { self.spec.region().into_vec() } else { vec![0..0; self.ndim()] }
     }
 
     /// This parameter as ops should see it: in `dtype`, and under `placements`.
@@ -124,6 +125,16 @@ impl Tensor {
             let (origin, compute) = (self.origin.clone(), Some(placements.as_ref().into()));
             Ok(Tensor { origin, compute, ..stored.into_dtype(dtype)? })
         })
+    }
+
+    /// [`computed_as`](Tensor::computed_as), but moved now, once for all its uses.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn held_as(&self, dtype: DType, placements: &[Placement]) -> Result<Tensor> {
+        let mut marked = self.computed_as(dtype, placements)?;
+        let compute = marked.compute.take();
+        let held = composite("computed_as", &[self], || self.mesh().world().allow_transfers(|| marked.moved(placements)))?;
+        Ok(Tensor { compute, ..held })
     }
 
     pub(crate) fn extents(&self) -> Extents {
@@ -148,6 +159,7 @@ impl Tensor {
         let to = Spec { ty: from.ty.clone(), layout: self.mesh().place(placements) };
         let run = || match world.is_capturing() {
             true => Ok(world.record(Action::Move { transient }, &[self], vec![to])?.swap_remove(0)),
+            false if !to.layout.mesh.has_this_rank() => Ok(Tensor::absent(Arc::new(to))),
             false => Ok(Tensor::new(Arc::new(to), reshard(&from, self.into_piece()?, placements)?)),
         };
         Ok(Tensor { origin, ..if transient { world.allow_transfers(run)? } else { run()? } })

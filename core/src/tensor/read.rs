@@ -14,6 +14,9 @@ impl Tensor {
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         composite("to_vec", &[self], || {
             let (world, everywhere) = (self.mesh().world(), self.mesh().replicated());
+            if self.mesh().stage_index().is_some() {
+                return self.to_mesh(self.mesh().whole())?.to_vec();
+            }
             let whole = world
                 .allow_transfers(|| reshard(&self.spec, self.piece()?, everywhere.placements()))?;
             if !self.mesh().is_alone() {
@@ -37,7 +40,10 @@ impl Tensor {
     /// [`local_region`](Tensor::local_region), or its term of them. It does not communicate.
     #[track_caller]
     pub fn local_to_vec<T: Element>(&self) -> Result<Vec<T>> {
-        composite("local_to_vec", &[self], || Ok(self.piece()?.to_vec()?))
+        composite("local_to_vec", &[self], || match self.mesh().has_this_rank() {
+ true => Ok(self.piece()?.to_vec()?),
+ false => Ok(Vec::new()),
+})
     }
 
     /// This rank's piece, which nothing changes while it is held.

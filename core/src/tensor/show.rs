@@ -15,11 +15,14 @@ impl Tensor {
     #[track_caller]
     pub fn print(&self, label: &str) -> Result<()> {
         composite("print", &[self], || {
-            let whole = || self.detach().moved(self.mesh().replicated().placements());
-            let whole = self.mesh().world().allow_transfers(whole)?;
-            perform_all(Arc::new(Print(label.to_owned())), vec![whole]).map(drop)
+            perform_all(Arc::new(Print(label.to_owned())), vec![everywhere(self)?]).map(drop)
         })
     }
+}
+
+fn everywhere(tensor: &Tensor) -> Result<Tensor> {
+    let whole = tensor.mesh().whole();
+    whole.world().allow_transfers(|| tensor.detach().moved(whole.replicated().placements())?.sent_to(whole))
 }
 
 #[derive(Debug)]
@@ -41,7 +44,7 @@ impl Routine for Print {
     }
 
     fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let (tensor, piece) = (&operands[0], operands[0].piece()?);
+        let (tensor, piece) = (&operands[0], everywhere(&operands[0])?.into_piece()?);
         if tensor.mesh().world().rank() == 0 {
             let text = format!(
                 "{}: {} = {}\n",

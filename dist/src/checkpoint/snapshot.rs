@@ -93,7 +93,8 @@ fn assign(ranks: Ranks, step: u64, leaves: &[(String, &Tensor)]) -> Result<Vec<b
 /// Where this rank's box starts among all the elements, and its size.
 fn position_and_bytes(leaf: &Tensor) -> [i64; 2] {
     let region = leaf.local_region();
-    let position = leaf.shape().runs(&region).next().map_or(EMPTY, |run| run.start as i64);
+    let first = leaf.shape().runs(&region).next().filter(|_| leaf.mesh().has_this_rank());
+    let position = first.map_or(EMPTY, |run| run.start as i64);
     [position, (region.iter().map(Range::len).product::<usize>() * leaf.dtype().size()) as i64]
 }
 

@@ -1,0 +1,141 @@
+//! The forward pass of a function before anything is placed: what a planner works from, and what a
+//! plan is carried out on.
+//!
+//! A sketch is cut into *segments*, at the places where one activation is all that passes on.
+//! Pipeline stages and recomputation go by whole segments.
+
+mod flow;
+mod probe;
+mod replay;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use flow::{Datum, Flow, Operation};
+pub use probe::{Probes, Strategy};
+pub use replay::Directive;
+
+use crate::autodiff::Derivative;
+use crate::graph::{Action, Block, Frame, Node, Value, prune};
+use crate::layout::Spec;
+use crate::routine::Routine;
+use crate::{Mesh, Result, Tensor};
+
+/// A function of tensors, captured with all its inputs replicated.
+pub struct Sketch {
+    mesh: Mesh,
+    block: Block,
+    /// How many of the inputs are parameters. They come first.
+    parameters: usize,
+    /// Ranges of the block's nodes.
+    segments: Vec<Range<usize>>,
+}
+
+impl Sketch {
+    /// Captures `function` on `mesh`, for inputs with the dtypes and shapes of these.
+    pub fn capture(
+        mesh: &Mesh,
+        parameters: &[Tensor],
+        others: &[Tensor],
+        function: &dyn Fn(Vec<Tensor>) -> Result<Vec<Tensor>>,
+    ) -> Result<Sketch> {
+        let (world, mut frame) = (mesh.world(), Frame::new(mesh.world()));
+        frame.is_sketch = true;
+        world.within(&mut frame, || {
+            let input = |it: &Tensor| world.parameter(Spec { ty: it.spec.ty.outline(), layout: mesh.replicated() });
+            let inputs = parameters.iter().map(|it| Ok(input(it)?.watched())).chain(others.iter().map(input));
+            world.give(&function(inputs.collect::<Result<_>>()?)?)
+        })?;
+        let mut block = frame.block;
+        prune(&mut block);
+        let segments = segments(&block, parameters.len());
+        Ok(Sketch { mesh: mesh.clone(), block, parameters: parameters.len(), segments })
+    }
+}
+
+/// A segment ends before a node that is the first to use a parameter, if only one large activation
+/// is alive there and the segment has parameters of its own.
+fn segments(block: &Block, parameters: usize) -> Vec<Range<usize>> {
+    let mut last_use = BTreeMap::new();
+    for (index, node) in block.nodes.iter().enumerate() {
+        last_use.extend(node.uses().map(|value| (value, index)));
+    }
+    let mut unused = BTreeSet::from_iter(block.params[..parameters].iter().map(|it| it.value));
+    // What comes from parameters and other inputs together, and what comes from either alone.
+    let (mut activations, mut weights) = (BTreeSet::<Value>::new(), unused.clone());
+    let mut data = BTreeSet::from_iter(block.params[parameters..].iter().map(|it| it.value));
+    let (mut starts, mut has_parameters) = (vec![0], false);
+    for (index, node) in block.nodes.iter().enumerate() {
+        let uses = Vec::from_iter(node.uses());
+        let any_of = |set: &BTreeSet<Value>| uses.iter().any(|value| set.contains(value));
+        if uses.iter().filter(|value| unused.remove(value)).count() > 0 {
+            if has_parameters && activations.len() == 1 {
+                starts.push(index);
+            }
+            has_parameters = true;
+        }
+        let is_active = any_of(&activations) || (any_of(&weights) && any_of(&data));
+        let (is_weight, is_data) = (any_of(&weights), any_of(&data));
+        activations.retain(|value| last_use.get(value).is_some_and(|&last| last > index));
+        let alive = node.results.iter().filter(|it| it.spec.ty.ndim() > 0 || !is_active);
+        let alive = alive.map(|it| it.value).filter(|value| last_use.contains_key(value));
+        match (is_active, is_weight, is_data) {
+            (true, ..) => activations.extend(alive),
+            (_, true, _) => weights.extend(alive),
+            (_, _, true) => data.extend(alive),
+            _ => {}
+        }
+    }
+    let ends = starts[1..].iter().copied().chain([block.nodes.len()]);
+    starts.iter().zip(ends).map(|(&start, end)| start..end).collect()
+}
+
+/// Whether a plan has a [`Directive`] for the node.
+fn is_directed(node: &Node) -> bool {
+    match &node.action {
+        Action::Kernel { late, .. } => node.operands.len() > *late,
+        Action::Loop { .. } | Action::Branch(_) => true,
+        _ => false,
+    }
+}
+
+fn name(node: &Node) -> &'static str {
+    match &node.action {
+        Action::Kernel { op, .. } => op.name(),
+        Action::Loop { .. } => "while",
+        _ => "branch",
+    }
+}
+
+/// Marks where a sketch's gradient stops, which the graph alone does not show.
+#[derive(Debug)]
+pub(crate) struct Detach;
+
+impl Detach {
+    pub fn record(tensor: &Tensor) -> Result<Tensor> {
+        let (action, spec) = (Action::Routine(Arc::new(Detach)), Spec::clone(&tensor.spec));
+        let mut results = tensor.mesh().world().record(action, std::slice::from_ref(tensor), vec![spec])?;
+        Ok(results.swap_remove(0))
+    }
+}
+
+impl Derivative for Detach {}
+
+impl Routine for Detach {
+    fn name(&self) -> &'static str {
+        "detach"
+    }
+
+    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
+        Ok(vec![operands[0].clone()])
+    }
+
+    fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        Ok(operands)
+    }
+}
+
+fn is_detach(node: &Node) -> bool {
+    matches!(&node.action, Action::Routine(routine) if routine.name() == Detach.name())
+}

@@ -1,0 +1,76 @@
+//! From what each segment of the forward pass costs: the stages of a pipeline, what to recompute,
+//! and an estimate of the whole step.
+
+use super::prices::Cost;
+
+pub(super) struct Arrangement {
+    /// That of each segment.
+    pub stages: Vec<usize>,
+    pub recomputed: Vec<usize>,
+    pub seconds: f64,
+    /// Of tensors, on the fullest rank.
+    pub peak_bytes: f64,
+}
+
+/// What a recomputed segment still keeps, its input, as a share of all that it would.
+const STILL_KEPT: f64 = 0.1;
+
+/// Each stage recomputes as little as brings it within `budget` bytes, or all that helps.
+/// `in_flight` gives the number of micro-batches whose activations a stage holds.
+pub(super) fn arrange(segments: &[Cost], stages: usize, micro_batches: usize, in_flight: impl Fn(usize) -> usize, budget: f64) -> Arrangement {
+    let cut = balanced(&Vec::from_iter(segments.iter().map(|it| it.forward + it.backward)), stages);
+    let (mut recomputed, mut peak_bytes) = (Vec::new(), 0f64);
+    let (mut total, mut slowest, mut once) = (0.0, 0f64, 0f64);
+    for stage in 0..stages {
+        let mut own = Vec::from_iter((0..segments.len()).filter(|&it| cut[it] == stage));
+        let (mut cost, held) = (Cost::default(), in_flight(stage) as f64);
+        own.iter().for_each(|&it| cost += segments[it]);
+        // The backward pass of a segment needs about half as much again as it kept.
+        let largest = own.iter().map(|&it| segments[it].saved).fold(0.0, f64::max);
+        let (mut bytes, mut seconds) = (cost.resident + held * cost.saved + largest / 2.0, cost.forward + cost.backward);
+        // The backward pass begins with the last segment, so running that again saves nothing.
+        own.pop_if(|_| held == 1.0);
+        let price = |&it: &usize| segments[it].forward / segments[it].saved;
+        own.retain(|&it| segments[it].saved > 0.0);
+        own.sort_by(|a, b| price(a).total_cmp(&price(b)));
+        for segment in own {
+            if bytes <= budget {
+                break;
+            }
+            bytes -= held * segments[segment].saved * (1.0 - STILL_KEPT);
+            seconds += segments[segment].forward;
+            recomputed.push(segment);
+        }
+        peak_bytes = peak_bytes.max(bytes.max(cost.resident + 1.5 * largest));
+        (total, slowest, once) = (total + seconds, slowest.max(seconds), once.max(cost.once));
+    }
+    recomputed.sort_unstable();
+    Arrangement { stages: cut, recomputed, seconds: total + (micro_batches - 1) as f64 * slowest + once, peak_bytes }
+}
+
+/// Cuts a list into so many runs that the sum of their squared times is least, which makes them as
+/// even as they can be. Returns the run of each item. With too few items, the last runs are empty.
+pub(super) fn balanced(times: &[f64], runs: usize) -> Vec<usize> {
+    let ends = Vec::from_iter([0.0].into_iter().chain(times.iter().scan(0.0, |sum, time| {
+        *sum += time;
+        Some(*sum)
+    })));
+    // For each number of items, the cost of the best cut so far, and where each run starts in it.
+    let mut best = Vec::from_iter(ends.iter().map(|sum| sum * sum));
+    let mut starts = Vec::new();
+    for run in 1..runs.min(times.len()) {
+        let extend = |end: usize| {
+            let options = (run..end).map(|start| (best[start] + (ends[end] - ends[start]).powi(2), start));
+            options.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((f64::INFINITY, 0))
+        };
+        let (costs, chosen): (Vec<f64>, Vec<usize>) = (0..ends.len()).map(extend).unzip();
+        best = costs;
+        starts.push(chosen);
+    }
+    let (mut cut, mut end) = (vec![0; times.len()], times.len());
+    for (run, chosen) in starts.iter().enumerate().rev() {
+        cut[chosen[end]..end].fill(run + 1);
+        end = chosen[end];
+    }
+    cut
+}

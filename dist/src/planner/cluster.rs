@@ -1,0 +1,116 @@
+//! What devices and links can do, and so what a kernel or a transfer costs.
+
+use oarlock_core::{DType, Error, ErrorKind, Result};
+use oarlock_kernels::Event;
+use serde::{Deserialize, Serialize};
+
+/// The speeds of a job's devices and links, from which a plan's time is predicted.
+///
+/// It is measured on the ranks themselves, or read from a cluster file.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cluster {
+    #[doc(hidden)]
+    pub name: String,
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub hosts: Option<usize>,
+    #[doc(hidden)]
+    pub devices_per_host: usize,
+    #[doc(hidden)]
+    pub device: Processor,
+    #[doc(hidden)]
+    pub within_host: Link,
+    #[doc(hidden)]
+    pub between_hosts: Link,
+}
+
+#[allow(missing_docs)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Processor {
+    pub memory_bytes: f64,
+    /// What a rank takes besides its tensors.
+    pub reserved_bytes: f64,
+    pub f32_flops: f64,
+    /// Of `bf16` and `f16`.
+    pub bf16_flops: f64,
+    pub bytes_per_second: f64,
+    /// The share of those three rates that kernels reach.
+    pub efficiency: f64,
+    /// What the smallest kernel takes.
+    pub kernel_seconds: f64,
+}
+
+#[allow(missing_docs)]
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Link {
+    pub latency_seconds: f64,
+    /// What one rank can receive.
+    pub bytes_per_second: f64,
+}
+
+impl Cluster {
+    /// Reads the TOML of a cluster file.
+    pub fn parse(text: &str) -> Result<Cluster> {
+        let refuse = |cause: String| Error::new(ErrorKind::Input, format!("this is not a cluster file: {cause}"));
+        let cluster: Cluster = toml::from_str(text).map_err(|cause| refuse(cause.message().into()))?;
+        let Cluster { device, within_host, between_hosts, .. } = &cluster;
+        let rates = [
+            ("hosts", cluster.hosts.unwrap_or(1) as f64),
+            ("devices_per_host", cluster.devices_per_host as f64),
+            ("device.memory_bytes", device.memory_bytes),
+            ("device.f32_flops", device.f32_flops),
+            ("device.bf16_flops", device.bf16_flops),
+            ("device.bytes_per_second", device.bytes_per_second),
+            ("device.efficiency", device.efficiency),
+            ("within_host.bytes_per_second", within_host.bytes_per_second),
+            ("between_hosts.bytes_per_second", between_hosts.bytes_per_second),
+        ];
+        let overheads = [
+            ("device.reserved_bytes", device.reserved_bytes),
+            ("device.kernel_seconds", device.kernel_seconds),
+            ("within_host.latency_seconds", within_host.latency_seconds),
+            ("between_hosts.latency_seconds", between_hosts.latency_seconds),
+        ];
+        let ranges = rates.map(|it| (it, 1e-3..1e24)).into_iter().chain(overheads.map(|it| (it, 0.0..1e24)));
+        for ((name, value), range) in ranges {
+            if !range.contains(&value) {
+                return Err(refuse(format!("`{name}` cannot be {value}")));
+            }
+        }
+        Ok(cluster)
+    }
+
+    /// Hosts with eight H100 SXM GPUs each, by NVIDIA's published figures.
+    pub fn h100() -> Cluster {
+        Cluster::parse(include_str!("h100.toml")).expect("the file is a cluster's")
+    }
+
+    /// A kernel takes its products and its memory traffic one after the other. A collective takes
+    /// the slowest link of its group, and a latency for each doubling of the group.
+    pub(super) fn seconds(&self, event: Event) -> f64 {
+        let device = &self.device;
+        match event {
+            Event::Kernel { flops, bytes, dtype } => {
+                let rate = match dtype {
+                    DType::BF16 | DType::F16 => device.bf16_flops,
+                    DType::F32 => device.f32_flops,
+                    _ => device.f32_flops / 2.0,
+                };
+                device.kernel_seconds + (flops / rate + bytes / device.bytes_per_second) / device.efficiency
+            }
+            Event::Transfer { bytes, ranks, reach } => {
+                let link = if reach > self.devices_per_host { self.between_hosts } else { self.within_host };
+                link.latency_seconds * (ranks as f64).log2().ceil() + bytes / link.bytes_per_second
+            }
+            Event::Allocate { .. } | Event::Release { .. } => 0.0,
+        }
+    }
+
+    /// The time to read or write so many bytes.
+    pub(super) fn pass_seconds(&self, bytes: f64) -> f64 {
+        self.seconds(Event::Kernel { flops: 0.0, bytes, dtype: DType::F32 })
+    }
+}

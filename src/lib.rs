@@ -38,8 +38,10 @@ mod errors;
 pub mod models;
 pub mod nn;
 pub mod optim;
+mod planner;
 mod progress;
 
+pub use oarlock_core::PipelineSchedule;
 pub use oarlock_core::Placement::{Partial, Replicate, Shard};
 pub use oarlock_core::{
     Attention, DType, Element, Error, ErrorKind, IGNORED_LABEL, Ints, Key, Layout, MemoryUse, Mesh,
@@ -47,10 +49,12 @@ pub use oarlock_core::{
     join_path, stack, value_and_grad,
 };
 pub use oarlock_core::{Combine, CustomOp, Explanation, Ragged, Shards, Transfer, concat_by};
-pub use oarlock_dist::{Checkpoint, Checkpoints, Device, Plan, StopRequest, init, run_on_threads};
 pub use oarlock_core::{
     Compiled, Int, Sizes, TensorArray, compile, cond, recompute, scan, switch, while_loop,
 };
+pub use oarlock_dist::planner::{Cluster, Prediction};
+pub use oarlock_dist::{Checkpoint, Checkpoints, Device, Plan, StopRequest, init, run_on_threads};
+pub use planner::Planner;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

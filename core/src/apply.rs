@@ -101,8 +101,11 @@ fn describe<'a>(
 }
 
 fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    ensure!(operands.iter().all(|it| it.mesh().is_kin(mesh)), "the operands are on different meshes");
-let operands = operands.into_iter().map(|it| it.sent_to(mesh)).collect::<Result<Vec<_>>>()?;
+    ensure!(
+        operands.iter().all(|it| it.mesh().is_kin(mesh)),
+        "the operands are on different meshes"
+    );
+    let operands = operands.into_iter().map(|it| it.sent_to(mesh)).collect::<Result<Vec<_>>>()?;
     ensure!(!operands.iter().any(|it| it.spec.ty.is_array()), "it does not take tensor arrays");
     let (world, op) = (mesh.world(), mesh.world().resolve_op(op, mesh)?);
     let types: SmallVec<[&Type; 4]> = operands.iter().map(|operand| &operand.spec.ty).collect();

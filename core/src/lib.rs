@@ -31,7 +31,9 @@ pub use array::TensorArray;
 pub use autodiff::{accumulate_gradients, grad, value_and_grad};
 pub use control::{cond, scan, switch, while_loop};
 pub use error::{Error, ErrorKind, Result};
-pub use graph::{Compiled, Phase, PipelineSchedule, Spent, Timetable, compile, recompute, rehearse};
+pub use graph::{
+    Compiled, Phase, PipelineSchedule, Spent, Timetable, compile, recompute, rehearse,
+};
 pub use int::{Int, Ints, Sizes};
 pub use key::Key;
 pub use layout::{Layout, Placement};

@@ -60,14 +60,25 @@ impl Mesh {
     /// Every rank still runs every op, but those outside a tensor's mesh hold only its type. An op
     /// runs on the latest stage among those of its operands, and the others are sent there.
     pub fn stage(&self, axis: &str, index: usize) -> Result<Mesh> {
-        let missing = || Error::invalid(format!("the mesh {self} has no stage {index} along `{axis}`"));
+        let missing =
+            || Error::invalid(format!("the mesh {self} has no stage {index} along `{axis}`"));
         let axis = self.names().iter().position(|name| name == axis);
-        let axis = axis.filter(|&it| index < self.sizes()[it] && self.0.stage.is_none()).ok_or_else(missing)?;
+        let axis = axis
+            .filter(|&it| index < self.sizes()[it] && self.0.stage.is_none())
+            .ok_or_else(missing)?;
         let Grid { world, names, sizes, coordinates, lines, .. } = &*self.0;
-        let (mut sizes, mut coordinates, mut lines) = (sizes.clone(), coordinates.clone(), lines.clone());
+        let (mut sizes, mut coordinates, mut lines) =
+            (sizes.clone(), coordinates.clone(), lines.clone());
         (sizes[axis], coordinates[axis], lines[axis]) = (1, 0, None);
         let stage = Some(Stage { whole: self.clone(), axis, index });
-        Ok(Mesh(Arc::new(Grid { world: world.clone(), names: names.clone(), sizes, coordinates, lines, stage })))
+        Ok(Mesh(Arc::new(Grid {
+            world: world.clone(),
+            names: names.clone(),
+            sizes,
+            coordinates,
+            lines,
+            stage,
+        })))
     }
 
     pub(crate) fn as_stage(&self) -> Option<&Stage> {
@@ -99,7 +110,14 @@ impl Mesh {
             }
         };
         let lines = (0..sizes.len()).map(line).collect::<Result<_>>()?;
-        Ok(Mesh(Arc::new(Grid { world: world.clone(), names, sizes, coordinates, lines, stage: None })))
+        Ok(Mesh(Arc::new(Grid {
+            world: world.clone(),
+            names,
+            sizes,
+            coordinates,
+            lines,
+            stage: None,
+        })))
     }
 
     /// The mesh of local pieces: this rank alone, with no axes.
@@ -146,7 +164,7 @@ impl PartialEq for Mesh {
         Arc::ptr_eq(&self.0, &other.0)
             || (self.world().is(other.world())
                 && (self.names(), self.sizes()) == (other.names(), other.sizes())
-&& self.0.stage == other.0.stage)
+                && self.0.stage == other.0.stage)
     }
 }
 

@@ -64,7 +64,9 @@ impl Tensor {
     /// mesh. Gradients flow back.
     #[track_caller]
     pub fn to_mesh(&self, mesh: &Mesh) -> Result<Tensor> {
-        composite("to_mesh", &[self], || mesh.world().allow_transfers(|| self.clone().sent_to(mesh)))
+        composite("to_mesh", &[self], || {
+            mesh.world().allow_transfers(|| self.clone().sent_to(mesh))
+        })
     }
 
     /// Its derivative is one, so it keeps its origin.
@@ -93,16 +95,20 @@ impl Tensor {
 /// exchange, so two neighbours may send to each other at once.
 pub(crate) fn send(tensors: Vec<Tensor>, meshes: &[&Mesh]) -> Result<Vec<Tensor>> {
     let (first, whole) = (tensors[0].spec.clone(), meshes[0].whole());
-    let (mut results, mut sends, mut receives, mut awaited) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+    let (mut results, mut sends, mut receives, mut awaited) =
+        (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (tensor, &to) in tensors.into_iter().zip(meshes) {
         let from = tensor.mesh().clone();
-        let spec = Arc::new(Spec { ty: tensor.spec.ty.clone(), layout: to.place(tensor.placements()) });
+        let spec =
+            Arc::new(Spec { ty: tensor.spec.ty.clone(), layout: to.place(tensor.placements()) });
         let data = match (from.as_stage(), to.as_stage()) {
             _ if tensor.number().is_some() => tensor.data,
             (None, _) if to.has_this_rank() => tensor.data,
             (None, _) => Data::Absent,
             (Some(stage), None) => {
-                let blank = || Ok(Array::scratch(whole.world().device(), spec.ty.dtype, &spec.local_shape())?);
+                let blank = || {
+                    Ok(Array::scratch(whole.world().device(), spec.ty.dtype, &spec.local_shape())?)
+                };
                 let own = if from.has_this_rank() { tensor.into_piece() } else { blank() }?;
                 Data::Piece(whole.broadcast(stage.axis, own, stage.index)?)
             }
@@ -119,7 +125,9 @@ pub(crate) fn send(tensors: Vec<Tensor>, meshes: &[&Mesh]) -> Result<Vec<Tensor>
         };
         results.push(Tensor::holding(spec, data));
     }
-    for (index, flat) in awaited.into_iter().zip(whole.exchange(first.ty.dtype, &sends, &receives, || false)?) {
+    for (index, flat) in
+        awaited.into_iter().zip(whole.exchange(first.ty.dtype, &sends, &receives, || false)?)
+    {
         results[index].data = Data::Piece(flat.reshape(&results[index].spec.local_shape())?);
     }
     whole.world().list_transfers(&first.ty, &first.layout.placements, results[0].placements());

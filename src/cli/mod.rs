@@ -5,6 +5,9 @@ mod generate;
 mod inputs;
 mod memory;
 mod options;
+mod placement;
+mod plan;
+mod planned;
 mod recovery;
 mod report;
 mod settings;
@@ -23,6 +26,8 @@ use clap::{CommandFactory, FromArgMatches, Parser};
 enum Command {
     /// Train a language model
     Train(Box<options::Options>),
+    /// Explain how a training job would be placed, and what it would cost, without running it
+    Plan(plan::Options),
     /// Continue a prompt with a language model
     Generate(generate::Options),
     /// Write a checkpoint's model as a Hugging Face folder
@@ -36,6 +41,7 @@ pub fn main() -> ExitCode {
     let (command, resolved) = parse();
     let outcome = match command {
         Command::Train(options) => train::run(&options, resolved),
+        Command::Plan(options) => plan::run(&options),
         Command::Generate(options) => generate::run(&options),
         Command::Export(options) => export::run(&options),
         Command::Doctor => {

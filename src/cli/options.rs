@@ -88,12 +88,6 @@ pub(super) struct Options {
     #[arg(long, value_name = "N", help_heading = "Optimizer")]
     pub warmup: Option<u64>,
 
-    /// Put all ranks on one kind of parallelism
-    #[arg(long, value_name = "KIND", default_value = "data", value_parser = AXES, help_heading = "Placement")]
-    pub parallel: String,
-    /// A mix of data, fsdp and tensor axes, such as data=2,tensor=2
-    #[arg(long, value_name = "AXES", value_parser = axes, conflicts_with = "parallel", help_heading = "Placement")]
-    pub mesh: Option<Axes>,
     /// What each rank computes on
     #[arg(long, default_value = "cpu", help_heading = "Placement")]
     pub device: Processor,
@@ -104,6 +98,8 @@ pub(super) struct Options {
     #[arg(long, help_heading = "Placement")]
     pub eager: bool,
 
+    #[command(flatten)]
+    pub placement: super::placement::PlacementOptions,
     #[command(flatten)]
     pub recovery: super::recovery::RecoveryOptions,
 }
@@ -167,28 +163,6 @@ impl From<Stored> for DType {
     }
 }
 
-#[derive(Clone)]
-pub(super) struct Axes(pub Vec<(String, usize)>);
-
-const AXES: [&str; 3] = ["data", "fsdp", "tensor"];
-
-fn axes(text: &str) -> Result<Axes, String> {
-    let mut axes: Vec<(String, usize)> = Vec::new();
-    for axis in text.split(',') {
-        let (name, size) =
-            axis.split_once('=').ok_or(format!("`{axis}` is not of the form name=size"))?;
-        let (name, size) = (name.trim(), size.trim());
-        if !AXES.contains(&name) {
-            return Err(format!("the axis `{name}` is not one of {}", AXES.join(", ")));
-        }
-        if axes.iter().any(|(known, _)| known == name) {
-            return Err(format!("the axis `{name}` is given twice"));
-        }
-        axes.push((name.to_owned(), positive::<NonZeroUsize>(size)?.get()));
-    }
-    Ok(Axes(axes))
-}
-
 pub(super) fn positive<T: FromStr>(text: &str) -> Result<T, String> {
     text.parse().map_err(|_| format!("`{text}` is not a positive whole number"))
 }
@@ -205,7 +179,7 @@ fn two_names(text: &str) -> Result<[String; 2], String> {
     }
 }
 
-fn fraction(text: &str) -> Result<f64, String> {
+pub(super) fn fraction(text: &str) -> Result<f64, String> {
     number_below(text, 1.0).ok_or(format!("`{text}` is not a number from 0 up to, but without, 1"))
 }
 

@@ -1,37 +1,20 @@
-//! One step of training.
+//! The trainer's step, compiled or not, and the check of its figures.
 
+use super::placement::loss;
 use crate::data::Batch;
 use crate::models::LanguageModel;
-use crate::optim::AdamW;
-use crate::{
-    DType, Error, ErrorKind, Key, Plan, Result, Tensor, Tree, compile, stack, value_and_grad,
-};
+use crate::planner::{self, Inputs, Outputs};
+use crate::{DType, Error, ErrorKind, Key, Plan, Result, compile};
 
-/// All that a step changes.
-#[derive(Clone, Tree)]
-pub(super) struct State {
-    pub model: LanguageModel,
-    pub optimizer: AdamW,
-}
+pub(super) type State = planner::State<LanguageModel>;
 
-/// The state, the batch, the number of the step and the learning rate.
-type Inputs = (State, Batch, Tensor, Tensor);
-/// The new state, and a vector of the loss and the norm of the gradients.
-type Outputs = (State, Tensor);
+type Step<'a> = dyn Fn(Inputs<LanguageModel, Batch>) -> Result<Outputs<LanguageModel>> + 'a;
 
-pub(super) struct Stepper<'a>(Box<dyn Fn(Inputs) -> Result<Outputs> + 'a>);
+pub(super) struct Stepper<'a>(Box<Step<'a>>);
 
 impl<'a> Stepper<'a> {
     pub fn new(plan: &'a Plan, dtype: DType, dropout_key: Key, eager: bool) -> Stepper<'a> {
-        let step = move |(mut state, batch, step, lr): Inputs| {
-            let key = dropout_key.varied(&step)?;
-            let (loss, gradients) = value_and_grad(&state.model, |model| {
-                let logits = plan.compute(model, dtype)?.logits(&batch.inputs, Some(key))?;
-                logits.cross_entropy(&batch.targets)
-            })?;
-            let norm = state.optimizer.step(&mut state.model, gradients, lr)?;
-            Ok((state, stack(&[&loss, &norm], 0)?))
-        };
+        let step = move |inputs| planner::step(plan, (dtype, dropout_key, &loss), inputs);
         if eager {
             return Stepper(Box::new(step));
         }

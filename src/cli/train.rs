@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use super::memory::check_room;
 use super::options::{Decay, Options, Processor};
+use super::planned::Planned;
 use super::recovery::{Record, Recovery};
 use super::report::{Reporter, Step};
 use super::step::{State, Stepper};
@@ -15,13 +16,13 @@ use crate::errors::invalid;
 use crate::models::{Export, LanguageModel, ModelConfig, ModelFiles};
 use crate::nn::Params;
 use crate::optim::{AdamW, Schedule};
-use crate::{DType, Key, Mesh, Result, Tree, World};
+use crate::{DType, Key, Plan, Result, Tree};
 
 const DEFAULT_SEQ: usize = 128;
 
 pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let world = crate::init(options.device.into())?;
-    let mesh = mesh(&world, options)?;
+    let axes = options.placement.axes(world.size())?;
     let [weights_key, order_key, dropout_key] = Key::new(options.seed).split();
 
     // The quick checks come first, so that a mistake shows before a long download.
@@ -30,9 +31,10 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     if let Some(probability) = options.dropout {
         config.set_dropout(probability);
     }
-    let seq = seq(options, config.positions())?;
+    let seq = options.seq.map_or(DEFAULT_SEQ.min(config.positions()), NonZeroUsize::get);
+    checked_seq(seq, config.positions())?;
     if let Processor::Cpu = options.device {
-        check_room(config.parameters(), &mesh)?;
+        check_room(config.parameters(), axes.as_deref(), world.size())?;
     }
     let mut recovery = Recovery::open(&world, options)?;
     let export = |folder| Export::new(&world, &files, folder, options.export_dtype.into());
@@ -45,7 +47,10 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let validation = Validation::new(&world, options, &files, &config, seq)?;
     let mut reporter = Reporter::new(&world, options, rows * seq)?;
 
-    let plan = config.plan(&mesh)?;
+    let dtype = DType::from(options.dtype);
+    let planned = Planned::new(&world, options, &config, [rows, seq])?;
+    let plan = Plan::from_blueprint(&world, planned.blueprint.clone())?;
+    let mesh = plan.mesh();
     let weights = files.weights()?;
     let params = match &weights {
         Some(weights) => Params::stored(&plan, weights),
@@ -56,14 +61,13 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     (optimizer.betas, optimizer.weight_decay) = (options.betas, options.weight_decay);
     optimizer.clip = (options.clip > 0.0).then_some(options.clip);
     let schedule = schedule(options);
-    let dtype = DType::from(options.dtype);
 
     let parameters: usize = model.leaves().iter().map(|(_, leaf)| leaf.shape().numel()).sum();
     let origin = if weights.is_some() { "pretrained" } else { "random" };
     let mut state = State { model, optimizer };
     let done = recovery.resume(&mut state, |start| {
         let pretrained = weights.as_ref().map(|_| &start.model);
-        Record::new(options, &files, pretrained, (&batches, token_count), &mesh)
+        Record::new(options, &files, pretrained, (&batches, token_count), (mesh, &planned))
     })?;
     if world.rank() == 0 {
         save_options(options, resolved, seq, validation.as_ref())?;
@@ -71,7 +75,8 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let (device, backend) = (world.device(), world.backend());
     let summary = format!(
         "{parameters} {origin} parameters, {data}, batches of {rows} x {seq}; \
-         {dtype} on {device}, mesh {mesh} over {backend}"
+         {dtype} on {device}, mesh {mesh} over {backend}{}",
+        planned.remarks()
     );
     reporter.start(done, summary)?;
     let validate = |step, state: &State| match &validation {
@@ -109,10 +114,12 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     Ok(())
 }
 
-fn seq(options: &Options, positions: usize) -> Result<usize> {
-    match options.seq.map_or(DEFAULT_SEQ.min(positions), NonZeroUsize::get) {
-        seq if seq <= positions => Ok(seq),
-        seq => Err(invalid(format!("--seq {seq} is more than the model's {positions} positions"))),
+pub(super) fn checked_seq(seq: usize, positions: usize) -> Result<usize> {
+    match seq <= positions {
+        true => Ok(seq),
+        false => {
+            Err(invalid(format!("--seq {seq} is more than the model's {positions} positions")))
+        }
     }
 }
 
@@ -130,12 +137,6 @@ fn save_options(
         resolved.entry(name).or_insert((value as i64).into());
     }
     settings::save(&resolved, folder)
-}
-
-fn mesh(world: &World, options: &Options) -> Result<Mesh> {
-    let Some(axes) = &options.mesh else { return world.mesh([(&options.parallel, world.size())]) };
-    // The mistake is in the option, so the error should not point at a line of this file.
-    world.mesh(axes.0.clone()).map_err(|error| invalid(format!("--{}", error.message())))
 }
 
 fn schedule(options: &Options) -> Schedule {

@@ -58,10 +58,11 @@ impl Validation {
         }
         let (model, mut total, mut counted) = (plan.compute(model, dtype)?, 0.0, 0.0);
         for index in 0..self.count {
-            let batch = self.batches.get(index, &plan.batch())?;
-            let losses = model.logits(&batch.inputs, None)?.cross_entropies(&batch.targets)?;
-            total += losses.sum_all()?.item::<f64>()?;
-            counted += batch.targets.ne(IGNORED_LABEL)?.sum_all()?.item::<f64>()?;
+            for (batch, _) in plan.micro_batches_of(&self.batches.get(index, &plan.batch())?)? {
+                let losses = model.logits(&batch.inputs, None)?.cross_entropies(&batch.targets)?;
+                total += losses.sum_all()?.item::<f64>()?;
+                counted += batch.targets.ne(IGNORED_LABEL)?.sum_all()?.item::<f64>()?;
+            }
         }
         Ok(Some(total / counted))
     }

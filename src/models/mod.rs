@@ -26,6 +26,9 @@ fn plan_by_axis_names(mesh: &Mesh, shards: &[(&str, usize)]) -> Result<Plan> {
         "data" => plan.data(axis),
         "fsdp" => plan.fsdp(axis),
         "tensor" => plan.tensor(axis, shards),
-        _ => Err(invalid(format!("a mesh axis must be `data`, `fsdp` or `tensor`, not `{axis}`"))),
+        "pipeline" => plan.pipeline(axis, &[]),
+        _ => Err(invalid(format!(
+            "a mesh axis must be `data`, `fsdp`, `tensor` or `pipeline`, not `{axis}`"
+        ))),
     })
 }

@@ -35,7 +35,7 @@ impl AdamW {
             eps: 1e-8,
             weight_decay: 0.01,
             clip: None,
-            steps: any.mesh().replicated().scalar(0i64)?,
+            steps: any.mesh().whole().replicated().scalar(0i64)?,
             first,
             second,
         })

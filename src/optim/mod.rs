@@ -17,13 +17,16 @@ use crate::{DType, Error, Mesh, Operand, Result, Tensor, Tree};
 
 /// The Euclidean norm of all float leaves together. A replica counts once.
 pub fn global_norm(tree: &impl Tree) -> Result<Tensor> {
-    let leaves = floats(tree);
+    let mut leaves = floats(tree);
+    // The total passes through the stages of a pipeline once.
+    leaves.sort_by_key(|leaf| leaf.mesh().stage_index());
     let dtype =
         if leaves.iter().any(|leaf| leaf.dtype() == DType::F64) { DType::F64 } else { DType::F32 };
     // The terms stay partial as they are added, so the ranks sum only once.
     let mut squares = leaves.into_iter().map(|leaf| leaf.sum_of_squares()?.cast(dtype));
     let first = squares.next().ok_or_else(no_parameters)?;
-    squares.try_fold(first?, |total, square| total + square)?.sqrt()
+    let norm = squares.try_fold(first?, |total, square| total + square)?.sqrt()?;
+    norm.to_mesh(norm.mesh().whole())
 }
 
 /// The gradients' norm, and the factor that brings it down to `max_norm`, as in PyTorch.

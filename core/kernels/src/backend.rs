@@ -23,6 +23,7 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn synchronize(&self) -> Result<()>;
     fn take_fault(&self) -> Result<Option<Fault>>;
     fn memory_use(&self) -> MemoryUse;
+    fn free_bytes(&self) -> Result<usize>;
 
     /// Returns the address of at least one byte, aligned to 64 or more, with arbitrary contents.
     fn allocate(&self, bytes: usize) -> Result<usize>;

@@ -59,6 +59,11 @@ impl Device {
         self.0.take_fault()
     }
 
+    /// What is left of its memory, for this process and any other.
+    pub fn free_bytes(&self) -> Result<usize> {
+        self.0.free_bytes()
+    }
+
     /// What this device's buffers take up.
     pub fn memory_use(&self) -> MemoryUse {
         self.0.memory_use()

@@ -13,12 +13,25 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[allow(missing_docs)]
 pub enum Event {
-    Allocate { address: usize, bytes: usize },
-    Release { address: usize },
+    Allocate {
+        address: usize,
+        bytes: usize,
+    },
+    Release {
+        address: usize,
+    },
     /// `flops` are those of matrix products in `dtype`, and `bytes` are read or written.
-    Kernel { flops: f64, bytes: f64, dtype: DType },
+    Kernel {
+        flops: f64,
+        bytes: f64,
+        dtype: DType,
+    },
     /// This rank receives `bytes` among so many `ranks`, whose numbers lie within `reach`.
-    Transfer { bytes: f64, ranks: usize, reach: usize },
+    Transfer {
+        bytes: f64,
+        ranks: usize,
+        reach: usize,
+    },
 }
 
 #[derive(Default)]
@@ -91,6 +104,10 @@ impl Backend for Phantom {
 
     fn memory_use(&self) -> MemoryUse {
         MemoryUse::default()
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        Ok(usize::MAX)
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
@@ -186,11 +203,24 @@ impl Backend for Phantom {
         self.pass(2.0 * score_flops(qkv), &[&qkv[..], &[out]].concat())
     }
 
-    fn attention_grad(&self, _: &Attention, qkv: [&Array; 3], forward: [&Array; 2], dy: &Array, out: [&Array; 3]) -> Result<()> {
+    fn attention_grad(
+        &self,
+        _: &Attention,
+        qkv: [&Array; 3],
+        forward: [&Array; 2],
+        dy: &Array,
+        out: [&Array; 3],
+    ) -> Result<()> {
         self.pass(5.0 * score_flops(qkv), &[&qkv[..], &forward, &[dy], &out].concat())
     }
 
-    fn cross_entropy_grad(&self, _: usize, logits: &Array, _: [&Array; 3], out: &Array) -> Result<()> {
+    fn cross_entropy_grad(
+        &self,
+        _: usize,
+        logits: &Array,
+        _: [&Array; 3],
+        out: &Array,
+    ) -> Result<()> {
         self.pass(0.0, &[logits, out])
     }
 

@@ -40,9 +40,12 @@ pub fn accumulate_gradients<T: Tree>(
                 ensure!(fits, "the loss must give a float scalar, and a scalar count");
                 // With several micro-batches, the count is known only after the last.
                 let one = sum.mesh().replicated().ones([], sum.dtype())?;
-                let seed = if is_alone { (one / count.detach().into_dtype(sum.dtype()))? } else { one };
+                let seed =
+                    if is_alone { (one / count.detach().into_dtype(sum.dtype()))? } else { one };
                 totals = Some(match totals.take() {
-                    Some((all, counted)) => ((described[0].clone() + all)?, (described[1].clone() + counted)?),
+                    Some((all, counted)) => {
+                        ((described[0].clone() + all)?, (described[1].clone() + counted)?)
+                    }
                     None => described.clone().into(),
                 });
                 let finish = &|index: usize, sum| placed_like(sum, &targets[index]);

@@ -128,7 +128,10 @@ pub(crate) fn pullback(
 }
 
 /// Runs the reverse pass from results and their cotangents, but moves no finished gradient.
-pub(crate) fn unplaced_gradients(seeds: impl Iterator<Item = (Tensor, Tensor)>, targets: &[Tensor]) -> Result<Gradients> {
+pub(crate) fn unplaced_gradients(
+    seeds: impl Iterator<Item = (Tensor, Tensor)>,
+    targets: &[Tensor],
+) -> Result<Gradients> {
     let slots = targets.iter().map(|it| it.origin.as_ref().map(Edge::slot)).collect();
     let seeds = seeds.filter_map(|(tensor, gradient)| Some((tensor.origin?, gradient))).collect();
     propagate(seeds, Targets { slots, floor: 0, finish: &|_, sum| Ok(sum) }, Order::First)
@@ -156,7 +159,13 @@ pub(super) fn propagate(
 }
 
 /// Adds to `sums`. Unless it `delivers` them, the targets' gradients stay there.
-pub(super) fn propagate_onto(sums: &mut Sums, delivers: bool, seeds: Vec<(Edge, Tensor)>, targets: Targets, order: Order) -> Result<Gradients> {
+pub(super) fn propagate_onto(
+    sums: &mut Sums,
+    delivers: bool,
+    seeds: Vec<(Edge, Tensor)>,
+    targets: Targets,
+    order: Order,
+) -> Result<Gradients> {
     let Targets { slots: target_slots, floor, finish } = targets;
     let ends: BTreeSet<Slot> = target_slots.iter().flatten().copied().collect();
     let mut nodes = nodes_between(&seeds, &ends, floor);

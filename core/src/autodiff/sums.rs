@@ -19,7 +19,11 @@ impl Sums {
             Some(sum) => array::add(sum, gradient)?,
             None => gradient,
         };
-        self.0.entry(edge.slot()).or_insert_with(|| (edge.spec().layout.mesh.clone(), SmallVec::new())).1.push(sum);
+        self.0
+            .entry(edge.slot())
+            .or_insert_with(|| (edge.spec().layout.mesh.clone(), SmallVec::new()))
+            .1
+            .push(sum);
         Ok(())
     }
 

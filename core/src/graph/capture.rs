@@ -165,7 +165,10 @@ impl World {
             let mut sizes = Vec::new();
             node.results = results.into_iter().map(|it| frame.measured(it, &mut sizes)).collect();
             let results = node.results.iter().cloned().map(Tensor::from).collect();
-            frame.block.nodes.extend([node].into_iter().chain(sizes).map(|node| Node { task, ..node }));
+            frame
+                .block
+                .nodes
+                .extend([node].into_iter().chain(sizes).map(|node| Node { task, ..node }));
             results
         })
     }
@@ -243,7 +246,16 @@ impl From<Typed> for Tensor {
 
 fn node(world: &World, action: Action, operands: Vec<Value>, results: Vec<Typed>) -> Node {
     let (call, policy) = (world.current_call(), world.policy());
-    Node { action, operands, results, call, policy, task: None, consumes: Vec::new(), releases: Vec::new() }
+    Node {
+        action,
+        operands,
+        results,
+        call,
+        policy,
+        task: None,
+        consumes: Vec::new(),
+        releases: Vec::new(),
+    }
 }
 
 fn escaped() -> Error {

@@ -35,7 +35,12 @@ impl Program {
 
     /// Shows `observer` each node of the outermost block once it has run, with the stage of its
     /// first operand.
-    pub fn run_observed(&self, world: &World, arguments: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
+    pub fn run_observed(
+        &self,
+        world: &World,
+        arguments: Vec<Tensor>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
         let mut machine = Machine { world, slots: vec![None; self.values], sums: VecDeque::new() };
         let results = machine.observed(&self.block, arguments, observer);
         world.finish_background();
@@ -55,7 +60,12 @@ impl Machine<'_> {
         self.observed(block, arguments, &mut |_, _| {})
     }
 
-    fn observed(&mut self, block: &Block, arguments: Vec<Tensor>, observer: Observer) -> Result<Vec<Tensor>> {
+    fn observed(
+        &mut self,
+        block: &Block,
+        arguments: Vec<Tensor>,
+        observer: Observer,
+    ) -> Result<Vec<Tensor>> {
         self.store(&block.params, arguments);
         for node in &block.nodes {
             let first = node.operands.first().and_then(|value| self.slots[value.index].as_ref());
@@ -94,7 +104,9 @@ impl Machine<'_> {
             }
             Action::Routine(routine) => as_promised(routine.evaluate(operands)?, node),
             Action::Move { .. } => as_promised(operands, node),
-            Action::Send => send(operands, &Vec::from_iter(node.results.iter().map(|it| &it.spec.layout.mesh))),
+            Action::Send => {
+                send(operands, &Vec::from_iter(node.results.iter().map(|it| &it.spec.layout.mesh)))
+            }
             Action::Loop { test, body } => self.repeat(node, test, body, operands),
             Action::Branch(arms) => self.block(&arms[operands[0].integer()? as usize], Vec::new()),
             Action::Call(block) => self.block(block, operands),
@@ -121,7 +133,11 @@ impl Machine<'_> {
             variables.insert(0, Late::Known(trips).tensor(mesh));
             let guesses = self.world.guesses();
             let goes_on = self.block(test, variables.clone())?[0].integer()? != 0;
-            if !(if self.world.guesses() == guesses { goes_on } else { trips < ASSUMED_TRIPS as i64 }) {
+            if !(if self.world.guesses() == guesses {
+                goes_on
+            } else {
+                trips < ASSUMED_TRIPS as i64
+            }) {
                 break;
             }
             variables = self.block(body, variables)?;

@@ -15,7 +15,10 @@ use crate::{Result, Tensor, Tree};
 pub enum Phase {
     /// With the memory of the inputs.
     Before,
-    Pass { micro_batch: usize, backward: bool },
+    Pass {
+        micro_batch: usize,
+        backward: bool,
+    },
     After,
 }
 
@@ -47,7 +50,12 @@ pub fn rehearse<I: Tree, O: Tree>(
     let mut ledger = Ledger { stages: vec![BTreeMap::new(); stages], buffers: BTreeMap::new() };
     for argument in arguments.iter().filter(|argument| argument.number().is_none()) {
         let piece = Tensor::piece(argument)?;
-        ledger.allocate(argument.mesh().stage_index(), Phase::Before, piece.address(), piece.bytes());
+        ledger.allocate(
+            argument.mesh().stage_index(),
+            Phase::Before,
+            piece.address(),
+            piece.bytes(),
+        );
     }
     arguments.push(Late::Known(0).tensor(&mesh));
     device.take_events();
@@ -67,7 +75,8 @@ pub fn rehearse<I: Tree, O: Tree>(
                 _ => time += seconds(event),
             }
         }
-        let bytes = world.bytes_received() - std::mem::replace(&mut received, world.bytes_received());
+        let bytes =
+            world.bytes_received() - std::mem::replace(&mut received, world.bytes_received());
         // What a stage tells the whole mesh, it does not receive.
         let sender = sender.filter(|_| matches!(node.action, Action::Send));
         ledger.charge(stage, phase, |index, spent| {

@@ -41,7 +41,9 @@ impl Timetable {
         let place = if backward { 2 * self.stages - 1 - stage } else { stage };
         match self.schedule {
             PipelineSchedule::OneForwardOneBackward => place + 2 * micro_batch,
-            PipelineSchedule::GPipe => place + micro_batch + if backward { self.micro_batches - 1 } else { 0 },
+            PipelineSchedule::GPipe => {
+                place + micro_batch + if backward { self.micro_batches - 1 } else { 0 }
+            }
         }
     }
 }
@@ -56,7 +58,9 @@ impl Node {
 pub(super) fn schedule(block: &mut Block) {
     let is_staged = |node: &Node| node.task.is_some_and(|task| task.timetable.stages > 1);
     for run in block.nodes.chunk_by_mut(|a, b| is_staged(a) && is_staged(b)) {
-        let Some(timetable) = run[0].task.map(|it| it.timetable).filter(|_| run.len() > 1) else { continue };
+        let Some(timetable) = run[0].task.map(|it| it.timetable).filter(|_| run.len() > 1) else {
+            continue;
+        };
         // A tick has an even time for its work, and an odd one for what that sends on.
         let mut ready = BTreeMap::<Value, (usize, Option<usize>)>::new();
         let mut time = |node: &Node| {
@@ -84,9 +88,13 @@ pub(super) fn schedule(block: &mut Block) {
 pub(super) fn join_sends(block: &mut Block) {
     let dtype = |node: &Node| node.results[0].spec.ty.dtype;
     for node in std::mem::take(&mut block.nodes) {
-        let both_send = |last: &&mut Node| matches!((&last.action, &node.action), (Action::Send, Action::Send));
+        let both_send =
+            |last: &&mut Node| matches!((&last.action, &node.action), (Action::Send, Action::Send));
         match block.nodes.last_mut().filter(both_send) {
-            Some(last) if dtype(last) == dtype(&node) && !last.values().any(|it| node.operands.contains(&it)) => {
+            Some(last)
+                if dtype(last) == dtype(&node)
+                    && !last.values().any(|it| node.operands.contains(&it)) =>
+            {
                 last.operands.extend(node.operands);
                 last.results.extend(node.results);
             }

@@ -100,8 +100,8 @@ impl Op for Binary {
     }
 
     fn hazard(&self, _: &[Arc<Spec>]) -> Option<Hazard> {
-self.may_fault().then_some(Hazard::ZeroDivisor)
-}
+        self.may_fault().then_some(Hazard::ZeroDivisor)
+    }
 
     /// What counters and their tests need.
     fn fold(&self, operands: &[Scalar]) -> Option<Scalar> {

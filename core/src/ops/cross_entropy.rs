@@ -73,8 +73,8 @@ impl Op for CrossEntropy {
     }
 
     fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
-operands[0].ty.shape.last().map(|&classes| Hazard::Label { classes })
-}
+        operands[0].ty.shape.last().map(|&classes| Hazard::Label { classes })
+    }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         check_labels(operands[0], operands[1])?;

@@ -116,8 +116,8 @@ impl Op for Gather {
     }
 
     fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
-Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
-}
+        Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
+    }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         let shape = self.0.values_shape(&operands[0].shape, &operands[1].shape);
@@ -178,8 +178,8 @@ impl Op for ScatterAdd {
     }
 
     fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
-Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
-}
+        Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
+    }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         Ok(vec![operands[0].clone()])

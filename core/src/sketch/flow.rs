@@ -85,7 +85,14 @@ impl Lister {
     fn define(&mut self, typed: &Typed, is_constant: bool, is_tracked: bool) -> usize {
         let (Type { dtype, shape, .. }, Lister { segment, repeats, .. }) = (&typed.spec.ty, &*self);
         let is_tracked = is_tracked && dtype.is_float();
-        let datum = Datum { dtype: *dtype, shape: shape.typical(), is_constant, is_tracked, repeats: *repeats, segment: *segment };
+        let datum = Datum {
+            dtype: *dtype,
+            shape: shape.typical(),
+            is_constant,
+            is_tracked,
+            repeats: *repeats,
+            segment: *segment,
+        };
         self.flow.data.push(datum);
         self.indices.insert(typed.value, self.flow.data.len() - 1);
         self.flow.data.len() - 1
@@ -99,7 +106,9 @@ impl Lister {
     }
 
     fn hand_over(&mut self, from: Value, to: usize) {
-        let from = self.used(from).filter(|&it| self.flow.data[it].shape.len() == self.flow.data[to].shape.len());
+        let from = self
+            .used(from)
+            .filter(|&it| self.flow.data[it].shape.len() == self.flow.data[to].shape.len());
         self.flow.handovers.extend(from.map(|from| [from, to]));
     }
 
@@ -111,7 +120,8 @@ impl Lister {
 
     fn node(&mut self, node: &Node) {
         let uses = Vec::from_iter(node.uses().filter_map(|value| self.used(value)));
-        let is_pinned = node.results.iter().any(|it| it.spec.layout != it.spec.layout.mesh.replicated());
+        let is_pinned =
+            node.results.iter().any(|it| it.spec.layout != it.spec.layout.mesh.replicated());
         let is_constant = !is_pinned && uses.iter().all(|&it| self.flow.data[it].is_constant);
         let is_tracked = !is_detach(node) && uses.iter().any(|&it| self.flow.data[it].is_tracked);
         if let Action::Move { .. } = node.action {
@@ -121,21 +131,30 @@ impl Lister {
         if let Action::Loop { .. } = node.action {
             self.repeats = outer.saturating_mul(ASSUMED_TRIPS);
         }
-        let results = Vec::from_iter(node.results.iter().map(|it| self.define(it, is_constant, is_tracked)));
+        let results =
+            Vec::from_iter(node.results.iter().map(|it| self.define(it, is_constant, is_tracked)));
         if is_directed(node) {
             let operation = self.operation(node, &results);
             self.flow.operations.push(operation);
         }
         match &node.action {
             Action::Loop { test, body } => {
-                node.operands.iter().zip(&results).for_each(|(&from, &to)| self.hand_over(from, to));
-                let arguments = [&results[results.len() - 1..], &results[..node.operands.len()]].concat();
+                node.operands
+                    .iter()
+                    .zip(&results)
+                    .for_each(|(&from, &to)| self.hand_over(from, to));
+                let arguments =
+                    [&results[results.len() - 1..], &results[..node.operands.len()]].concat();
                 self.block(test, &arguments, &[]);
                 self.block(body, &arguments, &results);
             }
-            Action::Branch(_) | Action::Call(_) => node.blocks().for_each(|it| self.block(it, &[], &results)),
+            Action::Branch(_) | Action::Call(_) => {
+                node.blocks().for_each(|it| self.block(it, &[], &results))
+            }
             Action::Routine(_) => {
-                for (&from, &to) in node.operands.iter().flat_map(|from| results.iter().map(move |to| (from, to))) {
+                for (&from, &to) in
+                    node.operands.iter().flat_map(|from| results.iter().map(move |to| (from, to)))
+                {
                     self.hand_over(from, to);
                 }
             }
@@ -146,13 +165,27 @@ impl Lister {
 
     fn operation(&mut self, node: &Node, results: &[usize]) -> Operation {
         let (name, mut results) = (name(node), results.to_vec());
-        let mut operation = Operation { name, operands: Vec::new(), results: Vec::new(), saves: Vec::new(), signature: String::new(), kernel: None };
+        let mut operation = Operation {
+            name,
+            operands: Vec::new(),
+            results: Vec::new(),
+            saves: Vec::new(),
+            signature: String::new(),
+            kernel: None,
+        };
         match &node.action {
             Action::Kernel { op, late, .. } => {
-                let operands = node.operands[..node.operands.len() - late].iter().map(|&it| self.used(it));
+                let operands =
+                    node.operands[..node.operands.len() - late].iter().map(|&it| self.used(it));
                 let operands: Vec<usize> = operands.collect::<Option<_>>().unwrap_or_default();
-                let types = |data: &[usize]| Vec::from_iter(data.iter().map(|&it| Type::new(self.flow.data[it].dtype, &self.flow.data[it].shape)));
-                let tracked = Vec::from_iter(operands.iter().map(|&it| self.flow.data[it].is_tracked));
+                let types =
+                    |data: &[usize]| {
+                        Vec::from_iter(data.iter().map(|&it| {
+                            Type::new(self.flow.data[it].dtype, &self.flow.data[it].shape)
+                        }))
+                    };
+                let tracked =
+                    Vec::from_iter(operands.iter().map(|&it| self.flow.data[it].is_tracked));
                 let keeps = |index: usize| match op.saves() {
                     Saves::Nothing => false,
                     Saves::Operands => index < operands.len(),
@@ -161,11 +194,14 @@ impl Lister {
                     Saves::Results => index >= operands.len(),
                     Saves::Everything => true,
                 };
-                operation.saves = (0..operands.len() + results.len()).map(|it| keeps(it) && tracked.contains(&true)).collect();
+                operation.saves = (0..operands.len() + results.len())
+                    .map(|it| keeps(it) && tracked.contains(&true))
+                    .collect();
                 let (given, made) = (types(&operands), types(&results));
                 let shown = Vec::from_iter(given.iter().chain(&made).map(Type::to_string));
                 let pins = &node.results[0].spec.layout.placements;
-                operation.signature = format!("{name} {} {shown:?} {tracked:?} {pins:?}", op.attributes());
+                operation.signature =
+                    format!("{name} {} {shown:?} {tracked:?} {pins:?}", op.attributes());
                 operation.kernel = (!operands.is_empty()).then(|| (op.clone(), given, made));
                 operation.operands = operands;
             }

@@ -43,8 +43,13 @@ impl Sketch {
         let (world, mut frame) = (mesh.world(), Frame::new(mesh.world()));
         frame.is_sketch = true;
         world.within(&mut frame, || {
-            let input = |it: &Tensor| world.parameter(Spec { ty: it.spec.ty.outline(), layout: mesh.replicated() });
-            let inputs = parameters.iter().map(|it| Ok(input(it)?.watched())).chain(others.iter().map(input));
+            let input = |it: &Tensor| {
+                world.parameter(Spec { ty: it.spec.ty.outline(), layout: mesh.replicated() })
+            };
+            let inputs = parameters
+                .iter()
+                .map(|it| Ok(input(it)?.watched()))
+                .chain(others.iter().map(input));
             world.give(&function(inputs.collect::<Result<_>>()?)?)
         })?;
         let mut block = frame.block;
@@ -115,7 +120,8 @@ pub(crate) struct Detach;
 impl Detach {
     pub fn record(tensor: &Tensor) -> Result<Tensor> {
         let (action, spec) = (Action::Routine(Arc::new(Detach)), Spec::clone(&tensor.spec));
-        let mut results = tensor.mesh().world().record(action, std::slice::from_ref(tensor), vec![spec])?;
+        let mut results =
+            tensor.mesh().world().record(action, std::slice::from_ref(tensor), vec![spec])?;
         Ok(results.swap_remove(0))
     }
 }

@@ -36,7 +36,13 @@ pub struct Probes(HashMap<(String, usize), Arc<[Strategy]>>);
 impl Probes {
     /// The strategies on axis number `axis`, which has so many ranks. Unless the program has pinned
     /// the op, the first repeats it on every rank.
-    pub fn strategies(&mut self, flow: &Flow, operation: &Operation, axis: usize, ranks: usize) -> Arc<[Strategy]> {
+    pub fn strategies(
+        &mut self,
+        flow: &Flow,
+        operation: &Operation,
+        axis: usize,
+        ranks: usize,
+    ) -> Arc<[Strategy]> {
         let Some((op, operands, results)) = &operation.kernel else { return Arc::new([]) };
         let key = (operation.signature.clone(), ranks);
         if let Some(known) = self.0.get(&key) {
@@ -44,12 +50,20 @@ impl Probes {
         }
         let rule = op.rule(&Vec::from_iter(operands), results);
         if let Some(fixed) = &rule.fixed {
-            let all = |types: &[Type]| vec![fixed.get(axis).copied().unwrap_or(Replicate); types.len()];
-            return Arc::new([Strategy { operands: all(operands), results: all(results), divides: false, events: Default::default() }]);
+            let all =
+                |types: &[Type]| vec![fixed.get(axis).copied().unwrap_or(Replicate); types.len()];
+            return Arc::new([Strategy {
+                operands: all(operands),
+                results: all(results),
+                divides: false,
+                events: Default::default(),
+            }]);
         }
         let is_sensible = |solution: &Solution| {
             let placements = solution.operands.iter().chain(&solution.results);
-            operands.iter().chain(results).zip(placements).all(|(ty, placements)| match placements[0] {
+            operands.iter().chain(results).zip(placements).all(|(ty, placements)| match placements
+                [0]
+            {
                 Shard(dim) => ranks > 1 && ty.shape[dim] > 1,
                 Partial => ranks > 1 && ty.dtype != DType::Bool,
                 Replicate => true,
@@ -63,26 +77,36 @@ impl Probes {
             results: solution.results.iter().map(|it| it[0]).collect(),
             divides: solution.divided[0],
         };
-        let all: Arc<[Strategy]> = strategies(&rule).into_iter().filter(is_sensible).map(probed).collect();
+        let all: Arc<[Strategy]> =
+            strategies(&rule).into_iter().filter(is_sensible).map(probed).collect();
         self.0.insert(key, all.clone());
         all
     }
 }
 
-fn events(op: &Arc<dyn Op>, types: &[Type], tracked: &[bool], solution: &Solution, ranks: usize) -> Result<[Vec<Event>; 2]> {
+fn events(
+    op: &Arc<dyn Op>,
+    types: &[Type],
+    tracked: &[bool],
+    solution: &Solution,
+    ranks: usize,
+) -> Result<[Vec<Event>; 2]> {
     let mesh = World::phantom(0, ranks).mesh([("axis", ranks)])?;
     let op = op.bound(&mut |_| Ok(Late::ONE))?.unwrap_or_else(|| op.clone());
-    let operands = types.iter().zip(&solution.operands).map(|(ty, placements)| blank(&mesh, ty, placements));
+    let operands =
+        types.iter().zip(&solution.operands).map(|(ty, placements)| blank(&mesh, ty, placements));
     let operands = operands.collect::<Result<Vec<_>>>()?;
     let spent = || {
         let all = mesh.world().device().take_events().into_iter();
         Vec::from_iter(all.filter(|it| matches!(it, Event::Kernel { .. } | Event::Transfer { .. })))
     };
-    let watch = |(operand, &tracked): (Tensor, &bool)| if tracked { operand.watched() } else { operand };
+    let watch =
+        |(operand, &tracked): (Tensor, &bool)| if tracked { operand.watched() } else { operand };
     let operands = Vec::from_iter(operands.into_iter().zip(tracked).map(watch));
     let results = apply_on(&mesh, op, operands.clone())?;
     let forward = spent();
-    let cotangents = results.iter().map(|it| blank(&mesh, &it.spec.ty, &it.layout().summed().placements));
+    let cotangents =
+        results.iter().map(|it| blank(&mesh, &it.spec.ty, &it.layout().summed().placements));
     let cotangents = cotangents.collect::<Result<Vec<_>>>()?;
     unplaced_gradients(results.into_iter().zip(cotangents), &operands)?;
     Ok([forward, spent()])

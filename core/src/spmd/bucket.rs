@@ -47,8 +47,8 @@ impl Sums {
         let Summation { mesh, dtype, axis, scatters } =
             Summation::of(&first, &results[0]).expect("the terms are to be summed");
         if !mesh.has_this_rank() {
- return Ok(Sums { flat: None, results });
-}
+            return Ok(Sums { flat: None, results });
+        }
         let ty = match &*terms {
             [only] => only.spec.ty.clone(),
             _ => Type::new(dtype, [terms.iter().map(|term| term.shape().numel()).sum()]),
@@ -65,8 +65,10 @@ impl Sums {
     }
 
     pub fn wait(self) -> Result<Vec<Tensor>> {
-        let Some(flat) = self.flat else { return Ok(self.results.into_iter().map(Tensor::absent).collect()) };
-let (flat, mut end) = (flat.wait()?, 0);
+        let Some(flat) = self.flat else {
+            return Ok(self.results.into_iter().map(Tensor::absent).collect());
+        };
+        let (flat, mut end) = (flat.wait()?, 0);
         let next = |spec: Arc<Spec>| {
             let shape = spec.local_shape();
             let start = end;

@@ -123,8 +123,11 @@ impl Mesh {
         }
         let bytes = receives.iter().map(|(_, count)| count * dtype.size()).sum();
         let everyone = self.world().communicator();
-        let sends = Vec::from_iter(sends.iter().map(|(rank, flat)| (self.rank_in_job(*rank), flat.clone())));
-        let receives = Vec::from_iter(receives.iter().map(|&(rank, count)| (self.rank_in_job(rank), count)));
+        let sends = Vec::from_iter(
+            sends.iter().map(|(rank, flat)| (self.rank_in_job(*rank), flat.clone())),
+        );
+        let receives =
+            Vec::from_iter(receives.iter().map(|&(rank, count)| (self.rank_in_job(rank), count)));
         self.transfer("exchange", bytes, |site| everyone.exchange(dtype, &sends, &receives, site))
     }
 
@@ -134,7 +137,9 @@ impl Mesh {
         // A phantom plays the receivers too.
         let receives = line.rank() != root || self.world().device().is_phantom();
         let (flat, bytes) = (array.flatten()?, if receives { array.bytes() } else { 0 });
-        Ok(self.transfer("broadcast", bytes, |site| line.broadcast(flat, root, site))?.reshape(array.shape())?)
+        Ok(self
+            .transfer("broadcast", bytes, |site| line.broadcast(flat, root, site))?
+            .reshape(array.shape())?)
     }
 
     /// Stacks the equally shaped summaries of the ranks along `axes` on a new first dimension,

@@ -26,7 +26,11 @@ struct Phantom {
 
 impl Phantom {
     fn note(&self, bytes: usize) {
-        self.device.note(Event::Transfer { bytes: bytes as f64, ranks: self.size, reach: self.reach });
+        self.device.note(Event::Transfer {
+            bytes: bytes as f64,
+            ranks: self.size,
+            reach: self.reach,
+        });
     }
 
     fn vectors(&self, dtype: DType, counts: impl Iterator<Item = usize>) -> Result<Vec<Array>> {
@@ -63,8 +67,8 @@ impl Communicator for Phantom {
     }
 
     fn any(&self, flag: bool, _: Site) -> Result<bool> {
- Ok(flag)
- }
+        Ok(flag)
+    }
 
     fn broadcast(&self, data: Array, _: usize, _: Site) -> Result<Array> {
         self.note(data.bytes());
@@ -91,7 +95,13 @@ impl Communicator for Phantom {
         self.vectors(pieces[0].dtype(), counts.iter().copied())
     }
 
-    fn exchange(&self, dtype: DType, sends: &[(usize, Array)], receives: &[(usize, usize)], _: Site) -> Result<Vec<Array>> {
+    fn exchange(
+        &self,
+        dtype: DType,
+        sends: &[(usize, Array)],
+        receives: &[(usize, usize)],
+        _: Site,
+    ) -> Result<Vec<Array>> {
         let peers = sends.iter().map(|it| it.0).chain(receives.iter().map(|it| it.0));
         let reach = peers.map(|peer| peer.abs_diff(self.rank) + 1).max().unwrap_or(1);
         let counts = || receives.iter().map(|&(_, count)| count);

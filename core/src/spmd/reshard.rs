@@ -94,7 +94,9 @@ pub(crate) fn cost(ty: &Type, mesh: &[usize], from: &[Placement], to: &[Placemen
         };
         // On a long axis, the busiest rank is one of the first or the last.
         let ends = Dims::from_iter(mesh.iter().map(|&size| size.min(4)));
-        let spread = |picks: Dims| picks.iter().zip(mesh).map(|(&it, &size)| if it == 3 { size - 1 } else { it }).collect();
+        let spread = |picks: Dims| {
+            picks.iter().zip(mesh).map(|(&it, &size)| if it == 3 { size - 1 } else { it }).collect()
+        };
         all_coordinates(&ends).map(spread).map(received).max().unwrap_or(0)
     };
     plan(mesh, from, to).into_iter().map(bytes).fold(0, usize::saturating_add)

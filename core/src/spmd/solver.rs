@@ -72,8 +72,12 @@ pub(crate) fn strategies(rule: &Rule) -> Vec<Solution> {
     let problem = Problem { rule, given: &[], results: &[], mesh: &[] };
     let sets = (0..rule.linear.len()).map(Strategy::Distribute);
     let solution = |strategy: Strategy| Solution {
-        operands: (0..rule.operands.len()).map(|it| [problem.operand(strategy, it)][..].into()).collect(),
-        results: (0..rule.results.len()).map(|it| [problem.result(strategy, it)][..].into()).collect(),
+        operands: (0..rule.operands.len())
+            .map(|it| [problem.operand(strategy, it)][..].into())
+            .collect(),
+        results: (0..rule.results.len())
+            .map(|it| [problem.result(strategy, it)][..].into())
+            .collect(),
         divided: [matches!(strategy, Strategy::Divide(_))][..].into(),
     };
     let factors = problem.factors().into_iter().map(Strategy::Divide);

@@ -75,7 +75,9 @@ impl Tensor {
     fn is_not(&self, wanted: &str) -> Error {
         match self.value() {
             Some(value) => self.mesh().world().unreadable(value),
-            None if !self.mesh().has_this_rank() => Error::invalid(format!("this rank is not in {}", self.mesh())),
+            None if !self.mesh().has_this_rank() => {
+                Error::invalid(format!("this rank is not in {}", self.mesh()))
+            }
             None => Error::invalid(format!("expected {wanted}, not {}", self.spec.ty)),
         }
     }

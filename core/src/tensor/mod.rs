@@ -107,7 +107,11 @@ impl Tensor {
     /// The global indices that this rank holds along each dimension. On a rank outside the mesh,
     /// the ranges are empty.
     pub fn local_region(&self) -> Vec<Range<usize>> {
-        if self.mesh().has_this_rank() { self.spec.region().into_vec() } else { vec![0..0; self.ndim()] }
+        if self.mesh().has_this_rank() {
+            self.spec.region().into_vec()
+        } else {
+            vec![0..0; self.ndim()]
+        }
     }
 
     /// This parameter as ops should see it: in `dtype`, and under `placements`.
@@ -133,7 +137,9 @@ impl Tensor {
     pub fn held_as(&self, dtype: DType, placements: &[Placement]) -> Result<Tensor> {
         let mut marked = self.computed_as(dtype, placements)?;
         let compute = marked.compute.take();
-        let held = composite("computed_as", &[self], || self.mesh().world().allow_transfers(|| marked.moved(placements)))?;
+        let held = composite("computed_as", &[self], || {
+            self.mesh().world().allow_transfers(|| marked.moved(placements))
+        })?;
         Ok(Tensor { compute, ..held })
     }
 

@@ -41,9 +41,9 @@ impl Tensor {
     #[track_caller]
     pub fn local_to_vec<T: Element>(&self) -> Result<Vec<T>> {
         composite("local_to_vec", &[self], || match self.mesh().has_this_rank() {
- true => Ok(self.piece()?.to_vec()?),
- false => Ok(Vec::new()),
-})
+            true => Ok(self.piece()?.to_vec()?),
+            false => Ok(Vec::new()),
+        })
     }
 
     /// This rank's piece, which nothing changes while it is held.

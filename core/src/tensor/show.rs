@@ -22,7 +22,9 @@ impl Tensor {
 
 fn everywhere(tensor: &Tensor) -> Result<Tensor> {
     let whole = tensor.mesh().whole();
-    whole.world().allow_transfers(|| tensor.detach().moved(whole.replicated().placements())?.sent_to(whole))
+    whole
+        .world()
+        .allow_transfers(|| tensor.detach().moved(whole.replicated().placements())?.sent_to(whole))
 }
 
 #[derive(Debug)]

@@ -41,6 +41,15 @@ impl Checkpoint {
         }
     }
 
+    /// The newest in a directory that opens, with no word of those that do not.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn peek(world: &World, directory: &Path) -> Option<Checkpoint> {
+        let ranks = Ranks::of(world);
+        let entries = ranks.ask_first(|| directory::list(directory)).ok()?;
+        entries.iter().find_map(|entry| Checkpoint::at(ranks, directory.join(&entry.name)).ok())
+    }
+
     /// Its directory.
     pub fn path(&self) -> &Path {
         &self.path

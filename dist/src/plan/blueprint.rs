@@ -106,17 +106,26 @@ impl Blueprint {
     fn to_text(&self) -> String {
         let field = |(name, value): (&String, &Value)| {
             let (lines, [open, close]): (Vec<String>, _) = match value {
-                Value::Object(all) => {
-                    (all.iter().map(|(path, it)| format!("{}: {it}", Value::from(&**path))).collect(), ['{', '}'])
+                Value::Object(all) => (
+                    all.iter()
+                        .map(|(path, it)| format!("{}: {it}", Value::from(&**path)))
+                        .collect(),
+                    ['{', '}'],
+                ),
+                Value::Array(all) if name == "ops" && !all.is_empty() => {
+                    (all.iter().map(Value::to_string).collect(), ['[', ']'])
                 }
-                Value::Array(all) if name == "ops" && !all.is_empty() => (all.iter().map(Value::to_string).collect(), ['[', ']']),
                 _ => return (false, format!("  \"{name}\": {value}")),
             };
             (true, format!("  \"{name}\": {open}\n    {}\n  {close}", lines.join(",\n    ")))
         };
-        let mut fields = Vec::from_iter(self.to_value().as_object().into_iter().flatten().map(field));
+        let mut fields =
+            Vec::from_iter(self.to_value().as_object().into_iter().flatten().map(field));
         fields.sort_by_key(|(is_long, text)| (*is_long, text.starts_with("  \"ops\"")));
-        format!("{{\n{}\n}}\n", Vec::from_iter(fields.into_iter().map(|(_, text)| text)).join(",\n"))
+        format!(
+            "{{\n{}\n}}\n",
+            Vec::from_iter(fields.into_iter().map(|(_, text)| text)).join(",\n")
+        )
     }
 
     /// Writes a file.
@@ -128,10 +137,14 @@ impl Blueprint {
     pub fn read(path: &Path) -> Result<Blueprint> {
         let is_plain = |it: std::fs::Metadata| it.is_file() && it.len() <= LARGEST_FILE;
         if !is_plain(path.metadata().map_err(|cause| in_file(path, cause))?) {
-            return Err(in_file(path, format!("a plan is a regular file of at most {} MiB", LARGEST_FILE >> 20)));
+            return Err(in_file(
+                path,
+                format!("a plan is a regular file of at most {} MiB", LARGEST_FILE >> 20),
+            ));
         }
         let text = std::fs::read_to_string(path).map_err(|cause| in_file(path, cause))?;
-        let value = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| in_file(path, cause))?;
+        let value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|cause| in_file(path, cause))?;
         Blueprint::from_value(value).map_err(|error| in_file(path, error.message()))
     }
 
@@ -143,9 +156,12 @@ impl Blueprint {
         }
         let version = take("version").unwrap_or_default();
         if version != VERSION {
-            return Err(invalid(format!("its `version` is {version}, and this Oarlock reads {VERSION}")));
+            return Err(invalid(format!(
+                "its `version` is {version}, and this Oarlock reads {VERSION}"
+            )));
         }
-        let blueprint = Blueprint::deserialize(value).map_err(|cause| invalid(cause.to_string()))?;
+        let blueprint =
+            Blueprint::deserialize(value).map_err(|cause| invalid(cause.to_string()))?;
         blueprint.check().map_err(invalid)?;
         Ok(blueprint)
     }
@@ -166,7 +182,11 @@ impl Blueprint {
 
     pub(crate) fn directives(&self) -> Vec<Directive> {
         let all = |lists: &[Placements]| lists.iter().map(|it| it.0.clone()).collect();
-        let directive = |it: &Op| Directive { op: it.op.clone(), operands: all(&it.operands), results: all(&it.results) };
+        let directive = |it: &Op| Directive {
+            op: it.op.clone(),
+            operands: all(&it.operands),
+            results: all(&it.results),
+        };
         self.ops.iter().map(directive).collect()
     }
 
@@ -179,7 +199,9 @@ impl Blueprint {
         }
         let check = |what: &str, Placements(placements): &Placements, may_be_partial: bool| {
             let complaint = match self.pipeline_axis().and_then(|axis| placements.get(axis)) {
-                _ if placements.len() != self.mesh.len() => "needs one placement for each axis of the mesh",
+                _ if placements.len() != self.mesh.len() => {
+                    "needs one placement for each axis of the mesh"
+                }
                 Some(Shard(_) | Partial) => "must be `R` on the pipeline's axis",
                 _ if placements.contains(&Partial) && !may_be_partial => "cannot be partial",
                 _ => return Ok(()),
@@ -188,13 +210,22 @@ impl Blueprint {
         };
         check("`batch`", &self.batch, false)?;
         for (path, parameter) in &self.parameters {
-            [&parameter.stored, &parameter.compute].into_iter().try_for_each(|it| check(&format!("`{path}`"), it, false))?;
+            [&parameter.stored, &parameter.compute]
+                .into_iter()
+                .try_for_each(|it| check(&format!("`{path}`"), it, false))?;
             if parameter.stage >= self.stages() {
-                return Err(format!("`{path}` is on stage {}, but there are {}", parameter.stage, self.stages()));
+                return Err(format!(
+                    "`{path}` is on stage {}, but there are {}",
+                    parameter.stage,
+                    self.stages()
+                ));
             }
         }
         for (index, op) in self.ops.iter().enumerate() {
-            op.operands.iter().chain(&op.results).try_for_each(|it| check(&format!("op {index}"), it, true))?;
+            op.operands
+                .iter()
+                .chain(&op.results)
+                .try_for_each(|it| check(&format!("op {index}"), it, true))?;
         }
         Ok(())
     }

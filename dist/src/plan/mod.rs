@@ -43,9 +43,20 @@ pub(crate) enum Role {
 impl Plan {
     /// The plan in which every rank does all the work.
     pub fn new(mesh: &Mesh) -> Plan {
-        let axes = mesh.names().iter().zip(mesh.sizes()).map(|(name, &size)| Axis { name: name.clone(), size });
-        let (roles, blueprint) = (vec![Role::Idle; mesh.sizes().len()], Arc::new(Blueprint::new(axes.collect())));
-        Plan { mesh: mesh.clone(), roles, blueprint, stages: vec![mesh.clone()], is_abridged: false }
+        let axes = mesh
+            .names()
+            .iter()
+            .zip(mesh.sizes())
+            .map(|(name, &size)| Axis { name: name.clone(), size });
+        let (roles, blueprint) =
+            (vec![Role::Idle; mesh.sizes().len()], Arc::new(Blueprint::new(axes.collect())));
+        Plan {
+            mesh: mesh.clone(),
+            roles,
+            blueprint,
+            stages: vec![mesh.clone()],
+            is_abridged: false,
+        }
     }
 
     /// Shards the rows of the batch along `axis`.
@@ -111,7 +122,11 @@ impl Plan {
     #[track_caller]
     pub fn from_blueprint(world: &World, blueprint: Blueprint) -> Result<Plan> {
         if blueprint.ranks() != world.size() {
-            return Err(invalid(format!("it is for {} ranks, but the job has {}", blueprint.ranks(), world.size())));
+            return Err(invalid(format!(
+                "it is for {} ranks, but the job has {}",
+                blueprint.ranks(),
+                world.size()
+            )));
         }
         let mesh = world.mesh(blueprint.mesh.iter().map(|axis| (&axis.name, axis.size)))?;
         Plan { blueprint: Arc::new(blueprint), ..Plan::new(&mesh) }.with_stages()
@@ -120,8 +135,13 @@ impl Plan {
     /// The plan with an entry for each parameter of this model.
     #[doc(hidden)]
     pub fn blueprint(&self, model: &impl Tree) -> Blueprint {
-        let entry = |(path, leaf): (String, &oarlock_core::Tensor)| (path.clone(), self.parameter(&path, leaf.shape()));
-        Blueprint { parameters: model.leaves().into_iter().map(entry).collect(), ..Blueprint::clone(&self.blueprint) }
+        let entry = |(path, leaf): (String, &oarlock_core::Tensor)| {
+            (path.clone(), self.parameter(&path, leaf.shape()))
+        };
+        Blueprint {
+            parameters: model.leaves().into_iter().map(entry).collect(),
+            ..Blueprint::clone(&self.blueprint)
+        }
     }
 
     /// The mesh that the plan is for.
@@ -158,15 +178,21 @@ impl Plan {
                 Role::Pipeline(stages) => (stages, starts),
                 _ => continue,
             };
-            if let Some((pattern, _)) = entries.iter().find(|it| !paths.iter().any(|path| fits(&it.0, path))) {
+            if let Some((pattern, _)) =
+                entries.iter().find(|it| !paths.iter().any(|path| fits(&it.0, path)))
+            {
                 return Err(invalid(format!("no parameter's path matches `{pattern}`")));
             }
         }
         let named = &self.blueprint.parameters;
-        if let Some(path) = paths.iter().find(|&path| !named.is_empty() && !named.contains_key(path)) {
+        if let Some(path) =
+            paths.iter().find(|&path| !named.is_empty() && !named.contains_key(path))
+        {
             return Err(invalid(format!("it is for another model: it has no `{path}`")));
         }
-        if let Some(path) = named.keys().filter(|_| named.len() > paths.len()).find(|path| !paths.contains(path)) {
+        if let Some(path) =
+            named.keys().filter(|_| named.len() > paths.len()).find(|path| !paths.contains(path))
+        {
             return Err(invalid(format!("it is for another model, which has `{path}`")));
         }
         model.map_leaves(|path, leaf| {
@@ -185,8 +211,15 @@ impl Plan {
         let (mut compute, mut stage) = (vec![Replicate; self.roles.len()], 0);
         for (placement, role) in compute.iter_mut().zip(&self.roles) {
             match role {
-                Role::Tensor(shards) => *placement = shards.iter().find(|it| matches(&it.0, path)).map_or(Replicate, |it| Shard(it.1)),
-                Role::Pipeline(stages) => stage = stages.iter().find(|it| starts(&it.0, path)).map_or(0, |it| it.1),
+                Role::Tensor(shards) => {
+                    *placement = shards
+                        .iter()
+                        .find(|it| matches(&it.0, path))
+                        .map_or(Replicate, |it| Shard(it.1))
+                }
+                Role::Pipeline(stages) => {
+                    stage = stages.iter().find(|it| starts(&it.0, path)).map_or(0, |it| it.1)
+                }
                 _ => {}
             }
         }
@@ -200,8 +233,11 @@ impl Plan {
     }
 
     fn with_stages(mut self) -> Result<Plan> {
-        if let Some(axis) = self.blueprint.pipeline.as_ref().filter(|_| self.blueprint.stages() > 1) {
-            self.stages = (0..self.blueprint.stages()).map(|it| self.mesh.stage(axis, it)).collect::<Result<_>>()?;
+        if let Some(axis) = self.blueprint.pipeline.as_ref().filter(|_| self.blueprint.stages() > 1)
+        {
+            self.stages = (0..self.blueprint.stages())
+                .map(|it| self.mesh.stage(axis, it))
+                .collect::<Result<_>>()?;
         }
         Ok(self)
     }
@@ -213,8 +249,8 @@ impl Plan {
             return Err(invalid(format!("the axis `{name}` is already in use")));
         }
         if let Role::Data | Role::Fsdp = role {
- Arc::make_mut(&mut self.blueprint).batch.0[axis] = Shard(0);
-}
+            Arc::make_mut(&mut self.blueprint).batch.0[axis] = Shard(0);
+        }
         self.roles[axis] = role;
         Ok(self)
     }
@@ -222,7 +258,11 @@ impl Plan {
 
 /// The outermost dimension that cuts about evenly, since its pieces gather with the fewest copies.
 /// One that another axis already shards is the last resort.
-pub(crate) fn storage_dim(shape: &[usize], placements: &[Placement], ranks: usize) -> Option<usize> {
+pub(crate) fn storage_dim(
+    shape: &[usize],
+    placements: &[Placement],
+    ranks: usize,
+) -> Option<usize> {
     (0..shape.len()).min_by_key(|&dim| {
         let size = shape[dim];
         let lopsided = size.next_multiple_of(ranks) - size > size / 16;
@@ -236,7 +276,9 @@ pub(crate) fn matches(pattern: &str, path: &str) -> bool {
 
 fn starts(pattern: &str, path: &str) -> bool {
     let mut names = path.split('.');
-    pattern.split('.').all(|wanted| names.next().is_some_and(|name| wanted == "*" || wanted == name))
+    pattern
+        .split('.')
+        .all(|wanted| names.next().is_some_and(|name| wanted == "*" || wanted == name))
 }
 
 pub(crate) fn invalid(message: String) -> Error {

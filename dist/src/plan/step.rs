@@ -39,7 +39,8 @@ impl Plan {
                 return loss(model, rows, key);
             }
             let sketch = sketch(&self.mesh, model, rows, key, &loss)?;
-            let inputs = model.leaves().into_iter().chain(rows.leaves()).map(|(_, leaf)| leaf.clone());
+            let inputs =
+                model.leaves().into_iter().chain(rows.leaves()).map(|(_, leaf)| leaf.clone());
             let results = sketch.replay(inputs.collect(), &directives, recomputed)?;
             Ok((results[0].clone(), results[1].clone()))
         };
@@ -55,16 +56,21 @@ impl Plan {
         if count == 1 {
             return Ok(vec![(batch.clone(), 0)]);
         }
-        let rows = rows_of(batch).ok_or_else(|| invalid("micro-batches need a batch whose tensors have one known number of rows".into()))?;
+        let rows = rows_of(batch).ok_or_else(|| {
+            invalid("micro-batches need a batch whose tensors have one known number of rows".into())
+        })?;
         if count > rows {
             return Err(invalid(format!("{rows} rows are too few for {count} micro-batches")));
         }
         // Each part has rows of every shard, so it is cheapest to gather the inputs once.
-        let whole = batch.map_leaves(|_, leaf| leaf.reshard(self.mesh.replicated().placements()))?;
+        let whole =
+            batch.map_leaves(|_, leaf| leaf.reshard(self.mesh.replicated().placements()))?;
         let part = |index: usize| {
             let start = |index: usize| (index * rows).div_ceil(count) as isize;
             let range: Range<isize> = start(index)..start(index + 1);
-            let cut = |_: &str, leaf: &Tensor| leaf.slice(0, range.clone())?.reshard(self.batch().placements());
+            let cut = |_: &str, leaf: &Tensor| {
+                leaf.slice(0, range.clone())?.reshard(self.batch().placements())
+            };
             Ok((whole.map_leaves(cut)?, range.start as usize))
         };
         match self.is_abridged {
@@ -77,14 +83,22 @@ impl Plan {
 /// The first size of all its tensors, if they agree on one.
 pub fn rows_of(batch: &impl Tree) -> Option<usize> {
     let leaves = batch.leaves();
-    let mut rows = leaves.iter().map(|(_, leaf)| leaf.shape().first().filter(|_| leaf.shape().is_known()));
+    let mut rows =
+        leaves.iter().map(|(_, leaf)| leaf.shape().first().filter(|_| leaf.shape().is_known()));
     let first = rows.next()?;
     first.copied().filter(|_| rows.all(|rows| rows == first))
 }
 
 /// The loss of a model whose parameters have the dtype in which they are computed.
-pub fn sketch<M: Tree, B: Tree>(mesh: &Mesh, model: &M, batch: &B, key: Key, loss: Loss<M, B>) -> Result<Sketch> {
-    let [parameters, others] = [model.leaves(), batch.leaves()].map(|it| Vec::from_iter(it.into_iter().map(|it| it.1.clone())));
+pub fn sketch<M: Tree, B: Tree>(
+    mesh: &Mesh,
+    model: &M,
+    batch: &B,
+    key: Key,
+    loss: Loss<M, B>,
+) -> Result<Sketch> {
+    let [parameters, others] = [model.leaves(), batch.leaves()]
+        .map(|it| Vec::from_iter(it.into_iter().map(|it| it.1.clone())));
     Sketch::capture(mesh, &parameters, &others, &|inputs| {
         let mut inputs = inputs.into_iter();
         let mut next = |_: &str, _: &Tensor| Ok(inputs.next().expect("each leaf is an input"));

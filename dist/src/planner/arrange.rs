@@ -17,7 +17,13 @@ const STILL_KEPT: f64 = 0.1;
 
 /// Each stage recomputes as little as brings it within `budget` bytes, or all that helps.
 /// `in_flight` gives the number of micro-batches whose activations a stage holds.
-pub(super) fn arrange(segments: &[Cost], stages: usize, micro_batches: usize, in_flight: impl Fn(usize) -> usize, budget: f64) -> Arrangement {
+pub(super) fn arrange(
+    segments: &[Cost],
+    stages: usize,
+    micro_batches: usize,
+    in_flight: impl Fn(usize) -> usize,
+    budget: f64,
+) -> Arrangement {
     let cut = balanced(&Vec::from_iter(segments.iter().map(|it| it.forward + it.backward)), stages);
     let (mut recomputed, mut peak_bytes) = (Vec::new(), 0f64);
     let (mut total, mut slowest, mut once) = (0.0, 0f64, 0f64);
@@ -27,7 +33,8 @@ pub(super) fn arrange(segments: &[Cost], stages: usize, micro_batches: usize, in
         own.iter().for_each(|&it| cost += segments[it]);
         // The backward pass of a segment needs about half as much again as it kept.
         let largest = own.iter().map(|&it| segments[it].saved).fold(0.0, f64::max);
-        let (mut bytes, mut seconds) = (cost.resident + held * cost.saved + largest / 2.0, cost.forward + cost.backward);
+        let (mut bytes, mut seconds) =
+            (cost.resident + held * cost.saved + largest / 2.0, cost.forward + cost.backward);
         // The backward pass begins with the last segment, so running that again saves nothing.
         own.pop_if(|_| held == 1.0);
         let price = |&it: &usize| segments[it].forward / segments[it].saved;
@@ -45,7 +52,12 @@ pub(super) fn arrange(segments: &[Cost], stages: usize, micro_batches: usize, in
         (total, slowest, once) = (total + seconds, slowest.max(seconds), once.max(cost.once));
     }
     recomputed.sort_unstable();
-    Arrangement { stages: cut, recomputed, seconds: total + (micro_batches - 1) as f64 * slowest + once, peak_bytes }
+    Arrangement {
+        stages: cut,
+        recomputed,
+        seconds: total + (micro_batches - 1) as f64 * slowest + once,
+        peak_bytes,
+    }
 }
 
 /// Cuts a list into so many runs that the sum of their squared times is least, which makes them as
@@ -60,7 +72,8 @@ pub(super) fn balanced(times: &[f64], runs: usize) -> Vec<usize> {
     let mut starts = Vec::new();
     for run in 1..runs.min(times.len()) {
         let extend = |end: usize| {
-            let options = (run..end).map(|start| (best[start] + (ends[end] - ends[start]).powi(2), start));
+            let options =
+                (run..end).map(|start| (best[start] + (ends[end] - ends[start]).powi(2), start));
             options.min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or((f64::INFINITY, 0))
         };
         let (costs, chosen): (Vec<f64>, Vec<usize>) = (0..ends.len()).map(extend).unzip();

@@ -54,8 +54,11 @@ pub struct Link {
 impl Cluster {
     /// Reads the TOML of a cluster file.
     pub fn parse(text: &str) -> Result<Cluster> {
-        let refuse = |cause: String| Error::new(ErrorKind::Input, format!("this is not a cluster file: {cause}"));
-        let cluster: Cluster = toml::from_str(text).map_err(|cause| refuse(cause.message().into()))?;
+        let refuse = |cause: String| {
+            Error::new(ErrorKind::Input, format!("this is not a cluster file: {cause}"))
+        };
+        let cluster: Cluster =
+            toml::from_str(text).map_err(|cause| refuse(cause.message().into()))?;
         let Cluster { device, within_host, between_hosts, .. } = &cluster;
         let rates = [
             ("hosts", cluster.hosts.unwrap_or(1) as f64),
@@ -74,7 +77,8 @@ impl Cluster {
             ("within_host.latency_seconds", within_host.latency_seconds),
             ("between_hosts.latency_seconds", between_hosts.latency_seconds),
         ];
-        let ranges = rates.map(|it| (it, 1e-3..1e24)).into_iter().chain(overheads.map(|it| (it, 0.0..1e24)));
+        let ranges =
+            rates.map(|it| (it, 1e-3..1e24)).into_iter().chain(overheads.map(|it| (it, 0.0..1e24)));
         for ((name, value), range) in ranges {
             if !range.contains(&value) {
                 return Err(refuse(format!("`{name}` cannot be {value}")));
@@ -99,10 +103,15 @@ impl Cluster {
                     DType::F32 => device.f32_flops,
                     _ => device.f32_flops / 2.0,
                 };
-                device.kernel_seconds + (flops / rate + bytes / device.bytes_per_second) / device.efficiency
+                device.kernel_seconds
+                    + (flops / rate + bytes / device.bytes_per_second) / device.efficiency
             }
             Event::Transfer { bytes, ranks, reach } => {
-                let link = if reach > self.devices_per_host { self.between_hosts } else { self.within_host };
+                let link = if reach > self.devices_per_host {
+                    self.between_hosts
+                } else {
+                    self.within_host
+                };
                 link.latency_seconds * (ranks as f64).log2().ceil() + bytes / link.bytes_per_second
             }
             Event::Allocate { .. } | Event::Release { .. } => 0.0,

@@ -52,8 +52,11 @@ impl Builder<'_> {
     /// Few neighbours keep tables small, and low tables first make equal layers meet as equals.
     fn priority(&self, variable: usize) -> (usize, usize, usize, usize) {
         let neighbours = self.neighbours(variable);
-        let work = neighbours.iter().fold(self.sizes[variable], |work, &it| work.saturating_mul(self.sizes[it]));
-        let height = self.touching[variable].iter().map(|&it| self.heights[self.factors[it].table]).max();
+        let work = neighbours
+            .iter()
+            .fold(self.sizes[variable], |work, &it| work.saturating_mul(self.sizes[it]));
+        let height =
+            self.touching[variable].iter().map(|&it| self.heights[self.factors[it].table]).max();
         let width = if neighbours.len() > 2 { work } else { 0 };
         (width, height.unwrap_or(0), work, variable)
     }
@@ -70,12 +73,18 @@ impl Elimination {
         let mut builder = Builder { sizes, factors, touching, heights: vec![0; tables] };
         let mut priorities = Vec::from_iter((0..sizes.len()).map(|it| builder.priority(it)));
         let mut queue = BTreeSet::from_iter(priorities.iter().copied());
-        let mut this = Elimination { variables: sizes.len(), steps: Vec::new(), order: Vec::new(), is_exact: true };
+        let mut this = Elimination {
+            variables: sizes.len(),
+            steps: Vec::new(),
+            order: Vec::new(),
+            is_exact: true,
+        };
         let mut known = HashMap::new();
         while let Some(&(width, .., variable)) = queue.first() {
             let mut neighbours = builder.neighbours(variable);
             if width > MOST_WORK {
-                let busiest = neighbours.iter().copied().max_by_key(|&it| builder.touching[it].len());
+                let busiest =
+                    neighbours.iter().copied().max_by_key(|&it| builder.touching[it].len());
                 let fixed = busiest.unwrap_or(variable);
                 neighbours = builder.neighbours(fixed);
                 for factor in std::mem::take(&mut builder.touching[fixed]) {
@@ -96,19 +105,32 @@ impl Elimination {
         this
     }
 
-    fn eliminate(&mut self, builder: &mut Builder, variable: usize, neighbours: &BTreeSet<usize>, known: &mut HashMap<Step, usize>) {
+    fn eliminate(
+        &mut self,
+        builder: &mut Builder,
+        variable: usize,
+        neighbours: &BTreeSet<usize>,
+        known: &mut HashMap<Step, usize>,
+    ) {
         let all = Vec::from_iter(neighbours.iter().copied().chain([variable]));
         let factors = std::mem::take(&mut builder.touching[variable]);
         let strided = |&factor: &usize| {
             let Factor { table, scope } = &builder.factors[factor];
-            let stride = |wanted: &usize| scope.iter().filter(|(it, _)| it == wanted).map(|(_, stride)| stride).sum();
+            let stride = |wanted: &usize| {
+                scope.iter().filter(|(it, _)| it == wanted).map(|(_, stride)| stride).sum()
+            };
             (*table, all.iter().map(stride).collect())
         };
-        let mut step = Step { sizes: all.iter().map(|&it| builder.sizes[it]).collect(), tables: factors.iter().map(strided).collect() };
+        let mut step = Step {
+            sizes: all.iter().map(|&it| builder.sizes[it]).collect(),
+            tables: factors.iter().map(strided).collect(),
+        };
         step.tables.sort();
         let first_table = builder.heights.len() - self.steps.len();
         let index = *known.entry(step).or_insert_with_key(|step| {
-            builder.heights.push(step.tables.iter().map(|(table, _)| builder.heights[*table] + 1).max().unwrap_or(0));
+            builder.heights.push(
+                step.tables.iter().map(|(table, _)| builder.heights[*table] + 1).max().unwrap_or(0),
+            );
             self.steps.push(step.clone());
             self.steps.len() - 1
         });
@@ -153,7 +175,8 @@ impl Step {
         let entry = |_| {
             sums.fill(0.0);
             for (table, strides) in &self.tables {
-                let start: usize = index.iter().zip(strides).map(|(index, stride)| index * stride).sum();
+                let start: usize =
+                    index.iter().zip(strides).map(|(index, stride)| index * stride).sum();
                 let (line, stride) = (&tables[*table][start..], strides[last]);
                 sums.iter_mut().enumerate().for_each(|(value, sum)| *sum += line[value * stride]);
             }
@@ -163,7 +186,8 @@ impl Step {
                     break;
                 }
             }
-            let lower = |best: (f64, u32), (value, &sum)| if sum < best.0 { (sum, value) } else { best };
+            let lower =
+                |best: (f64, u32), (value, &sum)| if sum < best.0 { (sum, value) } else { best };
             (0..).zip(&sums).fold((f64::INFINITY, 0), lower)
         };
         (0..self.sizes[..last].iter().product::<usize>()).map(entry).unzip()

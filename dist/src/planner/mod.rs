@@ -42,7 +42,12 @@ pub trait Workload {
     fn sketch(&self, mesh: &Mesh, rows: Option<usize>) -> Result<Sketch>;
 
     /// The whole step, under a plan on a phantom mesh.
-    fn rehearse(&self, plan: &Plan, stages: usize, seconds: &dyn Fn(Event) -> f64) -> Result<Vec<BTreeMap<Phase, Spent>>>;
+    fn rehearse(
+        &self,
+        plan: &Plan,
+        stages: usize,
+        seconds: &dyn Fn(Event) -> f64,
+    ) -> Result<Vec<BTreeMap<Phase, Spent>>>;
 }
 
 /// What a plan must keep to.

@@ -38,49 +38,83 @@ pub(super) const FRAGMENTATION: f64 = 1.04;
 /// In a stage with more ranks, the first and the last stand for all.
 const RANKS_REHEARSED: usize = 4;
 
-pub(super) fn predict(workload: &dyn Workload, cluster: &Cluster, blueprint: &Blueprint, is_final: bool) -> Result<Prediction> {
+pub(super) fn predict(
+    workload: &dyn Workload,
+    cluster: &Cluster,
+    blueprint: &Blueprint,
+    is_final: bool,
+) -> Result<Prediction> {
     let (stages, count) = (blueprint.stages(), blueprint.micro_batches);
     let (ranks, inner) = (blueprint.ranks(), blueprint.ranks() / stages);
     let after = blueprint.pipeline_axis().map_or(&[][..], |axis| &blueprint.mesh[axis + 1..]);
     let stride: usize = after.iter().map(|axis| axis.size).product();
-    let is_abridged = count > 4 && (count > 16 || workload.rows().is_none_or(|rows| rows % count == 0));
+    let is_abridged =
+        count > 4 && (count > 16 || workload.rows().is_none_or(|rows| rows % count == 0));
     // The first rank has the largest pieces, but the last may have the most to gather.
-    let rehearsed = (0..inner).filter(|&it| it == 0 || is_final && (inner <= RANKS_REHEARSED || it == inner - 1));
+    let rehearsed = (0..inner)
+        .filter(|&it| it == 0 || is_final && (inner <= RANKS_REHEARSED || it == inner - 1));
     let mut worst: Option<Prediction> = None;
     for rank in rehearsed.map(|it| it / stride * stride * stages + it % stride) {
-        let plan = Plan { is_abridged, ..Plan::from_blueprint(&World::phantom(rank, ranks), blueprint.clone())? };
+        let plan = Plan {
+            is_abridged,
+            ..Plan::from_blueprint(&World::phantom(rank, ranks), blueprint.clone())?
+        };
         let spent = workload.rehearse(&plan, stages, &|event| cluster.seconds(event))?;
-        let own = simulate(&spent, Timetable { schedule: blueprint.schedule, stages, micro_batches: count }, is_abridged);
+        let own = simulate(
+            &spent,
+            Timetable { schedule: blueprint.schedule, stages, micro_batches: count },
+            is_abridged,
+        );
         let worst = worst.get_or_insert_with(|| own.clone());
         worst.peak_bytes = worst.peak_bytes.max(own.peak_bytes);
         worst.comm_bytes = worst.comm_bytes.max(own.comm_bytes);
     }
     let mut worst = worst.expect("a stage has a rank");
-    worst.peak_bytes = (worst.peak_bytes as f64 * FRAGMENTATION + cluster.device.reserved_bytes) as u64;
+    worst.peak_bytes =
+        (worst.peak_bytes as f64 * FRAGMENTATION + cluster.device.reserved_bytes) as u64;
     Ok(worst)
 }
 
 /// Plays the phases of all stages in the order of the timetable. An abridged rehearsal has only the
 /// first micro-batch, one from the middle, and the last.
-fn simulate(spent: &[BTreeMap<Phase, Spent>], timetable: Timetable, is_abridged: bool) -> Prediction {
+fn simulate(
+    spent: &[BTreeMap<Phase, Spent>],
+    timetable: Timetable,
+    is_abridged: bool,
+) -> Prediction {
     let Timetable { stages, micro_batches, .. } = timetable;
     let mut passes = Vec::new();
-    for (stage, micro_batch) in (0..stages).flat_map(|stage| (0..micro_batches).map(move |it| (stage, it))) {
-        passes.extend([false, true].map(|backward| (timetable.tick(stage, micro_batch, backward), stage, Phase::Pass { micro_batch, backward })));
+    for (stage, micro_batch) in
+        (0..stages).flat_map(|stage| (0..micro_batches).map(move |it| (stage, it)))
+    {
+        passes.extend([false, true].map(|backward| {
+            (
+                timetable.tick(stage, micro_batch, backward),
+                stage,
+                Phase::Pass { micro_batch, backward },
+            )
+        }));
     }
     passes.sort();
     let all = |phase| (0..stages).map(move |stage| (stage, phase));
-    let order = all(Phase::Before).chain(passes.into_iter().map(|(_, stage, phase)| (stage, phase))).chain(all(Phase::After));
+    let order = all(Phase::Before)
+        .chain(passes.into_iter().map(|(_, stage, phase)| (stage, phase)))
+        .chain(all(Phase::After));
 
-    let (mut clocks, mut held, mut received) = (vec![0f64; stages], vec![0; stages], vec![0; stages]);
+    let (mut clocks, mut held, mut received) =
+        (vec![0f64; stages], vec![0; stages], vec![0; stages]);
     let (mut ends, mut timeline, mut peak, mut last_pass) = (BTreeMap::new(), Vec::new(), 0, 0f64);
     for (stage, phase) in order {
         let (rehearsed, ready) = match phase {
             Phase::Pass { micro_batch, backward } => {
-                let stand_in = if micro_batch + 1 == micro_batches { 2 } else { micro_batch.min(1) };
+                let stand_in =
+                    if micro_batch + 1 == micro_batches { 2 } else { micro_batch.min(1) };
                 let giver = if backward { stage + 1 } else { stage.wrapping_sub(1) };
                 let micro_batch = if is_abridged { stand_in } else { micro_batch };
-                (Phase::Pass { micro_batch, backward }, ends.get(&(giver, phase)).copied().unwrap_or(0.0))
+                (
+                    Phase::Pass { micro_batch, backward },
+                    ends.get(&(giver, phase)).copied().unwrap_or(0.0),
+                )
             }
             // The update waits for the norm of all gradients.
             Phase::After => (phase, last_pass),

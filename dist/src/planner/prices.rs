@@ -60,7 +60,10 @@ impl Prices<'_> {
     /// The elements of the largest piece.
     pub fn piece(&self, datum: &Datum, placements: &[Placement]) -> f64 {
         let size = |(dim, &size): (usize, &usize)| {
-            let axes = placements.iter().zip(&self.sizes).filter(|(placement, _)| **placement == Shard(dim));
+            let axes = placements
+                .iter()
+                .zip(&self.sizes)
+                .filter(|(placement, _)| **placement == Shard(dim));
             axes.fold(size, |size, (_, &ranks)| size.div_ceil(ranks)) as f64
         };
         datum.shape.iter().enumerate().map(size).product()
@@ -74,7 +77,9 @@ impl Prices<'_> {
             (Partial, _) => 1,
             _ => 2,
         };
-        for axis in (0..3).flat_map(|when| (0..from.len()).filter(move |&axis| from[axis] != to[axis] && turn(axis) == when)) {
+        for axis in (0..3).flat_map(|when| {
+            (0..from.len()).filter(move |&axis| from[axis] != to[axis] && turn(axis) == when)
+        }) {
             let (ranks, before) = (self.sizes[axis] as f64, self.piece(datum, &now) * bytes as f64);
             now[axis] = to[axis];
             let after = self.piece(datum, &now) * bytes as f64;
@@ -93,7 +98,11 @@ impl Prices<'_> {
                     continue;
                 }
             };
-            let transfer = Event::Transfer { bytes: received, ranks: self.sizes[axis], reach: self.reaches[axis] };
+            let transfer = Event::Transfer {
+                bytes: received,
+                ranks: self.sizes[axis],
+                reach: self.reaches[axis],
+            };
             seconds += self.cluster.seconds(transfer);
             // Pieces of any but the outermost dimension must be packed or unpacked.
             if dim == usize::MAX || datum.shape[..dim].iter().any(|&size| size > 1) {
@@ -101,7 +110,8 @@ impl Prices<'_> {
             }
             // Two axes that shard one dimension cut it in an order that no collective may match.
             if (axis + 1..from.len()).any(|later| now[later] == Shard(dim)) {
-                seconds += self.cluster.seconds(transfer) + self.cluster.pass_seconds(2.0 * before.max(after));
+                seconds += self.cluster.seconds(transfer)
+                    + self.cluster.pass_seconds(2.0 * before.max(after));
             }
         }
         seconds
@@ -119,12 +129,32 @@ impl Prices<'_> {
     pub fn running(&self, strategies: &[&Strategy], repeated: &Strategy, repeats: usize) -> Cost {
         let overhead = self.cluster.device.kernel_seconds;
         let [forward, backward] = [0, 1].map(|pass| {
-            let kernels = |it: &Strategy| Vec::from_iter(it.events[pass].iter().copied().filter(|it| matches!(it, Event::Kernel { .. })));
-            let work = |it: &Strategy| kernels(it).into_iter().map(|it| self.cluster.seconds(it) - overhead).sum::<f64>();
+            let kernels = |it: &Strategy| {
+                Vec::from_iter(
+                    it.events[pass].iter().copied().filter(|it| matches!(it, Event::Kernel { .. })),
+                )
+            };
+            let work = |it: &Strategy| {
+                kernels(it).into_iter().map(|it| self.cluster.seconds(it) - overhead).sum::<f64>()
+            };
             let whole = work(repeated);
-            let share = |it: &Strategy| if whole > 0.0 { work(it) / whole } else if it.divides { 0.5 } else { 1.0 };
-            let others = |axis: usize| (0..strategies.len()).filter(|&it| it != axis).map(|it| share(strategies[it]).min(1.0)).product::<f64>();
-            let mut seconds = whole * strategies.iter().map(|it| share(it).min(1.0)).product::<f64>();
+            let share = |it: &Strategy| {
+                if whole > 0.0 {
+                    work(it) / whole
+                } else if it.divides {
+                    0.5
+                } else {
+                    1.0
+                }
+            };
+            let others = |axis: usize| {
+                (0..strategies.len())
+                    .filter(|&it| it != axis)
+                    .map(|it| share(strategies[it]).min(1.0))
+                    .product::<f64>()
+            };
+            let mut seconds =
+                whole * strategies.iter().map(|it| share(it).min(1.0)).product::<f64>();
             for (axis, strategy) in strategies.iter().enumerate() {
                 seconds += (work(strategy) - whole).max(0.0) * others(axis);
                 for &event in &strategy.events[pass] {
@@ -142,21 +172,35 @@ impl Prices<'_> {
 
     pub fn stored(&self, datum: &Datum, compute: &[Placement], keeping: &Keeping) -> Placed {
         let mut stored = Placed::from(compute);
-        for axis in (0..stored.len()).filter(|&axis| keeping.sharded[axis] && compute[axis] == Replicate) {
-            stored[axis] = storage_dim(&datum.shape, &stored, self.sizes[axis]).map_or(Replicate, Shard);
+        for axis in
+            (0..stored.len()).filter(|&axis| keeping.sharded[axis] && compute[axis] == Replicate)
+        {
+            stored[axis] =
+                storage_dim(&datum.shape, &stored, self.sizes[axis]).map_or(Replicate, Shard);
         }
         stored
     }
 
     /// A parameter, its gradient and its optimizer state.
-    pub fn keeping(&self, datum: &Datum, compute: &Resting, stored: &[Placement], held: bool) -> Cost {
+    pub fn keeping(
+        &self,
+        datum: &Datum,
+        compute: &Resting,
+        stored: &[Placement],
+        held: bool,
+    ) -> Cost {
         let (own, size) = (self.piece(datum, stored), datum.dtype.size());
         let gather = self.moving(datum, size, stored, &compute.value);
         let cast = if size < 4 { own * size as f64 } else { 0.0 };
-        let copy = if held && *stored != *compute.value { self.piece(datum, &compute.value) * size as f64 } else { cast };
+        let copy = if held && *stored != *compute.value {
+            self.piece(datum, &compute.value) * size as f64
+        } else {
+            cast
+        };
         let summed = self.piece(datum, &compute.gradient);
         let adding = if self.accumulates { self.cluster.pass_seconds(12.0 * summed) } else { 0.0 };
-        let update = self.moving(datum, 4, &compute.gradient, stored) + self.cluster.pass_seconds(own * UPDATE_BYTES + 3.0 * cast);
+        let update = self.moving(datum, 4, &compute.gradient, stored)
+            + self.cluster.pass_seconds(own * UPDATE_BYTES + 3.0 * cast);
         let each = if held { 0.0 } else { gather };
         Cost {
             forward: each,
@@ -177,18 +221,28 @@ impl Resting {
             Shard(dim) => Shard(dim),
             _ => Replicate,
         };
-        Resting { value: strategies.iter().map(|it| it.operands[index]).collect(), gradient: strategies.iter().map(gradient).collect() }
+        Resting {
+            value: strategies.iter().map(|it| it.operands[index]).collect(),
+            gradient: strategies.iter().map(gradient).collect(),
+        }
     }
 
     pub fn result(strategies: &[&Strategy], index: usize) -> Resting {
         let value = Placed::from_iter(strategies.iter().map(|it| it.results[index]));
-        Resting { gradient: value.iter().map(|&it| if it == Partial { Replicate } else { it }).collect(), value }
+        Resting {
+            gradient: value.iter().map(|&it| if it == Partial { Replicate } else { it }).collect(),
+            value,
+        }
     }
 }
 
 impl Cost {
     pub fn dot(&self, weights: &Cost) -> f64 {
-        self.forward * weights.forward + self.backward * weights.backward + self.once * weights.once + self.resident * weights.resident + self.saved * weights.saved
+        self.forward * weights.forward
+            + self.backward * weights.backward
+            + self.once * weights.once
+            + self.resident * weights.resident
+            + self.saved * weights.saved
     }
 }
 

@@ -6,9 +6,9 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+use oarlock_core::DType;
 use oarlock_core::Placement::{self, Partial, Replicate, Shard};
 use oarlock_core::sketch::{Datum, Flow, Operation, Probes, Strategy};
-use oarlock_core::DType;
 
 use super::eliminate::{Elimination, Factor};
 use super::prices::{Cost, Keeping, Placed, Prices, Resting};
@@ -47,9 +47,18 @@ enum TableKey {
 
 impl<'a> Problem<'a> {
     /// The first data of the flow are the parameters, with one pin each, and then `inputs` others.
-    pub fn new(flow: &'a Flow, prices: Prices<'a>, probes: &mut Probes, pins: &'a [Option<Vec<Placement>>], inputs: usize) -> Problem<'a> {
+    pub fn new(
+        flow: &'a Flow,
+        prices: Prices<'a>,
+        probes: &mut Probes,
+        pins: &'a [Option<Vec<Placement>>],
+        inputs: usize,
+    ) -> Problem<'a> {
         let flags = Vec::from_iter(prices.sizes.iter().map(|&size| size.min(2)).chain([2]));
-        let keeping = |picks: Vec<usize>| Keeping { sharded: picks.iter().map(|&it| it == 1).collect(), held: picks[picks.len() - 1] == 1 };
+        let keeping = |picks: Vec<usize>| Keeping {
+            sharded: picks.iter().map(|&it| it == 1).collect(),
+            held: picks[picks.len() - 1] == 1,
+        };
         let mut problem = Problem {
             flow,
             keepings: combinations(&flags).map(keeping).collect(),
@@ -77,18 +86,26 @@ impl<'a> Problem<'a> {
     }
 
     pub fn elimination(&self) -> Elimination {
-        Elimination::new(&self.sizes, self.factors.iter().map(|(factor, _)| factor.clone()).collect(), self.tables.len())
+        Elimination::new(
+            &self.sizes,
+            self.factors.iter().map(|(factor, _)| factor.clone()).collect(),
+            self.tables.len(),
+        )
     }
 
     pub fn weighted(&self, weights: &Cost) -> Vec<Vec<f64>> {
-        self.tables.iter().map(|table| table.iter().map(|cost| cost.dot(weights)).collect()).collect()
+        self.tables
+            .iter()
+            .map(|table| table.iter().map(|cost| cost.dot(weights)).collect())
+            .collect()
     }
 
     /// What each segment costs with these values of the variables.
     pub fn segments(&self, values: &[usize]) -> Vec<Cost> {
         let mut costs = vec![Cost::default(); self.flow.segments];
         for (Factor { table, scope }, segment) in &self.factors {
-            costs[*segment] += self.tables[*table][scope.iter().map(|&(variable, stride)| values[variable] * stride).sum::<usize>()];
+            costs[*segment] += self.tables[*table]
+                [scope.iter().map(|&(variable, stride)| values[variable] * stride).sum::<usize>()];
         }
         costs
     }
@@ -101,19 +118,28 @@ impl<'a> Problem<'a> {
     }
 
     pub fn parameter(&self, index: usize, values: &[usize], stage: usize) -> Parameter {
-        let (compute, keeping) = (self.placements(index, values), &self.keepings[values[self.keeping[index]]]);
+        let (compute, keeping) =
+            (self.placements(index, values), &self.keepings[values[self.keeping[index]]]);
         let stored = self.stored(index, &compute, keeping);
-        Parameter { held: keeping.held && stored != compute, stored: Placements(stored.to_vec()), compute: Placements(compute.to_vec()), stage }
+        Parameter {
+            held: keeping.held && stored != compute,
+            stored: Placements(stored.to_vec()),
+            compute: Placements(compute.to_vec()),
+            stage,
+        }
     }
 
     pub fn ops(&self, values: &[usize]) -> Vec<Op> {
         let op = |(operation, running): (&Operation, &Option<(usize, usize)>)| {
             let operands = running.map(|(variable, kind)| {
                 let strategies = chosen(&self.running_kinds[kind], values[variable]);
-                (0..operation.operands.len()).map(|it| Placements(Resting::operand(&strategies, it).value.to_vec())).collect()
+                (0..operation.operands.len())
+                    .map(|it| Placements(Resting::operand(&strategies, it).value.to_vec()))
+                    .collect()
             });
             let placed = operation.results.iter().take_while(|&&it| self.resting[it].is_some());
-            let results = placed.map(|&it| Placements(self.placements(it, values).to_vec())).collect();
+            let results =
+                placed.map(|&it| Placements(self.placements(it, values).to_vec())).collect();
             Op { op: operation.name.to_owned(), operands: operands.unwrap_or_default(), results }
         };
         self.flow.operations.iter().zip(&self.running).map(op).collect()
@@ -129,7 +155,13 @@ impl<'a> Problem<'a> {
         self.sizes.len() - 1
     }
 
-    fn add_factor(&mut self, variables: &[usize], segment: usize, key: TableKey, cost: impl Fn(&Self, &[usize]) -> Cost) {
+    fn add_factor(
+        &mut self,
+        variables: &[usize],
+        segment: usize,
+        key: TableKey,
+        cost: impl Fn(&Self, &[usize]) -> Cost,
+    ) {
         let sizes = Vec::from_iter(variables.iter().map(|&it| self.sizes[it]));
         let table = self.known_tables.get(&key).copied().unwrap_or_else(|| {
             let table = combinations(&sizes).map(|values| cost(self, &values)).collect();
@@ -137,7 +169,8 @@ impl<'a> Problem<'a> {
             self.known_tables.insert(key, self.tables.len() - 1);
             self.tables.len() - 1
         });
-        let scope = (0..sizes.len()).map(|it| (variables[it], sizes[it + 1..].iter().product())).collect();
+        let scope =
+            (0..sizes.len()).map(|it| (variables[it], sizes[it + 1..].iter().product())).collect();
         self.factors.push((Factor { table, scope }, segment));
     }
 
@@ -162,29 +195,56 @@ impl<'a> Problem<'a> {
         let Some((resting, kind)) = self.resting[index] else { return };
         let key = TableKey::Keeping { datum: kind, pin: self.pins[index].clone() };
         self.add_factor(&[resting, variable], datum.segment, key, |this, values| {
-            let (compute, keeping) = (&this.resting_kinds[kind][values[0]], &this.keepings[values[1]]);
-            this.prices.keeping(datum, compute, &this.stored(index, &compute.value, keeping), keeping.held)
+            let (compute, keeping) =
+                (&this.resting_kinds[kind][values[0]], &this.keepings[values[1]]);
+            this.prices.keeping(
+                datum,
+                compute,
+                &this.stored(index, &compute.value, keeping),
+                keeping.held,
+            )
         });
     }
 
     /// Each rank loads what it needs of an input, so only its memory counts.
     fn add_input(&mut self, index: usize) {
-        let (datum, Some((variable, kind))) = (&self.flow.data[index], self.resting[index]) else { return };
-        self.add_factor(&[variable], datum.segment, TableKey::Input { datum: kind }, |this, values| {
-            let bytes = this.prices.piece(datum, &this.resting_kinds[kind][values[0]].value) * datum.dtype.size() as f64;
-            Cost { forward: this.prices.cluster.pass_seconds(bytes), saved: bytes, ..Cost::default() }
-        });
+        let (datum, Some((variable, kind))) = (&self.flow.data[index], self.resting[index]) else {
+            return;
+        };
+        self.add_factor(
+            &[variable],
+            datum.segment,
+            TableKey::Input { datum: kind },
+            |this, values| {
+                let bytes = this.prices.piece(datum, &this.resting_kinds[kind][values[0]].value)
+                    * datum.dtype.size() as f64;
+                Cost {
+                    forward: this.prices.cluster.pass_seconds(bytes),
+                    saved: bytes,
+                    ..Cost::default()
+                }
+            },
+        );
     }
 
     /// `kept` has the data whose memory is counted already.
-    fn add_operation(&mut self, operation: &'a Operation, probes: &mut Probes, kinds: &mut HashMap<&'a str, usize>, kept: &mut BTreeSet<usize>) {
+    fn add_operation(
+        &mut self,
+        operation: &'a Operation,
+        probes: &mut Probes,
+        kinds: &mut HashMap<&'a str, usize>,
+        kept: &mut BTreeSet<usize>,
+    ) {
         let (flow, Operation { operands, results, .. }) = (self.flow, operation);
         if operands.is_empty() || flow.data[results[0]].is_constant {
             return self.running.push(None);
         }
         let op = *kinds.entry(&operation.signature).or_insert_with(|| {
             let axes = self.prices.sizes.iter().enumerate();
-            self.running_kinds.push(axes.map(|(axis, &ranks)| probes.strategies(flow, operation, axis, ranks)).collect());
+            self.running_kinds.push(
+                axes.map(|(axis, &ranks)| probes.strategies(flow, operation, axis, ranks))
+                    .collect(),
+            );
             self.running_kinds.len() - 1
         });
         let variable = self.variable(self.running_kinds[op].iter().map(|it| it.len()).product());
@@ -192,59 +252,104 @@ impl<'a> Problem<'a> {
         let Datum { segment, repeats, .. } = flow.data[results[0]];
 
         let all = Vec::from_iter(operands.iter().chain(results).copied());
-        let saves = Vec::from_iter(all.iter().zip(&operation.saves).map(|(&datum, &saves)| saves && kept.insert(datum)));
-        self.add_factor(&[variable], segment, TableKey::Running { op, saves: saves.clone(), repeats }, |this, values| {
-            let strategies = chosen(&this.running_kinds[op], values[0]);
-            let bytes = |index: usize| {
-                let placed = match index.checked_sub(operands.len()) {
-                    Some(result) => Resting::result(&strategies, result),
-                    None => Resting::operand(&strategies, index),
+        let saves = Vec::from_iter(
+            all.iter().zip(&operation.saves).map(|(&datum, &saves)| saves && kept.insert(datum)),
+        );
+        self.add_factor(
+            &[variable],
+            segment,
+            TableKey::Running { op, saves: saves.clone(), repeats },
+            |this, values| {
+                let strategies = chosen(&this.running_kinds[op], values[0]);
+                let bytes = |index: usize| {
+                    let placed = match index.checked_sub(operands.len()) {
+                        Some(result) => Resting::result(&strategies, result),
+                        None => Resting::operand(&strategies, index),
+                    };
+                    let datum = &flow.data[all[index]];
+                    this.prices.piece(datum, &placed.value)
+                        * (datum.dtype.size() * datum.repeats) as f64
                 };
-                let datum = &flow.data[all[index]];
-                this.prices.piece(datum, &placed.value) * (datum.dtype.size() * datum.repeats) as f64
-            };
-            let saved = (0..all.len()).filter(|&index| saves[index]).map(bytes).sum();
-            Cost { saved, ..this.prices.running(&strategies, &this.running_kinds[op][0][0], repeats) }
-        });
+                let saved = (0..all.len()).filter(|&index| saves[index]).map(bytes).sum();
+                Cost {
+                    saved,
+                    ..this.prices.running(&strategies, &this.running_kinds[op][0][0], repeats)
+                }
+            },
+        );
         for (index, &datum) in operands.iter().enumerate() {
             let Some((resting, kind)) = self.resting[datum] else { continue };
             // A move that does not depend on the iteration leaves its loop.
             let (datum, repeats) = (&flow.data[datum], repeats.min(flow.data[datum].repeats));
-            self.add_factor(&[resting, variable], segment, TableKey::Operand { op, index, datum: kind, repeats }, |this, values| {
-                let used = Resting::operand(&chosen(&this.running_kinds[op], values[1]), index);
-                this.prices.passing(datum, repeats, &this.resting_kinds[kind][values[0]], &used)
-            });
+            self.add_factor(
+                &[resting, variable],
+                segment,
+                TableKey::Operand { op, index, datum: kind, repeats },
+                |this, values| {
+                    let used = Resting::operand(&chosen(&this.running_kinds[op], values[1]), index);
+                    this.prices.passing(datum, repeats, &this.resting_kinds[kind][values[0]], &used)
+                },
+            );
         }
         for (index, &datum) in results.iter().enumerate() {
-            let (datum, Some((resting, kind))) = (&flow.data[datum], self.resting[datum]) else { continue };
-            self.add_factor(&[variable, resting], segment, TableKey::Result { op, index, datum: kind, repeats }, |this, values| {
-                let made = Resting::result(&chosen(&this.running_kinds[op], values[0]), index);
-                this.prices.passing(datum, repeats, &made, &this.resting_kinds[kind][values[1]])
-            });
+            let (datum, Some((resting, kind))) = (&flow.data[datum], self.resting[datum]) else {
+                continue;
+            };
+            self.add_factor(
+                &[variable, resting],
+                segment,
+                TableKey::Result { op, index, datum: kind, repeats },
+                |this, values| {
+                    let made = Resting::result(&chosen(&this.running_kinds[op], values[0]), index);
+                    this.prices.passing(datum, repeats, &made, &this.resting_kinds[kind][values[1]])
+                },
+            );
         }
     }
 
     fn add_handover(&mut self, from: usize, to: usize) {
         let [source, target] = [from, to].map(|it| &self.flow.data[it]);
-        let Some(((giver, from), (taker, to))) = self.resting[from].zip(self.resting[to]).filter(|_| from != to) else { return };
+        let Some(((giver, from), (taker, to))) =
+            self.resting[from].zip(self.resting[to]).filter(|_| from != to)
+        else {
+            return;
+        };
         let repeats = source.repeats.min(target.repeats);
-        self.add_factor(&[giver, taker], target.segment, TableKey::Handover { from, to, repeats }, |this, values| {
-            this.prices.passing(source, repeats, &this.resting_kinds[from][values[0]], &this.resting_kinds[to][values[1]])
-        });
+        self.add_factor(
+            &[giver, taker],
+            target.segment,
+            TableKey::Handover { from, to, repeats },
+            |this, values| {
+                this.prices.passing(
+                    source,
+                    repeats,
+                    &this.resting_kinds[from][values[0]],
+                    &this.resting_kinds[to][values[1]],
+                )
+            },
+        );
     }
 }
 
 /// Every way for a tensor to rest. The first serves any op.
 fn restings(datum: &Datum, sizes: &[usize], is_input: bool) -> Vec<Resting> {
     let on_axis = |&ranks: &usize| {
-        let shards = (0..datum.shape.len()).filter(|&dim| datum.shape[dim] > 1).map(|dim| [Shard(dim); 2]);
+        let shards =
+            (0..datum.shape.len()).filter(|&dim| datum.shape[dim] > 1).map(|dim| [Shard(dim); 2]);
         let partial = (!is_input && datum.dtype != DType::Bool).then_some([Partial, Replicate]);
-        let all = datum.is_tracked.then_some([Replicate, Partial]).into_iter().chain([[Replicate; 2]]).chain(shards).chain(partial);
+        let all = datum
+            .is_tracked
+            .then_some([Replicate, Partial])
+            .into_iter()
+            .chain([[Replicate; 2]])
+            .chain(shards)
+            .chain(partial);
         if ranks == 1 { vec![[Replicate; 2]] } else { all.collect() }
     };
     let options = Vec::from_iter(sizes.iter().map(on_axis));
     let resting = |picks: Vec<usize>| {
-        let [value, gradient] = [0, 1].map(|side| picks.iter().zip(&options).map(|(&pick, it)| it[pick][side]).collect());
+        let [value, gradient] = [0, 1]
+            .map(|side| picks.iter().zip(&options).map(|(&pick, it)| it[pick][side]).collect());
         Resting { value, gradient }
     };
     combinations(&Vec::from_iter(options.iter().map(Vec::len))).map(resting).collect()

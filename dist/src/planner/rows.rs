@@ -6,7 +6,12 @@ use oarlock_kernels::Event;
 
 /// They are if two ranks, each with half of them and all of the parameters, need no transfer until
 /// they add up their results. The first data of the flow are so many `parameters`, then `inputs`.
-pub(super) fn are_independent(flow: &Flow, probes: &mut Probes, parameters: usize, inputs: usize) -> bool {
+pub(super) fn are_independent(
+    flow: &Flow,
+    probes: &mut Probes,
+    parameters: usize,
+    inputs: usize,
+) -> bool {
     let mut placed: Vec<Option<Placement>> = vec![None; flow.data.len()];
     placed[..parameters].fill(Some(Replicate));
     placed[parameters..parameters + inputs].fill(Some(Shard(0)));
@@ -19,7 +24,9 @@ pub(super) fn are_independent(flow: &Flow, probes: &mut Probes, parameters: usiz
             let strategies = probes.strategies(flow, operation, 0, 2);
             let fitting = strategies.iter().find(|it| fits(flow, operation, it, &placed, rows));
             all_fit &= fitting.is_some();
-            for (&datum, &placement) in operation.results.iter().zip(fitting.iter().flat_map(|it| &it.results)) {
+            for (&datum, &placement) in
+                operation.results.iter().zip(fitting.iter().flat_map(|it| &it.results))
+            {
                 placed[datum] = Some(placement);
             }
         }
@@ -38,7 +45,13 @@ pub(super) fn are_independent(flow: &Flow, probes: &mut Probes, parameters: usiz
     false
 }
 
-fn fits(flow: &Flow, operation: &Operation, strategy: &Strategy, placed: &[Option<Placement>], rows: usize) -> bool {
+fn fits(
+    flow: &Flow,
+    operation: &Operation,
+    strategy: &Strategy,
+    placed: &[Option<Placement>],
+    rows: usize,
+) -> bool {
     let takes = |(&datum, &wanted): (&usize, &Placement)| match placed[datum] {
         _ if flow.data[datum].is_constant => wanted != Partial,
         given => given == Some(wanted),

@@ -28,16 +28,20 @@ pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
     let mut search = Search::new(workload, request)?;
     let (outlines, limit) = (search.outlines()?, request.memory_limit);
     let budget = (limit as f64 - request.cluster.device.reserved_bytes) / FRAGMENTATION;
-    let ideal = search.segment_seconds(&outlines[0].mesh)?.iter().sum::<f64>() / request.ranks as f64;
+    let ideal =
+        search.segment_seconds(&outlines[0].mesh)?.iter().sum::<f64>() / request.ranks as f64;
 
     let (mut fitting, mut best_of_mesh) = (Vec::<Candidate>::new(), BTreeMap::new());
-    let bound = |it: &Outline| ideal * (it.micro_batches + it.stages() - 1) as f64 / it.micro_batches as f64;
+    let bound = |it: &Outline| {
+        ideal * (it.micro_batches + it.stages() - 1) as f64 / it.micro_batches as f64
+    };
     let mut by_bound = outlines.clone();
     by_bound.sort_by(|a, b| bound(a).total_cmp(&bound(b)));
     for outline in by_bound {
         let best = fitting.iter().map(|it| it.seconds).fold(f64::INFINITY, f64::min);
         // On one mesh, time falls and then rises with the number of micro-batches.
-        let (so_far, is_past) = best_of_mesh.entry(outline.sizes()).or_insert((f64::INFINITY, false));
+        let (so_far, is_past) =
+            best_of_mesh.entry(outline.sizes()).or_insert((f64::INFINITY, false));
         if *is_past || bound(&outline) > best * MARGIN {
             continue;
         }
@@ -50,18 +54,26 @@ pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
 
     let mut chosen: Option<(Blueprint, Prediction)> = None;
     for (place, candidate) in fitting.into_iter().enumerate() {
-        let is_beaten = |(_, best): &(_, Prediction)| place >= FINALISTS || candidate.seconds > best.step_seconds * MARGIN;
+        let is_beaten = |(_, best): &(_, Prediction)| {
+            place >= FINALISTS || candidate.seconds > best.step_seconds * MARGIN
+        };
         if chosen.as_ref().is_some_and(is_beaten) || place >= 2 * FINALISTS {
             break;
         }
         let verified = search.verify(candidate, budget)?;
-        chosen = chosen.into_iter().chain(verified).min_by(|a, b| a.1.step_seconds.total_cmp(&b.1.step_seconds));
+        chosen = chosen
+            .into_iter()
+            .chain(verified)
+            .min_by(|a, b| a.1.step_seconds.total_cmp(&b.1.step_seconds));
     }
     let (blueprint, prediction) = chosen.map_or_else(|| search.smallest(&outlines), Ok)?;
     if prediction.peak_bytes > limit {
         let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
         let (ranks, least) = (request.ranks, mebibytes(prediction.peak_bytes));
-        let message = format!("no plan for {ranks} rank(s) fits in {}MiB a rank; the least that would do is {least}MiB", limit >> 20);
+        let message = format!(
+            "no plan for {ranks} rank(s) fits in {}MiB a rank; the least that would do is {least}MiB",
+            limit >> 20
+        );
         return Err(Error::new(ErrorKind::Device, message));
     }
     Ok(blueprint)
@@ -69,9 +81,21 @@ pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
 
 /// Gives a hand-written plan's parameters their stages, so that these take equal times. Only the
 /// ratios of the ops' costs matter, so nothing is measured.
-pub fn complete(workload: &dyn Workload, cluster: Cluster, blueprint: &mut Blueprint) -> Result<()> {
+pub fn complete(
+    workload: &dyn Workload,
+    cluster: Cluster,
+    blueprint: &mut Blueprint,
+) -> Result<()> {
     let (mesh, schedule) = (Some(blueprint.mesh.clone()), blueprint.schedule);
-    let request = Request { cluster, ranks: blueprint.ranks(), memory_limit: 0, mesh, micro_batches: None, schedule, pins: Vec::new() };
+    let request = Request {
+        cluster,
+        ranks: blueprint.ranks(),
+        memory_limit: 0,
+        mesh,
+        micro_batches: None,
+        schedule,
+        pins: Vec::new(),
+    };
     let mut search = Search::new(workload, &request)?;
     let stages = balanced(&search.segment_seconds(&blueprint.mesh)?, blueprint.stages());
     let flow = search.flow(&blueprint.mesh, 1)?;
@@ -124,17 +148,31 @@ impl<'a> Search<'a> {
             if !paths.iter().any(|path| matches(pattern, path)) {
                 return Err(invalid(format!("no parameter's path matches `{pattern}`")));
             }
-            let Some(mesh) = request.mesh.as_ref().filter(|mesh| mesh.len() == placements.len()) else {
-                return Err(invalid(format!("the pin of `{pattern}` needs a mesh with an axis for each of its placements")));
+            let Some(mesh) = request.mesh.as_ref().filter(|mesh| mesh.len() == placements.len())
+            else {
+                return Err(invalid(format!(
+                    "the pin of `{pattern}` needs a mesh with an axis for each of its placements"
+                )));
             };
-            let is_odd = |(axis, &it): (&Axis, &Placement)| it == Placement::Partial || (axis.name == PIPELINE && it != Replicate);
+            let is_odd = |(axis, &it): (&Axis, &Placement)| {
+                it == Placement::Partial || (axis.name == PIPELINE && it != Replicate)
+            };
             if mesh.iter().zip(placements).any(is_odd) {
                 return Err(invalid(format!("`{pattern}` cannot be stored as {placements:?}")));
             }
         }
-        let pin = |path: &String| request.pins.iter().find(|(pattern, _)| matches(pattern, path)).map(|it| it.1.clone());
+        let pin = |path: &String| {
+            request.pins.iter().find(|(pattern, _)| matches(pattern, path)).map(|it| it.1.clone())
+        };
         let pins = paths.iter().map(pin).collect();
-        Ok(Search { workload, request, paths, pins, probes: Probes::default(), flows: BTreeMap::new() })
+        Ok(Search {
+            workload,
+            request,
+            paths,
+            pins,
+            probes: Probes::default(),
+            flows: BTreeMap::new(),
+        })
     }
 
     fn flow(&mut self, mesh: &[Axis], micro_batches: usize) -> Result<Rc<Flow>> {
@@ -155,10 +193,15 @@ impl<'a> Search<'a> {
         let mut meshes = Vec::from_iter(self.request.mesh.clone());
         for stages in divisors(*ranks).filter(|_| self.request.mesh.is_none()) {
             let rest = ranks / stages;
-            for inner in divisors(rest).filter(|&it| it == 1 || (it < rest && it <= cluster.devices_per_host)) {
+            for inner in divisors(rest)
+                .filter(|&it| it == 1 || (it < rest && it <= cluster.devices_per_host))
+            {
                 let axes = [(PIPELINE, stages), ("outer", rest / inner), ("inner", inner)];
-                let kept = axes.into_iter().filter(|&(name, size)| size > 1 || (name == "outer" && *ranks == 1));
-                meshes.push(kept.map(|(name, size)| Axis { name: name.to_owned(), size }).collect());
+                let kept = axes
+                    .into_iter()
+                    .filter(|&(name, size)| size > 1 || (name == "outer" && *ranks == 1));
+                meshes
+                    .push(kept.map(|(name, size)| Axis { name: name.to_owned(), size }).collect());
             }
         }
         // A loss that names placements of its own takes only meshes with so many axes.
@@ -167,34 +210,63 @@ impl<'a> Search<'a> {
         let flow = meshes.first().map_or(first, |mesh| self.flow(mesh, 1))?;
         let (rows, inputs) = (self.workload.rows().unwrap_or(1), self.workload.inputs());
         let mut counts = vec![self.request.micro_batches.unwrap_or(1)];
-        if self.request.micro_batches.is_none() && rows > 1 && rows::are_independent(&flow, &mut self.probes, self.paths.len(), inputs) {
+        if self.request.micro_batches.is_none()
+            && rows > 1
+            && rows::are_independent(&flow, &mut self.probes, self.paths.len(), inputs)
+        {
             for count in divisors(rows) {
-                counts.extend((count >= 2 * counts[counts.len() - 1] || count == rows).then_some(count));
+                counts.extend(
+                    (count >= 2 * counts[counts.len() - 1] || count == rows).then_some(count),
+                );
             }
         }
         // A loop or a branch stays on one stage.
         let most_stages = if flow.handovers.is_empty() { flow.segments } else { 1 };
-        let outlines = meshes.iter().flat_map(|mesh| counts.iter().map(|&micro_batches| Outline { mesh: mesh.clone(), micro_batches }));
-        Ok(outlines.filter(|it| it.stages() <= most_stages || self.request.mesh.is_some()).collect())
+        let outlines = meshes.iter().flat_map(|mesh| {
+            counts.iter().map(|&micro_batches| Outline { mesh: mesh.clone(), micro_batches })
+        });
+        Ok(outlines
+            .filter(|it| it.stages() <= most_stages || self.request.mesh.is_some())
+            .collect())
     }
 
     /// Those of the whole batch on one rank.
     fn segment_seconds(&mut self, mesh: &[Axis]) -> Result<Vec<f64>> {
         let (flow, ones) = (self.flow(mesh, 1)?, vec![1; mesh.len()]);
-        let prices = Prices { cluster: &self.request.cluster, sizes: ones.clone(), reaches: ones, accumulates: false };
+        let prices = Prices {
+            cluster: &self.request.cluster,
+            sizes: ones.clone(),
+            reaches: ones,
+            accumulates: false,
+        };
         let unpinned = vec![None; self.pins.len()];
-        let problem = Problem::new(&flow, prices, &mut self.probes, &unpinned, self.workload.inputs());
-        Ok(problem.segments(&vec![0; problem.sizes.len()]).iter().map(|it| it.forward + it.backward).collect())
+        let problem =
+            Problem::new(&flow, prices, &mut self.probes, &unpinned, self.workload.inputs());
+        Ok(problem
+            .segments(&vec![0; problem.sizes.len()])
+            .iter()
+            .map(|it| it.forward + it.backward)
+            .collect())
     }
 
     /// The fastest plan whose tensors are estimated to fit. With no budget, the smallest plan.
     fn fit(&mut self, outline: &Outline, budget: f64) -> Result<Option<Candidate>> {
         let (flow, mesh) = (self.flow(&outline.mesh, outline.micro_batches)?, &outline.mesh);
-        let (stages, count, schedule) = (outline.stages(), outline.micro_batches, self.request.schedule);
-        let sizes = Vec::from_iter(mesh.iter().map(|it| if it.name == PIPELINE { 1 } else { it.size }));
-        let reach = |axis: usize| (sizes[axis] - 1) * mesh[axis + 1..].iter().map(|it| it.size).product::<usize>() + 1;
-        let prices = Prices { cluster: &self.request.cluster, reaches: (0..mesh.len()).map(reach).collect(), sizes, accumulates: count > 1 };
-        let problem = Problem::new(&flow, prices, &mut self.probes, &self.pins, self.workload.inputs());
+        let (stages, count, schedule) =
+            (outline.stages(), outline.micro_batches, self.request.schedule);
+        let sizes =
+            Vec::from_iter(mesh.iter().map(|it| if it.name == PIPELINE { 1 } else { it.size }));
+        let reach = |axis: usize| {
+            (sizes[axis] - 1) * mesh[axis + 1..].iter().map(|it| it.size).product::<usize>() + 1
+        };
+        let prices = Prices {
+            cluster: &self.request.cluster,
+            reaches: (0..mesh.len()).map(reach).collect(),
+            sizes,
+            accumulates: count > 1,
+        };
+        let problem =
+            Problem::new(&flow, prices, &mut self.probes, &self.pins, self.workload.inputs());
         let elimination = problem.elimination();
         let in_flight = |stage: usize| match schedule {
             PipelineSchedule::GPipe if stages > 1 => count,
@@ -203,7 +275,13 @@ impl<'a> Search<'a> {
         // Both weigh what a stage has on average, times the number of stages.
         let solve = |per_second: f64, per_byte: f64, budget: f64| {
             let each = per_second * (count + stages - 1) as f64;
-            let weights = Cost { forward: each, backward: each, once: per_second, resident: per_byte, saved: per_byte * in_flight(0) as f64 };
+            let weights = Cost {
+                forward: each,
+                backward: each,
+                once: per_second,
+                resident: per_byte,
+                saved: per_byte * in_flight(0) as f64,
+            };
             let values = elimination.solve(problem.weighted(&weights));
             (arrange(&problem.segments(&values), stages, count, in_flight, budget), values)
         };
@@ -224,16 +302,32 @@ impl<'a> Search<'a> {
             }
         }
         tried.retain(|(it, _)| budget <= 0.0 || it.peak_bytes <= budget);
-        let Some((arrangement, values)) = tried.into_iter().min_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds)) else { return Ok(None) };
+        let Some((arrangement, values)) =
+            tried.into_iter().min_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds))
+        else {
+            return Ok(None);
+        };
 
         let mut blueprint = Blueprint::new(mesh.clone());
         let stage = |index: usize| arrangement.stages[flow.data[index].segment];
-        let parameters = self.paths.iter().enumerate().map(|(it, path)| (path.clone(), problem.parameter(it, &values, stage(it))));
-        let inputs = Vec::from_iter((0..self.workload.inputs()).map(|it| problem.placements(self.paths.len() + it, &values)));
-        let by_rows = |axis: usize| !inputs.is_empty() && inputs.iter().all(|it| it[axis] == Shard(0));
-        blueprint.batch = Placements((0..mesh.len()).map(|axis| if by_rows(axis) { Shard(0) } else { Replicate }).collect());
-        blueprint.pipeline = mesh.iter().map(|axis| axis.name.clone()).find(|name| name == PIPELINE);
-        (blueprint.micro_batches, blueprint.schedule, blueprint.parameters) = (count, schedule, parameters.collect());
+        let parameters = self
+            .paths
+            .iter()
+            .enumerate()
+            .map(|(it, path)| (path.clone(), problem.parameter(it, &values, stage(it))));
+        let inputs = Vec::from_iter(
+            (0..self.workload.inputs())
+                .map(|it| problem.placements(self.paths.len() + it, &values)),
+        );
+        let by_rows =
+            |axis: usize| !inputs.is_empty() && inputs.iter().all(|it| it[axis] == Shard(0));
+        blueprint.batch = Placements(
+            (0..mesh.len()).map(|axis| if by_rows(axis) { Shard(0) } else { Replicate }).collect(),
+        );
+        blueprint.pipeline =
+            mesh.iter().map(|axis| axis.name.clone()).find(|name| name == PIPELINE);
+        (blueprint.micro_batches, blueprint.schedule, blueprint.parameters) =
+            (count, schedule, parameters.collect());
         blueprint.recompute = arrangement.recomputed;
         if self.request.ranks > stages {
             blueprint.ops = problem.ops(&values);
@@ -246,15 +340,24 @@ impl<'a> Search<'a> {
     }
 
     /// Rehearses a plan, and makes it anew with a smaller budget while it does not fit.
-    fn verify(&mut self, mut candidate: Candidate, budget: f64) -> Result<Option<(Blueprint, Prediction)>> {
+    fn verify(
+        &mut self,
+        mut candidate: Candidate,
+        budget: f64,
+    ) -> Result<Option<(Blueprint, Prediction)>> {
         let Request { cluster, memory_limit, .. } = self.request;
         for _ in 0..CORRECTIONS {
             let prediction = predict(self.workload, cluster, &candidate.blueprint, false)?;
             if prediction.peak_bytes <= *memory_limit {
                 return Ok(Some((candidate.blueprint, prediction)));
             }
-            let taken = (prediction.peak_bytes as f64 - cluster.device.reserved_bytes) / FRAGMENTATION;
-            let Some(smaller) = self.fit(&candidate.outline, candidate.peak_bytes * (budget / taken).min(0.98))? else { break };
+            let taken =
+                (prediction.peak_bytes as f64 - cluster.device.reserved_bytes) / FRAGMENTATION;
+            let Some(smaller) =
+                self.fit(&candidate.outline, candidate.peak_bytes * (budget / taken).min(0.98))?
+            else {
+                break;
+            };
             candidate = smaller;
         }
         Ok(None)
@@ -265,23 +368,33 @@ impl<'a> Search<'a> {
         let most = outlines.iter().map(|it| it.micro_batches).max().unwrap_or(1);
         let mut all = Vec::new();
         // One micro-batch needs no room to add up gradients, and the most need least for the rest.
-        for outline in outlines.iter().filter(|it| it.micro_batches == 1 || it.micro_batches * self.request.ranks.min(4) >= most) {
+        for outline in outlines.iter().filter(|it| {
+            it.micro_batches == 1 || it.micro_batches * self.request.ranks.min(4) >= most
+        }) {
             all.extend(self.fit(outline, 0.0)?);
         }
         all.sort_by(|a, b| a.peak_bytes.total_cmp(&b.peak_bytes));
-        let rehearse = |it: Candidate| Ok((predict(self.workload, &self.request.cluster, &it.blueprint, false)?, it.blueprint));
-        let rehearsed = all.into_iter().take(FINALISTS).map(rehearse).collect::<Result<Vec<_>>>()?;
-        let (prediction, blueprint) = rehearsed.into_iter().min_by_key(|it| it.0.peak_bytes).expect("there is an outline");
+        let rehearse = |it: Candidate| {
+            Ok((predict(self.workload, &self.request.cluster, &it.blueprint, false)?, it.blueprint))
+        };
+        let rehearsed =
+            all.into_iter().take(FINALISTS).map(rehearse).collect::<Result<Vec<_>>>()?;
+        let (prediction, blueprint) =
+            rehearsed.into_iter().min_by_key(|it| it.0.peak_bytes).expect("there is an outline");
         Ok((blueprint, prediction))
     }
 }
 
 /// Calls each axis after what it mostly does.
 fn name_axes(blueprint: &mut Blueprint) {
-    for axis in (0..blueprint.mesh.len()).filter(|&axis| Some(axis) != blueprint.pipeline_axis()).collect::<Vec<_>>() {
+    for axis in (0..blueprint.mesh.len())
+        .filter(|&axis| Some(axis) != blueprint.pipeline_axis())
+        .collect::<Vec<_>>()
+    {
         let all = || blueprint.parameters.values();
         let computed_apart = all().filter(|it| it.compute.0[axis] != Replicate).count();
-        let gathered = all().filter(|it| it.stored.0[axis] != it.compute.0[axis] && !it.held).count();
+        let gathered =
+            all().filter(|it| it.stored.0[axis] != it.compute.0[axis] && !it.held).count();
         let role = match () {
             _ if 4 * computed_apart > all().count() => "tensor",
             _ if 4 * gathered > all().count() => "fsdp",

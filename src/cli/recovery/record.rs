@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::cli::options::Options;
+use crate::cli::planned::Planned;
 use crate::data::Batches;
 use crate::models::ModelFiles;
 use crate::{Mesh, Result, Tensor, Tree};
@@ -19,6 +20,9 @@ pub(in crate::cli) struct Record {
     data: Data,
     /// Those that may change when the run resumes.
     options: Map<String, Value>,
+    /// Its plan, and what the planner was asked.
+    #[serde(default)]
+    planned: Value,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,7 +56,7 @@ impl Record {
         files: &ModelFiles,
         pretrained: Option<&impl Tree>,
         (batches, tokens): (&Batches, usize),
-        mesh: &Mesh,
+        (mesh, planned): (&Mesh, &Planned),
     ) -> Result<Record> {
         let first = batches.get(0, &mesh.replicated())?.inputs;
         let corners = |model| Result::from_iter(Tree::leaves(model).iter().map(|it| corner(it.1)));
@@ -76,6 +80,7 @@ impl Record {
                 config: files.config_fields()?,
                 start_crc32: corners.map(|corners| checksum(&corners)).transpose()?,
             },
+            planned: planned.record(),
             seed: options.seed,
             data: Data {
                 source: Vec::from_iter(options.data.iter().map(|it| it.to_string_lossy()))

@@ -97,6 +97,10 @@ crate::export! {
     }
     cuDeviceGetUuid_v2(out: *mut [u8; 16], device: c_int) { give(out, [device as u8; 16]) }
     cuDeviceTotalMem_v2(out: *mut usize, _device: c_int) { give(out, MEMORY_BYTES) }
+    cuMemGetInfo_v2(free: *mut usize, total: *mut usize) {
+        give(free, MEMORY_BYTES);
+        give(total, MEMORY_BYTES)
+    }
     cuDeviceGetAttribute(out: *mut c_int, attribute: c_int, _device: c_int) {
         // The compute capability is 8.0.
         match attribute {

@@ -115,6 +115,14 @@ fn small_layout(lines: usize) -> Layout {
     Layout::from_size_align(lines * LINE, LINE).expect("a small buffer has a valid layout")
 }
 
+/// What the host could give without swapping, within a container's limit.
+pub(super) fn free_on_host() -> usize {
+    let report = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let available = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
+    let kibibytes = available.and_then(|it| it.trim().strip_suffix(" kB")?.parse::<usize>().ok());
+    kibibytes.map_or(usize::MAX, |it| it << 10).min(host_capacity())
+}
+
 /// The host's physical memory, or a container's limit if that is less.
 fn host_capacity() -> usize {
     // SAFETY: `sysconf` has no preconditions.

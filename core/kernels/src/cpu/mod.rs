@@ -76,6 +76,10 @@ impl Backend for Cpu {
         self.allocator.memory_use()
     }
 
+    fn free_bytes(&self) -> Result<usize> {
+        Ok(allocator::free_on_host())
+    }
+
     fn allocate(&self, bytes: usize) -> Result<usize> {
         self.allocator.allocate(bytes)
     }

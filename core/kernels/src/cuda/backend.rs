@@ -30,6 +30,10 @@ impl Backend for Gpu {
         self.usage()
     }
 
+    fn free_bytes(&self) -> Result<usize> {
+        self.context.free_bytes()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<usize> {
         self.take_memory(bytes)
     }

@@ -33,7 +33,7 @@ pub struct Gpu {
     failure: OnceLock<Error>,
     own_memory: usize,
     stream: Stream,
-    context: Arc<Context>,
+    pub(super) context: Arc<Context>,
 }
 
 impl Gpu {

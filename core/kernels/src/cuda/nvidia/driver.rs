@@ -26,6 +26,7 @@ crate::nvidia_api! {
     cuCtxSetCurrent(CUcontext);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemFree_v2(CUdeviceptr);
+    cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
     cuMemFreeHost(*mut c_void);
     cuModuleLoadData(*mut CUmodule, *const c_void);
@@ -189,6 +190,13 @@ impl Context {
     pub(crate) unsafe fn free(&self, address: usize) -> Result<()> {
         // SAFETY: as the caller promises.
         check(unsafe { (self.current()?.cuMemFree_v2)(address as _) }, "freeing GPU memory")
+    }
+
+    pub(crate) fn free_bytes(&self) -> Result<usize> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: it writes two sizes.
+        let status = unsafe { (self.current()?.cuMemGetInfo_v2)(&mut free, &mut total) };
+        check(status, "asking for the GPU's free memory").map(|()| free)
     }
 
     pub(crate) fn allocate_pinned(&self, bytes: usize) -> Result<usize> {

@@ -1,0 +1,177 @@
+//! From the options of `train` and `plan` to a plan.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::{Args, ValueEnum};
+use oarlock_dist::plan::{Axis, Blueprint};
+use oarlock_dist::planner::{Request, choose, complete};
+
+use super::options::positive;
+use crate::data::Batch;
+use crate::errors::invalid;
+use crate::models::{LanguageModel, ModelConfig};
+use crate::nn::Params;
+use crate::planner::Training;
+use crate::{Cluster, DType, IGNORED_LABEL, Key, PipelineSchedule, Plan, Result, Tensor, World};
+
+pub(super) const PLAIN: [&str; 4] = ["data", "fsdp", "tensor", "pipeline"];
+const AUTO: &str = "auto";
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Placement")]
+pub(super) struct PlacementOptions {
+    /// Let the planner choose, or put all ranks on one kind of parallelism
+    #[arg(long, value_name = "KIND", default_value = AUTO, value_parser = [AUTO, PLAIN[0], PLAIN[1], PLAIN[2], PLAIN[3]])]
+    pub parallel: String,
+    /// A mix of data, fsdp, tensor and pipeline axes, such as data=2,tensor=2
+    #[arg(long, value_name = "AXES", value_parser = axes, conflicts_with = "parallel")]
+    pub mesh: Option<Axes>,
+    /// A plan that `oarlock plan --save` wrote
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["parallel", "mesh"])]
+    pub plan: Option<PathBuf>,
+    /// Take each batch in M parts, which does not change the result [default: the planner's
+    /// choice; otherwise 1, or 4 for each stage of a pipeline]
+    #[arg(long, value_name = "M", value_parser = positive::<NonZeroUsize>)]
+    pub micro_batches: Option<NonZeroUsize>,
+    /// The order in which a pipeline takes the micro-batches [default: 1f1b]
+    #[arg(long, value_name = "ORDER")]
+    pub pipeline_schedule: Option<Order>,
+    /// The most memory for each rank, such as 1500MiB or 80GB [default: what the device has free]
+    #[arg(long, value_name = "SIZE", value_parser = size)]
+    pub memory_limit: Option<u64>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(super) enum Order {
+    #[value(name = "1f1b")]
+    OneForwardOneBackward,
+    Gpipe,
+}
+
+#[derive(Clone)]
+pub(super) struct Axes(pub Vec<(String, usize)>);
+
+pub(super) type Step = Training<'static, LanguageModel, Batch>;
+
+/// The sum of the tokens' losses, and how many count.
+pub(super) fn loss(model: &LanguageModel, batch: &Batch, key: Key) -> Result<(Tensor, Tensor)> {
+    let losses = model.logits(&batch.inputs, Some(key))?.cross_entropies(&batch.targets)?;
+    Ok((losses.sum_all()?, batch.targets.ne(IGNORED_LABEL)?.sum_all()?))
+}
+
+/// The training step of a model on batches of this shape, with nothing allocated.
+pub(super) fn step(config: &ModelConfig, shape: [usize; 2], dtype: DType) -> Result<Step> {
+    let build = |plan: &Plan| {
+        let tokens = plan.batch().zeros(shape, DType::I64)?;
+        let batch = Batch { inputs: tokens.clone(), targets: tokens };
+        Ok((LanguageModel::new(&Params::random(plan, Key::new(0)), config)?, batch))
+    };
+    Training::new(build, &loss, dtype)
+}
+
+impl PlacementOptions {
+    pub fn is_auto(&self) -> bool {
+        self.parallel == AUTO && self.mesh.is_none() && self.plan.is_none()
+    }
+
+    /// The axes that the user has named, which must have so many ranks.
+    pub fn axes(&self, ranks: usize) -> Result<Option<Vec<(String, usize)>>> {
+        let Some(Axes(axes)) = &self.mesh else {
+            return Ok((self.parallel != AUTO).then(|| vec![(self.parallel.clone(), ranks)]));
+        };
+        // The mistake is in the option, so the error should not point at a line of this file.
+        let mesh = World::phantom(0, ranks).mesh(axes.clone());
+        mesh.map(|_| Some(axes.clone())).map_err(|error| invalid(format!("--{}", error.message())))
+    }
+
+    pub fn request(&self, cluster: Cluster, ranks: usize, free_bytes: u64) -> Request {
+        let (memory_limit, micro_batches) =
+            (self.memory_limit.unwrap_or(free_bytes), self.micro_batches.map(NonZeroUsize::get));
+        Request {
+            cluster,
+            ranks,
+            memory_limit,
+            mesh: None,
+            micro_batches,
+            schedule: self.schedule(),
+            pins: Vec::new(),
+        }
+    }
+
+    /// The saved plan, the hand-written one or the planner's. Only the last asks for `request`.
+    pub fn blueprint(
+        &self,
+        (config, step, rows): (&ModelConfig, &Step, usize),
+        (ranks, typical): (usize, Cluster),
+        request: impl FnOnce() -> Result<Request>,
+    ) -> Result<Blueprint> {
+        let wanted = self.micro_batches.map(NonZeroUsize::get);
+        if let Some(count) = wanted.filter(|&count| count > rows) {
+            return Err(invalid(format!(
+                "--micro-batches {count} is more than the {rows} rows of --batch"
+            )));
+        }
+        if let Some(path) = &self.plan {
+            let mut saved = Blueprint::read(path)?;
+            saved.micro_batches = wanted.unwrap_or(saved.micro_batches);
+            saved.schedule = self.pipeline_schedule.map_or(saved.schedule, |_| self.schedule());
+            return Ok(saved);
+        }
+        let Some(axes) = self.axes(ranks)? else { return choose(step, &request()?) };
+        let mut blueprint =
+            config.plan(&World::phantom(0, ranks).mesh(axes)?)?.blueprint(&step.model);
+        (blueprint.micro_batches, blueprint.schedule) = (wanted.unwrap_or(1), self.schedule());
+        if blueprint.stages() > 1 {
+            let shares_rows = |axis: &&Axis| ["data", "fsdp"].contains(&&*axis.name);
+            let sharers: usize =
+                blueprint.mesh.iter().filter(shares_rows).map(|axis| axis.size).product();
+            blueprint.micro_batches =
+                wanted.unwrap_or((rows / sharers).clamp(1, 4 * blueprint.stages()));
+            complete(step, typical, &mut blueprint)?;
+        }
+        Ok(blueprint)
+    }
+
+    pub fn schedule(&self) -> PipelineSchedule {
+        match self.pipeline_schedule {
+            Some(Order::Gpipe) => PipelineSchedule::GPipe,
+            Some(Order::OneForwardOneBackward) | None => PipelineSchedule::OneForwardOneBackward,
+        }
+    }
+}
+
+fn axes(text: &str) -> Result<Axes, String> {
+    let mut axes: Vec<(String, usize)> = Vec::new();
+    for axis in text.split(',') {
+        let (name, size) =
+            axis.split_once('=').ok_or(format!("`{axis}` is not of the form name=size"))?;
+        let (name, size) = (name.trim(), size.trim());
+        if !PLAIN.contains(&name) {
+            return Err(format!("the axis `{name}` is not one of {}", PLAIN.join(", ")));
+        }
+        if axes.iter().any(|(known, _)| known == name) {
+            return Err(format!("the axis `{name}` is given twice"));
+        }
+        axes.push((name.to_owned(), positive::<NonZeroUsize>(size)?.get()));
+    }
+    Ok(Axes(axes))
+}
+
+/// `KB`, `MB` and so on are powers of 1000, and `KiB`, `MiB` or a bare `K`, `M` powers of 1024.
+fn size(text: &str) -> Result<u64, String> {
+    let malformed = || format!("`{text}` is not a size, such as 1500MiB or 80GB");
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.trim().to_lowercase();
+    let factor = match unit.split_at_checked(1) {
+        None | Some(("b", "")) => 1.0,
+        Some((prefix, rest)) => {
+            let power = "kmgt".find(prefix).ok_or_else(malformed)? as i32 + 1;
+            let base =
+                [("b", 1000f64), ("ib", 1024.0), ("", 1024.0)].into_iter().find(|it| it.0 == rest);
+            base.ok_or_else(malformed)?.1.powi(power)
+        }
+    };
+    let bytes = number.trim().parse::<f64>().map_err(|_| malformed())? * factor;
+    (1.0..1e18).contains(&bytes).then_some(bytes as u64).ok_or_else(malformed)
+}

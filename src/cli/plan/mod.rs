@@ -1,0 +1,189 @@
+//! `oarlock plan`.
+
+mod text;
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use clap::Args;
+use oarlock_dist::plan::Blueprint;
+use oarlock_launcher::rank::cores;
+use serde_json::{Map, Value, json};
+
+use super::options::{Precision, positive};
+use super::placement::{self, PLAIN, PlacementOptions};
+use super::report::say;
+use crate::data::{LARGEST_SETTINGS, read_text};
+use crate::errors::{in_file, invalid};
+use crate::models::{ModelConfig, ModelFiles};
+use crate::planner::{free_bytes, measured, typical};
+use crate::{Cluster, DType, Prediction, Result, Shape, Tree, run_on_threads};
+
+#[derive(Args)]
+pub(super) struct Options {
+    /// A Hugging Face folder or hub id. Only its config.json is read
+    #[arg(long, value_name = "M")]
+    model: PathBuf,
+    /// Rows in the global batch
+    #[arg(long, value_name = "B", value_parser = positive::<NonZeroUsize>)]
+    batch: NonZeroUsize,
+    /// Tokens in a row
+    #[arg(long, value_name = "T", value_parser = positive::<NonZeroUsize>)]
+    seq: NonZeroUsize,
+    /// The number of ranks in the job
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
+    ranks: u32,
+    /// The dtype of the forward and backward passes
+    #[arg(long, default_value = "f32")]
+    dtype: Precision,
+    /// The dropout probability [default: those in the model's config.json]
+    #[arg(long, value_name = "P", value_parser = super::options::fraction)]
+    dropout: Option<f64>,
+    /// A cluster file, or `h100` [default: this host's processors, measured]
+    #[arg(long, value_name = "FILE")]
+    cluster: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    /// Write the plan, for `oarlock train --plan`
+    #[arg(long, value_name = "FILE")]
+    save: Option<PathBuf>,
+    #[command(flatten)]
+    placement: PlacementOptions,
+}
+
+/// All that is shown of a plan.
+struct Report {
+    /// The model, the batch and the cluster, in words.
+    subject: String,
+    memory_limit: u64,
+    chosen: Costed,
+    /// The plain plans, each on all ranks.
+    others: Vec<Costed>,
+    /// The model's tensors, in its own order.
+    parameters: Vec<(String, Shape)>,
+}
+
+struct Costed {
+    name: &'static str,
+    blueprint: Blueprint,
+    prediction: Prediction,
+}
+
+pub(super) fn run(options: &Options) -> Result<()> {
+    let report = report(options)?;
+    if let Some(path) = &options.save {
+        report.chosen.blueprint.write(path)?;
+    }
+    match options.json {
+        true => say(format_args!("{:#}", report.json())),
+        false => say(text::render(&report)),
+    }
+    Ok(())
+}
+
+fn report(options: &Options) -> Result<Report> {
+    let mut config = ModelConfig::read(&ModelFiles::open(&options.model)?)?;
+    options.dropout.into_iter().for_each(|probability| config.set_dropout(probability));
+    let (ranks, rows) = (options.ranks as usize, options.batch.get());
+    let seq = super::train::checked_seq(options.seq.get(), config.positions())?;
+    let (cluster, reference) = cluster(options)?;
+    let dtype = DType::from(options.dtype);
+    let step = placement::step(&config, [rows, seq], dtype)?;
+    let request =
+        options.placement.request(cluster.clone(), ranks, cluster.device.memory_bytes as u64);
+    let costed = |name, placement: &PlacementOptions| {
+        let blueprint =
+            placement.blueprint((&config, &step, rows), (ranks, reference.clone()), || {
+                Ok(request.clone())
+            })?;
+        if blueprint.ranks() != ranks {
+            return Err(invalid(format!(
+                "the plan is for {} ranks, not {ranks}",
+                blueprint.ranks()
+            )));
+        }
+        Ok(Costed { name, prediction: request.predict(&step, &blueprint)?, blueprint })
+    };
+    let plain = |name: &'static str| {
+        costed(
+            name,
+            &PlacementOptions {
+                parallel: name.to_owned(),
+                mesh: None,
+                plan: None,
+                ..options.placement.clone()
+            },
+        )
+    };
+    let parameters = Vec::from_iter(
+        step.model.leaves().into_iter().map(|(path, leaf)| (path, leaf.shape().clone())),
+    );
+    let count: usize = parameters.iter().map(|(_, shape)| shape.numel()).sum();
+    let model = options.model.display();
+    Ok(Report {
+        subject: format!(
+            "{model}: {count} parameters, batches of {rows} x {seq}, {dtype}, on {ranks} of: {}",
+            cluster.name
+        ),
+        memory_limit: request.memory_limit,
+        chosen: costed(
+            if options.placement.is_auto() { "auto" } else { "given" },
+            &options.placement,
+        )?,
+        others: PLAIN.into_iter().map(plain).collect::<Result<_>>()?,
+        parameters,
+    })
+}
+
+/// The cluster, and what the trainer would balance a hand-written pipeline by.
+fn cluster(options: &Options) -> Result<(Cluster, Cluster)> {
+    let ranks = options.ranks as usize;
+    let Some(path) = &options.cluster else { return this_host(ranks) };
+    let cluster = match path.to_str() == Some("h100") && !path.exists() {
+        true => Cluster::h100(),
+        false => Cluster::parse(&read_text(path, LARGEST_SETTINGS)?)
+            .map_err(|error| in_file(path, error.message()))?,
+    };
+    match cluster.hosts.map(|hosts| hosts.saturating_mul(cluster.devices_per_host)) {
+        Some(devices) if devices < ranks => {
+            Err(in_file(path, format!("its {devices} devices are too few for {ranks} ranks")))
+        }
+        _ => Ok((cluster.clone(), cluster)),
+    }
+}
+
+/// Threads stand in for the ranks. Where there are more ranks than cores, they take turns.
+fn this_host(ranks: usize) -> Result<(Cluster, Cluster)> {
+    let threads = ranks.min(cores().max(2));
+    let measure = |world| Ok((measured(&world)?, typical(&world), free_bytes(&world)?));
+    let (mut cluster, reference, free) = run_on_threads(threads, measure)?.swap_remove(0);
+    let share = threads as f64 / ranks as f64;
+    (cluster.name, cluster.devices_per_host) = ("this host's processors".to_owned(), ranks);
+    (cluster.device.memory_bytes, cluster.device.efficiency) = (free as f64 * share, share);
+    cluster.within_host.bytes_per_second *= share;
+    Ok((cluster, reference))
+}
+
+impl Report {
+    fn json(&self) -> Value {
+        let figures = |Costed { blueprint, prediction, .. }: &Costed| {
+            let mut value = json!(prediction);
+            value["mesh"] = Map::from_iter(
+                blueprint.mesh.iter().map(|axis| (axis.name.clone(), axis.size.into())),
+            )
+            .into();
+            value["micro_batches"] = blueprint.micro_batches.into();
+            value["fits"] = (prediction.peak_bytes <= self.memory_limit).into();
+            value
+        };
+        let (mut value, blueprint) = (figures(&self.chosen), &self.chosen.blueprint);
+        value["axes"] = blueprint.mesh.iter().map(|axis| &*axis.name).collect();
+        (value["memory_limit"], value["recompute"]) =
+            (self.memory_limit.into(), json!(blueprint.recompute));
+        value["parameters"] = json!(blueprint.parameters);
+        value["plain"] =
+            Map::from_iter(self.others.iter().map(|it| (it.name.to_owned(), figures(it)))).into();
+        value
+    }
+}

@@ -1,0 +1,109 @@
+//! A plan as tables for a terminal.
+
+use std::time::Duration;
+
+use indicatif::HumanBytes;
+use oarlock_dist::plan::{Blueprint, Parameter};
+
+use super::{Costed, Report};
+use crate::Shape;
+
+pub(super) fn render(report: &Report) -> String {
+    let plan = |Costed { name, blueprint, prediction }: &Costed| {
+        let fit = if prediction.peak_bytes > report.memory_limit { " (too much)" } else { "" };
+        vec![
+            name.to_string(),
+            mesh(blueprint),
+            blueprint.micro_batches.to_string(),
+            format!(
+                "{:.1?}",
+                Duration::try_from_secs_f64(prediction.step_seconds).unwrap_or(Duration::MAX)
+            ),
+            format!("{}{fit}", HumanBytes(prediction.peak_bytes)),
+            HumanBytes(prediction.comm_bytes).to_string(),
+        ]
+    };
+    let plans = [&report.chosen].into_iter().chain(&report.others).map(plan);
+    let plans = table(&["plan", "mesh", "micro-batches", "step", "peak memory", "received"], plans);
+    let group = |group: Group| {
+        let Parameter { stored, compute, held, .. } = group.first.clone();
+        let gathered = if stored == compute {
+            ""
+        } else if held {
+            " (once a step)"
+        } else {
+            " (for each use)"
+        };
+        let [first, last] = group.stages;
+        let stages = if first == last { first.to_string() } else { format!("{first} to {last}") };
+        vec![
+            group.pattern,
+            group.count.to_string(),
+            group.shape.to_string(),
+            stored.into(),
+            String::from(compute) + gathered,
+            stages,
+        ]
+    };
+    let parameters = table(
+        &["parameters", "count", "shape", "stored", "computed", "stage"],
+        groups(report).into_iter().map(group),
+    );
+    let (limit, recomputed) =
+        (HumanBytes(report.memory_limit), report.chosen.blueprint.recompute.len());
+    format!(
+        "{}\nPredicted for each rank and step, with a limit of {limit}:\n\n{plans}\n\n{parameters}\n\n\
+         R is replicated, and S1 is sharded on dimension 1, for each axis of the mesh. Recomputed segments: {recomputed}.",
+        report.subject
+    )
+}
+
+pub(super) fn mesh(blueprint: &Blueprint) -> String {
+    Vec::from_iter(blueprint.mesh.iter().map(|axis| format!("{}={}", axis.name, axis.size)))
+        .join(",")
+}
+
+/// Parameters that differ only in their layer and stage.
+struct Group<'a> {
+    pattern: String,
+    shape: &'a Shape,
+    first: &'a Parameter,
+    count: usize,
+    stages: [usize; 2],
+}
+
+fn groups(report: &Report) -> Vec<Group<'_>> {
+    let mut groups = Vec::<Group>::new();
+    for (path, shape) in &report.parameters {
+        let Some(own) = report.chosen.blueprint.parameters.get(path) else { continue };
+        let pattern = Vec::from_iter(
+            path.split('.').map(|it| if it.parse::<usize>().is_ok() { "*" } else { it }),
+        )
+        .join(".");
+        let is_alike = |it: &&mut Group| {
+            it.pattern == pattern
+                && it.shape == shape
+                && *it.first == Parameter { stage: it.first.stage, ..own.clone() }
+        };
+        match groups.iter_mut().find(is_alike) {
+            Some(group) => (group.count, group.stages[1]) = (group.count + 1, own.stage),
+            None => {
+                groups.push(Group { pattern, shape, first: own, count: 1, stages: [own.stage; 2] })
+            }
+        }
+    }
+    groups
+}
+
+fn table(heading: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let rows =
+        Vec::from_iter([heading.iter().map(|it| it.to_string()).collect()].into_iter().chain(rows));
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let line = |row: &Vec<String>| {
+        let cells =
+            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column)));
+        Vec::from_iter(cells).join("  ").trim_end().to_owned()
+    };
+    Vec::from_iter(rows.iter().map(line)).join("\n")
+}

@@ -1,0 +1,211 @@
+//! The speeds of a job's own devices and links. They are measured once, and kept in the user's cache.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use oarlock_dist::planner::{Link, Processor};
+
+use crate::data::user_cache;
+use crate::{Cluster, DType, Mesh, Partial, Replicate, Result, Shard, Tensor, World};
+
+/// The seconds of a product in each dtype, of a byte, of a kernel, and of each link's latency and
+/// byte. Less is better in all, so the slowest rank's is their maximum.
+type Timings = [f64; 8];
+
+/// A process with no tensors: its code, its stacks, the back end's buffers and the graph.
+const RESERVED_ON_CPU: f64 = (40 << 20) as f64;
+
+/// The same on every rank.
+pub(crate) fn measured(world: &World) -> Result<Cluster> {
+    let per_host = ranks_on_host(world)?;
+    let timings = match world.size() {
+        // There is nothing to weigh against communication.
+        1 => return Ok(typical(world)),
+        _ => cached_timings(world, per_host)?,
+    };
+    let [f32_flop, bf16_flop, byte, kernel_seconds, near, near_byte, far, far_byte] = timings;
+    let link = |latency_seconds, byte: f64| Link { latency_seconds, bytes_per_second: 1.0 / byte };
+    let typical = typical(world);
+    Ok(Cluster {
+        name: format!(
+            "{} ranks on {} over {}, measured",
+            world.size(),
+            kind(world),
+            world.backend()
+        ),
+        hosts: Some(world.size() / per_host),
+        devices_per_host: per_host,
+        device: Processor {
+            f32_flops: 1.0 / f32_flop,
+            bf16_flops: 1.0 / bf16_flop,
+            bytes_per_second: 1.0 / byte,
+            efficiency: 1.0,
+            kernel_seconds,
+            ..typical.device
+        },
+        within_host: link(near, near_byte),
+        between_hosts: link(far, far_byte),
+    })
+}
+
+/// Stands for any device of this kind, where only the ratios of its speeds matter.
+pub(crate) fn typical(world: &World) -> Cluster {
+    if !world.device().is_host() {
+        return Cluster::h100();
+    }
+    let link = Link { latency_seconds: 5e-6, bytes_per_second: 4e9 };
+    let device = Processor {
+        memory_bytes: (16u64 << 30) as f64,
+        reserved_bytes: RESERVED_ON_CPU,
+        f32_flops: 70e9,
+        bf16_flops: 60e9,
+        bytes_per_second: 15e9,
+        efficiency: 1.0,
+        kernel_seconds: 3e-6,
+    };
+    let name = "a typical core".to_owned();
+    Cluster {
+        name,
+        hosts: Some(1),
+        devices_per_host: world.size(),
+        device,
+        within_host: link,
+        between_hosts: link,
+    }
+}
+
+/// The least that any rank may count on. Ranks on one host's processors share its memory.
+pub(crate) fn free_bytes(world: &World) -> Result<u64> {
+    let sharers = if world.device().is_host() { ranks_on_host(world)? } else { 1 };
+    let own = (world.device().free_bytes()? / sharers) as f64;
+    Ok(-largest(world, &[-own])?[0] as u64)
+}
+
+fn ranks_on_host(world: &World) -> Result<usize> {
+    let names = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"];
+    let own = names.iter().find_map(|name| std::env::var(name).ok()?.parse::<usize>().ok());
+    let most = largest(world, &[own.unwrap_or(world.size()) as f64])?[0] as usize;
+    Ok((1..=most.max(1)).rfind(|&it| world.size().is_multiple_of(it)).unwrap_or(1))
+}
+
+fn cached_timings(world: &World, per_host: usize) -> Result<Timings> {
+    let file = cache_file(world, per_host)?;
+    let read = || serde_json::from_slice::<Timings>(&std::fs::read(&file).ok()?).ok();
+    let is_sane = |it: &Timings| it.iter().all(|seconds| (1e-18..1e3).contains(seconds));
+    let own = (world.rank() == 0).then(read).flatten().filter(is_sane).unwrap_or_default();
+    let mut timings = largest(world, &own)?;
+    if timings[0] == 0.0 {
+        timings = largest(world, &measure(world, per_host)?)?;
+        if world.rank() == 0 {
+            // Without the file, the next job measures again.
+            let _ = file.parent().map(std::fs::create_dir_all);
+            let _ = std::fs::write(&file, format!("{timings:?}\n"));
+        }
+    }
+    Ok(std::array::from_fn(|index| timings[index]))
+}
+
+fn cache_file(world: &World, per_host: usize) -> Result<PathBuf> {
+    let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    let model = processors.lines().find(|line| line.starts_with("model name")).unwrap_or_default();
+    let threads = oarlock_launcher::rank::threads().unwrap_or(0);
+    let setting = format!(
+        "{} {model} {} {threads} {}",
+        env!("CARGO_PKG_VERSION"),
+        world.device(),
+        cfg!(debug_assertions)
+    );
+    let name = format!(
+        "{}-{}x{per_host}-{:08x}.json",
+        world.backend(),
+        world.size() / per_host,
+        crc32fast::hash(setting.as_bytes())
+    );
+    Ok(user_cache().join("oarlock/speeds").join(name))
+}
+
+fn kind(world: &World) -> &'static str {
+    if world.device().is_host() { "CPUs" } else { "GPUs" }
+}
+
+/// All ranks work at once, as they do in a step.
+fn measure(world: &World, per_host: usize) -> Result<Timings> {
+    let mesh = world.mesh([("hosts", world.size() / per_host), ("ranks", per_host)])?;
+    let (everywhere, most) =
+        (mesh.replicated(), if world.device().is_host() { 1 << 22 } else { 1 << 26 });
+    let ones = |count: usize| everywhere.ones([count], DType::F32);
+    let product = |dtype| {
+        grown(&mesh, most / 16, |count| {
+            let square = everywhere.ones([count.isqrt(); 2], dtype)?;
+            Ok(fastest(&mesh, || square.matmul(&square))?.per(2.0 * (count.isqrt() as f64).powi(3)))
+        })
+    };
+    let (f32_flop, bf16_flop) = (product(DType::F32)?, product(DType::BF16)?);
+    let byte = grown(&mesh, most, |count| {
+        let x = ones(count)?;
+        Ok(fastest(&mesh, || &x + &x)?.per(8.0 * count as f64))
+    })?;
+    let tiny = ones(1)?;
+    let kernel = fastest(&mesh, || &tiny + &tiny)?.0;
+    let mut links = Vec::new();
+    for (placements, ranks) in
+        [([Replicate, Partial], per_host), ([Partial, Replicate], mesh.sizes()[0])]
+    {
+        if ranks == 1 {
+            continue;
+        }
+        let summing = |count| {
+            let terms = ones(count)?.reshard(placements)?;
+            fastest(&mesh, || terms.reshard([Replicate; 2]))
+        };
+        let share = 2.0 * (1.0 - 1.0 / ranks as f64);
+        let byte =
+            grown(&mesh, most / 2, |count| Ok(summing(count)?.per(share * 4.0 * count as f64)))?;
+        links.push([summing(1)?.0 / (ranks as f64).log2().ceil(), byte]);
+    }
+    let ([near, near_byte], [far, far_byte]) = (links[0], links[links.len() - 1]);
+    Ok([f32_flop, bf16_flop, byte, kernel, near, near_byte, far, far_byte])
+}
+
+/// The seconds of a call, and of one unit of its work.
+#[derive(Clone, Copy)]
+struct Timed(f64, f64);
+
+impl Timed {
+    fn per(self, units: f64) -> Timed {
+        Timed(self.0, self.0 / units)
+    }
+}
+
+/// The seconds of a unit, on as many elements up to `most` as a slow device takes in good time.
+fn grown(mesh: &Mesh, most: usize, time: impl Fn(usize) -> Result<Timed>) -> Result<f64> {
+    const LONG_ENOUGH: f64 = 0.004;
+    let mut count = 1 << 10;
+    loop {
+        let Timed(seconds, unit) = time(count)?;
+        if count >= most || largest(mesh.world(), &[seconds])?[0] > LONG_ENOUGH {
+            return Ok(unit);
+        }
+        count = (count * 4).min(most);
+    }
+}
+
+fn fastest(mesh: &Mesh, work: impl Fn() -> Result<Tensor>) -> Result<Timed> {
+    const ROUNDS: usize = 5;
+    let mut least = f64::INFINITY;
+    for _ in 0..ROUNDS {
+        mesh.world().barrier()?;
+        let started = Instant::now();
+        let result = work()?;
+        mesh.world().device().synchronize()?;
+        least = least.min(started.elapsed().as_secs_f64().max(1e-9));
+        drop(result);
+    }
+    Ok(Timed(least, least))
+}
+
+/// The largest of each value over all ranks.
+fn largest(world: &World, own: &[f64]) -> Result<Vec<f64>> {
+    let by_rank = world.mesh([("ranks", world.size())])?.place([Shard(0)]);
+    by_rank.from_fn([world.size(), own.len()], |_| Ok(own.to_vec()))?.max(0)?.to_vec()
+}

@@ -1,0 +1,130 @@
+//! Finds a [`Plan`] for any model. The search itself is in `oarlock-dist`; here are the step that
+//! it plans for, and the measurement of the ranks.
+
+mod measure;
+mod step;
+
+use oarlock_dist::plan::Axis;
+use oarlock_dist::planner::{Request, choose};
+
+pub(crate) use measure::{free_bytes, measured, typical};
+pub(crate) use step::{Inputs, Outputs, State, Training, step};
+
+use crate::errors::invalid;
+use crate::{
+    Cluster, DType, Key, PipelineSchedule, Placement, Plan, Prediction, Result, Tensor, Tree, World,
+};
+
+/// Chooses the mesh, the placement of every tensor, the stages of a pipeline, the micro-batches and
+/// what to recompute, for the fastest training step that fits in memory.
+///
+/// It plans for [`Plan::value_and_grad`] followed by [`AdamW`](crate::optim::AdamW). Every rank
+/// makes the same calls, and gets the same plan.
+#[derive(Clone)]
+pub struct Planner {
+    world: World,
+    dtype: DType,
+    cluster: Option<Cluster>,
+    memory_limit: Option<u64>,
+    mesh: Option<Vec<Axis>>,
+    micro_batches: Option<usize>,
+    schedule: PipelineSchedule,
+    pins: Vec<(String, Vec<Placement>)>,
+}
+
+impl Planner {
+    /// For this job's ranks, computing in `f32`, within the memory that its devices have free.
+    pub fn new(world: &World) -> Planner {
+        Planner {
+            world: world.clone(),
+            dtype: DType::F32,
+            cluster: None,
+            memory_limit: None,
+            mesh: None,
+            micro_batches: None,
+            schedule: PipelineSchedule::default(),
+            pins: Vec::new(),
+        }
+    }
+
+    /// The dtype that [`Plan::value_and_grad`] will be given.
+    pub fn dtype(self, dtype: DType) -> Planner {
+        Planner { dtype, ..self }
+    }
+
+    /// The most bytes that a rank may have in use.
+    pub fn memory_limit(self, bytes: u64) -> Planner {
+        Planner { memory_limit: Some(bytes), ..self }
+    }
+
+    /// Takes these speeds. Otherwise they are measured on the ranks, once for each kind of job.
+    pub fn cluster(self, cluster: Cluster) -> Planner {
+        Planner { cluster: Some(cluster), ..self }
+    }
+
+    /// Keeps to this mesh. An axis named `pipeline` has the stages, and others serve any purpose.
+    pub fn mesh<S: AsRef<str>>(self, axes: impl IntoIterator<Item = (S, usize)>) -> Planner {
+        let axes =
+            axes.into_iter().map(|(name, size)| Axis { name: name.as_ref().to_owned(), size });
+        Planner { mesh: Some(axes.collect()), ..self }
+    }
+
+    /// Keeps to so many micro-batches, or chooses their number if it is `None`. It chooses more
+    /// than one only if it can tell from the ops that the rows of a batch are independent.
+    pub fn micro_batches(self, count: Option<usize>, schedule: PipelineSchedule) -> Planner {
+        Planner { micro_batches: count, schedule, ..self }
+    }
+
+    /// Stores some parameters under these placements on the given [`mesh`](Planner::mesh). In the
+    /// path, `*` stands for any one name or index. A `reshard` in the loss is kept too.
+    pub fn pin(mut self, path: &str, placements: impl AsRef<[Placement]>) -> Planner {
+        self.pins.push((path.to_owned(), placements.as_ref().to_vec()));
+        self
+    }
+
+    /// The plan for the model and the batch that `build` makes, and for this `loss`, which is that
+    /// of [`Plan::value_and_grad`].
+    ///
+    /// Both are called on a device that has no memory, so nothing is allocated or read, and they
+    /// must use only the tensors and the plan that they are given. If no plan fits, the error says
+    /// how much memory would do.
+    #[track_caller]
+    pub fn plan<M: Tree, B: Tree>(
+        &self,
+        build: impl FnOnce(&Plan) -> Result<(M, B)>,
+        loss: impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
+    ) -> Result<Plan> {
+        let training = Training::new(build, &loss, self.dtype)?;
+        Plan::from_blueprint(&self.world, choose(&training, &self.request()?)?)
+    }
+
+    /// What a step costs under any plan for so many ranks. The arguments are those of
+    /// [`plan`](Planner::plan).
+    pub fn predict<M: Tree, B: Tree>(
+        &self,
+        plan: &Plan,
+        build: impl FnOnce(&Plan) -> Result<(M, B)>,
+        loss: impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
+    ) -> Result<Prediction> {
+        let training = Training::new(build, &loss, self.dtype)?;
+        self.request()?.predict(&training, &plan.blueprint(&training.model))
+    }
+
+    pub(crate) fn request(&self) -> Result<Request> {
+        if self.micro_batches == Some(0) {
+            return Err(invalid("there must be at least one micro-batch"));
+        }
+        let cluster = self.cluster.clone().map_or_else(|| measured(&self.world), Ok)?;
+        let memory_limit = self.memory_limit.map_or_else(|| free_bytes(&self.world), Ok)?;
+        let Planner { mesh, micro_batches, schedule, pins, .. } = self.clone();
+        Ok(Request {
+            cluster,
+            ranks: self.world.size(),
+            memory_limit,
+            mesh,
+            micro_batches,
+            schedule,
+            pins,
+        })
+    }
+}

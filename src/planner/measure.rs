@@ -1,12 +1,14 @@
 //! The speeds of a job's own devices and links. They are measured once, and kept in the user's cache.
 
+use std::panic::Location;
 use std::path::PathBuf;
 use std::time::Instant;
 
 use oarlock_dist::planner::{Link, Processor};
+use oarlock_kernels::Array;
 
 use crate::data::user_cache;
-use crate::{Cluster, DType, Mesh, Partial, Replicate, Result, Shard, Tensor, World};
+use crate::{Cluster, Combine, DType, Mesh, Result, Shard, World};
 
 /// The seconds of a product in each dtype, of a byte, of a kernel, and of each link's latency and
 /// byte. Less is better in all, so the slowest rank's is their maximum.
@@ -131,11 +133,12 @@ fn kind(world: &World) -> &'static str {
 /// All ranks work at once, as they do in a step.
 fn measure(world: &World, per_host: usize) -> Result<Timings> {
     let mesh = world.mesh([("hosts", world.size() / per_host), ("ranks", per_host)])?;
+    // What is measured on counts toward a rank's peak memory, so on the host it stays small.
     let (everywhere, most) =
-        (mesh.replicated(), if world.device().is_host() { 1 << 22 } else { 1 << 26 });
+        (mesh.replicated(), if world.device().is_host() { 3 << 19 } else { 1 << 26 });
     let ones = |count: usize| everywhere.ones([count], DType::F32);
     let product = |dtype| {
-        grown(&mesh, most / 16, |count| {
+        grown(&mesh, most / 6, |count| {
             let square = everywhere.ones([count.isqrt(); 2], dtype)?;
             Ok(fastest(&mesh, || square.matmul(&square))?.per(2.0 * (count.isqrt() as f64).powi(3)))
         })
@@ -148,20 +151,25 @@ fn measure(world: &World, per_host: usize) -> Result<Timings> {
     let tiny = ones(1)?;
     let kernel = fastest(&mesh, || &tiny + &tiny)?.0;
     let mut links = Vec::new();
-    for (placements, ranks) in
-        [([Replicate, Partial], per_host), ([Partial, Replicate], mesh.sizes()[0])]
-    {
-        if ranks == 1 {
-            continue;
-        }
+    let (host, place) = (world.rank() / per_host, world.rank() % per_host);
+    let near = Vec::from_iter((0..per_host).map(|it| host * per_host + it));
+    let far = Vec::from_iter((place..world.size()).step_by(per_host));
+    for members in [near, far].into_iter().filter(|members| members.len() > 1) {
+        let (group, ranks) =
+            (world.communicator().split(&members, Location::caller())?, members.len() as f64);
         let summing = |count| {
-            let terms = ones(count)?.reshard(placements)?;
-            fastest(&mesh, || terms.reshard([Replicate; 2]))
+            let mut terms = Some(Array::zeros(world.device(), DType::F32, &[count])?);
+            let sum = |terms| group.all_reduce(terms, Combine::Sum, Location::caller());
+            fastest(&mesh, || {
+                terms = terms.take().map(sum).transpose()?;
+                // On a GPU, a kernel waits for the sum once it asks where that is.
+                Ok(terms.as_ref().map(Array::address))
+            })
         };
-        let share = 2.0 * (1.0 - 1.0 / ranks as f64);
-        let byte =
-            grown(&mesh, most / 2, |count| Ok(summing(count)?.per(share * 4.0 * count as f64)))?;
-        links.push([summing(1)?.0 / (ranks as f64).log2().ceil(), byte]);
+        let byte = grown(&mesh, most, |count| {
+            Ok(summing(count)?.per(8.0 * (1.0 - 1.0 / ranks) * count as f64))
+        })?;
+        links.push([summing(1)?.0 / ranks.log2().ceil(), byte]);
     }
     let ([near, near_byte], [far, far_byte]) = (links[0], links[links.len() - 1]);
     Ok([f32_flop, bf16_flop, byte, kernel, near, near_byte, far, far_byte])
@@ -190,8 +198,8 @@ fn grown(mesh: &Mesh, most: usize, time: impl Fn(usize) -> Result<Timed>) -> Res
     }
 }
 
-fn fastest(mesh: &Mesh, work: impl Fn() -> Result<Tensor>) -> Result<Timed> {
-    const ROUNDS: usize = 5;
+fn fastest<T>(mesh: &Mesh, mut work: impl FnMut() -> Result<T>) -> Result<Timed> {
+    const ROUNDS: usize = 9;
     let mut least = f64::INFINITY;
     for _ in 0..ROUNDS {
         mesh.world().barrier()?;

@@ -208,7 +208,8 @@ fn a_model_too_large_for_the_host_is_refused_before_it_takes_any_memory() {
     job.configure("n_layer", 1_000_000_000);
     // The two blocks of the fixture have 7,224 parameters each, and the rest of it 3,576.
     let start = "training 7224000003576 parameters on the mesh";
-    job.fails("", 1, &format!("{start} data=2 takes at least 210.25 TiB"));
+    job.fails("", 1, "training 7224000003576 parameters takes at least 105.12 TiB");
+    job.fails("--parallel data", 1, &format!("{start} data=2 takes at least 210.25 TiB"));
     job.fails("--parallel fsdp", 1, &format!("{start} fsdp=2 takes at least 105.12 TiB"));
 }
 

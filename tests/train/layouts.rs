@@ -71,7 +71,7 @@ fn a_run_repeats_bit_for_bit() {
 
 #[test]
 fn metrics_have_time_memory_and_traffic() {
-    let steps = Job::new(2).train("--steps 2");
+    let steps = Job::new(2).train("--steps 2 --parallel data");
     let number = |name: &str| steps[1].rest[name].as_f64().unwrap();
     assert!((number("tokens_per_s") * number("seconds") - 5.0 * 13.0).abs() < 1e-6);
     assert!(number("peak_rss_bytes") > 1e6);

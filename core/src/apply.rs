@@ -108,6 +108,11 @@ fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor
     let operands = operands.into_iter().map(|it| it.sent_to(mesh)).collect::<Result<Vec<_>>>()?;
     ensure!(!operands.iter().any(|it| it.spec.ty.is_array()), "it does not take tensor arrays");
     let (world, op) = (mesh.world(), mesh.world().resolve_op(op, mesh)?);
+    if let Some(value) = operands.iter().find_map(Tensor::value)
+        && !world.is_capturing()
+    {
+        return Err(world.unreadable(value));
+    }
     let types: SmallVec<[&Type; 4]> = operands.iter().map(|operand| &operand.spec.ty).collect();
     let result_types = op.infer(&types)?;
     result_types.iter().try_for_each(|ty| mesh.replicated().check(ty))?;

@@ -18,6 +18,8 @@ struct Details {
     kind: ErrorKind,
     message: String,
     site: Option<Site>,
+    /// It says what a graph cannot express, and not what would go wrong if the ops ran.
+    of_capture: bool,
 }
 
 /// The broad cause of an [`Error`].
@@ -41,7 +43,8 @@ pub enum ErrorKind {
 impl Error {
     /// An error with this message.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Error {
-        Error(Box::new(Details { kind, message: message.to_string(), site: None }))
+        let message = message.to_string();
+        Error(Box::new(Details { kind, message, site: None, of_capture: false }))
     }
 
     /// The broad cause.
@@ -61,6 +64,17 @@ impl Error {
 
     pub(crate) fn invalid(message: impl fmt::Display) -> Error {
         Error::new(ErrorKind::Invalid, message)
+    }
+
+    /// Marks an error that a capture reports at once, even from a block that may never run.
+    pub(crate) fn of_capture(mut self) -> Error {
+        self.0.of_capture = true;
+        self
+    }
+
+    /// Whether a captured block may keep it until the block runs, which is when eager mode meets it.
+    pub(crate) fn can_wait(&self) -> bool {
+        matches!(self.kind(), ErrorKind::Invalid | ErrorKind::Value) && !self.0.of_capture
     }
 
     /// Rewrites the message and gives the error a line, unless it has one already.

@@ -88,7 +88,8 @@ impl Late {
 
     /// The number, where the graph must have bound it already.
     pub(crate) fn get(self) -> Result<i64> {
-        self.known().ok_or_else(|| Error::invalid("a number is unknown until the graph runs"))
+        let unknown = || Error::invalid("a number is unknown until the graph runs").of_capture();
+        self.known().ok_or_else(unknown)
     }
 
     pub(crate) fn bound(self, bind: &mut Binder) -> Result<Late> {

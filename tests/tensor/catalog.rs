@@ -338,15 +338,15 @@ fn creation() -> Vec<Row> {
         one([floats(d, shape)], move |[x]| make(x, key))
     }
     vec![
-        row!(zeros, |d| like(d, &[3, 2], |x, _| x.layout().zeros(x.shape(), DType::I32))),
-        row!(ones, |d| like(d, &[3, 2], |x, _| x.layout().ones(x.shape(), DType::F16))),
-        row!(full, |d| like(d, &[3, 2], |x, _| x.layout().full(x.shape(), 2.5f32))),
+        row!(zeros, |d| like(d, &[3, 2], |x, _| x.layout().zeros(x.dims(), DType::I32))),
+        row!(ones, |d| like(d, &[3, 2], |x, _| x.layout().ones(x.dims(), DType::F16))),
+        row!(full, |d| like(d, &[3, 2], |x, _| x.layout().full(x.dims(), 2.5f32))),
         row!(arange, |d| like(d, &[1], |x, key| x.layout().arange(Draw(key).size(0..=9)))),
         row!(permutation, |d| like(d, &[1], |x, key| x
             .layout()
             .permutation(key, Draw(key).size(0..=9)))),
-        row!(uniform, |d| like(d, &[3, 1, 5], |x, key| x.layout().uniform(key, x.shape()))),
-        row!(normal, |d| like(d, &[3, 1, 5], |x, key| x.layout().normal(key, x.shape()))),
+        row!(uniform, |d| like(d, &[3, 1, 5], |x, key| x.layout().uniform(key, x.dims()))),
+        row!(normal, |d| like(d, &[3, 1, 5], |x, key| x.layout().normal(key, x.dims()))),
     ]
 }
 

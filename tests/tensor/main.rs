@@ -4,6 +4,7 @@ mod assign;
 mod building;
 mod catalog;
 mod checkpoints;
+mod compiled;
 mod concat;
 mod custom;
 mod errors;

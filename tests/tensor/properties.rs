@@ -1,16 +1,17 @@
 //! Every op, on drawn shapes, meshes and placements.
 //!
 //! On one rank, its first and second gradients must match finite differences. On any other mesh,
-//! its values and both gradients must match that rank's. Any text in `OARLOCK_TEST_SEED` draws
-//! other cases.
+//! its values and both gradients must match that rank's. Compiled, it must match eager mode. Any
+//! text in `OARLOCK_TEST_SEED` draws other cases.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::{env, fs};
 
-use oarlock::{DType, Key, Mesh, Result, Tensor, value_and_grad};
+use oarlock::{DType, Key, Mesh, Result, Tensor, compile, value_and_grad};
 
 use crate::catalog::{Input, Program, Row, layers, rows};
+use crate::compiled::without_sizes;
 use crate::support::{Draw, assert_close, on_mesh, place, values};
 
 #[test]
@@ -76,6 +77,49 @@ fn fused_kernels_give_the_results_of_their_f64_compositions() {
     for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::F16, 1e-2), (DType::BF16, 8e-2)] {
         agree_with_one_rank(&layers(), &[&[1], &[3], &[2, 2]], 3, dtype, tolerance);
     }
+}
+
+#[test]
+fn compiled_ops_give_the_eager_results_with_and_without_their_sizes() {
+    for (sizes, dtype, tolerance) in [(&[3][..], DType::F32, 1e-4), (&[2, 2], DType::F64, 1e-11)] {
+        let programs = programs(&rows(), &format!("compiled {dtype}"), 1);
+        on_mesh(sizes, |mesh| {
+            for (name, program) in &programs {
+                let draw = &mut Draw(Key::new(1).named(name));
+                let inputs = placed(mesh, &program.inputs, dtype, draw);
+                let function = |inputs: Vec<Tensor>| with_two_gradients(program, &inputs);
+                let wanted = function(inputs.clone())?;
+                for compiled in [compile(function), without_sizes(compile(function), &inputs)] {
+                    let what = format!("{name}, given {inputs:?}");
+                    let got = compiled.call(inputs.clone());
+                    let got = got.unwrap_or_else(|error| panic!("{what}: {error}"));
+                    assert_eq!(got.len(), wanted.len(), "{what}");
+                    for (got, wanted) in got.iter().zip(&wanted) {
+                        assert_eq!(
+                            (got.dtype(), got.shape()),
+                            (wanted.dtype(), wanted.shape()),
+                            "{what}"
+                        );
+                        assert_close(&values(got)?, &values(wanted)?, tolerance, &what);
+                    }
+                }
+            }
+            Ok(())
+        });
+    }
+}
+
+/// A program's results, and two orders of gradients of a loss that needs to know no sizes.
+fn with_two_gradients(program: &Program, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+    let xs = Vec::from_iter(inputs.iter().filter(|x| x.dtype().is_float()));
+    let mut orders = vec![(program.run)(inputs)?];
+    for order in 0..2 {
+        let add = |sum: Tensor, y: &Tensor| sum + y.cast(DType::F64)?.tanh()?.sum_all();
+        let loss =
+            orders[order].iter().try_fold(inputs[0].mesh().replicated().scalar(0.0)?, add)?;
+        orders.push(loss.gradients(&xs)?);
+    }
+    Ok(orders.concat())
 }
 
 fn agree_with_one_rank(
@@ -148,15 +192,19 @@ fn observe(
     floats: DType,
 ) -> Observed {
     let draw = &mut Draw(Key::new(1).named(name));
-    let mut placed = |input: &Input| {
+    let inputs = placed(mesh, inputs, floats, draw);
+    let what = format!("{name}, given {inputs:?}");
+    differentiate(program, &inputs, what.clone(), draw)
+        .unwrap_or_else(|error| panic!("{what}: {error}"))
+}
+
+fn placed(mesh: &Mesh, inputs: &[Input], floats: DType, draw: &mut Draw) -> Vec<Tensor> {
+    let placed = |input: &Input| {
         let dtype = if input.dtype.is_float() { floats } else { input.dtype };
         let layout = draw.layout(mesh, input.shape.len(), true);
         place(&layout, &input.shape, dtype, &input.values).unwrap().requires_grad()
     };
-    let inputs = Vec::from_iter(inputs.iter().map(&mut placed));
-    let what = format!("{name}, given {inputs:?}");
-    differentiate(program, &inputs, what.clone(), draw)
-        .unwrap_or_else(|error| panic!("{what}: {error}"))
+    inputs.iter().map(placed).collect()
 }
 
 fn differentiate(

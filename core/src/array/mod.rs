@@ -20,7 +20,7 @@ use crate::late::Late;
 use crate::layout::Spec;
 use crate::shape::{Form, Type};
 use crate::tensor::Data;
-use crate::{DType, Int, Mesh, Result, Tensor, Tree};
+use crate::{DType, Error, Int, Mesh, Result, Tensor, Tree};
 use join::Join;
 use slots::Edit;
 
@@ -154,8 +154,11 @@ impl Spec {
     fn item(&self) -> Result<Spec> {
         let ty = Type { depth: self.ty.depth - 1, ..self.ty.clone() };
         let known = |form| ty.is_array() || ty.form != form;
-        ensure!(known(Form::Unwritten), "nothing can have been written to the array yet");
-        ensure!(known(Form::Mixed), "the items have different numbers of dimensions");
+        ensure!(known(Form::Unwritten), "nothing has been written to the array");
+        if !known(Form::Mixed) {
+            let message = "in a graph, the items of an array must have one number of dimensions";
+            return Err(Error::invalid(message).of_capture());
+        }
         Ok(Spec { ty, layout: self.layout.clone() })
     }
 

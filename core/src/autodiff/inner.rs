@@ -92,8 +92,11 @@ impl Inner {
     /// For each tensor from outside, an operand that stands for it on the tape around the node.
     /// Only its sizes and its origin matter.
     pub fn outer_operands(&self) -> Result<Vec<Tensor>> {
-        let operand =
-            |edge: &Edge| Ok(Tensor { origin: Some(edge.clone()), ..edge.spec().zeros()? });
+        let operand = |edge: &Edge| {
+            // Without a name, a tape could not tell it from a number with the same origin.
+            let zeros = self.mesh.world().named(edge.spec().zeros()?)?;
+            Ok(Tensor { origin: Some(edge.clone()), ..zeros })
+        };
         self.outer.iter().map(operand).collect()
     }
 

@@ -3,12 +3,14 @@
 
 mod accumulate;
 mod backward;
+mod history;
 mod inner;
 mod sums;
 mod tape;
 
 pub use accumulate::accumulate_gradients;
 pub(crate) use backward::{Backward, Gradients, Order, pullback, unplaced_gradients};
+pub(crate) use history::{Carried, Question};
 pub(crate) use inner::{Inner, Run, scattered};
 pub(crate) use tape::{Derivative, Edge, Recording, Saves, Slot};
 
@@ -91,6 +93,7 @@ fn differentiate(y: Tensor, xs: &[&Tensor], order: Order) -> Result<Vec<Tensor>>
         ensure!(x.origin.is_some(), "input {index} was not marked with `requires_grad`");
         ensure!(x.mesh().is_kin(y.mesh()), "input {index} is on another mesh");
     }
+    y.mesh().world().note(Question::new(&y, xs));
     // If a size is unknown, this checks it when the graph runs.
     let y = y.reshape([0usize; 0])?;
     let one = y.mesh().replicated().ones([], y.dtype())?;

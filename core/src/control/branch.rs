@@ -9,13 +9,15 @@ use crate::autodiff::{
 use crate::graph::{Action, Frame};
 use crate::late::Late;
 use crate::layout::Spec;
+use crate::routine::{Routine, perform_all};
 use crate::spmd::reshard;
-use crate::{Result, Tensor, array};
+use crate::{Error, Result, Tensor, array};
 
 /// Gives the results of the arm with some index, and what errors call them.
 type Arm<'a> = dyn FnMut(usize) -> Result<(Vec<String>, Vec<Tensor>)> + 'a;
 
-/// `taken` is a number on the host.
+/// `taken` is a number on the host. An arm that cannot run with the types that it is given fails
+/// when it is taken. Another iteration of a loop may give it other sizes, or an array with items.
 pub(super) fn choose(
     site: Site,
     taken: &Tensor,
@@ -29,30 +31,46 @@ pub(super) fn choose(
     let (mut frames, mut outcomes, mut paths) = (Vec::new(), Vec::new(), Vec::new());
     for index in 0..arms {
         let mut frame = Frame::new(world);
-        let outcome;
-        (paths, outcome) = world.within(&mut frame, || arm(index))?;
-        outcomes.push(outcome);
+        outcomes.push(match world.within(&mut frame, || arm(index)) {
+            Ok((names, outcome)) => {
+                paths = names;
+                Ok(outcome)
+            }
+            Err(error) if error.can_wait() => {
+                let failure = Arc::new(Failure(error.clone()));
+                world.within(&mut frame, || perform_all(failure, vec![taken.clone()]))?;
+                Err(error)
+            }
+            Err(error) => return Err(error),
+        });
         frames.push(frame);
+    }
+    if outcomes.iter().all(Result::is_err) {
+        return outcomes.swap_remove(arms - 1);
     }
     site.attribute(taken, || {
         let reconcile = |(result, path): (usize, &String)| {
-            let specs = Vec::from_iter(outcomes.iter().map(|outcome| &*outcome[result].spec));
+            let specs = Vec::from_iter(outcomes.iter().flatten().map(|it| &*it[result].spec));
             reconciled(&specs).ok_or_else(|| {
                 let types =
                     Vec::from_iter(specs.iter().map(|spec| spec.ty.to_string())).join(" and ");
                 site.error(format!(
                     "the branches give {path} different numbers of dimensions: {types}"
                 ))
+                .of_capture()
             })
         };
         let mut results = paths.iter().enumerate().map(reconcile).collect::<Result<Vec<_>>>()?;
         let (count, mut inner) = (results.len(), Inner::new(mesh));
         for (frame, outcome) in frames.iter_mut().zip(outcomes) {
-            let placed = outcome
-                .into_iter()
-                .zip(&results)
-                .map(|(it, spec)| it.moved(&spec.layout.placements));
-            let placed: Vec<Tensor> = world.within(frame, || placed.collect())?;
+            let place = |(it, spec): (Tensor, &Spec)| it.moved(&spec.layout.placements);
+            let placed: Vec<Tensor> = match outcome {
+                Ok(it) => {
+                    world.within(frame, || it.into_iter().zip(&results).map(place).collect())?
+                }
+                // An arm that fails never gives these.
+                Err(_) => vec![taken.clone(); count],
+            };
             world.within(frame, || world.give(&placed))?;
             inner.add(frame.id, Vec::new(), placed);
         }
@@ -119,6 +137,34 @@ pub(crate) fn reverse_arm(
         wanted: sources.iter().map(|&source| (source, None)).collect(),
         order,
     })
+}
+
+/// Ends an arm with the error that its capture met.
+#[derive(Debug)]
+struct Failure(Error);
+
+impl Derivative for Failure {}
+
+impl Routine for Failure {
+    fn name(&self) -> &'static str {
+        "fail"
+    }
+
+    fn attributes(&self) -> String {
+        format!("{:?}", self.0.message())
+    }
+
+    fn infer(&self, _: &[&Spec]) -> Result<Vec<Spec>> {
+        Ok(Vec::new())
+    }
+
+    fn evaluate(&self, _: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        Err(self.0.clone())
+    }
+
+    fn has_effect(&self) -> bool {
+        true
+    }
 }
 
 /// The operands are what the arms used from outside, and then the index of the arm.

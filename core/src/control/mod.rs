@@ -2,6 +2,7 @@
 
 mod branch;
 mod repeat;
+mod settle;
 
 use std::panic::Location;
 
@@ -13,7 +14,7 @@ use crate::tree::{Skeleton, describe_path, into_leaves};
 use crate::{DType, Error, Int, Result, Tensor, Tree, array, compile};
 use branch::choose;
 pub(crate) use branch::{reverse_arm, wrapped};
-use repeat::{Looped, repeat};
+use repeat::{Loop, Looped};
 
 /// Replaces `variables` with `body(variables)` for as long as `test` gives true.
 ///
@@ -23,7 +24,8 @@ use repeat::{Looped, repeat};
 /// variables and to whatever the closures use.
 ///
 /// In a compiled function, the closures are called a few times to capture them, whatever the number
-/// of iterations, and a variable also keeps its number of dimensions.
+/// of iterations. There a variable may change its number of dimensions only in the first few
+/// iterations, and it is an error if the loop ends before that.
 #[track_caller]
 pub fn while_loop<T: Tree>(
     variables: T,
@@ -41,8 +43,8 @@ pub fn while_loop<T: Tree>(
         site.check(&skeleton, &next, "the body changes")?;
         Ok(into_leaves(next))
     };
-    let looped = repeat(site, into_leaves(variables), &paths, &mut test, &mut body)?;
-    Ok(skeleton.filled(looped.variables))
+    let mut repeated = Loop { site, paths: &paths, test: &mut test, body: &mut body };
+    Ok(skeleton.filled(repeated.run(into_leaves(variables))?))
 }
 
 /// Calls `step` on each row of `rows` in turn, passing `carry` from one call to the next. Returns
@@ -98,7 +100,8 @@ fn scan_rows<C: Tree, X: Tree, Y: Tree>(
         site.check(first, &outputs, "the step changes the result")?;
         Ok([into_leaves(carry), vec![(index + 1)?], into_leaves(outputs)].concat())
     };
-    let Looped { variables, collected } = repeat(site, variables, &paths, &mut test, &mut body)?;
+    let Looped { variables, collected } =
+        Loop { site, paths: &paths, test: &mut test, body: &mut body }.collect(variables)?;
     let stack = |array: Tensor| {
         composite("scan", &[&array], || {
             let all = array::stacked(array.clone())?;
@@ -112,7 +115,8 @@ fn scan_rows<C: Tree, X: Tree, Y: Tree>(
 /// `then()` if the one boolean in `predicate` is true, or else `otherwise()`.
 ///
 /// Only the chosen closure runs, and it is the same on all ranks. In a compiled function both are
-/// captured, and must give the same structure, host values, dtypes and numbers of dimensions.
+/// captured, and must give the same structure, host values, dtypes and numbers of dimensions. An
+/// op that cannot take its operands is an error only if its branch is taken, as in eager mode.
 #[track_caller]
 pub fn cond<T: Tree>(
     predicate: &Tensor,
@@ -215,7 +219,8 @@ impl Site {
     }
 
     fn check<T: Tree>(self, expected: &Skeleton<T>, given: &T, complaint: &str) -> Result<()> {
-        expected.difference(given).map_or(Ok(()), |it| Err(self.error(format!("{complaint} {it}"))))
+        let error = |difference| self.error(format!("{complaint} {difference}")).of_capture();
+        expected.difference(given).map(error).map_or(Ok(()), Err)
     }
 }
 

@@ -3,17 +3,22 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Site, decide};
+use super::settle::{Captured, Obstacle, Settled};
+use super::{Site, choose, decide};
 use crate::autodiff::{Backward, Derivative, Gradients, Inner, Recording, Run, Saves, scattered};
-use crate::graph::{Action, Frame};
+use crate::graph::Action;
 use crate::key::in_iteration;
 use crate::late::{Late, integer};
-use crate::layout::{Layout, Spec};
-use crate::{Mesh, Result, Tensor, array};
+use crate::{Error, ErrorKind, Result, Tensor, array};
 
-type Test<'a> = dyn FnMut(&[Tensor]) -> Result<Tensor> + 'a;
-/// Gives the variables anew, and then any values to collect.
-type Body<'a> = dyn FnMut(Vec<Tensor>) -> Result<Vec<Tensor>> + 'a;
+pub(super) struct Loop<'a> {
+    pub site: Site,
+    /// What errors call the variables.
+    pub paths: &'a [String],
+    pub test: &'a mut dyn FnMut(&[Tensor]) -> Result<Tensor>,
+    /// Gives the variables anew, and then any values to collect.
+    pub body: &'a mut dyn FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>,
+}
 
 pub(super) struct Looped {
     pub variables: Vec<Tensor>,
@@ -21,151 +26,128 @@ pub(super) struct Looped {
     pub collected: Vec<Tensor>,
 }
 
-/// Placements that still change after so many captures of a body stay as they are.
-const PATIENCE: usize = 4;
+/// So many iterations may stand before a captured loop, to give its variables their dimensions.
+const MOST_PEELED: i64 = 3;
 
-pub(super) fn repeat(
-    site: Site,
-    mut variables: Vec<Tensor>,
-    paths: &[String],
-    test: &mut Test,
-    body: &mut Body,
-) -> Result<Looped> {
-    let mesh = variables[0].mesh().clone();
-    if mesh.world().is_capturing() {
-        return capture(site, variables, paths, test, body);
-    }
-    let (count, mut collected) = (variables.len(), Vec::new());
-    for iteration in (0..).map(Late::Known) {
-        if in_iteration(&mesh, iteration, || goes_on(site, &variables, paths, test))?
-            == Late::Known(0)
-        {
-            break;
-        }
-        variables = in_iteration(&mesh, iteration, || body(variables))?;
-        for (index, item) in variables.split_off(count).into_iter().enumerate() {
-            if index == collected.len() {
-                collected.push(array::empty(item.spec.collected()));
-            }
-            collected[index] = array::write(&collected[index], iteration, &item)?;
+impl Loop<'_> {
+    /// Runs or records a loop that collects nothing.
+    pub fn run(&mut self, variables: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        match variables[0].mesh().world().is_capturing() {
+            true => self.capture_from(0, variables, None),
+            false => Ok(self.collect(variables)?.variables),
         }
     }
-    Ok(Looped { variables, collected })
-}
 
-fn goes_on(site: Site, variables: &[Tensor], paths: &[String], test: &mut Test) -> Result<Late> {
-    let predicate = test(variables)?;
-    let given = variables.iter().zip(paths).map(|(it, path)| format!("{path} ({})", it.spec.ty));
-    let explained = |error: crate::Error| match error.kind() {
-        crate::ErrorKind::Invalid => site.error(format!(
-            "{}; the test was given {}",
-            error.message(),
-            Vec::from_iter(given).join(", ")
-        )),
-        _ => error,
-    };
-    site.attribute(&predicate, || decide(&predicate).map_err(explained))
-}
-
-/// One capture of a test or a body.
-struct Captured<T> {
-    frame: Frame,
-    params: Vec<Tensor>,
-    outcome: T,
-}
-
-fn capture_block<T>(
-    mesh: &Mesh,
-    specs: &[Spec],
-    block: impl FnOnce(Vec<Tensor>) -> Result<T>,
-) -> Result<Captured<T>> {
-    let (world, mut frame) = (mesh.world(), Frame::new(mesh.world()));
-    let (params, outcome) = world.within(&mut frame, || {
-        let iteration = Late::held_by(&world.parameter(integer(mesh))?)?;
-        let params = specs.iter().map(|spec| Ok(world.parameter(spec.clone())?.watched()));
-        let params = params.collect::<Result<Vec<_>>>()?;
-        Ok((params.clone(), in_iteration(mesh, iteration, || block(params))?))
-    })?;
-    Ok(Captured { frame, params, outcome })
-}
-
-/// Captures the body again until it gives each variable the sizes and placements that it takes.
-fn settle(
-    site: Site,
-    variables: &[Tensor],
-    paths: &[String],
-    body: &mut Body,
-) -> Result<(Vec<Spec>, Captured<Vec<Tensor>>)> {
-    let mut specs = Vec::from_iter(variables.iter().map(|it| it.spec.outline()));
-    let layouts = |specs: &[Spec]| Vec::from_iter(specs.iter().map(|spec| spec.layout.clone()));
-    let mut tried: Vec<Vec<Layout>> = Vec::new();
-    loop {
-        let captured = capture_block(variables[0].mesh(), &specs, &mut *body)?;
-        let widened = |((spec, result), path): ((&Spec, &Tensor), &String)| {
-            spec.widened(&result.spec).ok_or_else(|| {
-                let (from, to) = (&spec.ty, &result.spec.ty);
-                site.error(format!("the body changes {path} from {from} to {to}, which has another number of dimensions"))
-            })
-        };
-        let next = specs.iter().zip(&captured.outcome).zip(paths).map(widened);
-        let mut next = next.collect::<Result<Vec<_>>>()?;
-        tried.push(layouts(&specs));
-        if tried.len() >= PATIENCE || tried.contains(&layouts(&next)) {
-            // An array that has just learnt the shape of its items has no earlier layout.
-            for (next, spec) in
-                next.iter_mut().zip(&specs).filter(|(next, spec)| next.ty.form == spec.ty.form)
-            {
-                next.layout = spec.layout.clone();
+    /// Runs or records any loop.
+    pub fn collect(&mut self, mut variables: Vec<Tensor>) -> Result<Looped> {
+        let mesh = variables[0].mesh().clone();
+        if mesh.world().is_capturing() {
+            let settled = self.settle(0, &variables)?.map_err(Obstacle::into_error)?;
+            return self.record(variables, settled);
+        }
+        let (count, mut collected) = (variables.len(), Vec::new());
+        for iteration in (0..).map(Late::Known) {
+            if in_iteration(&mesh, iteration, || self.goes_on(&variables))? == Late::Known(0) {
+                break;
+            }
+            variables = in_iteration(&mesh, iteration, || (self.body)(variables))?;
+            for (index, item) in variables.split_off(count).into_iter().enumerate() {
+                if index == collected.len() {
+                    collected.push(array::empty(item.spec.collected()));
+                }
+                collected[index] = array::write(&collected[index], iteration, &item)?;
             }
         }
-        if next == specs {
-            return Ok((specs, captured));
-        }
-        specs = next;
-    }
-}
-
-fn capture(
-    site: Site,
-    variables: Vec<Tensor>,
-    paths: &[String],
-    test: &mut Test,
-    body: &mut Body,
-) -> Result<Looped> {
-    let (subject, count) = (variables[0].detach(), variables.len());
-    let (mesh, world) = (subject.mesh(), subject.mesh().world());
-    let (specs, Captured { mut frame, params, outcome }) = settle(site, &variables, paths, body)?;
-    let test = capture_block(mesh, &specs, |params| {
-        world.give(&[goes_on(site, &params, paths, test)?.tensor(mesh)])
-    })?;
-    site.attribute(&subject, || {
-        let placed = |mut tensors: Vec<Tensor>| -> Result<Vec<Tensor>> {
-            for (tensor, spec) in tensors.iter_mut().zip(&specs) {
-                *tensor = tensor.clone().moved(&spec.layout.placements)?;
-            }
-            Ok(tensors)
-        };
-        let (id, given, mut inner) = (frame.id, outcome.len(), Inner::new(mesh));
-        let outputs = world.within(&mut frame, || {
-            inner.add(id, params, placed(outcome)?);
-            let tracked = inner.reaches_out() || variables.iter().any(|it| it.origin.is_some());
-            let outputs = &inner.tapes()[0].outputs;
-            let outputs = outputs[..if tracked { outputs.len() } else { given }].to_vec();
-            world.give(&outputs).map(|()| outputs)
-        })?;
-
-        let arrays = outputs[count..].iter().map(|output| output.spec.collected());
-        let results = specs.iter().cloned().chain(arrays).chain([integer(mesh)]).collect();
-        let operands = [placed(variables)?, inner.outer_operands()?].concat();
-        let action = Action::Loop { test: test.frame.block, body: frame.block };
-        let mut variables =
-            Recording::around(Arc::new(Reversal { site, inner, count }), operands, |operands| {
-                world.record(action, &operands[..count], results)
-            })?;
-        variables.truncate(given);
-        let collected = variables.split_off(count);
         Ok(Looped { variables, collected })
-    })
+    }
+
+    pub fn goes_on(&mut self, variables: &[Tensor]) -> Result<Late> {
+        let predicate = (self.test)(variables)?;
+        let given = variables.iter().zip(self.paths);
+        let given = given.map(|(it, path)| format!("{path} ({})", it.spec.ty));
+        let explained = |error: Error| match error.kind() {
+            ErrorKind::Invalid => self.site.error(format!(
+                "{}; the test was given {}",
+                error.message(),
+                Vec::from_iter(given).join(", ")
+            )),
+            _ => error,
+        };
+        self.site.attribute(&predicate, || decide(&predicate).map_err(explained))
+    }
+
+    /// Records the iterations from `first` on. If no one body can serve them all, the first of them
+    /// becomes a branch. `change` is the first change of dimensions that has led here.
+    fn capture_from(
+        &mut self,
+        first: i64,
+        variables: Vec<Tensor>,
+        change: Option<Error>,
+    ) -> Result<Vec<Tensor>> {
+        let obstacle = match self.settle(first, &variables)? {
+            Ok(settled) => return Ok(self.record(variables, settled)?.variables),
+            Err(Obstacle::Dimensions(error)) if first == MOST_PEELED => {
+                return Err(change.unwrap_or(error));
+            }
+            Err(obstacle) => obstacle,
+        };
+        let (mesh, iteration) = (variables[0].mesh().clone(), Late::Known(first));
+        let goes_on = in_iteration(&mesh, iteration, || self.goes_on(&variables))?;
+        if goes_on == Late::Known(0) {
+            return Ok(variables);
+        }
+        choose(self.site, &goes_on.tensor(&mesh), 2, &mut |arm| {
+            let last = match (&obstacle, arm) {
+                (Obstacle::Failure(_), 0) => variables.clone(),
+                (Obstacle::Failure(error), _) => return Err(error.clone()),
+                (Obstacle::Dimensions(error), 0) => {
+                    let early = ", so a compiled loop cannot end before that iteration";
+                    let message = |_: &str| format!("{}{early}", error.message());
+                    return Err(Error::invalid("").locate(self.site.location, message));
+                }
+                (Obstacle::Dimensions(error), _) => {
+                    let next = in_iteration(&mesh, iteration, || (self.body)(variables.clone()))?;
+                    self.capture_from(first + 1, next, change.clone().or(Some(error.clone())))?
+                }
+            };
+            Ok((self.paths.to_vec(), last))
+        })
+    }
+
+    fn record(&self, variables: Vec<Tensor>, settled: Settled) -> Result<Looped> {
+        let Settled { specs, test, body: Captured { mut frame, params, outcome } } = settled;
+        let (site, subject, count) = (self.site, variables[0].detach(), variables.len());
+        let (mesh, world) = (subject.mesh(), subject.mesh().world());
+        site.attribute(&subject, || {
+            let placed = |mut tensors: Vec<Tensor>| -> Result<Vec<Tensor>> {
+                for (tensor, spec) in tensors.iter_mut().zip(&specs) {
+                    *tensor = tensor.clone().moved(&spec.layout.placements)?;
+                }
+                Ok(tensors)
+            };
+            let (id, given, mut inner) = (frame.id, outcome.len(), Inner::new(mesh));
+            let outputs = world.within(&mut frame, || {
+                inner.add(id, params, placed(outcome)?);
+                let tracked = inner.reaches_out() || variables.iter().any(|it| it.origin.is_some());
+                let outputs = &inner.tapes()[0].outputs;
+                let outputs = outputs[..if tracked { outputs.len() } else { given }].to_vec();
+                world.give(&outputs).map(|()| outputs)
+            })?;
+
+            let arrays = outputs[count..].iter().map(|output| output.spec.collected());
+            let results = specs.iter().cloned().chain(arrays).chain([integer(mesh)]).collect();
+            let operands = [placed(variables)?, inner.outer_operands()?].concat();
+            let action = Action::Loop { test: test.frame.block, body: frame.block };
+            let mut variables = Recording::around(
+                Arc::new(Reversal { site, inner, count }),
+                operands,
+                |operands| world.record(action, &operands[..count], results),
+            )?;
+            variables.truncate(given);
+            let collected = variables.split_off(count);
+            Ok(Looped { variables, collected })
+        })
+    }
 }
 
 /// The operands are `count` variables, and then what the body used from outside.
@@ -232,7 +214,9 @@ impl Derivative for Reversal {
             let run = Run { block: 0, index, direct, arrays, array_cotangents, wanted, order };
             Ok([self.inner.reverse(run)?, vec![left]].concat())
         };
-        let looped = repeat(self.site, variables, &paths, &mut test, &mut body)?;
+        let mut reversed =
+            Loop { site: self.site, paths: &paths, test: &mut test, body: &mut body };
+        let looped = reversed.collect(variables)?;
         Ok(scattered(backward, &sources, looped.variables))
     }
 }

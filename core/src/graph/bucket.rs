@@ -41,7 +41,9 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     fn add(&mut self, node: Node) {
-        let Action::Move { .. } = node.action else { return self.nodes.push(node) };
+        if node.once || !matches!(node.action, Action::Move { .. }) {
+            return self.nodes.push(node);
+        }
         let from = &self.specs[node.operands[0].index];
         let Some(summation) = Summation::of(from, &node.results[0].spec) else {
             return self.nodes.push(node);

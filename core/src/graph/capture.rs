@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Action, Block, Node, Task, Typed, Value};
-use crate::autodiff::{Derivative, Slot};
+use crate::autodiff::{Derivative, Question, Slot};
 use crate::late::{Late, integer};
 use crate::layout::Spec;
 use crate::ops::Op;
@@ -28,6 +28,8 @@ pub(crate) struct Frame {
     pub id: u64,
     pub block: Block,
     pub is_sketch: bool,
+    /// The gradients that were taken within it.
+    pub questions: Vec<Question>,
     values: usize,
 }
 
@@ -108,6 +110,11 @@ impl World {
         body()
     }
 
+    /// Tells every open frame of a gradient that is taken within it.
+    pub(crate) fn note(&self, question: Question) {
+        self.scopes().frames.iter_mut().for_each(|frame| frame.questions.push(question.clone()));
+    }
+
     pub(crate) fn with_aliases<T>(&self, aliases: Aliases, body: impl FnOnce() -> T) -> T {
         self.scopes().aliases.push(aliases);
         let _forget = self.afterwards(|scopes| drop(scopes.aliases.pop()));
@@ -179,6 +186,15 @@ impl World {
         self.in_frame(|frame| frame.block.results.extend(values))
     }
 
+    /// The same tensor, with a name of its own in the open frame if there is one.
+    pub(crate) fn named(&self, tensor: Tensor) -> Result<Tensor> {
+        if tensor.value().is_some() || !self.is_capturing() {
+            return Ok(tensor);
+        }
+        let value = self.values_of(std::slice::from_ref(&tensor))?[0];
+        Ok(Tensor { data: Data::Captured(value), ..tensor })
+    }
+
     /// The spec of a value of a frame that is open.
     pub(crate) fn captured(&self, value: Value) -> Result<Tensor> {
         let scopes = self.scopes();
@@ -193,7 +209,8 @@ impl World {
             true => Error::invalid(
                 "a tensor has no value while its function is captured; return it, `print` it, or \
                  decide with `cond`",
-            ),
+            )
+            .of_capture(),
             false => escaped(),
         }
     }
@@ -253,6 +270,7 @@ fn node(world: &World, action: Action, operands: Vec<Value>, results: Vec<Typed>
         call,
         policy,
         task: None,
+        once: false,
         consumes: Vec::new(),
         releases: Vec::new(),
     }
@@ -263,6 +281,7 @@ fn escaped() -> Error {
         "a captured tensor is used outside the function, loop or branch that made it; return it \
          from there",
     )
+    .of_capture()
 }
 
 #[derive(Debug)]

@@ -103,9 +103,10 @@ impl<I: Tree, O: Tree> Compiled<'_, I, O> {
         let known = self.graphs.borrow().iter().rposition(fits);
         let graph = match known {
             Some(index) => self.graphs.borrow_mut().remove(index),
-            None => Rc::new(
-                self.capture(mesh, inputs, signature).map_err(|error| located(error, site))?,
-            ),
+            None => {
+                let graph = mesh.world().without_policy(|| self.capture(mesh, inputs, signature));
+                Rc::new(graph.map_err(|error| located(error, site))?)
+            }
         };
         let mut graphs = self.graphs.borrow_mut();
         if graphs.len() == GRAPHS_KEPT {

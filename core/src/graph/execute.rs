@@ -68,6 +68,10 @@ impl Machine<'_> {
     ) -> Result<Vec<Tensor>> {
         self.store(&block.params, arguments);
         for node in &block.nodes {
+            if node.once && self.slots[node.results[0].value.index].is_some() {
+                self.forget(&node.consumes);
+                continue;
+            }
             let first = node.operands.first().and_then(|value| self.slots[value.index].as_ref());
             let source = first.and_then(|operand| operand.mesh().stage_index());
             let _call = node.call.map(|call| self.world.enter(call));

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::execute::Program;
-use super::{Action, Block, Frame, Typed};
+use super::{Action, Aliases, Block, Frame, Typed};
 use crate::apply::composite;
 use crate::autodiff::{Backward, Derivative, Gradients, Inner, Recording, Saves, scattered};
 use crate::control::{reverse_arm, wrapped};
@@ -80,7 +80,7 @@ impl Function {
         // The sources of the tape come first among the operands.
         let sourced = self.inner.tapes()[0].params.len();
         arguments.splice(sourced..sourced, self.inner.outer_operands()?);
-        let mut results = Invocation { function: self.clone(), again: false }.on(arguments)?;
+        let mut results = Invocation::new(self, false, &self.inner.borrowed).on(arguments)?;
         for (result, output) in results.iter_mut().zip(&self.inner.tapes()[0].outputs) {
             result.origin.take_if(|_| output.origin.is_none());
             result.compute = output.compute.clone();
@@ -107,9 +107,18 @@ impl Function {
 struct Invocation {
     function: Arc<Function>,
     again: bool,
+    /// What stood for each tensor that the function's tape borrowed, where this call was made. A
+    /// gradient makes its call long after the blocks around the function have ended.
+    borrowed: Vec<Tensor>,
 }
 
 impl Invocation {
+    fn new(function: &Arc<Function>, again: bool, borrowed: &[Tensor]) -> Invocation {
+        let world = function.mesh.world();
+        let borrowed = borrowed.iter().map(|tensor| world.resolve(tensor.clone())).collect();
+        Invocation { function: function.clone(), again, borrowed }
+    }
+
     fn on(self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let (function, world) = (&self.function, self.function.mesh.world());
         Recording::around(Arc::new(self.clone()), operands, |mut arguments| {
@@ -131,18 +140,24 @@ impl Derivative for Invocation {
     }
 
     fn borrowed(&self) -> &[Tensor] {
-        &self.function.inner.borrowed
+        &self.borrowed
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let again = Invocation::new(&self.function, true, &self.borrowed);
+        let (Function { inner, count, mesh, .. }, order) = (&*self.function, backward.order);
+        let mut aliases = Aliases::default();
+        for (kept, stand_in) in inner.borrowed.iter().zip(&again.borrowed) {
+            aliases.insert(kept, stand_in.clone());
+        }
         let results = match self.again {
             true => backward.saved_results()?,
-            false => Invocation { again: true, ..self.clone() }.on(backward.saved_operands()?)?,
+            false => again.on(backward.saved_operands()?)?,
         };
         let sources = Vec::from_iter((0..backward.operands.len()).filter(|&it| backward.wants(it)));
-        let (Function { inner, count, .. }, order) = (&*self.function, backward.order);
-        let gradients =
-            reverse_arm(inner, 0, (&results, &backward.given(), *count), &sources, order)?;
+        let given = (&*results, &*backward.given(), *count);
+        let reverse = || reverse_arm(inner, 0, given, &sources, order);
+        let gradients = mesh.world().with_aliases(aliases, reverse)?;
         Ok(scattered(backward, &sources, gradients))
     }
 }

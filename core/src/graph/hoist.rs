@@ -1,4 +1,5 @@
-//! Takes what does not depend on the iteration out of a loop.
+//! Runs once what does not depend on the iteration: before its loop if it cannot fail, or else in
+//! the first iteration that reaches it.
 
 use std::collections::BTreeSet;
 
@@ -13,6 +14,35 @@ pub(super) fn hoist(block: &mut Block) {
             }
         }
         block.nodes.push(node);
+    }
+}
+
+/// Marks what could not leave its loop, for the outermost loop in which it stays the same.
+pub(super) fn remember(block: &mut Block) {
+    for node in &mut block.nodes {
+        if let Action::Loop { .. } = node.action {
+            let mut kept = Vec::new();
+            node.blocks_mut().for_each(|inner| mark(inner, &mut BTreeSet::new(), &mut kept));
+            node.releases.extend(kept);
+        }
+        node.blocks_mut().for_each(remember);
+    }
+}
+
+fn mark(block: &mut Block, varying: &mut BTreeSet<Value>, kept: &mut Vec<Value>) {
+    varying.extend(block.params.iter().map(|param| param.value));
+    for node in block.nodes.iter_mut().filter(|node| !node.once) {
+        // These are there to let go of memory.
+        let is_brief = matches!(node.action, Action::Move { transient: true } | Action::Call(_));
+        node.once = !is_brief && !node.has_effect() && !node.uses().any(|it| varying.contains(&it));
+        if node.once {
+            kept.extend(node.values());
+            continue;
+        }
+        if !is_brief {
+            node.blocks_mut().for_each(|inner| mark(inner, varying, kept));
+        }
+        varying.extend(node.values());
     }
 }
 

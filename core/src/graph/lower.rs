@@ -17,6 +17,7 @@ impl Program {
         fuse::fuse(&mut block, &specs);
         prune::prune(&mut block);
         schedule::schedule(&mut block);
+        hoist::remember(&mut block);
         block.for_each_block(&mut |block| bucket::bucket(block, &mut specs));
         // A rehearsal charges each send to its own stage.
         if !specs.first().is_some_and(|spec| spec.layout.mesh.world().device().is_phantom()) {
@@ -29,12 +30,14 @@ impl Program {
 
 /// A value that a node is the last to use is its to overwrite.
 fn mark_last_uses(block: &mut Block) {
-    let own: BTreeSet<Value> = block.defined().map(|typed| typed.value).collect();
+    let results = block.nodes.iter().filter(|node| !node.once).flat_map(Node::values);
+    let own: BTreeSet<Value> = block.params.iter().map(|it| it.value).chain(results).collect();
     let mut needed: BTreeSet<Value> = block.results.iter().copied().collect();
     block.releases = needed.intersection(&own).copied().collect();
     for node in block.nodes.iter_mut().rev() {
         let mut is_last = |value: &Value| own.contains(value) && needed.insert(*value);
-        node.releases = node.values().chain(Node::borrowed(node)).filter(&mut is_last).collect();
+        let releases = Vec::from_iter(node.values().chain(node.borrowed()).filter(&mut is_last));
+        node.releases.extend(releases);
         node.consumes = node.operands.iter().copied().filter(is_last).collect();
     }
     let unused = block.params.iter().map(|param| param.value).filter(|it| !needed.contains(it));

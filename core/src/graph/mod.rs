@@ -65,6 +65,8 @@ pub(crate) struct Node {
     pub call: Option<Call>,
     pub policy: Policy,
     pub task: Option<Task>,
+    /// It gives the same in each iteration of a loop, which keeps its results from its first run.
+    pub once: bool,
     /// Lowering lists the values that nothing needs once the node has its operands, and those
     /// that nothing needs once it has run.
     pub consumes: Vec<Value>,

@@ -92,7 +92,7 @@ pub(super) fn join_sends(block: &mut Block) {
             |last: &&mut Node| matches!((&last.action, &node.action), (Action::Send, Action::Send));
         match block.nodes.last_mut().filter(both_send) {
             Some(last)
-                if dtype(last) == dtype(&node)
+                if (dtype(last), last.once) == (dtype(&node), node.once)
                     && !last.values().any(|it| node.operands.contains(&it)) =>
             {
                 last.operands.extend(node.operands);

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::simplify::{Merging, simplify};
 use super::{Action, Block, Node, Typed, Value, prune};
 use crate::layout::Spec;
+use crate::ops::Local;
 use crate::shape::Type;
 use crate::spmd::reshard;
 use crate::tensor::Data;
@@ -43,7 +44,10 @@ impl Printer {
     }
 
     fn block(&mut self, label: &str, block: &Block, depth: usize) {
-        self.line(depth, format!("{label}({}) {{", self.declared(&block.params)));
+        match self.declared(&block.params) {
+            params if params.is_empty() => self.line(depth, format!("{label} {{")),
+            params => self.line(depth, format!("{label}({params}) {{")),
+        }
         for node in &block.nodes {
             let results = self.declared(&node.results);
             let assignment = if results.is_empty() { "" } else { " = " };
@@ -51,11 +55,16 @@ impl Printer {
                 let of = if call.gradient { "gradient of " } else { "" };
                 format!("  // {of}{} at {}:{}", call.op, call.site.file(), call.site.line())
             });
-            self.line(depth + 1, format!("{results}{assignment}{}{source}", self.operation(node)));
+            let (once, operation) = (if node.once { "once " } else { "" }, self.operation(node));
+            let transfers = self.transfers(node);
+            self.line(
+                depth + 1,
+                format!("{results}{assignment}{once}{operation}{transfers}{source}"),
+            );
             for (index, inner) in node.blocks().enumerate() {
                 let label = match node.action {
                     Action::Loop { .. } => ["test", "body"][index].to_owned(),
-                    Action::Branch(_) => format!("arm {index} "),
+                    Action::Branch(_) => format!("arm {index}"),
                     _ => "block".to_owned(),
                 };
                 self.block(&label, inner, depth + 2);
@@ -88,6 +97,23 @@ impl Printer {
         };
         let attributes = if attributes.is_empty() { attributes } else { format!("<{attributes}>") };
         format!("{name}{attributes}({})", names(&node.operands))
+    }
+
+    /// What a kernel communicates as it runs.
+    fn transfers(&self, node: &Node) -> String {
+        let (Action::Kernel { op, late, .. }, true) = (&node.action, self.local) else {
+            return String::new();
+        };
+        let operands = &node.operands[..node.operands.len() - late];
+        let operands = Vec::from_iter(operands.iter().map(|it| self.specs[it.index].clone()));
+        let results = Vec::from_iter(node.results.iter().map(|result| result.spec.clone()));
+        let local = Local { mesh: &results[0].layout.mesh, operands: &operands, results: &results };
+        let transfers = op.transfers(&local);
+        if transfers.is_empty() {
+            String::new()
+        } else {
+            format!(" with {}", transfers.join(" and "))
+        }
     }
 
     fn declared(&self, values: &[Typed]) -> String {

@@ -100,6 +100,13 @@ impl Op for Overwrite {
         Rule { fetches: true, ..Rule::fixed(&self.placements) }
     }
 
+    fn transfers(&self, local: &Local) -> Vec<String> {
+        let [target, source] = [0, 1].map(|index| Tiling::of(&local.operands[index]));
+        local.exchange(|| {
+            Ok(self.route(&local.operands[0].ty).crosses(local.mesh, &source, &target))
+        })
+    }
+
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let [base, value] = exactly(operands)?;
         let [target, source] = [0, 1].map(|index| Tiling::of(&local.operands[index]));

@@ -41,7 +41,7 @@ use crate::late::{Binder, Late};
 use crate::layout::Spec;
 use crate::shape::Type;
 use crate::spmd::rule::Rule;
-use crate::{DType, Error, Mesh, Result, Tensor};
+use crate::{DType, Error, Mesh, Placement, Result, Tensor};
 
 /// A primitive. The value holds its attributes, which are the same on every rank. `Debug` shows
 /// them all, so two ops that print alike compute alike.
@@ -66,6 +66,11 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
 
     /// Computes this rank's pieces of the results from its pieces of the operands.
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>>;
+
+    /// What [`run`](Op::run) itself communicates, for a printed graph. Sizes may be unknown.
+    fn transfers(&self, _: &Local) -> Vec<String> {
+        Vec::new()
+    }
 
     /// The result for numbers on the host, if it is exact there.
     fn fold(&self, _operands: &[Scalar]) -> Option<Scalar> {
@@ -122,6 +127,27 @@ pub(crate) struct Local<'a> {
 impl Local<'_> {
     pub fn device(&self) -> &Device {
         self.mesh.world().device()
+    }
+
+    /// A collective along each mesh axis that cuts one of these dimensions of the first operand.
+    pub fn collectives(&self, kind: &str, dims: &[usize]) -> Vec<String> {
+        let axes = dims.iter().flat_map(|&dim| self.operands[0].layout.axes_sharding(dim));
+        let axes = axes.filter(|&axis| self.mesh.sizes()[axis] > 1);
+        axes.map(|axis| format!("{kind}<{}>", self.mesh.names()[axis])).collect()
+    }
+
+    /// An exchange, if some element `crosses` between ranks. That is asked only of known sizes.
+    pub fn exchange(&self, crosses: impl FnOnce() -> Result<bool>) -> Vec<String> {
+        let is_cut = |spec: &Arc<Spec>| {
+            let mut axes = spec.layout.placements.iter().zip(self.mesh.sizes());
+            axes.any(|(placement, &ranks)| matches!(placement, Placement::Shard(_)) && ranks > 1)
+        };
+        let is_known = self.operands.iter().chain(self.results).all(|it| it.ty.shape.is_known());
+        match (self.operands.iter().any(is_cut), is_known.then(crosses)) {
+            (false, _) | (_, Some(Ok(false))) => Vec::new(),
+            (_, Some(Ok(true))) => vec!["exchange".to_owned()],
+            _ => vec!["exchange if needed".to_owned()],
+        }
     }
 
     pub fn fault_tag(&self, hazard: Hazard) -> u32 {

@@ -245,6 +245,14 @@ impl Op for Rearrange {
             .linear_in(0..operands.len())
     }
 
+    fn transfers(&self, local: &Local) -> Vec<String> {
+        let crosses = |route: &Route| {
+            let (from, to) = (&local.operands[route.from.tensor], &local.results[route.to.tensor]);
+            route.crosses(local.mesh, &Tiling::of(from), &Tiling::of(to))
+        };
+        local.exchange(|| Ok(self.routes(local)?.iter().any(crosses)))
+    }
+
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let routes = self.routes(local)?;
         let sources: Vec<_> =

@@ -216,6 +216,14 @@ impl Op for Reduce {
         }
     }
 
+    fn transfers(&self, local: &Local) -> Vec<String> {
+        match self.reduction {
+            Reduction::Sum | Reduction::SumOfSquares => Vec::new(),
+            Reduction::Max | Reduction::Min => local.collectives("all_reduce", &self.over.dims),
+            Reduction::LogSumExp => local.collectives("all_gather", &self.over.dims),
+        }
+    }
+
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let (mesh, layout) = (local.mesh, &local.operands[0].layout);
         let mut summary = operands[0].reduce(self.reduction, &self.over.dims)?;

@@ -12,7 +12,7 @@ use crate::error::ensure;
 use crate::int::{known_ints, late_ints};
 use crate::late::{Binder, Extents, Late};
 use crate::shape::{Type, agreed, resolve_axis};
-use crate::spmd::regroup::{Group, has_inner_shard, regroup};
+use crate::spmd::regroup::{Group, crosses, has_inner_shard, regroup};
 use crate::spmd::rule::{Destination, Factors, Rule, factors};
 use crate::{Ints, Result, Shape, Sizes, Tensor};
 
@@ -205,6 +205,12 @@ impl Op for Reshape {
         };
         let rule = Rule::new([leading(0, operands[0].ndim())], [leading(1, self.sizes.len())]);
         Rule { fetches: true, destinations: self.destinations.clone(), ..rule }.linear_in([0])
+    }
+
+    fn transfers(&self, local: &Local) -> Vec<String> {
+        let (from, to) = (&local.operands[0], &local.results[0]);
+        let has_elements = !to.ty.shape.contains(&0);
+        local.exchange(|| Ok(has_elements && crosses([from, to], &self.groups(&from.ty.shape))))
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

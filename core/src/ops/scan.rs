@@ -92,6 +92,10 @@ impl Op for Cumsum {
         Rule::elementwise(operands, results).linear_in([0])
     }
 
+    fn transfers(&self, local: &Local) -> Vec<String> {
+        local.collectives("all_gather", &[self.dim])
+    }
+
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let (x, dim) = (&operands[0], self.dim);
         let sums =
@@ -142,6 +146,10 @@ impl Op for TopK {
         let mut result = operand.clone();
         result[self.dim] = None;
         Rule { combines: true, ..Rule::new([operand], [result]) }
+    }
+
+    fn transfers(&self, local: &Local) -> Vec<String> {
+        local.collectives("all_gather", &[self.dim])
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

@@ -35,6 +35,18 @@ pub(crate) fn regroup(specs: [&Spec; 2], groups: &[Group], piece: &Array) -> Res
     Ok(moved?.reshape(&shape)?)
 }
 
+/// Whether [`regroup`] moves any element between ranks.
+pub(crate) fn crosses(specs: [&Spec; 2], groups: &[Group]) -> bool {
+    let [from, to] = [0, 1].map(|side| View::new(specs[side], groups, side));
+    let mesh = &from.spec.layout.mesh;
+    match to.is_flat() {
+        true => (Boxes { flat: &to, other: &from }.routes())
+            .any(|(target, route)| route.crosses(mesh, &from.tiling(), &target)),
+        false => (Boxes { flat: &from, other: &to }.routes())
+            .any(|(source, route)| route.reversed().crosses(mesh, &source, &to.tiling())),
+    }
+}
+
 /// Whether the operand is sharded on a dimension that is not the outermost of its group.
 pub(crate) fn has_inner_shard(operand: &Spec, groups: &[Group]) -> bool {
     !View::new(operand, groups, 0).is_flat()

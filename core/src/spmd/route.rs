@@ -64,7 +64,7 @@ impl Route {
     }
 
     /// Whether any rank needs an element of the route that it does not hold.
-    fn crosses(&self, mesh: &Mesh, source: &Tiling, target: &Tiling) -> bool {
+    pub fn crosses(&self, mesh: &Mesh, source: &Tiling, target: &Tiling) -> bool {
         let everything = Region::from_elem(0..usize::MAX, self.extents.len());
         all_coordinates(mesh.sizes()).any(|rank| {
             let (held, wanted) = (source.region(&rank), target.region(&rank));

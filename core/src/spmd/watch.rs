@@ -150,6 +150,12 @@ impl World {
         }
     }
 
+    /// Runs `body` under no policy. A graph takes that of the calls around it each time it runs.
+    pub(crate) fn without_policy<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _scope = Scope::enter(self, |settings| settings.policy = Policy::Free);
+        body()
+    }
+
     /// Whether a rank must hear of the transfers in which it has no part.
     pub(crate) fn is_watched(&self) -> bool {
         let Settings { listing, policy } = self.watch().settings;

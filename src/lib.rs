@@ -59,3 +59,7 @@ pub use planner::Planner;
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/compile.md")]
+struct CompileManual;

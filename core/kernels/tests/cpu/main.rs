@@ -2,6 +2,7 @@
 
 mod allocator;
 mod attention;
+mod chain;
 mod elementwise;
 mod fused;
 mod index;

@@ -1,7 +1,7 @@
-use oarlock_kernels::{AdamW, DType, Norm, Unary};
+use oarlock_kernels::{AdamW, Binary, Chain, DType, Link, Norm, Unary};
 
-use crate::support::Within::Roundings;
-use crate::support::{FUSABLE, Layout, array, pairs, sample, suite};
+use crate::support::Within::{Exactly, Roundings};
+use crate::support::{FLOATS, FUSABLE, Layout, array, edges, pairs, sample, suite};
 
 #[test]
 fn norms() {
@@ -74,6 +74,58 @@ fn adamw() {
                 let grad = Layout::Unaligned.sample(on, DType::F32, &[count], 1)?;
                 let state = [floats(2)?, floats(3)?, floats(4)?.unary(Unary::Abs)?];
                 grad.adamw(&adamw, &sample(on, DType::F32, &[], 5)?, state)
+            });
+        }
+    });
+}
+
+#[test]
+fn adamw_with_a_scale_of_nan() {
+    let adamw = AdamW { lr: 0.1, betas: [0.9, 0.95], eps: 1e-2, weight_decay: 0.2, step: 1 };
+    suite(|suite| {
+        suite.check_all("nothing changes", Exactly, |on| {
+            let floats = |seed| sample(on, DType::F32, &[4099], seed);
+            let state = [floats(2)?, floats(3)?, floats(4)?];
+            floats(1)?.adamw(&adamw, &array(on, DType::F32, &[], |_| f64::NAN)?, state)
+        });
+    });
+}
+
+#[test]
+fn chains() {
+    use Link::{Constant, Input};
+    // max(tanh(x0 * x1 - 0.3), gelu(x2)) + x3 / 3
+    let chain = Chain(vec![
+        Input(0),
+        Input(1),
+        Link::Binary(Binary::Mul, 0, 1),
+        Constant(-0.3),
+        Link::Binary(Binary::Add, 2, 3),
+        Link::Unary(Unary::Tanh, 4),
+        Input(2),
+        Link::Unary(Unary::Gelu, 6),
+        Link::Binary(Binary::Maximum, 5, 7),
+        Input(3),
+        Constant(3.),
+        Link::Binary(Binary::Div, 9, 10),
+        Link::Binary(Binary::Add, 8, 11),
+    ]);
+    suite(|suite| {
+        for dtype in FLOATS {
+            for (layout, in_place) in pairs(&Layout::ALL, &[true, false]) {
+                let what = format!("{dtype} {layout:?} in place {in_place}");
+                suite.check(&what, Roundings(16.), |on| {
+                    let shape = [5, 67];
+                    let whole = sample(on, dtype, &shape, 1)?;
+                    let _shared = (!in_place).then(|| whole.clone());
+                    let [row, number] = [&shape[1..], &[]].map(|it| sample(on, dtype, it, 2));
+                    let inputs = vec![row?, whole, layout.sample(on, dtype, &shape, 3)?, number?];
+                    chain.evaluate(inputs, &shape)
+                });
+            }
+            suite.check(&format!("{dtype} edges"), Roundings(16.), |on| {
+                let (x, one) = (edges(on, dtype)?, array(on, dtype, &[], |_| 1.)?);
+                chain.evaluate(vec![x.clone(), one.clone(), one, x.clone()], x.shape())
             });
         }
     });

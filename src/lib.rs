@@ -25,8 +25,16 @@
 //! # Ok::<(), oarlock::Error>(())
 //! ```
 //!
-//! To train, build a model from [`nn`], place it with a [`Plan`], differentiate it with
-//! [`value_and_grad`] and update it with [`optim`].
+//! | To | Start at |
+//! |---|---|
+//! | Join a job, or run ranks in a test | [`init`], [`run_on_threads`], [`World`] |
+//! | Create tensors, and see what they move | [`Mesh::place`], [`Layout`], [`World::explain`] |
+//! | Write a model, or load one | [`nn`], [`Tree`](trait@Tree), [`models`] |
+//! | Place it, by hand or by search | [`Plan`], [`Planner`] |
+//! | Train it | [`data`], [`Plan::value_and_grad`], [`optim`], [`Checkpoints`] |
+//! | Capture a graph, with loops and branches | [`compile`], [`while_loop`], [`cond`], [`scan`] |
+//!
+//! The manual is in the package's `docs` folder. Its page `own-model.md` has a whole program.
 
 // Lets `#[derive(Tree)]` name this crate from within it.
 extern crate self as oarlock;
@@ -63,3 +71,15 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/compile.md")]
 struct CompileManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/placements.md")]
+struct Placements;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/own-model.md")]
+struct OwnModel;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/debugging.md")]
+struct Debugging;

@@ -99,6 +99,11 @@ impl Routine for Write {
     }
 
     fn evaluate(&self, mut operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        // Every rank knows a late attribute, so a stage may keep one that was read elsewhere.
+        if operands[1].number().is_some() && operands[1].mesh().is_kin(operands[0].mesh()) {
+            let (ty, layout) = (operands[1].spec.ty.clone(), operands[0].mesh().replicated());
+            operands[1].spec = Spec { ty, layout }.into();
+        }
         let spec = self.infer(&[&operands[0].spec, &operands[1].spec])?.swap_remove(0);
         let index = operands[2].integer()?;
         ensure!((0..=Items::LAST_INDEX).contains(&index), "no array has a slot {index}");

@@ -17,7 +17,7 @@ pub(super) fn are_independent(
     placed[parameters..parameters + inputs].fill(Some(Shard(0)));
     let rows = flow.data[parameters].shape[0];
     // Loops hand values back to earlier ops, and a replicated start may become sharded there.
-    for _ in 0..=flow.handovers.len() {
+    for _ in 0..2 * flow.handovers.len() + 2 {
         let before = placed.clone();
         let mut all_fit = true;
         for operation in flow.operations.iter().filter(|it| !it.operands.is_empty()) {

@@ -4,16 +4,18 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-use oarlock_dist::plan::{Axis, Blueprint};
+use oarlock_dist::plan::{Axis, Blueprint, Placements};
 use oarlock_dist::planner::{Request, choose, complete};
 
 use super::options::positive;
 use crate::data::Batch;
-use crate::errors::invalid;
+use crate::errors::{in_file, invalid};
 use crate::models::{LanguageModel, ModelConfig};
 use crate::nn::Params;
 use crate::planner::Training;
-use crate::{Cluster, DType, IGNORED_LABEL, Key, PipelineSchedule, Plan, Result, Tensor, World};
+use crate::{
+    Cluster, DType, IGNORED_LABEL, Key, PipelineSchedule, Plan, Result, Shard, Tensor, Tree, World,
+};
 
 pub(super) const PLAIN: [&str; 4] = ["data", "fsdp", "tensor", "pipeline"];
 const AUTO: &str = "auto";
@@ -116,6 +118,7 @@ impl PlacementOptions {
             let mut saved = Blueprint::read(path)?;
             saved.micro_batches = wanted.unwrap_or(saved.micro_batches);
             saved.schedule = self.pipeline_schedule.map_or(saved.schedule, |_| self.schedule());
+            check_saved(&saved, step, [ranks, rows]).map_err(|cause| in_file(path, cause))?;
             return Ok(saved);
         }
         let Some(axes) = self.axes(ranks)? else { return choose(step, &request()?) };
@@ -139,6 +142,34 @@ impl PlacementOptions {
             Some(Order::OneForwardOneBackward) | None => PipelineSchedule::OneForwardOneBackward,
         }
     }
+}
+
+/// Whether a saved plan is for this job. An op would find out later, but could not name the file.
+fn check_saved(saved: &Blueprint, step: &Step, [ranks, rows]: [usize; 2]) -> Result<(), String> {
+    if saved.ranks() != ranks {
+        return Err(format!("it is for {} ranks, but the job has {ranks}", saved.ranks()));
+    }
+    let axes = saved.mesh.iter().map(|axis| (&axis.name, axis.size));
+    World::phantom(0, ranks).mesh(axes).map_err(|error| error.message().to_owned())?;
+    if saved.micro_batches > rows {
+        return Err(format!("{rows} rows are too few for {} micro-batches", saved.micro_batches));
+    }
+    let check_dims = |name: &str, Placements(placements): &Placements, ndim: usize| {
+        placements.iter().try_for_each(|placement| match placement {
+            Shard(dim) if *dim >= ndim => Err(format!("`{name}` has no dimension {dim}")),
+            _ => Ok(()),
+        })
+    };
+    check_dims("batch", &saved.batch, 2)?;
+    let mut unmatched = saved.parameters.clone();
+    for (path, leaf) in step.model.leaves() {
+        let missing = || format!("it is for another model: it has no `{path}`");
+        let parameter = unmatched.remove(&path).ok_or_else(missing)?;
+        check_dims(&path, &parameter.stored, leaf.ndim())?;
+        check_dims(&path, &parameter.compute, leaf.ndim())?;
+    }
+    let foreign = |path| Err(format!("it is for another model, which has `{path}`"));
+    unmatched.keys().next().map_or(Ok(()), foreign)
 }
 
 fn axes(text: &str) -> Result<Axes, String> {

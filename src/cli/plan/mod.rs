@@ -1,5 +1,6 @@
 //! `oarlock plan`.
 
+mod html;
 mod text;
 
 use std::num::NonZeroUsize;
@@ -14,7 +15,7 @@ use super::options::{Precision, positive};
 use super::placement::{self, PLAIN, PlacementOptions};
 use super::report::say;
 use crate::data::{LARGEST_SETTINGS, read_text};
-use crate::errors::{in_file, invalid};
+use crate::errors::in_file;
 use crate::models::{ModelConfig, ModelFiles};
 use crate::planner::{free_bytes, measured, typical};
 use crate::{Cluster, DType, Prediction, Result, Shape, Tree, run_on_threads};
@@ -45,6 +46,9 @@ pub(super) struct Options {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Draw the plan on a self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Write the plan, for `oarlock train --plan`
     #[arg(long, value_name = "FILE")]
     save: Option<PathBuf>,
@@ -75,6 +79,9 @@ pub(super) fn run(options: &Options) -> Result<()> {
     if let Some(path) = &options.save {
         report.chosen.blueprint.write(path)?;
     }
+    if let Some(path) = &options.html {
+        std::fs::write(path, html::render(&report)).map_err(|cause| in_file(path, cause))?;
+    }
     match options.json {
         true => say(format_args!("{:#}", report.json())),
         false => say(text::render(&report)),
@@ -97,12 +104,6 @@ fn report(options: &Options) -> Result<Report> {
             placement.blueprint((&config, &step, rows), (ranks, reference.clone()), || {
                 Ok(request.clone())
             })?;
-        if blueprint.ranks() != ranks {
-            return Err(invalid(format!(
-                "the plan is for {} ranks, not {ranks}",
-                blueprint.ranks()
-            )));
-        }
         Ok(Costed { name, prediction: request.predict(&step, &blueprint)?, blueprint })
     };
     let plain = |name: &'static str| {
@@ -166,15 +167,19 @@ fn this_host(ranks: usize) -> Result<(Cluster, Cluster)> {
 }
 
 impl Report {
+    fn fits(&self, plan: &Costed) -> bool {
+        plan.prediction.peak_bytes <= self.memory_limit
+    }
+
     fn json(&self) -> Value {
-        let figures = |Costed { blueprint, prediction, .. }: &Costed| {
+        let figures = |plan @ Costed { blueprint, prediction, .. }: &Costed| {
             let mut value = json!(prediction);
             value["mesh"] = Map::from_iter(
                 blueprint.mesh.iter().map(|axis| (axis.name.clone(), axis.size.into())),
             )
             .into();
             value["micro_batches"] = blueprint.micro_batches.into();
-            value["fits"] = (prediction.peak_bytes <= self.memory_limit).into();
+            value["fits"] = self.fits(plan).into();
             value
         };
         let (mut value, blueprint) = (figures(&self.chosen), &self.chosen.blueprint);

@@ -9,31 +9,14 @@ use super::{Costed, Report};
 use crate::Shape;
 
 pub(super) fn render(report: &Report) -> String {
-    let plan = |Costed { name, blueprint, prediction }: &Costed| {
-        let fit = if prediction.peak_bytes > report.memory_limit { " (too much)" } else { "" };
-        vec![
-            name.to_string(),
-            mesh(blueprint),
-            blueprint.micro_batches.to_string(),
-            format!(
-                "{:.1?}",
-                Duration::try_from_secs_f64(prediction.step_seconds).unwrap_or(Duration::MAX)
-            ),
-            format!("{}{fit}", HumanBytes(prediction.peak_bytes)),
-            HumanBytes(prediction.comm_bytes).to_string(),
-        ]
+    let plan = |plan @ Costed { name, blueprint, .. }: &Costed| {
+        let outline = [name.to_string(), mesh(blueprint), blueprint.micro_batches.to_string()];
+        [outline, figures(report, plan)].concat()
     };
     let plans = [&report.chosen].into_iter().chain(&report.others).map(plan);
     let plans = table(&["plan", "mesh", "micro-batches", "step", "peak memory", "received"], plans);
     let group = |group: Group| {
-        let Parameter { stored, compute, held, .. } = group.first.clone();
-        let gathered = if stored == compute {
-            ""
-        } else if held {
-            " (once a step)"
-        } else {
-            " (for each use)"
-        };
+        let Parameter { stored, compute, .. } = group.first.clone();
         let [first, last] = group.stages;
         let stages = if first == last { first.to_string() } else { format!("{first} to {last}") };
         vec![
@@ -41,7 +24,7 @@ pub(super) fn render(report: &Report) -> String {
             group.count.to_string(),
             group.shape.to_string(),
             stored.into(),
-            String::from(compute) + gathered,
+            String::from(compute) + gathered(group.first),
             stages,
         ]
     };
@@ -61,6 +44,32 @@ pub(super) fn render(report: &Report) -> String {
 pub(super) fn mesh(blueprint: &Blueprint) -> String {
     Vec::from_iter(blueprint.mesh.iter().map(|axis| format!("{}={}", axis.name, axis.size)))
         .join(",")
+}
+
+/// The time of a step, the peak memory and the bytes received.
+pub(super) fn figures(report: &Report, plan: &Costed) -> [String; 3] {
+    let (prediction, fit) = (&plan.prediction, if report.fits(plan) { "" } else { " (too much)" });
+    [
+        duration(prediction.step_seconds),
+        format!("{}{fit}", HumanBytes(prediction.peak_bytes)),
+        HumanBytes(prediction.comm_bytes).to_string(),
+    ]
+}
+
+pub(super) fn duration(seconds: f64) -> String {
+    match seconds == 0.0 {
+        true => "0".to_owned(),
+        false => format!("{:.1?}", Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+    }
+}
+
+/// How often a parameter is brought to where it is computed.
+pub(super) fn gathered(parameter: &Parameter) -> &'static str {
+    match parameter.held {
+        _ if parameter.stored == parameter.compute => "",
+        true => " (once a step)",
+        false => " (for each use)",
+    }
 }
 
 /// Parameters that differ only in their layer and stage.

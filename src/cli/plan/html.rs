@@ -1,0 +1,237 @@
+//! A plan as one page, with no script and no outside resource.
+
+use indicatif::HumanBytes;
+use oarlock_core::Phase;
+use oarlock_dist::plan::{Axis, Blueprint, Parameter, Placements};
+use oarlock_dist::planner::Interval;
+
+use super::{Costed, Report, text};
+use crate::{PipelineSchedule, Placement, Shape, Shard};
+
+const MOST_RANKS_DRAWN: usize = 2048;
+const MOST_RANKS_NUMBERED: usize = 64;
+const MOST_CUTS_DRAWN: usize = 8;
+/// Those that `page.css` has for the axes of a mesh.
+const COLOURS: usize = 4;
+
+pub(super) fn render(report: &Report) -> String {
+    let style = include_str!("page.css");
+    let (subject, title) =
+        (escaped(&report.subject), escaped(&text::mesh(&report.chosen.blueprint)));
+    let (figures, mesh) = (figures(report), mesh(&report.chosen.blueprint));
+    let (timeline, layers) = (timeline(&report.chosen), layers(report));
+    format!(
+        r#"<!DOCTYPE html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>Plan: {title}</title>
+<style>{style}</style>
+<h1>Plan: {title}</h1>
+<p>{subject}</p>
+<h2>Predicted figures</h2>
+{figures}
+<h2>Mesh</h2>
+{mesh}
+<h2>Timeline of a step</h2>
+{timeline}
+<h2>Layers</h2>
+{layers}
+</html>
+"#
+    )
+}
+
+fn figures(report: &Report) -> String {
+    let plans = Vec::from_iter([&report.chosen].into_iter().chain(&report.others));
+    let sizes = |Costed { prediction: it, .. }: &Costed| {
+        [it.step_seconds, it.peak_bytes as f64, it.comm_bytes as f64]
+    };
+    let rows = each(&plans, |plan| {
+        let cells = each(text::figures(report, plan).into_iter().enumerate(), |(column, text)| {
+            let most = plans.iter().map(|it| sizes(it)[column]).fold(f64::MIN_POSITIVE, f64::max);
+            let share = 100.0 * sizes(plan)[column] / most;
+            format!(r#"<td>{text}<div class="bar" style="width:{share:.1}%"></div>"#)
+        });
+        let class = if report.fits(plan) { "fits" } else { "over" };
+        let (mesh, count) = (escaped(&text::mesh(&plan.blueprint)), plan.blueprint.micro_batches);
+        format!("<tr class=\"{class}\"><th>{}<td>{mesh}<td>{count}{cells}\n", plan.name)
+    });
+    format!(
+        "<p>For each rank and step, with a limit of {}. The plain plans follow the first.</p>\n\
+         <div class=\"wide\"><table><thead><tr><th>Plan<th>Mesh<th>Micro-batches<th>Step\
+         <th>Peak memory<th>Received<tbody>\n{rows}</table></div>",
+        HumanBytes(report.memory_limit)
+    )
+}
+
+fn mesh(blueprint: &Blueprint) -> String {
+    let axes = Vec::from_iter(blueprint.mesh.iter().enumerate().filter(|(_, it)| it.size > 1));
+    let legend = each(&axes, |&(index, Axis { name, size })| {
+        format!("{} of {size}; ", coloured(index, name))
+    });
+    let batch = described(blueprint, &blueprint.batch);
+    let class = if blueprint.ranks() <= MOST_RANKS_NUMBERED { "few" } else { "many" };
+    format!(
+        "<p>A square is a rank, and a frame holds the ranks along one axis: {legend}\
+         the batch is {batch}.</p>\n<div class=\"mesh {class}\">{}</div>",
+        ranks(&axes, 0, MOST_RANKS_DRAWN)
+    )
+}
+
+/// Nested frames around the ranks from `first` on, of which there is room for so many.
+fn ranks(axes: &[(usize, &Axis)], first: usize, room: usize) -> String {
+    let Some((&(index, axis), inner)) = axes.split_first() else {
+        return format!(r#"<b title="rank {first}">{first}</b>"#);
+    };
+    let stride: usize = inner.iter().map(|(_, axis)| axis.size).product();
+    let drawn = axis.size.min((room / stride).max(1));
+    let parts = each(0..drawn, |it| ranks(inner, first + it * stride, room));
+    let rest = each((drawn < axis.size).then(|| axis.size - drawn), |it| format!("and {it} more"));
+    format!("<div class=\"axis{}\">{parts}{rest}</div>\n", index % COLOURS)
+}
+
+fn timeline(Costed { blueprint, prediction, .. }: &Costed) -> String {
+    let percent = |seconds: f64| 100.0 * seconds / prediction.step_seconds;
+    let mut rows = vec![String::new(); blueprint.stages()];
+    for &Interval { stage, phase, start, end } in &prediction.timeline {
+        let (left, width) = (percent(start), percent(end - start));
+        let (class, number) = match phase {
+            Phase::Pass { micro_batch, backward: false } => ("forward", Some(micro_batch + 1)),
+            Phase::Pass { micro_batch, backward: true } => ("backward", Some(micro_batch + 1)),
+            Phase::Before | Phase::After => ("once", None),
+        };
+        let label = each(number.filter(|_| width > 1.8), |it| it.to_string());
+        // Gaps between thin passes would look like waits.
+        let gap = if width > 0.5 { " apart" } else { "" };
+        rows[stage] += &format!(
+            r#"<i class="{class}{gap}" style="left:{left:.3}%;width:{width:.3}%">{label}</i>"#
+        );
+    }
+    let rows = each(rows.iter().enumerate(), |(stage, row)| {
+        format!("<span>Stage {stage}</span><div class=\"track\">{row}</div>\n")
+    });
+    let ticks = each(0..=4, |quarter| {
+        format!("<span>{}</span>", text::duration(prediction.step_seconds * quarter as f64 / 4.0))
+    });
+    let order = match blueprint.schedule {
+        _ if blueprint.stages() == 1 => "one after the other",
+        PipelineSchedule::OneForwardOneBackward => "in the order of 1F1B",
+        PipelineSchedule::GPipe => "in the order of GPipe",
+    };
+    format!(
+        "<p>Each micro-batch has a <i class=\"key forward\">forward</i> and a \
+         <i class=\"key backward\">backward</i> pass, {order}. The update and some gathers come \
+         <i class=\"key once\">once a step</i>. In a gap, the stage waits. Recomputed segments: {}.</p>\n\
+         <div class=\"timeline\">{rows}<span></span><div class=\"ticks\">{ticks}</div></div>",
+        blueprint.recompute.len()
+    )
+}
+
+/// One layer, or several in a row that lie alike.
+struct Layers<'a> {
+    names: Vec<&'a str>,
+    /// By their names within a layer.
+    parameters: Vec<(&'a str, &'a Shape, &'a Parameter)>,
+}
+
+fn layers(report: &Report) -> String {
+    let (blueprint, mut all) = (&report.chosen.blueprint, Vec::<Layers>::new());
+    for (path, shape) in &report.parameters {
+        let Some(parameter) = blueprint.parameters.get(path) else { continue };
+        let (layer, name) = layer_and_name(path);
+        if all.last().is_none_or(|last| last.names != [layer]) {
+            all.push(Layers { names: vec![layer], parameters: Vec::new() });
+        }
+        all.last_mut().expect("it has been pushed").parameters.push((name, shape, parameter));
+    }
+    all.dedup_by(|next, run| {
+        let is_alike = next.parameters == run.parameters;
+        run.names.extend(next.names.iter().filter(|_| is_alike));
+        is_alike
+    });
+    let sections = each(&all, |Layers { names, parameters }| {
+        let last = each(names[1..].last(), |last| format!(" to {}", escaped(last)));
+        let cards = each(parameters, |&(name, shape, it)| card(blueprint, name, shape, it));
+        format!("<section><h3>{}{last}</h3><div>\n{cards}</div></section>\n", escaped(names[0]))
+    });
+    format!(
+        "<p>Each parameter as it is stored, with its first dimension running down and the others \
+         across. The shaded part is one rank's.</p>\n{sections}"
+    )
+}
+
+/// A layer's path ends with the first index, or else before the last name.
+fn layer_and_name(path: &str) -> (&str, &str) {
+    let cuts = || path.match_indices('.').map(|(dot, _)| (&path[..dot], &path[dot + 1..]));
+    let ends_in_index = |(layer, _): &(&str, &str)| {
+        layer.rsplit('.').next().is_some_and(|last| last.parse::<usize>().is_ok())
+    };
+    cuts().find(ends_in_index).or(cuts().next_back()).unwrap_or((path, path))
+}
+
+fn card(blueprint: &Blueprint, name: &str, shape: &Shape, parameter: &Parameter) -> String {
+    let Parameter { stored, compute, stage, .. } = parameter;
+    let used = each((stored != compute).then_some(compute), |compute| {
+        format!("<br>in use {}{}", described(blueprint, compute), text::gathered(parameter))
+    });
+    let stage = each((blueprint.stages() > 1).then_some(stage), |it| format!(", stage {it}"));
+    format!(
+        "<figure>{}<figcaption><b>{}</b><br>{shape}{stage}<br>{}{used}</figcaption></figure>\n",
+        cut_box(blueprint, shape, stored),
+        escaped(name),
+        described(blueprint, stored)
+    )
+}
+
+/// Each axis cuts the piece that the earlier ones leave to the first rank.
+fn cut_box(blueprint: &Blueprint, shape: &Shape, placements: &Placements) -> String {
+    let height = if shape.len() > 1 { 48.0 } else { 12.0 };
+    let (mut piece, mut lines) = ([48.0, height], String::new());
+    for (index, dim) in shards(blueprint, placements) {
+        let count = blueprint.mesh[index].size.min(MOST_CUTS_DRAWN);
+        let side = usize::from(dim == 0 && shape.len() > 1);
+        piece[side] /= count as f64;
+        let path = each(1..count, |cut| match (side, piece[side] * cut as f64) {
+            (0, x) => format!("M{x:.1} 0V{:.1}", piece[1]),
+            (_, y) => format!("M0 {y:.1}H{:.1}", piece[0]),
+        });
+        lines += &format!(r#"<path class="axis{}" d="{path}"/>"#, index % COLOURS);
+    }
+    let [across, down] = piece;
+    format!(
+        "<svg viewBox=\"-1 -1 50 50\" aria-hidden=\"true\">\
+         <rect class=\"piece\" width=\"{across:.1}\" height=\"{down:.1}\"/>{lines}\
+         <rect width=\"48\" height=\"{height}\"/></svg>"
+    )
+}
+
+fn described(blueprint: &Blueprint, placements: &Placements) -> String {
+    let cuts = Vec::from_iter(shards(blueprint, placements).into_iter().map(|(index, dim)| {
+        format!("on dimension {dim} by {}", coloured(index, &blueprint.mesh[index].name))
+    }));
+    if cuts.is_empty() { "whole".to_owned() } else { format!("cut {}", cuts.join(", ")) }
+}
+
+/// The axes that cut something, each with its dimension.
+fn shards(blueprint: &Blueprint, Placements(placements): &Placements) -> Vec<(usize, usize)> {
+    let cut = |(index, placement): (usize, &Placement)| match placement {
+        Shard(dim) if blueprint.mesh[index].size > 1 => Some((index, *dim)),
+        _ => None,
+    };
+    placements.iter().enumerate().filter_map(cut).collect()
+}
+
+fn coloured(axis: usize, name: &str) -> String {
+    format!(r#"<em class="axis{}">{}</em>"#, axis % COLOURS, escaped(name))
+}
+
+fn each<T>(items: impl IntoIterator<Item = T>, markup: impl FnMut(T) -> String) -> String {
+    items.into_iter().map(markup).collect()
+}
+
+/// Names go only between tags, never into attributes.
+fn escaped(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+}

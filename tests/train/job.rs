@@ -95,10 +95,17 @@ impl Job {
         assert_fails(&self.command(options).output().unwrap(), status, cause);
     }
 
+    /// A program that runs in the job's folder, and keeps measured speeds there.
+    pub fn program(&self, path: &str) -> Command {
+        let mut command = Command::new(path);
+        command.current_dir(self.folder.path()).env("XDG_CACHE_HOME", self.path("cache"));
+        command.envs(self.environment.clone());
+        command
+    }
+
     /// `launch` with its options, and no program yet.
     pub fn launch(&self) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_launch"));
-        command.current_dir(self.folder.path()).envs(self.environment.clone());
+        let mut command = self.program(env!("CARGO_BIN_EXE_launch"));
         command.args([
             "--nproc",
             &self.ranks.to_string(),

@@ -2,6 +2,7 @@
 
 mod corpus;
 mod data;
+mod explain;
 mod export;
 mod generate;
 mod gpus;
@@ -11,6 +12,7 @@ mod job;
 mod layouts;
 mod llama;
 mod optim;
+mod pipelines;
 mod plans;
 mod recovery;
 mod terminal;

@@ -1,7 +1,6 @@
 //! What a run shows: a bar on a terminal, and plain lines elsewhere.
 
 use std::io::Write;
-use std::process::Command;
 
 use crate::job::Job;
 
@@ -39,8 +38,8 @@ fn a_run_whose_output_goes_to_a_file_writes_its_lines_there() {
 
 /// What a shell line that succeeds shows on a terminal, if one can be made.
 fn on_a_terminal(job: &Job, line: &str) -> Option<String> {
-    let mut script = Command::new("script");
-    script.args(["-qec", line, "/dev/null"]).current_dir(job.path("."));
+    let mut script = job.program("script");
+    script.args(["-qec", line, "/dev/null"]);
     script.env("SHELL", "/bin/sh").env("LAUNCH", env!("CARGO_BIN_EXE_launch"));
     let Ok(output) = script.output() else {
         let note = b"skipped a test on a terminal: there is no `script` to make one\n";

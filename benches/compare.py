@@ -79,11 +79,13 @@ def pytorch(args: argparse.Namespace, ranks: int, mode: str) -> Steps:
 
 def losses(args: argparse.Namespace) -> None:
     reference = pytorch(args, 1, "none")
-    layouts = [(ranks, mode) for ranks in (1, 2, 3) for mode in MODES]
+    modes = [*MODES, "pipeline", "auto"]
+    layouts = [(ranks, mode) for ranks in (1, 2, 3) for mode in modes]
+    layouts += [(4, "data=2,tensor=2"), (4, "data=2,pipeline=2")]
     failed = False
     print("backend  ranks  layout            loss error  norm error  peak MiB")
     for backend in args.backends:
-        for ranks, layout in [*layouts, (4, "data=2,tensor=2")]:
+        for ranks, layout in layouts:
             steps = oarlock(args, backend, ranks, layout)
             pairs = list(zip(steps, reference, strict=True))
             loss = [abs(a["loss"] - b["loss"]) for a, b in pairs]

@@ -83,3 +83,7 @@ struct OwnModel;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/debugging.md")]
 struct Debugging;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/plans.md")]
+struct Plans;

@@ -14,7 +14,7 @@ use crate::{Checkpoint, Device, Error, Key, Result};
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// A step-<n> folder, or a --checkpoint-dir, of which the newest is taken
+    /// A step-N folder, or a --checkpoint-dir, of which the newest is taken
     checkpoint: PathBuf,
     /// The Hugging Face folder to write
     folder: PathBuf,

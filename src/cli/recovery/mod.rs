@@ -18,7 +18,7 @@ pub(super) use record::Record;
 
 #[derive(Args)]
 pub(super) struct RecoveryOptions {
-    /// Save to DIR/step-<n>/, also at the end and on SIGTERM, SIGINT or SIGUSR1. Resume from the
+    /// Save to DIR/step-N/, also at the end and on SIGTERM, SIGINT or SIGUSR1. Resume from the
     /// newest whole checkpoint there
     #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
     pub checkpoint_dir: Option<PathBuf>,

@@ -8,6 +8,8 @@ use crate::error::ensure;
 use crate::graph::{Task, Timetable};
 use crate::{Placement, Result, Tensor, Tree};
 
+type SumAndCount = (Tensor, Tensor);
+
 /// `loss(prepared, index)` gives the sum of one micro-batch's losses, and how many it has summed.
 /// Returns the mean over all micro-batches, and its gradient for each leaf of `model`.
 ///
@@ -19,7 +21,7 @@ pub fn accumulate_gradients<T: Tree>(
     model: &T,
     timetable: Timetable,
     prepare: &dyn Fn(&T) -> Result<T>,
-    loss: &dyn Fn(&T, usize) -> Result<(Tensor, Tensor)>,
+    loss: &dyn Fn(&T, usize) -> Result<SumAndCount>,
 ) -> Result<(Tensor, T)> {
     let mut tree = model.map_leaves(|_, leaf| Ok(leaf.detach().watched()))?;
     let prepared = prepare(&tree)?;

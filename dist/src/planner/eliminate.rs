@@ -161,10 +161,9 @@ impl Elimination {
         values
     }
 
-    /// How many eliminations are worked out, and how many there are.
     #[cfg(test)]
-    pub fn work(&self) -> (usize, usize) {
-        (self.steps.len(), self.order.len())
+    pub fn distinct_steps(&self) -> usize {
+        self.steps.len()
     }
 }
 

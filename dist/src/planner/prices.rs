@@ -124,6 +124,21 @@ impl Prices<'_> {
         Cost { forward: moving(&from.value, &to.value), backward, ..Cost::default() }
     }
 
+    /// A parameter that an op does not take as it is computed with. The gradient keeps the moved
+    /// copy, and the parameter's own gradient is added up in `f32` where that copy lies.
+    pub fn passing_parameter(&self, datum: &Datum, from: &Resting, to: &Resting) -> Cost {
+        let cost = self.passing(datum, 1, from, to);
+        let grown = |from, to| (self.piece(datum, to) - self.piece(datum, from)).max(0.0);
+        Cost {
+            backward: self.moving(datum, 4, &to.gradient, &from.gradient),
+            resident: if self.accumulates { 4.0 * grown(&from.gradient, &to.gradient) } else { 0.0 },
+            saved: grown(&from.value, &to.value) * datum.dtype.size() as f64,
+            // Holding the parameter there does the same, and shows in the plan.
+            forward: cost.forward * 1.01,
+            ..cost
+        }
+    }
+
     /// An op with one strategy for each axis, given that which repeats it. Each axis is taken to
     /// shrink the work as it does alone.
     pub fn running(&self, strategies: &[&Strategy], repeated: &Strategy, repeats: usize) -> Cost {

@@ -280,14 +280,19 @@ impl<'a> Problem<'a> {
         for (index, &datum) in operands.iter().enumerate() {
             let Some((resting, kind)) = self.resting[datum] else { continue };
             // A move that does not depend on the iteration leaves its loop.
-            let (datum, repeats) = (&flow.data[datum], repeats.min(flow.data[datum].repeats));
+            let is_parameter = datum < self.pins.len();
+let (datum, repeats) = (&flow.data[datum], repeats.min(flow.data[datum].repeats));
             self.add_factor(
                 &[resting, variable],
                 segment,
                 TableKey::Operand { op, index, datum: kind, repeats },
                 |this, values| {
                     let used = Resting::operand(&chosen(&this.running_kinds[op], values[1]), index);
-                    this.prices.passing(datum, repeats, &this.resting_kinds[kind][values[0]], &used)
+                    let resting = &this.resting_kinds[kind][values[0]];
+match is_parameter {
+ true => this.prices.passing_parameter(datum, resting, &used),
+ false => this.prices.passing(datum, repeats, resting, &used),
+}
                 },
             );
         }

@@ -46,6 +46,7 @@ pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
             continue;
         }
         let Some(candidate) = search.fit(&outline, budget)? else { continue };
+        if std::env::var_os("DBG").is_some() { eprintln!("fit {:?} M{} {:.4} {:.3}GB rec{} {:?}", outline.sizes(), outline.micro_batches, candidate.seconds, candidate.peak_bytes/1e9, candidate.blueprint.recompute.len(), candidate.blueprint.parameters.iter().filter(|it| it.0.starts_with("h.1.") && it.0.ends_with("c_fc.weight")).map(|it| (String::from(it.1.stored.clone()), String::from(it.1.compute.clone()), it.1.held)).collect::<Vec<_>>()); } //DBG
         *is_past = candidate.seconds > *so_far || (outline.stages() == 1 && !candidate.is_cramped);
         *so_far = so_far.min(candidate.seconds);
         fitting.push(candidate);
@@ -348,6 +349,7 @@ impl<'a> Search<'a> {
         let Request { cluster, memory_limit, .. } = self.request;
         for _ in 0..CORRECTIONS {
             let prediction = predict(self.workload, cluster, &candidate.blueprint, false)?;
+            if std::env::var_os("DBG").is_some() { eprintln!("verify {:?} M{} est {:.4} {:.3} got {:.4} {:.3}", candidate.outline.sizes(), candidate.outline.micro_batches, candidate.seconds, candidate.peak_bytes/1e9, prediction.step_seconds, prediction.peak_bytes as f64/1e9); } //DBG
             if prediction.peak_bytes <= *memory_limit {
                 return Ok(Some((candidate.blueprint, prediction)));
             }

@@ -43,6 +43,7 @@ extern crate self as oarlock;
 pub mod cli;
 pub mod data;
 mod errors;
+mod host;
 pub mod models;
 pub mod nn;
 pub mod optim;

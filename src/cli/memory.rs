@@ -1,4 +1,4 @@
-//! The host's memory: what it has, and what this process has used.
+//! A quick check that a model can fit at all.
 
 use indicatif::HumanBytes;
 
@@ -14,7 +14,7 @@ pub(super) fn check_room(
     axes: Option<&[(String, usize)]>,
     ranks: usize,
 ) -> Result<()> {
-    let Some(capacity) = reported("/proc/meminfo", "MemTotal:") else { return Ok(()) };
+    let Some(capacity) = crate::host::total_bytes() else { return Ok(()) };
     let ranks_here = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|it| it.parse().ok());
     let replicas = axes.into_iter().flatten().find(|(name, _)| name == "data").map_or(1, |it| it.1);
     let shards = ranks / replicas;
@@ -35,16 +35,4 @@ pub(super) fn check_room(
         if would_fit_sharded { "; try --parallel fsdp" } else { "" }
     );
     Err(Error::new(ErrorKind::Device, message))
-}
-
-/// Zero where the system does not say.
-pub(super) fn peak_resident_bytes() -> u64 {
-    reported("/proc/self/status", "VmHWM:").unwrap_or(0)
-}
-
-/// The bytes in a field of one of Linux's reports.
-fn reported(file: &str, field: &str) -> Option<u64> {
-    let report = std::fs::read_to_string(file).ok()?;
-    let size = report.lines().find_map(|line| line.strip_prefix(field))?;
-    Some(size.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }

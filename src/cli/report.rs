@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use indicatif::{FormattedDuration, HumanBytes, ProgressBar};
 use serde::Serialize;
 
-use super::memory::peak_resident_bytes;
 use super::options::{Options, Processor};
 use super::tensorboard::Events;
 use crate::errors::in_file;
+use crate::host::peak_resident_bytes;
 use crate::{Layout, Result, Shard, World, progress};
 
 /// Every rank has one and calls it alike. Only rank 0 writes.

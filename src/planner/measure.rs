@@ -6,8 +6,10 @@ use std::time::Instant;
 
 use oarlock_dist::planner::{Link, Processor};
 use oarlock_kernels::Array;
+use oarlock_launcher::rank::{cores, threads};
 
 use crate::data::user_cache;
+use crate::host::resident_bytes;
 use crate::{Cluster, Combine, DType, Mesh, Result, Shard, World};
 
 /// The seconds of a product in each dtype, of a byte, of a kernel, and of each link's latency and
@@ -15,19 +17,34 @@ use crate::{Cluster, Combine, DType, Mesh, Result, Shard, World};
 type Timings = [f64; 8];
 
 /// A process with no tensors: its code, its stacks, the back end's buffers and the graph.
-const RESERVED_ON_CPU: f64 = (40 << 20) as f64;
+const RESERVED_ON_CPU: u64 = 22 << 20;
+/// What training adds to a process that is about to start it.
+const STILL_TO_COME: u64 = 10 << 20;
+/// Timings are not kept if other programs held a rank back for more than this share of the time.
+const DISTURBED: f64 = 0.1;
 
 /// The same on every rank.
 pub(crate) fn measured(world: &World) -> Result<Cluster> {
     let per_host = ranks_on_host(world)?;
-    let timings = match world.size() {
+    let mut typical = typical(world);
+    if world.device().is_host() {
+        let taken =
+            (resident_bytes() + STILL_TO_COME).next_multiple_of(4 << 20).max(RESERVED_ON_CPU);
+        // Ranks that are threads share one process, whose size says nothing of theirs.
+        let own = if std::env::var_os("RANK").is_some() || world.size() == 1 {
+            taken
+        } else {
+            RESERVED_ON_CPU
+        };
+        typical.device.reserved_bytes = largest(world, &[own as f64])?[0];
+    }
+    if world.size() == 1 {
         // There is nothing to weigh against communication.
-        1 => return Ok(typical(world)),
-        _ => cached_timings(world, per_host)?,
-    };
-    let [f32_flop, bf16_flop, byte, kernel_seconds, near, near_byte, far, far_byte] = timings;
+        return Ok(typical);
+    }
+    let [f32_flop, bf16_flop, byte, kernel_seconds, near, near_byte, far, far_byte] =
+        cached_timings(world, per_host)?;
     let link = |latency_seconds, byte: f64| Link { latency_seconds, bytes_per_second: 1.0 / byte };
-    let typical = typical(world);
     Ok(Cluster {
         name: format!(
             "{} ranks on {} over {}, measured",
@@ -58,7 +75,7 @@ pub(crate) fn typical(world: &World) -> Cluster {
     let link = Link { latency_seconds: 5e-6, bytes_per_second: 4e9 };
     let device = Processor {
         memory_bytes: (16u64 << 30) as f64,
-        reserved_bytes: RESERVED_ON_CPU,
+        reserved_bytes: RESERVED_ON_CPU as f64,
         f32_flops: 70e9,
         bf16_flops: 60e9,
         bytes_per_second: 15e9,
@@ -97,8 +114,11 @@ fn cached_timings(world: &World, per_host: usize) -> Result<Timings> {
     let own = (world.rank() == 0).then(read).flatten().filter(is_sane).unwrap_or_default();
     let mut timings = largest(world, &own)?;
     if timings[0] == 0.0 {
+        let (started, waited) = (Instant::now(), seconds_held_back());
         timings = largest(world, &measure(world, per_host)?)?;
-        if world.rank() == 0 {
+        let held_back = (seconds_held_back() - waited) / started.elapsed().as_secs_f64();
+        let is_fair = largest(world, &[held_back])?[0] < DISTURBED || per_host > cores();
+        if world.rank() == 0 && is_fair {
             // Without the file, the next job measures again.
             let _ = file.parent().map(std::fs::create_dir_all);
             let _ = std::fs::write(&file, format!("{timings:?}\n"));
@@ -107,10 +127,16 @@ fn cached_timings(world: &World, per_host: usize) -> Result<Timings> {
     Ok(std::array::from_fn(|index| timings[index]))
 }
 
+/// How long this thread has been ready to run, and not running. Zero where the system does not say.
+fn seconds_held_back() -> f64 {
+    let report = std::fs::read_to_string("/proc/thread-self/schedstat").unwrap_or_default();
+    report.split(' ').nth(1).and_then(|it| it.parse::<f64>().ok()).unwrap_or(0.0) / 1e9
+}
+
 fn cache_file(world: &World, per_host: usize) -> Result<PathBuf> {
     let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = processors.lines().find(|line| line.starts_with("model name")).unwrap_or_default();
-    let threads = oarlock_launcher::rank::threads().unwrap_or(0);
+    let threads = threads().unwrap_or(0);
     let setting = format!(
         "{} {model} {} {threads} {}",
         env!("CARGO_PKG_VERSION"),

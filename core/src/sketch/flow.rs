@@ -22,6 +22,8 @@ pub struct Flow {
     pub handovers: Vec<[usize; 2]>,
     /// How many segments there are.
     pub segments: usize,
+    /// Whether it has a loop, a branch or an array, which no pipeline can cut.
+    pub stays_on_one_stage: bool,
 }
 
 /// A tensor, or the items of an array.
@@ -127,6 +129,9 @@ impl Lister {
         if let Action::Move { .. } = node.action {
             return self.indices.extend(node.values().zip(uses));
         }
+        let is_control = matches!(node.action, Action::Loop { .. } | Action::Branch(_));
+        self.flow.stays_on_one_stage |=
+            is_control || node.results.iter().any(|it| it.spec.ty.is_array());
         let outer = self.repeats;
         if let Action::Loop { .. } = node.action {
             self.repeats = outer.saturating_mul(ASSUMED_TRIPS);

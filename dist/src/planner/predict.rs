@@ -34,9 +34,9 @@ pub struct Interval {
 }
 
 /// Free blocks that no tensor fits, as a share of the tensors.
-pub(super) const FRAGMENTATION: f64 = 1.04;
-/// In a stage with more ranks, the first and the last stand for all.
-const RANKS_REHEARSED: usize = 4;
+pub(super) const FRAGMENTATION: f64 = 1.03;
+/// In a stage with more ranks, the first stands for all.
+const RANKS_REHEARSED: usize = 8;
 
 pub(super) fn predict(
     workload: &dyn Workload,
@@ -51,8 +51,7 @@ pub(super) fn predict(
     let is_abridged =
         count > 4 && (count > 16 || workload.rows().is_none_or(|rows| rows % count == 0));
     // The first rank has the largest pieces, but the last may have the most to gather.
-    let rehearsed = (0..inner)
-        .filter(|&it| it == 0 || is_final && (inner <= RANKS_REHEARSED || it == inner - 1));
+    let rehearsed = 0..if is_final && inner <= RANKS_REHEARSED { inner } else { 1 };
     let mut worst: Option<Prediction> = None;
     for rank in rehearsed.map(|it| it / stride * stride * stages + it % stride) {
         let plan = Plan {
@@ -103,18 +102,19 @@ fn simulate(
 
     let (mut clocks, mut held, mut received) =
         (vec![0f64; stages], vec![0; stages], vec![0; stages]);
-    let (mut ends, mut timeline, mut peak, mut last_pass) = (BTreeMap::new(), Vec::new(), 0, 0f64);
+    // When each pass of each micro-batch left the last stage that it has been on.
+    let (mut ends, mut timeline, mut peak, mut last_pass) =
+        (vec![[0.0; 2]; micro_batches], Vec::new(), 0, 0f64);
     for (stage, phase) in order {
         let (rehearsed, ready) = match phase {
             Phase::Pass { micro_batch, backward } => {
                 let stand_in =
                     if micro_batch + 1 == micro_batches { 2 } else { micro_batch.min(1) };
-                let giver = if backward { stage + 1 } else { stage.wrapping_sub(1) };
-                let micro_batch = if is_abridged { stand_in } else { micro_batch };
-                (
-                    Phase::Pass { micro_batch, backward },
-                    ends.get(&(giver, phase)).copied().unwrap_or(0.0),
-                )
+                let rehearsed = Phase::Pass {
+                    micro_batch: if is_abridged { stand_in } else { micro_batch },
+                    backward,
+                };
+                (rehearsed, ends[micro_batch][usize::from(backward)])
             }
             // The update waits for the norm of all gradients.
             Phase::After => (phase, last_pass),
@@ -127,7 +127,9 @@ fn simulate(
         peak = peak.max(held[stage] + own.peak);
         held[stage] += own.growth;
         received[stage] += own.received;
-        ends.insert((stage, phase), clocks[stage]);
+        if let Phase::Pass { micro_batch, backward } = phase {
+            ends[micro_batch][usize::from(backward)] = clocks[stage];
+        }
         timeline.push(Interval { stage, phase, start, end: clocks[stage] });
     }
     Prediction {

@@ -131,7 +131,11 @@ impl Prices<'_> {
         let grown = |from, to| (self.piece(datum, to) - self.piece(datum, from)).max(0.0);
         Cost {
             backward: self.moving(datum, 4, &to.gradient, &from.gradient),
-            resident: if self.accumulates { 4.0 * grown(&from.gradient, &to.gradient) } else { 0.0 },
+            resident: if self.accumulates {
+                4.0 * grown(&from.gradient, &to.gradient)
+            } else {
+                0.0
+            },
             saved: grown(&from.value, &to.value) * datum.dtype.size() as f64,
             // Holding the parameter there does the same, and shows in the plan.
             forward: cost.forward * 1.01,

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use oarlock_core::DType;
 use oarlock_core::Placement::{self, Partial, Replicate, Shard};
 use oarlock_core::sketch::{Datum, Flow, Operation, Probes, Strategy};
+use oarlock_kernels::Dims;
 
 use super::eliminate::{Elimination, Factor};
 use super::prices::{Cost, Keeping, Placed, Prices, Resting};
@@ -55,7 +56,7 @@ impl<'a> Problem<'a> {
         inputs: usize,
     ) -> Problem<'a> {
         let flags = Vec::from_iter(prices.sizes.iter().map(|&size| size.min(2)).chain([2]));
-        let keeping = |picks: Vec<usize>| Keeping {
+        let keeping = |picks: Dims| Keeping {
             sharded: picks.iter().map(|&it| it == 1).collect(),
             held: picks[picks.len() - 1] == 1,
         };
@@ -281,7 +282,7 @@ impl<'a> Problem<'a> {
             let Some((resting, kind)) = self.resting[datum] else { continue };
             // A move that does not depend on the iteration leaves its loop.
             let is_parameter = datum < self.pins.len();
-let (datum, repeats) = (&flow.data[datum], repeats.min(flow.data[datum].repeats));
+            let (datum, repeats) = (&flow.data[datum], repeats.min(flow.data[datum].repeats));
             self.add_factor(
                 &[resting, variable],
                 segment,
@@ -289,10 +290,10 @@ let (datum, repeats) = (&flow.data[datum], repeats.min(flow.data[datum].repeats)
                 |this, values| {
                     let used = Resting::operand(&chosen(&this.running_kinds[op], values[1]), index);
                     let resting = &this.resting_kinds[kind][values[0]];
-match is_parameter {
- true => this.prices.passing_parameter(datum, resting, &used),
- false => this.prices.passing(datum, repeats, resting, &used),
-}
+                    match is_parameter {
+                        true => this.prices.passing_parameter(datum, resting, &used),
+                        false => this.prices.passing(datum, repeats, resting, &used),
+                    }
                 },
             );
         }
@@ -352,7 +353,7 @@ fn restings(datum: &Datum, sizes: &[usize], is_input: bool) -> Vec<Resting> {
         if ranks == 1 { vec![[Replicate; 2]] } else { all.collect() }
     };
     let options = Vec::from_iter(sizes.iter().map(on_axis));
-    let resting = |picks: Vec<usize>| {
+    let resting = |picks: Dims| {
         let [value, gradient] = [0, 1]
             .map(|side| picks.iter().zip(&options).map(|(&pick, it)| it[pick][side]).collect());
         Resting { value, gradient }
@@ -371,9 +372,9 @@ fn chosen(options: &[Arc<[Strategy]>], mut value: usize) -> smallvec::SmallVec<[
 }
 
 /// Every list of indices below these sizes, the last varying fastest.
-pub(super) fn combinations(sizes: &[usize]) -> impl Iterator<Item = Vec<usize>> {
+pub(super) fn combinations(sizes: &[usize]) -> impl Iterator<Item = Dims> {
     let digits = |mut number: usize| {
-        let mut digits = sizes.to_vec();
+        let mut digits = Dims::from(sizes);
         for digit in digits.iter_mut().rev() {
             (*digit, number) = (number % *digit, number / *digit);
         }

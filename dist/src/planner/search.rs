@@ -1,6 +1,6 @@
 //! The search over meshes, micro-batches and the price of memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use oarlock_core::Placement::{self, Replicate, Shard};
@@ -18,6 +18,7 @@ const PIPELINE: &str = "pipeline";
 /// How many plans are rehearsed, and by how much their estimates may trail the best.
 const FINALISTS: usize = 4;
 const MARGIN: f64 = 1.15;
+const MESHES_REFINED: usize = 3;
 /// What all the memory is worth, in turn, as a share of the step's time.
 const MEMORY_PRICES: [f64; 6] = [0.0, 0.03, 0.15, 0.6, 3.0, 1e3];
 /// How often a plan is made anew because its rehearsal took more memory than was estimated.
@@ -26,32 +27,9 @@ const CORRECTIONS: usize = 4;
 /// The fastest plan that fits the memory limit, or an error with the least memory that would do.
 pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
     let mut search = Search::new(workload, request)?;
-    let (outlines, limit) = (search.outlines()?, request.memory_limit);
+    let ((meshes, counts), limit) = (search.options()?, request.memory_limit);
     let budget = (limit as f64 - request.cluster.device.reserved_bytes) / FRAGMENTATION;
-    let ideal =
-        search.segment_seconds(&outlines[0].mesh)?.iter().sum::<f64>() / request.ranks as f64;
-
-    let (mut fitting, mut best_of_mesh) = (Vec::<Candidate>::new(), BTreeMap::new());
-    let bound = |it: &Outline| {
-        ideal * (it.micro_batches + it.stages() - 1) as f64 / it.micro_batches as f64
-    };
-    let mut by_bound = outlines.clone();
-    by_bound.sort_by(|a, b| bound(a).total_cmp(&bound(b)));
-    for outline in by_bound {
-        let best = fitting.iter().map(|it| it.seconds).fold(f64::INFINITY, f64::min);
-        // On one mesh, time falls and then rises with the number of micro-batches.
-        let (so_far, is_past) =
-            best_of_mesh.entry(outline.sizes()).or_insert((f64::INFINITY, false));
-        if *is_past || bound(&outline) > best * MARGIN {
-            continue;
-        }
-        let Some(candidate) = search.fit(&outline, budget)? else { continue };
-        if std::env::var_os("DBG").is_some() { eprintln!("fit {:?} M{} {:.4} {:.3}GB rec{} {:?}", outline.sizes(), outline.micro_batches, candidate.seconds, candidate.peak_bytes/1e9, candidate.blueprint.recompute.len(), candidate.blueprint.parameters.iter().filter(|it| it.0.starts_with("h.1.") && it.0.ends_with("c_fc.weight")).map(|it| (String::from(it.1.stored.clone()), String::from(it.1.compute.clone()), it.1.held)).collect::<Vec<_>>()); } //DBG
-        *is_past = candidate.seconds > *so_far || (outline.stages() == 1 && !candidate.is_cramped);
-        *so_far = so_far.min(candidate.seconds);
-        fitting.push(candidate);
-    }
-    fitting.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+    let fitting = search.candidates(&meshes, &counts, budget)?;
 
     let mut chosen: Option<(Blueprint, Prediction)> = None;
     for (place, candidate) in fitting.into_iter().enumerate() {
@@ -67,7 +45,7 @@ pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
             .chain(verified)
             .min_by(|a, b| a.1.step_seconds.total_cmp(&b.1.step_seconds));
     }
-    let (blueprint, prediction) = chosen.map_or_else(|| search.smallest(&outlines), Ok)?;
+    let (blueprint, prediction) = chosen.map_or_else(|| search.smallest(&meshes, &counts), Ok)?;
     if prediction.peak_bytes > limit {
         let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
         let (ranks, least) = (request.ranks, mebibytes(prediction.peak_bytes));
@@ -124,11 +102,7 @@ struct Candidate {
 
 impl Outline {
     fn stages(&self) -> usize {
-        self.mesh.iter().find(|axis| axis.name == PIPELINE).map_or(1, |axis| axis.size)
-    }
-
-    fn sizes(&self) -> (usize, Vec<usize>) {
-        (self.stages(), self.mesh.iter().map(|axis| axis.size).collect())
+        stages(&self.mesh)
     }
 }
 
@@ -188,8 +162,8 @@ impl<'a> Search<'a> {
     }
 
     /// Every mesh with a pipeline or none, and up to two more axes of which the inner stays within
-    /// a host, each with a few numbers of micro-batches.
-    fn outlines(&mut self) -> Result<Vec<Outline>> {
+    /// a host; and a few numbers of micro-batches.
+    fn options(&mut self) -> Result<(Vec<Vec<Axis>>, Vec<usize>)> {
         let Request { ranks, cluster, .. } = self.request;
         let mut meshes = Vec::from_iter(self.request.mesh.clone());
         for stages in divisors(*ranks).filter(|_| self.request.mesh.is_none()) {
@@ -221,14 +195,65 @@ impl<'a> Search<'a> {
                 );
             }
         }
-        // A loop or a branch stays on one stage.
-        let most_stages = if flow.handovers.is_empty() { flow.segments } else { 1 };
-        let outlines = meshes.iter().flat_map(|mesh| {
-            counts.iter().map(|&micro_batches| Outline { mesh: mesh.clone(), micro_batches })
-        });
-        Ok(outlines
-            .filter(|it| it.stages() <= most_stages || self.request.mesh.is_some())
-            .collect())
+        let most_stages = if flow.stays_on_one_stage { 1 } else { flow.segments };
+        meshes.retain(|mesh| stages(mesh) <= most_stages || self.request.mesh.is_some());
+        Ok((meshes, counts))
+    }
+
+    /// Plans that are estimated to fit, the fastest first. Each mesh is tried with one likely number
+    /// of micro-batches, and the best meshes with others for as long as that helps.
+    fn candidates(
+        &mut self,
+        meshes: &[Vec<Axis>],
+        counts: &[usize],
+        budget: f64,
+    ) -> Result<Vec<Candidate>> {
+        let work =
+            self.segment_seconds(&meshes[0])?.iter().sum::<f64>() / self.request.ranks as f64;
+        let (rows, mut fitting) =
+            (self.workload.rows().unwrap_or(1), Vec::<(usize, Candidate)>::new());
+        for mesh in meshes {
+            // A pipeline wants many micro-batches, but each with a row for every rank of the outer axis.
+            let outer = mesh.iter().find(|axis| axis.name != PIPELINE).map_or(1, |axis| axis.size);
+            let first = counts
+                .iter()
+                .rposition(|&count| stages(mesh) > 1 && count * outer <= rows)
+                .unwrap_or(0);
+            let best = fitting.iter().map(|(_, it)| it.seconds).fold(f64::INFINITY, f64::min);
+            if work * (counts[first] + stages(mesh) - 1) as f64
+                > best * MARGIN * counts[first] as f64
+            {
+                continue;
+            }
+            // If even the most do not fit, none between will.
+            for index in BTreeSet::from([first, counts.len() - 1]) {
+                let found = self
+                    .fit(&Outline { mesh: mesh.clone(), micro_batches: counts[index] }, budget)?;
+                if let Some(candidate) = found {
+                    fitting.push((index, candidate));
+                    break;
+                }
+            }
+        }
+        fitting.sort_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds));
+        let mut more = Vec::new();
+        for (start, known) in fitting.iter().take(MESHES_REFINED) {
+            let is_worth_more = known.is_cramped || known.outline.stages() > 1;
+            let above = &counts[start + 1..if is_worth_more { counts.len() } else { start + 1 }];
+            for others in [above.to_vec(), counts[..*start].iter().rev().copied().collect()] {
+                let mut seconds = known.seconds;
+                for micro_batches in others {
+                    let found =
+                        self.fit(&Outline { micro_batches, ..known.outline.clone() }, budget)?;
+                    let Some(candidate) = found.filter(|it| it.seconds < seconds) else { break };
+                    seconds = candidate.seconds;
+                    more.push(candidate);
+                }
+            }
+        }
+        more.extend(fitting.into_iter().map(|(_, candidate)| candidate));
+        more.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        Ok(more)
     }
 
     /// Those of the whole batch on one rank.
@@ -349,7 +374,6 @@ impl<'a> Search<'a> {
         let Request { cluster, memory_limit, .. } = self.request;
         for _ in 0..CORRECTIONS {
             let prediction = predict(self.workload, cluster, &candidate.blueprint, false)?;
-            if std::env::var_os("DBG").is_some() { eprintln!("verify {:?} M{} est {:.4} {:.3} got {:.4} {:.3}", candidate.outline.sizes(), candidate.outline.micro_batches, candidate.seconds, candidate.peak_bytes/1e9, prediction.step_seconds, prediction.peak_bytes as f64/1e9); } //DBG
             if prediction.peak_bytes <= *memory_limit {
                 return Ok(Some((candidate.blueprint, prediction)));
             }
@@ -366,14 +390,17 @@ impl<'a> Search<'a> {
     }
 
     /// The plan with the least memory, whatever the limit.
-    fn smallest(&mut self, outlines: &[Outline]) -> Result<(Blueprint, Prediction)> {
-        let most = outlines.iter().map(|it| it.micro_batches).max().unwrap_or(1);
+    fn smallest(
+        &mut self,
+        meshes: &[Vec<Axis>],
+        counts: &[usize],
+    ) -> Result<(Blueprint, Prediction)> {
         let mut all = Vec::new();
         // One micro-batch needs no room to add up gradients, and the most need least for the rest.
-        for outline in outlines.iter().filter(|it| {
-            it.micro_batches == 1 || it.micro_batches * self.request.ranks.min(4) >= most
-        }) {
-            all.extend(self.fit(outline, 0.0)?);
+        for micro_batches in BTreeSet::from([counts[0], counts[counts.len() - 1]]) {
+            for mesh in meshes {
+                all.extend(self.fit(&Outline { mesh: mesh.clone(), micro_batches }, 0.0)?);
+            }
         }
         all.sort_by(|a, b| a.peak_bytes.total_cmp(&b.peak_bytes));
         let rehearse = |it: Candidate| {
@@ -405,6 +432,10 @@ fn name_axes(blueprint: &mut Blueprint) {
         let is_taken = blueprint.mesh[..axis].iter().any(|earlier| earlier.name == role);
         blueprint.mesh[axis].name = if is_taken { format!("{role}2") } else { role.to_owned() };
     }
+}
+
+fn stages(mesh: &[Axis]) -> usize {
+    mesh.iter().find(|axis| axis.name == PIPELINE).map_or(1, |axis| axis.size)
 }
 
 fn divisors(number: usize) -> impl Iterator<Item = usize> {

@@ -55,8 +55,11 @@ pub struct Operation {
     pub saves: Vec<bool>,
     /// Equal for ops that cost the same.
     pub signature: String,
-    pub(super) kernel: Option<(Arc<dyn Op>, Vec<Type>, Vec<Type>)>,
+    pub(super) kernel: Option<Kernel>,
 }
+
+/// An op, with the types of its operands and of its results.
+type Kernel = (Arc<dyn Op>, Vec<Type>, Vec<Type>);
 
 impl Sketch {
     /// Lists its ops, also those within loops and branches.

@@ -10,15 +10,17 @@ use std::collections::{BTreeSet, HashMap};
 #[derive(Clone)]
 pub(super) struct Factor {
     pub table: usize,
-    pub scope: Vec<(usize, usize)>,
+    pub scope: Scope,
 }
+
+type Scope = Vec<(usize, usize)>;
 
 /// The order of the work, which serves any values in the tables.
 pub(super) struct Elimination {
     variables: usize,
     steps: Vec<Step>,
     /// Each variable, its step, and the variables that index that step's result.
-    order: Vec<(usize, usize, Vec<(usize, usize)>)>,
+    order: Vec<(usize, usize, Scope)>,
     /// False if a variable was too entangled, and was given its first value.
     pub is_exact: bool,
 }

@@ -373,7 +373,7 @@ fn chosen(options: &[Arc<[Strategy]>], mut value: usize) -> smallvec::SmallVec<[
 
 /// Every list of indices below these sizes, the last varying fastest.
 pub(super) fn combinations(sizes: &[usize]) -> impl Iterator<Item = Dims> {
-    let digits = |mut number: usize| {
+    let digits = move |mut number: usize| {
         let mut digits = Dims::from(sizes);
         for digit in digits.iter_mut().rev() {
             (*digit, number) = (number % *digit, number / *digit);

@@ -7,6 +7,8 @@ use super::prices::{Cost, Prices};
 use super::problem::{Problem, combinations};
 
 type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<Tensor>;
+/// The sizes of a mesh, the shapes of the tensors, and a function of them.
+type Case<'a> = (&'a [usize], &'a [&'a [usize]], Function<'a>);
 
 /// The last shape is that of the input, and the others are those of parameters.
 fn flow(axes: usize, shapes: &[&[usize]], function: Function) -> Flow {
@@ -67,7 +69,7 @@ fn the_cost_of_a_plan_is_that_of_exhaustive_search() {
     let looped = |x: &[Tensor]| {
         while_loop(x[1].clone(), |_| x[0].layout().scalar(true), |it| it.matmul(&x[0]))
     };
-    let cases: [(&[usize], &[&[usize]], Function); 6] = [
+    let cases: [Case; 6] = [
         (&[2], &[wide, tall, &[64, 512]], &|x| x[2].matmul(&x[0])?.matmul(&x[1])),
         (&[3], &[square, tall], &|x| x[1].matmul(&x[0])? + &x[1]),
         (&[4], &[square, square], &|x| x[1].matmul(&x[0])?.roll(1, 0)?.matmul(&x[0])),

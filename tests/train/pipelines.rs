@@ -108,9 +108,13 @@ fn auto_resumes_bit_for_bit_under_the_plan_of_its_checkpoint() {
     assert_eq!(manifest["metadata"]["planned"]["plan"]["format"], "oarlock-plan");
 
     fs::remove_dir_all(job.path("saved/step-4")).unwrap();
-    fs::remove_dir_all(job.path("cache/oarlock/speeds")).unwrap();
+    // Speeds that were measured on a busy machine are not kept.
+    let _ = fs::remove_dir_all(job.path("cache/oarlock/speeds"));
     assert_same(&job.train(options), &want[2..], 0.0, "resumed");
     assert!(!job.path("cache/oarlock/speeds").exists(), "it has planned again");
+    let resumed = fs::read(job.path("saved/step-4/manifest.json")).unwrap();
+    let resumed: Value = serde_json::from_slice(&resumed).unwrap();
+    assert_eq!(resumed["metadata"]["planned"], manifest["metadata"]["planned"]);
 }
 
 fn val_loss(steps: &[Step]) -> f64 {

@@ -70,8 +70,9 @@ impl<M: Tree, B: Tree> Workload for Training<'_, M, B> {
         let computed = |_: &str, leaf: &Tensor| {
             if leaf.dtype().is_float() { leaf.cast(self.dtype) } else { Ok(leaf.clone()) }
         };
-        let cut = |_: &str, leaf: &Tensor| {
-            rows.map_or(Ok(leaf.clone()), |rows| leaf.slice(0, ..rows as isize))
+        let cut = |_: &str, leaf: &Tensor| match rows {
+            Some(rows) => leaf.layout().zeros([&[rows], &leaf.shape()[1..]].concat(), leaf.dtype()),
+            None => Ok(leaf.clone()),
         };
         sketch(
             mesh,

@@ -142,7 +142,27 @@ fn pins_and_reshards_are_kept() {
 
 #[test]
 fn rows_that_depend_on_each_other_are_never_cut_into_micro_batches() {
-    let cases: [(&str, Middle); 6] = [
+    fn rows(x: &Tensor) -> usize {
+        x.shape()[0]
+    }
+    let cases: [(&str, Middle); 13] = [
+        ("a row's index", |weight, x| {
+            let indices = x.mesh().replicated().arange(rows(&x))?;
+            layer(weight, &x)? * indices.cast(DType::F32)?.unsqueeze(1)
+        }),
+        ("the number of rows", |weight, x| layer(weight, &x)? * (rows(&x) as f64 / 256.0)),
+        ("its root", |weight, x| layer(weight, &x)? / (rows(&x) as f64).sqrt()),
+        ("a sum of ones", |weight, x| {
+            layer(weight, &x)? / x.mesh().replicated().ones([rows(&x)], DType::F32)?.sum_all()
+        }),
+        ("a shift by it", |weight, x| layer(weight, &x.roll(rows(&x) as isize / 100, 1)?)),
+        ("a table from the host", |weight, x| {
+            let table = Vec::from_iter((0..rows(&x)).map(|row| row as f32));
+            layer(weight, &x)? * x.mesh().replicated().from_slice(&table, [rows(&x), 1])
+        }),
+        ("a mask along another dimension", |weight, x| {
+            layer(weight, &x.transpose(0, 1)?.dropout(0.5, Key::new(3))?.transpose(0, 1)?)
+        }),
         ("a mean", |weight, x| layer(weight, &(&x - x.mean(0))?)),
         ("a roll", |weight, x| layer(weight, &x.roll(1, 0)?)? + x),
         ("a softmax", |weight, x| layer(weight, &x.softmax(0)?)),
@@ -159,6 +179,11 @@ fn rows_that_depend_on_each_other_are_never_cut_into_micro_batches() {
             plan => saved(&plan?).map(|file| file.unwrap()["micro_batches"].as_u64().unwrap()),
         };
         assert!(micro_batches(PLAIN)? > 1);
+        let alike_in_each_row: Middle = |weight, x| {
+            let twos = x.mesh().replicated().full([rows(&x), 1], 2f32)?;
+            layer(weight, &x.reshape([4 * rows(&x), WIDTH / 4])?.reshape(x.shape())?)? * twos
+        };
+        assert!(micro_batches(alike_in_each_row)? > 1);
         let counts = cases.into_iter().map(|(what, middle)| Ok((what, micro_batches(middle)?)));
         let mut cut = counts.collect::<Result<Vec<_>>>()?;
         cut.retain(|&(_, count)| count > 1);

@@ -106,6 +106,10 @@ impl Op for Attention {
         if self.causal { "causal" } else { "" }.to_owned()
     }
 
+    fn draws(&self) -> bool {
+        self.dropout.is_some()
+    }
+
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(self.with_key(|key| key.bound(bind))?)))
     }

@@ -127,6 +127,17 @@ impl Op for Create {
         }
     }
 
+    fn meaning(&self) -> String {
+        match self.contents {
+            Contents::Constant(_) | Contents::Random(..) => format!("{:?}", self.contents),
+            Contents::Indices | Contents::Shuffled(_) => format!("{self:?}"),
+        }
+    }
+
+    fn draws(&self) -> bool {
+        matches!(self.contents, Contents::Random(..))
+    }
+
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         let (sizes, contents) =
             (self.sizes.bound(bind)?, self.contents.with_key(|key| key.bound(bind))?);

@@ -53,6 +53,16 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
         String::new()
     }
 
+    /// All its attributes, but for sizes that only say how many elements get the same treatment.
+    fn meaning(&self) -> String {
+        format!("{self:?}")
+    }
+
+    /// Whether it draws a random number for each element.
+    fn draws(&self) -> bool {
+        false
+    }
+
     /// If any attribute may be [`Late`], this op with what `bind` gives for each.
     fn bound(&self, _bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(None)

@@ -62,6 +62,10 @@ impl Op for Dropout {
         self.probability.to_string()
     }
 
+    fn draws(&self) -> bool {
+        true
+    }
+
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(Dropout { key: self.key.bound(bind)?, ..*self })))
     }

@@ -182,6 +182,10 @@ impl Op for Reshape {
         "reshape"
     }
 
+    fn meaning(&self) -> String {
+        self.name().to_owned()
+    }
+
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(Reshape {
             sizes: self.sizes.bound(bind)?,
@@ -269,6 +273,10 @@ struct Broadcast(Extents);
 impl Op for Broadcast {
     fn name(&self) -> &'static str {
         "broadcast_to"
+    }
+
+    fn meaning(&self) -> String {
+        self.name().to_owned()
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {

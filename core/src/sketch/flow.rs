@@ -20,6 +20,8 @@ pub struct Flow {
     /// Pairs of data of which the second takes its elements from the first, with no op between:
     /// into and around a loop, out of a branch, through an array.
     pub handovers: Vec<[usize; 2]>,
+    /// What the function gives. `None` is a value from outside it.
+    pub results: Vec<Option<usize>>,
     /// How many segments there are.
     pub segments: usize,
     /// Whether it has a loop, a branch or an array, which no pipeline can cut.
@@ -35,6 +37,8 @@ pub struct Datum {
     pub shape: Shape,
     /// Whether it depends on no input, so that every rank can have it for free.
     pub is_constant: bool,
+    /// Its value, if it is a number that the host knows.
+    pub number: Option<f64>,
     /// Whether it gets a gradient.
     pub is_tracked: bool,
     /// How often it is made in one call.
@@ -55,6 +59,10 @@ pub struct Operation {
     pub saves: Vec<bool>,
     /// Equal for ops that cost the same.
     pub signature: String,
+    /// Equal for ops that do the same to each element, whatever the sizes. Empty but for an op.
+    pub meaning: String,
+    /// Whether it draws random numbers.
+    pub draws: bool,
     pub(super) kernel: Option<Kernel>,
 }
 
@@ -73,6 +81,8 @@ impl Sketch {
             lister.segment = segment;
             self.block.nodes[range.clone()].iter().for_each(|node| lister.node(node));
         }
+        lister.flow.results =
+            self.block.results.iter().map(|it| lister.indices.get(it).copied()).collect();
         let unused = lister.flow.data.iter_mut().filter(|datum| datum.segment == usize::MAX);
         unused.for_each(|datum| datum.segment = 0);
         lister.flow
@@ -94,6 +104,7 @@ impl Lister {
             dtype: *dtype,
             shape: shape.typical(),
             is_constant,
+            number: None,
             is_tracked,
             repeats: *repeats,
             segment: *segment,
@@ -146,6 +157,9 @@ impl Lister {
             self.flow.operations.push(operation);
         }
         match &node.action {
+            Action::Constant(tensor) => {
+                self.flow.data[results[0]].number = tensor.number().map(|it| it.to_f64());
+            }
             Action::Loop { test, body } => {
                 node.operands
                     .iter()
@@ -179,6 +193,8 @@ impl Lister {
             results: Vec::new(),
             saves: Vec::new(),
             signature: String::new(),
+            meaning: String::new(),
+            draws: false,
             kernel: None,
         };
         match &node.action {
@@ -210,6 +226,8 @@ impl Lister {
                 let pins = &node.results[0].spec.layout.placements;
                 operation.signature =
                     format!("{name} {} {shown:?} {tracked:?} {pins:?}", op.attributes());
+                operation.meaning = op.meaning();
+                operation.draws = op.draws();
                 operation.kernel = (!operands.is_empty()).then(|| (op.clone(), given, made));
                 operation.operands = operands;
             }

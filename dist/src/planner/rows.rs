@@ -1,66 +1,124 @@
 //! Whether the rows of a batch are independent, so that micro-batches give the same result.
 
+use std::iter::zip;
+
 use oarlock_core::Placement::{self, Partial, Replicate, Shard};
-use oarlock_core::sketch::{Flow, Operation, Probes, Strategy};
+use oarlock_core::sketch::{Datum, Flow, Operation, Probes, Strategy};
 use oarlock_kernels::Event;
 
 /// They are if two ranks, each with half of them and all of the parameters, need no transfer until
-/// they add up their results. The first data of the flow are so many `parameters`, then `inputs`.
+/// they add up their results.
+///
+/// `doubled` is the same loss of twice the rows, which shows what depends on their number. The first
+/// data of both are so many `parameters`, then `inputs`.
 pub(super) fn are_independent(
-    flow: &Flow,
+    [flow, doubled]: [&Flow; 2],
     probes: &mut Probes,
     parameters: usize,
     inputs: usize,
 ) -> bool {
-    let mut placed: Vec<Option<Placement>> = vec![None; flow.data.len()];
-    placed[..parameters].fill(Some(Replicate));
-    placed[parameters..parameters + inputs].fill(Some(Shard(0)));
     let rows = flow.data[parameters].shape[0];
-    // Loops hand values back to earlier ops, and a replicated start may become sharded there.
-    for _ in 0..2 * flow.handovers.len() + 2 {
-        let before = placed.clone();
-        let mut all_fit = true;
-        for operation in flow.operations.iter().filter(|it| !it.operands.is_empty()) {
-            let strategies = probes.strategies(flow, operation, 0, 2);
-            let fitting = strategies.iter().find(|it| fits(flow, operation, it, &placed, rows));
-            all_fit &= fitting.is_some();
-            for (&datum, &placement) in
-                operation.results.iter().zip(fitting.iter().flat_map(|it| &it.results))
-            {
-                placed[datum] = Some(placement);
-            }
-        }
-        for &[from, to] in &flow.handovers {
-            match (placed[from].or(flow.data[from].is_constant.then_some(Replicate)), placed[to]) {
-                (given, None | Some(Replicate)) => placed[to] = given.or(placed[to]),
-                (Some(given), Some(taken)) => all_fit &= given == taken || given == Replicate,
-                (None, _) => {}
-            }
-        }
-        if placed == before {
-            // A predicate that is partial would differ between micro-batches, and no op takes one.
-            return all_fit;
-        }
-    }
-    false
+    let is_alike = |(a, b): (&Operation, &Operation)| {
+        // Random numbers continue from one micro-batch to the next along the first dimension.
+        let continues = !a.draws || flow.data[a.results[0]].shape.first() == Some(&rows);
+        (&a.meaning, &a.operands, &a.results) == (&b.meaning, &b.operands, &b.results) && continues
+    };
+    let same_program = flow.data.len() == doubled.data.len()
+        && flow.operations.len() == doubled.operations.len()
+        && zip(&flow.operations, &doubled.operations).all(is_alike);
+    let grown = zip(&flow.data, &doubled.data).map(|(own, twice)| growth(own, twice, rows));
+    let Some(grown) = grown.collect::<Option<Vec<_>>>().filter(|_| same_program) else {
+        return false;
+    };
+    // A table from the host with an entry for each row would start anew in each micro-batch.
+    let is_given = |(index, datum): (usize, &Datum)| match grown[index] {
+        Shard(_) => (index < parameters + inputs).then_some(grown[index]),
+        _ => (index < parameters || datum.is_constant).then_some(grown[index]),
+    };
+    let placed = flow.data.iter().enumerate().map(is_given).collect();
+    Halves { flow, grown, placed }.add_up(probes)
 }
 
-fn fits(
-    flow: &Flow,
-    operation: &Operation,
-    strategy: &Strategy,
-    placed: &[Option<Placement>],
-    rows: usize,
-) -> bool {
-    let takes = |(&datum, &wanted): (&usize, &Placement)| match placed[datum] {
-        _ if flow.data[datum].is_constant => wanted != Partial,
-        given => given == Some(wanted),
-    };
-    let keeps_rows = |(&datum, &placement): (&usize, &Placement)| match placement {
-        Shard(dim) => flow.data[datum].shape[dim].is_multiple_of(rows),
-        _ => true,
-    };
-    operation.operands.iter().zip(&strategy.operands).all(takes)
-        && operation.results.iter().zip(&strategy.results).all(keeps_rows)
-        && !strategy.events[0].iter().any(|event| matches!(event, Event::Transfer { .. }))
+/// How two halves of the batch would hold a tensor, if its growth with the rows allows any way: a
+/// dimension that doubles is sharded, and a number that doubles is partial.
+fn growth(own: &Datum, doubled: &Datum, rows: usize) -> Option<Placement> {
+    if own.shape.len() != doubled.shape.len() {
+        return None;
+    }
+    let mut changed = (0..own.shape.len()).filter(|&dim| own.shape[dim] != doubled.shape[dim]);
+    match (changed.next(), changed.next()) {
+        (None, _) if own.number.map(f64::to_bits) == doubled.number.map(f64::to_bits) => {
+            Some(Replicate)
+        }
+        (None, _) => (own.number.map(|it| 2.0 * it) == doubled.number).then_some(Partial),
+        (Some(dim), None) => {
+            let size = own.shape[dim];
+            (size.is_multiple_of(rows) && 2 * size == doubled.shape[dim]).then_some(Shard(dim))
+        }
+        _ => None,
+    }
+}
+
+struct Halves<'a> {
+    flow: &'a Flow,
+    grown: Vec<Placement>,
+    /// Where each datum lies, once that is known.
+    placed: Vec<Option<Placement>>,
+}
+
+impl Halves<'_> {
+    fn add_up(mut self, probes: &mut Probes) -> bool {
+        let flow = self.flow;
+        // Loops hand values back to earlier ops, and a zero may become partial there.
+        for _ in 0..2 * flow.handovers.len() + 2 {
+            let (before, mut all_fit) = (self.placed.clone(), true);
+            for operation in flow.operations.iter().filter(|it| !it.meaning.is_empty()) {
+                all_fit &= self.run(operation, &probes.strategies(flow, operation, 0, 2));
+            }
+            for &[from, to] in &flow.handovers {
+                all_fit &= self.hand_over(from, to);
+            }
+            if self.placed == before {
+                // A predicate that is partial would differ between micro-batches, and no op takes one.
+                let is_sum = |it: &Option<usize>| it.and_then(|it| before[it]) == Some(Partial);
+                return all_fit && flow.results.iter().all(is_sum);
+            }
+        }
+        false
+    }
+
+    /// Places the results, and tells whether the op needs no transfer.
+    fn run(&mut self, operation: &Operation, strategies: &[Strategy]) -> bool {
+        let Operation { operands, results, .. } = operation;
+        // What is made or broadcast from nothing of the batch is alike in every row.
+        if operands.iter().all(|&it| self.placed[it] == Some(Replicate)) {
+            results.iter().for_each(|&it| self.placed[it] = Some(self.grown[it]));
+            return true;
+        }
+        let fits = |strategy: &&Strategy| {
+            let gives = |(&datum, &made): (&usize, &Placement)| match self.grown[datum] {
+                Shard(dim) => made == Shard(dim),
+                _ => made == Partial,
+            };
+            zip(operands, &strategy.operands).all(|(&it, &to)| self.can_be(it, to))
+                && zip(results, &strategy.results).all(gives)
+                && !strategy.events[0].iter().any(|event| matches!(event, Event::Transfer { .. }))
+        };
+        let Some(strategy) = strategies.iter().find(fits) else { return false };
+        zip(results, &strategy.results).for_each(|(&it, &made)| self.placed[it] = Some(made));
+        true
+    }
+
+    fn hand_over(&mut self, from: usize, to: usize) -> bool {
+        let Some(given) = self.placed[from] else { return false };
+        let taken = self.placed[to].filter(|&it| it != Replicate).unwrap_or(given);
+        self.placed[to] = Some(taken);
+        self.can_be(from, taken) && self.flow.data[from].shape == self.flow.data[to].shape
+    }
+
+    /// Any replicated term but zero would be counted once for each half.
+    fn can_be(&self, datum: usize, wanted: Placement) -> bool {
+        self.placed[datum] == Some(wanted)
+            || (wanted == Partial && self.flow.data[datum].number == Some(0.0))
+    }
 }

@@ -153,12 +153,16 @@ impl<'a> Search<'a> {
     fn flow(&mut self, mesh: &[Axis], micro_batches: usize) -> Result<Rc<Flow>> {
         let key = [mesh.len(), micro_batches];
         if !self.flows.contains_key(&key) {
-            let world = World::phantom(0, self.request.ranks);
-            let mesh = world.mesh(mesh.iter().map(|axis| (&axis.name, axis.size)))?;
             let rows = self.workload.rows().map(|rows| rows.div_ceil(micro_batches));
-            self.flows.insert(key, Rc::new(self.workload.sketch(&mesh, rows)?.flow()));
+            self.flows.insert(key, Rc::new(self.sketched(mesh, rows)?));
         }
         Ok(self.flows[&key].clone())
+    }
+
+    fn sketched(&self, mesh: &[Axis], rows: Option<usize>) -> Result<Flow> {
+        let world = World::phantom(0, self.request.ranks);
+        let mesh = world.mesh(mesh.iter().map(|axis| (&axis.name, axis.size)))?;
+        Ok(self.workload.sketch(&mesh, rows)?.flow())
     }
 
     /// Every mesh with a pipeline or none, and up to two more axes of which the inner stays within
@@ -187,7 +191,8 @@ impl<'a> Search<'a> {
         let mut counts = vec![self.request.micro_batches.unwrap_or(1)];
         if self.request.micro_batches.is_none()
             && rows > 1
-            && rows::are_independent(&flow, &mut self.probes, self.paths.len(), inputs)
+            && let Ok(doubled) = self.sketched(&meshes[0], Some(2 * rows))
+            && rows::are_independent([&flow, &doubled], &mut self.probes, self.paths.len(), inputs)
         {
             for count in divisors(rows) {
                 counts.extend(

@@ -1,7 +1,8 @@
 //! Attention, a block of queries at a time against only the keys that the block sees.
 //!
 //! Threads take whole heads going forward, and whole groups going backward, where the heads of a
-//! group add to the same gradients. Operands are copied to dense `f32` scratch first.
+//! group add to the same gradients. Operands are copied to dense `f32` scratch first. Their rows
+//! lie far apart, so they are fetched ahead, a few for each query.
 
 use super::allocator::Scratch;
 use super::copy::{copy_matrix, unravel};
@@ -39,11 +40,18 @@ pub(super) fn forward(
                 keys_t.load(Matrix::of(k, &head[..2]).transposed());
                 values.load(Matrix::of(v, &head[..2]));
             }
+            let next = unravel((item + 1).min(range.end - 1), heads);
+            let [own, shared] = [[q, out], [k, v]];
+            let ahead =
+                [own.map(|x| Matrix::of(x, &head)), shared.map(|x| Matrix::of(x, &next[..2]))];
             for rows in pieces(0..t, block) {
                 let (n, seen) = (rows.len(), sizes.seen_by(rows.end - 1));
                 queries.load(Matrix::of(q, &head).rows(rows.clone()));
                 scores.set_product(queries.view(n, d), keys_t.view(d, seen))?;
                 for (i, query) in rows.clone().enumerate() {
+                    let [[q, out], [k, v]] = ahead;
+                    q.fetch_row(query + block);
+                    [out, k, v].iter().for_each(|x| x.fetch_row(query));
                     let (row, visible) = sizes.masked(&mut scores, i, query, seen);
                     row_log_sums[i] = vectorized!(softmax(row, sizes.scale));
                     if let Some(dropout) = &attention.dropout {
@@ -82,7 +90,10 @@ pub(super) fn backward(
         let (mut weights, mut d_scores) = (tile(block, s)?, tile(block, s)?);
         let (mut words, mut kept) = (Block::new(), tile(1, s)?.values);
         kept.fill(1.0);
-        for group in range.map(|item| unravel(item, groups)) {
+        for item in range.clone() {
+            let [group, next] = [item, (item + 1).min(range.end - 1)].map(|it| unravel(it, groups));
+            let wanted_later = [(dk, &group), (dv, &group), (k, &next), (v, &next)]
+                .map(|(x, group)| Matrix::of(x, group));
             keys.load(Matrix::of(k, &group));
             keys_t.load(keys.view(s, d).transposed());
             values_t.load(Matrix::of(v, &group).transposed());
@@ -93,12 +104,17 @@ pub(super) fn backward(
                 let head = [group[0], group[1], head];
                 let (n, seen) = (rows.len(), sizes.seen_by(rows.end - 1));
                 let part = |array| Matrix::of(array, &head).rows(rows.clone());
+                let (wanted_next, wanted_now) =
+                    ([q, y, dy].map(|x| Matrix::of(x, &head)), part(dq));
                 queries.load(part(q));
                 results.load(part(y));
                 d_results.load(part(dy));
                 weights.set_product(queries.view(n, d), keys_t.view(d, seen))?;
                 d_scores.set_product(d_results.view(n, d), values_t.view(d, seen))?;
                 for (i, query) in rows.clone().enumerate() {
+                    wanted_now.fetch_row(i);
+                    wanted_next.iter().for_each(|x| x.fetch_row(query + block));
+                    wanted_later.iter().for_each(|x| x.fetch_row(query));
                     let (weights, visible) = sizes.masked(&mut weights, i, query, seen);
                     let d_scores = d_scores.row(i, weights.len());
                     d_scores[visible..].fill(0.0);

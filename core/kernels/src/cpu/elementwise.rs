@@ -1,7 +1,7 @@
 //! Functions of one, two or three elements.
 
 use super::number::{Float, Number};
-use super::simd::vectorized;
+use super::simd::{fetching_next, vectorized};
 use super::view::{BLOCK, Block, Line};
 use super::walk::for_each_line;
 use super::{Cpu, math};
@@ -82,13 +82,18 @@ pub(super) trait Functions: Number {
 /// Sets each element of `out` to the body's value for the elements of the named slices.
 macro_rules! map {
     ($out:ident, |$x:ident| $body:expr) => {
-        vectorized!(for (out, &$x) in $out.iter_mut().zip($x) {
-            *out = $body;
+        vectorized!(for part in fetching_next($out) {
+            for (out, &$x) in $out[part.clone()].iter_mut().zip(&$x[part]) {
+                *out = $body;
+            }
         })
     };
     ($out:ident, |$x:ident, $y:ident| $body:expr) => {
-        vectorized!(for ((out, &$x), &$y) in $out.iter_mut().zip($x).zip($y) {
-            *out = $body;
+        vectorized!(for part in fetching_next($out) {
+            let operands = $x[part.clone()].iter().zip(&$y[part.clone()]);
+            for (out, (&$x, &$y)) in $out[part].iter_mut().zip(operands) {
+                *out = $body;
+            }
         })
     };
 }

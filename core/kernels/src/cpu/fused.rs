@@ -151,8 +151,10 @@ pub(super) fn cross_entropy_grad(
                 let x = operand(x, out, &mut x_block);
                 let hit = label.and_then(|label| label.checked_sub(first_class + piece.start));
                 let differentiate = |out: &mut [f32]| {
-                    vectorized!(for (out, x) in out.iter_mut().zip(x) {
-                        *out = math::exp_weight(x - log_sum) * scale;
+                    vectorized!(for part in simd::fetching_next(out) {
+                        for (out, x) in out[part.clone()].iter_mut().zip(&x[part]) {
+                            *out = math::exp_weight(x - log_sum) * scale;
+                        }
                     });
                     if let Some(hit) = hit.filter(|&hit| hit < x.len()) {
                         out[hit] = (x[hit] - log_sum).exp_m1() * scale;

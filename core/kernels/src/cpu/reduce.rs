@@ -169,8 +169,10 @@ fn log_sum_exp<T: Float>(line: Line) -> f64 {
             continue;
         }
         total += f64::of(vectorized!({
-            for (weight, &x) in weights.iter_mut().zip(x) {
-                *weight = (x - most).exp_weight();
+            for part in simd::fetching_next(x) {
+                for (weight, &x) in weights[part.clone()].iter_mut().zip(&x[part]) {
+                    *weight = (x - most).exp_weight();
+                }
             }
             simd::sum(weights)
         }));

@@ -1,6 +1,9 @@
 //! Run-time choice of vector instructions, and loops shaped for the compiler to use them.
 
+use std::ops::Range;
+
 use super::number::Number;
+use super::threads::pieces;
 
 /// Evaluates the body, compiled both for AVX2 with FMA and for the baseline. Whatever its loops
 /// call must be `#[inline(always)]`.
@@ -21,6 +24,29 @@ pub(super) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
         return simd.vectorize(body);
     }
     body()
+}
+
+/// Asks for the cache lines of so many bytes. Any address may be asked for.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) fn fetch(address: usize, bytes: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (address..address + bytes).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        // SAFETY: every x86-64 processor has SSE, and this reads nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(line as *const i8) };
+    }
+}
+
+/// Short ranges that cover `block`, during each of which the same part of the next block is fetched.
+/// The processor fetches nothing by itself while a loop works on a copy, or passes a second time.
+#[inline(always)]
+pub(super) fn fetching_next<T>(block: &[T]) -> impl Iterator<Item = Range<usize>> + use<T> {
+    let next = block.as_ptr_range().end as usize;
+    pieces(0..block.len(), 128).inspect(
+        #[inline(always)]
+        move |part| fetch(next + part.start * size_of::<T>(), part.len() * size_of::<T>()),
+    )
 }
 
 /// Independent partial results, enough to hide the latency of an addition.

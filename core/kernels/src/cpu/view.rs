@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use half::slice::HalfFloatSliceExt;
 
 use super::number::Number;
-use super::simd::vectorized;
+use super::simd::{self, vectorized};
 use crate::{Array, DType, Element, bf16, f16, with_element};
 
 /// The most elements that a kernel converts at a time. A few blocks fit the first-level cache.
@@ -308,6 +308,13 @@ impl<'a> Matrix<'a> {
     pub(super) fn row(self, index: usize) -> Line<'a> {
         assert!(index < self.rows);
         self.first_row.shifted(index as isize * self.row_stride)
+    }
+
+    /// Asks for a row ahead of its use, if there is one and its elements are adjacent.
+    pub(super) fn fetch_row(self, index: usize) {
+        if index < self.rows && self.first_row.stride == 1 {
+            simd::fetch(self.row(index).address, self.first_row.len * self.dtype().size());
+        }
     }
 
     pub(super) fn rows(self, range: Range<usize>) -> Self {

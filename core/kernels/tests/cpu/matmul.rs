@@ -38,8 +38,8 @@ fn products_match_on_every_dtype_and_layout() {
 #[test]
 fn every_edge_of_a_tile_is_right() {
     let device = cpu();
-    for (m, n) in (1..14).flat_map(|m| (1..35).map(move |n| (m, n))) {
-        let [a, b, addend] = [[m, 11], [11, n], [m, n]]
+    for (m, n) in (1..22).flat_map(|m| (1..60).map(move |n| (m, n))) {
+        let [a, b, addend] = [[m, 19], [19, n], [m, n]]
             .map(|[rows, columns]| sample(&device, DType::F32, &[1, rows, columns], 1));
         check(&a, &b, Some(addend));
     }
@@ -47,7 +47,13 @@ fn every_edge_of_a_tile_is_right() {
 
 #[test]
 fn large_products_match_in_every_orientation() {
-    let sizes = [[1, 50, 801, 35], [1, 13, 21, 4300], [1, 3100, 19, 18], [5, 50, 30, 100]];
+    let sizes = [
+        [1, 50, 1101, 35],
+        [1, 13, 21, 4300],
+        [1, 3100, 19, 18],
+        [5, 50, 30, 100],
+        [1, 70, 200, 290],
+    ];
     for (device, [batch, m, k, n]) in on_devices(&sizes) {
         let [a, b] = [[batch, m, k], [batch, k, n]].map(|s| layouts(&device, DType::F32, &s, 1));
         let addends = layouts(&device, DType::F32, &[batch, m, n], 3);

@@ -1,30 +1,19 @@
-"""Run one job in Oarlock and in PyTorch, and compare them.
+"""Check Oarlock's results against those of PyTorch.
 
-`losses` checks every layout against PyTorch on one process. `speed` times each
-parallel mode against the same mode of PyTorch, in interleaved rounds.
-`generate` checks greedy and beam search against transformers, token for token.
+`losses` checks every layout against PyTorch on one process. `generate` checks
+greedy and beam search against transformers, token for token.
 Run it with a Python that has torch, safetensors and transformers.
 """
 
 import argparse
 import json
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
-from statistics import median
-from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-MODES = ["data", "fsdp", "tensor"]
+from jobs import ROOT, Job, launch, oarlock, output_of, peer, pytorch, train
+
 LOSS_TOLERANCE = 5e-4
 NORM_TOLERANCE = 5e-3
-# The optimizer of peers/train_torch.py, in the options of `oarlock train`.
-AS_THE_PEER = (
-    "--no-shuffle --lr 1e-4 --schedule constant --warmup 0 --betas 0.9,0.999 "
-    "--weight-decay 0 --clip 0 --dropout 0"
-)
 PROMPTS = [
     "The capital of France is",
     "Zoë said, “naïve café",
@@ -35,59 +24,19 @@ PROMPTS = [
     "Keep exploring, and who knows what you will discover next? Happy",
 ]
 
-Steps = list[dict[str, Any]]
-
-
-def output_of(command: list[str]) -> str:
-    result = subprocess.run(
-        command,
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        check=False,
-        text=True,
-    )
-    if result.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
-    return result.stdout
-
-
-def run(command: list[str], args: argparse.Namespace) -> Steps:
-    job = ["--model", args.model, "--data", args.data, "--steps", str(args.steps)]
-    job += ["--batch", str(args.batch), "--seq", str(args.seq)]
-    with tempfile.TemporaryDirectory() as folder:
-        metrics = Path(folder, "metrics.jsonl")
-        output_of([*command, *job, "--metrics", str(metrics)])
-        return [json.loads(line) for line in metrics.read_text().splitlines()]
-
-
-def oarlock(args: argparse.Namespace, backend: str, ranks: int, layout: str) -> Steps:
-    launch = [str(args.bin / "launch"), "--nproc", str(ranks), "--backend", backend]
-    option = "--mesh" if "=" in layout else "--parallel"
-    options = [option, layout, *AS_THE_PEER.split()]
-    return run([*launch, "oarlock", "train", *options], args)
-
-
-def pytorch(args: argparse.Namespace, ranks: int, mode: str) -> Steps:
-    command = [sys.executable]
-    if ranks > 1:
-        command += ["-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
-        command += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
-    threads = max(1, (os.cpu_count() or 1) // ranks)
-    command += [str(ROOT / "benches/peers/train_torch.py"), "--parallel", mode]
-    return run([*command, "--threads", str(threads)], args)
-
 
 def losses(args: argparse.Namespace) -> None:
-    reference = pytorch(args, 1, "none")
-    modes = [*MODES, "pipeline", "auto"]
-    layouts = [(ranks, mode) for ranks in (1, 2, 3) for mode in modes]
-    layouts += [(4, "data=2,tensor=2"), (4, "data=2,pipeline=2")]
+    job = Job(args.model, args.data, args.batch, args.seq, args.steps)
+    reference = train(pytorch(sys.executable, 1, "none"), job).steps
+    modes = ["data", "fsdp", "tensor", "pipeline", "auto"]
+    layouts = [(ranks, mode) for ranks in args.ranks for mode in modes]
+    layouts += [(4, mesh) for mesh in args.meshes]
     failed = False
     print("backend  ranks  layout            loss error  norm error  peak MiB")
     for backend in args.backends:
         for ranks, layout in layouts:
-            steps = oarlock(args, backend, ranks, layout)
-            pairs = list(zip(steps, reference, strict=True))
+            run = train(oarlock(args.bin, ranks, layout, backend), job)
+            pairs = list(zip(run.steps, reference, strict=True))
             loss = [abs(a["loss"] - b["loss"]) for a, b in pairs]
             norm = [abs(a["grad_norm"] / b["grad_norm"] - 1) for a, b in pairs]
             good = all(error <= LOSS_TOLERANCE for error in loss)
@@ -95,43 +44,25 @@ def losses(args: argparse.Namespace) -> None:
             failed |= not good
             print(
                 f"{backend:7}  {ranks:5}  {layout:16}  {max(loss):10.1e}  "
-                f"{max(norm):10.2%}  {peak_mib(steps):8.0f}",
+                f"{max(norm):10.2%}  {run.peak_mib:8.0f}",
                 "" if good else "FAILED",
                 flush=True,
             )
     sys.exit(failed)
 
 
-def speed(args: argparse.Namespace) -> None:
-    print("mode    Oarlock  PyTorch  ratio  lowest  highest  peak MiB")
-    for mode in MODES:
-        ours, theirs, peak = [], [], 0.0
-        for _ in range(args.rounds):
-            steps = oarlock(args, args.backends[0], args.ranks, mode)
-            ours.append(tokens_per_second(steps))
-            theirs.append(tokens_per_second(pytorch(args, args.ranks, mode)))
-            peak = max(peak, peak_mib(steps))
-        ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-        print(
-            f"{mode:6}  {median(ours):7.0f}  {median(theirs):7.0f}  "
-            f"{median(ratios):5.2f}  {min(ratios):6.2f}  {max(ratios):7.2f}  "
-            f"{peak:8.0f}",
-            flush=True,
-        )
-
-
 def generate(args: argparse.Namespace) -> None:
     job = ["--model", args.model, "--max-new-tokens", str(args.max_new_tokens)]
-    peer = [sys.executable, str(ROOT / "benches/peers/generate_transformers.py"), *job]
-    lines = output_of([*peer, "--beams", *map(str, args.beams), "--", *args.prompts])
+    command = peer(sys.executable, 1, "generate_transformers.py", *job, "--beams")
+    lines, _ = output_of([*command, *map(str, args.beams), "--", *args.prompts])
     failed = False
     print("ranks  beams  tokens  ended  log-prob error  prompt")
     for want in map(json.loads, lines.splitlines()):
         for ranks in args.ranks:
-            command = [str(args.bin / "launch"), "--nproc", str(ranks), "oarlock"]
+            command = [*launch(args.bin, ranks), "oarlock"]
             command += ["generate", *job, "--json", "--device", args.device]
             command += ["--beams", str(want["beams"]), "--prompt", want["prompt"]]
-            got = json.loads(output_of(command))
+            got = json.loads(output_of(command)[0])
             good = all(got[key] == want[key] for key in ("prompt_tokens", "tokens"))
             failed |= not good
             pairs = zip(
@@ -147,19 +78,10 @@ def generate(args: argparse.Namespace) -> None:
     sys.exit(failed)
 
 
-def tokens_per_second(steps: Steps) -> float:
-    """The median, without the two steps in which memory is first touched."""
-    return float(median(step["tokens_per_s"] for step in steps[2:]))
-
-
-def peak_mib(steps: Steps) -> float:
-    return float(steps[-1]["peak_rss_bytes"]) / 2**20
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     commands = parser.add_subparsers(dest="what", required=True)
-    for name in ("losses", "speed", "generate"):
+    for name in ("losses", "generate"):
         add = commands.add_parser(name).add_argument
         add("--model", required=True, metavar="DIR_OR_HUB_ID")
         add("--bin", type=Path, default=ROOT / "target/release", help="where launch is")
@@ -175,12 +97,11 @@ def main() -> None:
         add("--seq", required=True, type=int)
         add("--steps", type=int, default=10)
         add("--backends", nargs="+", choices=["shm", "mpi"], default=["shm"])
-        add("--ranks", type=int, default=2, help="for speed")
-        add("--rounds", type=int, default=5, help="for speed")
+        add("--ranks", type=int, nargs="+", default=[1, 2, 3])
+        meshes = ["data=2,tensor=2", "data=2,pipeline=2"]
+        add("--meshes", nargs="*", default=meshes, help="of four ranks")
     args = parser.parse_args()
-    if args.what == "speed" and args.steps < 3:
-        parser.error("speed needs at least 3 steps")
-    {"losses": losses, "speed": speed, "generate": generate}[args.what](args)
+    {"losses": losses, "generate": generate}[args.what](args)
 
 
 if __name__ == "__main__":

@@ -5,35 +5,20 @@ The plans take turns in every round, so that all meet the same load on the machi
 
 import argparse
 import json
-import subprocess
-import tempfile
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
+from jobs import ROOT, Job, oarlock, output_of, train
+
 PLANS = ["auto", "data", "data --eager", "fsdp", "tensor", "pipeline"]
 
 
-def job(args: argparse.Namespace, plan: str) -> list[str]:
-    options = f"--batch {args.batch} --seq {args.seq} --dropout 0 --parallel {plan}"
-    return ["--model", args.model, *options.split()]
-
-
-def train(args: argparse.Namespace, plan: str) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as folder:
-        metrics = Path(folder, "metrics.jsonl")
-        command = [str(args.bin / "launch"), "--nproc", str(args.ranks)]
-        command += ["oarlock", "train", *job(args, plan), "--data", args.data]
-        command += ["--steps", str(args.steps), "--metrics", str(metrics)]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        return [json.loads(line) for line in metrics.read_text().splitlines()]
-
-
 def predict(args: argparse.Namespace, plan: str) -> dict[str, Any]:
-    command = [str(args.bin / "oarlock"), "plan", *job(args, plan.split()[0])]
-    command += ["--ranks", str(args.ranks), "--json"]
-    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    command = [str(args.bin / "oarlock"), "plan", "--json", "--model", args.model]
+    options = f"--batch {args.batch} --seq {args.seq} --ranks {args.ranks} --dropout 0"
+    command += [*options.split(), "--parallel", plan.split()[0]]
+    return dict(json.loads(output_of(command)[0]))
 
 
 def main() -> None:
@@ -49,7 +34,12 @@ def main() -> None:
     add("--bin", type=Path, default=ROOT / "target/release", help="where launch is")
     args = parser.parse_args()
 
-    rounds = [{plan: train(args, plan) for plan in PLANS} for _ in range(args.rounds)]
+    job = Job(args.model, args.data, args.batch, args.seq, args.steps)
+    commands = {plan: oarlock(args.bin, args.ranks, plan) for plan in PLANS}
+    rounds = [
+        {plan: train(commands[plan], job).steps for plan in PLANS}
+        for _ in range(args.rounds)
+    ]
     print("plan          ms (range)         predicted  MiB   predicted  received")
     for plan in PLANS:
         runs, guess = [one[plan] for one in rounds], predict(args, plan)

@@ -27,6 +27,7 @@ def gpt2(layers: int, width: int, positions: int, vocabulary: int = 256) -> GPT2
 SPECS = {
     "gpt2-124m": GPT2Config(),
     "gpt2-mini": gpt2(layers=4, width=256, positions=256),
+    "gpt2-mini-long": gpt2(layers=4, width=256, positions=1024),
     "gpt2-nano": gpt2(layers=2, width=64, positions=64),
     "gpt2-tiny": gpt2(layers=2, width=24, positions=16, vocabulary=131),
     "llama-nano": LlamaConfig(

@@ -71,7 +71,7 @@ fn median(world: &World, calls: usize, mut op: impl FnMut() -> Result<()>) -> Re
         times.push(start.elapsed().as_secs_f64() / calls as f64);
     }
     let by_rank = world.mesh([("ranks", world.size())])?.place([Shard(0)]);
-    let all = by_rank.from_local(&times[WARM_UPS..], [world.size(), SAMPLES])?;
+    let all = by_rank.from_local(&times[WARM_UPS..], [1, SAMPLES])?;
     let mut slowest = all.max(0)?.to_vec::<f64>()?;
     slowest.sort_by(f64::total_cmp);
     Ok(slowest[SAMPLES / 2])

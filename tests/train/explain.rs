@@ -125,8 +125,8 @@ fn a_damaged_cluster_file_is_refused_with_its_cause() {
         ("= 30e12", "= nan", "`device.f32_flops` cannot be NaN"),
         ("= 20e-6", "= -1", "`between_hosts.latency_seconds` cannot be -1"),
         ("= 24e9", "= '24GB'", "24GB"),
-        ("f32_flops", "flops", "unknown field `flops`"),
-        ("efficiency", "# efficiency", "missing field `efficiency`"),
+        ("f32_flops", "flops", "line 8: unknown field `flops`"),
+        ("efficiency", "# efficiency", "line 5: missing field `efficiency`"),
         (cluster(), "{\"format\": 1}", "cluster.toml: this is not a cluster file"),
     ] {
         job.write("cluster.toml", cluster().replacen(old, new, 1));

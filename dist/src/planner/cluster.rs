@@ -57,8 +57,11 @@ impl Cluster {
         let refuse = |cause: String| {
             Error::new(ErrorKind::Input, format!("this is not a cluster file: {cause}"))
         };
-        let cluster: Cluster =
-            toml::from_str(text).map_err(|cause| refuse(cause.message().into()))?;
+        let cluster: Cluster = toml::from_str(text).map_err(|cause| {
+            let before = text.bytes().take(cause.span().unwrap_or_default().start);
+            let line = before.filter(|&byte| byte == b'\n').count() + 1;
+            refuse(format!("line {line}: {}", cause.message()))
+        })?;
         let Cluster { device, within_host, between_hosts, .. } = &cluster;
         let rates = [
             ("hosts", cluster.hosts.unwrap_or(1) as f64),

@@ -89,8 +89,8 @@ pub(super) unsafe fn copy_matrix(from: Matrix, to: Matrix) {
     // SAFETY: the shapes agree, and the caller has `to` alone.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if super::avx2::available() {
-            let ([rows, columns], [m, n]) = (super::avx2::transpose(from, to), to.shape());
+        if super::x86::available() {
+            let ([rows, columns], [m, n]) = (super::x86::transpose(from, to), to.shape());
             for (rows, columns) in [(0..rows, columns..n), (rows..m, 0..n)] {
                 let [from, to] = [from, to].map(|x| x.rows(rows.clone()).columns(columns.clone()));
                 copy_by_rows(from, to);

@@ -74,8 +74,8 @@ pub(super) unsafe fn product(
     // SAFETY: the shapes and dtypes agree, and the caller has `out` alone.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if super::avx2::suits(out) {
-            return super::avx2::product(cpu, [a, b], addend, out);
+        if super::x86::suits(out) {
+            return super::x86::product(cpu, [a, b], addend, out);
         }
         if let Some(addend) = addend_apart {
             (0..m).for_each(|row| out.row(row).copy_from(addend.row(row)));

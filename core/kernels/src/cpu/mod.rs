@@ -7,8 +7,6 @@
 mod allocator;
 mod arena;
 mod attention;
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 mod chain;
 mod copy;
 mod elementwise;
@@ -23,6 +21,8 @@ mod simd;
 mod threads;
 mod view;
 mod walk;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 use std::sync::{Arc, Mutex};
 

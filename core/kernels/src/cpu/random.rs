@@ -88,9 +88,9 @@ fn generate(key: u64, position: u64, len: usize, block: &mut Block<u32>) -> (&[u
     let words = block.first((skipped + len).next_multiple_of(WORDS));
     let blocks = words.as_chunks_mut::<WORDS>().0;
     let done = cfg_select! {
-        target_arch = "x86_64" => match super::avx2::available() {
+        target_arch = "x86_64" => match super::x86::available() {
             // SAFETY: the processor has AVX2.
-            true => unsafe { super::avx2::philox_blocks(key, first, blocks) },
+            true => unsafe { super::x86::philox_blocks(key, first, blocks) },
             false => 0,
         },
         _ => 0,

@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::number::Number;
 use super::threads::pieces;
 
-/// Evaluates the body, compiled both for AVX2 with FMA and for the baseline. Whatever its loops
-/// call must be `#[inline(always)]`.
+/// Evaluates the body, compiled for AVX-512, for AVX2 with FMA and for the baseline. Whatever its
+/// loops call must be `#[inline(always)]`.
 macro_rules! vectorized {
     ($body:expr) => {
         $crate::cpu::simd::dispatch(
@@ -20,7 +20,9 @@ pub(super) use vectorized;
 #[inline(always)]
 pub(super) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = pulp::x86::V3::try_new() {
+    if let Some(simd) = pulp::x86::V4::try_new() {
+        return simd.vectorize(body);
+    } else if let Some(simd) = pulp::x86::V3::try_new() {
         return simd.vectorize(body);
     }
     body()

@@ -4,19 +4,28 @@
 //! rows at a time. Those are read where they lie, or packed just before their use if `a` is
 //! transposed. Meanwhile the next rows and the next block are fetched, a few lines for each tile.
 
-use super::ahead::{Ahead, Runs};
-use super::pack::{Left, Right};
-use super::tile::{COLUMNS, Strip};
-use super::{LANES, LINE, Rows};
+mod ahead;
+mod avx2;
+mod avx512;
+mod pack;
+mod strip;
+#[cfg(test)]
+mod tests;
+
+use self::ahead::{Ahead, Runs};
+use self::avx2::Avx2;
+use self::avx512::Avx512;
+use self::pack::{Left, Right};
+use self::strip::{Strip, Tile};
 use crate::cpu::Cpu;
 use crate::cpu::threads::pieces;
 use crate::cpu::view::Matrix;
 use crate::{DType, Result};
 
-/// The depth and the columns of the largest block of `b`: about 200 KiB. If `a` is packed anew for
-/// each block, a wider one is better.
-const BLOCK: [usize; 2] = [256, 192];
-const WIDE_BLOCK: [usize; 2] = [192, 264];
+/// Floats in a cache line.
+const LINE: usize = 16;
+/// Vectors in a row of a tile.
+const VECTORS: usize = 3;
 /// The next block is fetched during the last so many rows, so that it is still near when needed.
 const FETCHING_ROWS: usize = 256;
 /// The largest slab of `a`, which stays in the last-level cache while all of `b` passes: 4 MiB.
@@ -29,18 +38,49 @@ const FEW_ROWS: usize = 48;
 /// Nor if it spans this many, which stay in the first-level cache.
 const FIRST_LEVEL: usize = 1 << 12;
 
-/// Whether [`product`] is the faster way to this result. `gemm` has wider kernels for AVX-512,
-/// and its own for vectors.
+/// What differs between instruction sets.
+trait Isa {
+    /// Floats in a vector.
+    const LANES: usize;
+    /// The rows and columns of the largest tile.
+    const ROWS: usize;
+    const COLUMNS: usize = VECTORS * Self::LANES;
+    /// The depth and the columns of the largest block of `b`, which takes about half of the
+    /// second-level cache. If `a` is packed anew for each block, a wider one is better.
+    const BLOCK: [usize; 2];
+    const WIDE_BLOCK: [usize; 2];
+
+    /// [`Strip::compute`], compiled for these instructions.
+    unsafe fn strip(strip: &Strip, ahead: &mut Ahead);
+
+    /// Computes `R` rows of `V` vectors.
+    unsafe fn tile<const R: usize, const V: usize>(tile: Tile);
+}
+
+/// Whether [`product`] is the faster way to this result. `gemm` has kernels for vectors.
 pub(in crate::cpu) fn suits(out: Matrix) -> bool {
     let [m, n] = out.shape();
-    let fits = out.dtype() == DType::F32 && out.strides()[1] == 1 && m > 1 && n > 1;
-    fits && super::available() && !is_x86_feature_detected!("avx512f")
+    out.dtype() == DType::F32 && out.strides()[1] == 1 && m > 1 && n > 1 && super::available()
 }
 
 /// # Safety
 /// As for [`crate::cpu::matmul::product`], and `out` [`suits`]. `addend` has adjacent columns.
-#[target_feature(enable = "avx2,fma")]
 pub(in crate::cpu) unsafe fn product(
+    cpu: &Cpu,
+    operands: [Matrix; 2],
+    addend: Option<Matrix>,
+    out: Matrix,
+) -> Result<()> {
+    // SAFETY: the processor has the instructions, and the caller sees to the rest.
+    unsafe {
+        match is_x86_feature_detected!("avx512f") {
+            true => product_with::<Avx512>(cpu, operands, addend, out),
+            false => product_with::<Avx2>(cpu, operands, addend, out),
+        }
+    }
+}
+
+unsafe fn product_with<I: Isa>(
     cpu: &Cpu,
     [a, b]: [Matrix; 2],
     addend: Option<Matrix>,
@@ -52,10 +92,11 @@ pub(in crate::cpu) unsafe fn product(
     let small = b.strides()[1] == 1
         && compact(b.strides()[0])
         && (m <= FEW_ROWS || k * b.strides()[0].unsigned_abs() <= FIRST_LEVEL);
-    let b_in_place = small && n.is_multiple_of(LANES);
+    let b_in_place = small && n.is_multiple_of(I::LANES);
     let (slab_rows, slab_depth) = (even(m, SLAB_ROWS, LINE), even(k, SLAB_DEPTH, LINE));
-    let [deepest, widest] = if a_in_place { BLOCK } else { WIDE_BLOCK };
-    let (block_depth, block_columns) = (even(slab_depth, deepest, LINE), even(n, widest, COLUMNS));
+    let [deepest, widest] = if a_in_place { I::BLOCK } else { I::WIDE_BLOCK };
+    let (block_depth, block_columns) =
+        (even(slab_depth, deepest, LINE), even(n, widest, I::COLUMNS));
     let space = |in_place: bool, len| (!in_place).then(|| cpu.allocator.scratch(len)).transpose();
     let mut a_space = space(a_in_place, LINE * block_depth)?;
     let mut b_space = space(b_in_place, block_depth * block_columns)?;
@@ -81,7 +122,7 @@ pub(in crate::cpu) unsafe fn product(
         let next = blocks.peek().cloned().map(|(_, depth, columns)| b.rows(depth).columns(columns));
         let spaces = [a_space.as_deref_mut(), b_space.as_deref_mut()];
         // SAFETY: each part is within its matrix, and the caller has `out` alone.
-        unsafe { block.compute(spaces, next.map_or(Runs::NONE, Runs::of)) };
+        unsafe { block.compute::<I>(spaces, next.map_or(Runs::NONE, Runs::of)) };
     }
     Ok(())
 }
@@ -100,10 +141,15 @@ struct Block<'a> {
 
 impl Block<'_> {
     /// An operand with no space is read in place.
-    #[target_feature(enable = "avx2,fma")]
-    unsafe fn compute(&self, [mut a_space, b_space]: [Option<&mut [f32]>; 2], next_b: Runs) {
+    unsafe fn compute<I: Isa>(
+        &self,
+        [mut a_space, b_space]: [Option<&mut [f32]>; 2],
+        next_b: Runs,
+    ) {
         let ([m, depth], columns) = (self.a.shape(), self.b.shape()[1]);
-        let b = b_space.map_or(Right::in_place(self.b), |space| Right::packed(self.b, space));
+        // SAFETY: the processor has AVX2.
+        let b =
+            b_space.map_or(Right::in_place(self.b), |it| unsafe { Right::packed::<I>(self.b, it) });
         let (mut ahead, mut next_b) = (Ahead { a: Runs::NONE, b: Runs::NONE }, Some(next_b));
         for rows in pieces(0..m, LINE) {
             if let Some(runs) = next_b.take_if(|_| m - rows.start <= FETCHING_ROWS) {
@@ -112,15 +158,40 @@ impl Block<'_> {
             let (a, next_a) =
                 (self.a.rows(rows.clone()), self.a.rows(rows.end..m.min(rows.end + LINE)));
             ahead.a = Runs::of(next_a);
+            // SAFETY: the processor has AVX2.
+            let packed = a_space.as_mut().map(|space| unsafe { Left::packed::<I>(a, space) });
             let strip = Strip {
                 sizes: [rows.len(), depth, columns],
-                a: a_space.as_mut().map_or(Left::in_place(a), |space| Left::packed(a, space)),
+                a: packed.unwrap_or(Left::in_place::<I>(a)),
                 b,
                 addend: self.addend.map(|addend| addend.from(rows.start, 0)),
                 out: self.out.from(rows.start, 0),
             };
             // SAFETY: the strip is within the block, and `b` is padded to whole vectors.
-            unsafe { strip.compute(&mut ahead) };
+            unsafe { I::strip(&strip, &mut ahead) };
         }
+    }
+}
+
+/// The first element of a matrix, and the elements from one row to the next.
+#[derive(Clone, Copy)]
+struct Rows {
+    first: *mut f32,
+    pitch: isize,
+}
+
+impl Rows {
+    fn of(matrix: Matrix) -> Rows {
+        Rows { first: matrix.address() as *mut f32, pitch: matrix.strides()[0] }
+    }
+
+    #[inline(always)]
+    fn at(self, row: usize, column: usize) -> *mut f32 {
+        self.first.wrapping_offset(row as isize * self.pitch).wrapping_add(column)
+    }
+
+    #[inline(always)]
+    fn from(self, row: usize, column: usize) -> Rows {
+        Rows { first: self.at(row, column), ..self }
     }
 }

@@ -101,6 +101,50 @@ fn describe<'a>(
 }
 
 fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    match evident_result(mesh, &*op, &operands) {
+        Some(result) => run_as_they_lie(mesh, op, operands, result),
+        None => solve_and_run(mesh, op, operands),
+    }
+}
+
+/// The result of the commonest eager op, for which solving would take longer than a small kernel:
+/// a pointwise one, whose operands lie alike or are replicated scalars.
+fn evident_result(mesh: &Mesh, op: &dyn Op, operands: &[Tensor]) -> Option<Arc<Spec>> {
+    let result = &operands.iter().max_by_key(|operand| operand.ndim())?.spec;
+    let is_scalar = |it: &Tensor| {
+        (it.ndim(), it.dtype(), it.mesh()) == (0, result.ty.dtype, mesh)
+            && !it.placements().contains(&Placement::Partial)
+    };
+    let fits = |it: &Tensor| {
+        let is_plain = it.compute.is_none() && it.value().is_none() && !it.spec.ty.is_array();
+        is_plain && (Arc::ptr_eq(&it.spec, result) || is_scalar(it) || it.spec == *result)
+    };
+    let is_evident = op.is_pointwise_within(result.ty.dtype)
+        && result.layout.mesh == *mesh
+        && !result.layout.placements.contains(&Placement::Partial)
+        && operands.iter().all(fits)
+        && !mesh.world().is_capturing();
+    is_evident.then(|| result.clone())
+}
+
+fn run_as_they_lie(
+    mesh: &Mesh,
+    op: Arc<dyn Op>,
+    mut operands: Vec<Tensor>,
+    result: Arc<Spec>,
+) -> Result<Vec<Tensor>> {
+    let results = std::slice::from_ref(&result);
+    let Some(mut recording) = Recording::start(&op, &operands, [&result.ty]) else {
+        return compute(mesh, &*op, operands, results);
+    };
+    operands = operands.into_iter().map(|it| recording.keep(it)).collect::<Result<_>>()?;
+    let mut results = compute(mesh, &*op, operands, results)?;
+    let divided = result.layout.placements.iter().map(|&it| it != Placement::Replicate);
+    recording.finish(&divided.collect::<SmallVec<[_; 3]>>(), &mut results);
+    Ok(results)
+}
+
+fn solve_and_run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
     ensure!(
         operands.iter().all(|it| it.mesh().is_kin(mesh)),
         "the operands are on different meshes"
@@ -139,7 +183,7 @@ fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor
     let results = result_types.into_iter().zip(solution.results).map(result_spec);
     let results = results.collect::<Result<Vec<_>>>()?;
 
-    let mut recording = Recording::start(&op, &operands, &results);
+    let mut recording = Recording::start(&op, &operands, results.iter().map(|it| &it.ty));
     let place = |(operand, placements): (Tensor, Placements)| match &mut recording {
         Some(recording) => recording.place(operand, &placements),
         None => operand.moved(&placements),
@@ -148,7 +192,7 @@ fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor
         operands.into_iter().zip(solution.operands).map(place).collect::<Result<Vec<_>>>()?;
     let mut results = match world.is_capturing() && folded(&*op, &operands, &results[0]).is_none() {
         true => capture(mesh, op, operands, results)?,
-        false => compute(mesh, &*op, operands, results.into_iter().map(Arc::new).collect())?,
+        false => compute(mesh, &*op, operands, &Vec::from_iter(results.into_iter().map(Arc::new)))?,
     };
     if let Some(recording) = recording {
         recording.finish(&solution.divided, &mut results);
@@ -161,7 +205,7 @@ pub(crate) fn compute(
     mesh: &Mesh,
     op: &dyn Op,
     operands: Vec<Tensor>,
-    results: Vec<Arc<Spec>>,
+    results: &[Arc<Spec>],
 ) -> Result<Vec<Tensor>> {
     if let Some(number) = folded(op, &operands, &results[0]) {
         return Ok(vec![Tensor::holding(results[0].clone(), Data::Number(number))]);
@@ -170,24 +214,30 @@ pub(crate) fn compute(
     if !mesh.has_this_rank() {
         // All ranks number the possible faults alike.
         op.hazard(&specs).into_iter().for_each(|hazard| _ = mesh.world().fault_tag(hazard));
-        return Ok(results.into_iter().map(Tensor::absent).collect());
+        return Ok(results.iter().cloned().map(Tensor::absent).collect());
     }
-    let pieces = operands.into_iter().map(Tensor::into_piece).collect::<Result<_>>()?;
+    // `collect` would reuse the operands' memory, and take longer to shrink it.
+    let mut pieces = Vec::with_capacity(operands.len());
+    for operand in operands {
+        pieces.push(operand.into_piece()?);
+    }
     let world = mesh.world();
     let _span = tracing::trace_span!("kernel", name = op.name(), line = %world.site()).entered();
-    let pieces = op.run(&Local { mesh, operands: &specs, results: &results }, pieces)?;
+    let pieces = op.run(&Local { mesh, operands: &specs, results }, pieces)?;
     if let Some(first) = specs.first().filter(|_| !mesh.is_alone()) {
         world.list_transfers(&first.ty, &first.layout.placements, &results[0].layout.placements);
     }
-    Ok(results.into_iter().zip(pieces).map(|(spec, piece)| Tensor::new(spec, piece)).collect())
+    Ok(results.iter().zip(pieces).map(|(spec, piece)| Tensor::new(spec.clone(), piece)).collect())
 }
 
 /// The result of an op on numbers that the host knows, if the host can compute it.
 fn folded(op: &dyn Op, operands: &[Tensor], result: &Spec) -> Option<Scalar> {
+    if result.ty.ndim() > 0 || result.layout.placements.contains(&Placement::Partial) {
+        return None;
+    }
     let numbers: SmallVec<[Scalar; 2]> =
         operands.iter().map(Tensor::number).collect::<Option<_>>()?;
-    let is_plain = result.ty.ndim() == 0 && !result.layout.placements.contains(&Placement::Partial);
-    let number = op.fold(&numbers).filter(|_| is_plain)?;
+    let number = op.fold(&numbers)?;
     let rounded = with_element!(result.ty.dtype, T => T::from_scalar(number).to_scalar());
     // An integer that overflows its dtype is left to the kernel, which wraps it.
     (operands.is_empty() || rounded == number).then_some(rounded)

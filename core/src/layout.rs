@@ -96,7 +96,15 @@ impl Spec {
     }
 
     pub fn local_shape(&self) -> Dims {
-        extents(&self.region())
+        let (Layout { mesh, placements }, mut shape) =
+            (&self.layout, Dims::from_slice(&self.ty.shape));
+        for (axis, placement) in placements.iter().enumerate() {
+            if let Placement::Shard(dim) = *placement {
+                shape[dim] =
+                    piece(&(0..shape[dim]), mesh.sizes()[axis], mesh.coordinates()[axis]).len();
+            }
+        }
+        shape
     }
 
     /// Those of the first rank, which all ranks can decide by.

@@ -110,7 +110,7 @@ pub(crate) fn send(tensors: Vec<Tensor>, meshes: &[&Mesh]) -> Result<Vec<Tensor>
                     Ok(Array::scratch(whole.world().device(), spec.ty.dtype, &spec.local_shape())?)
                 };
                 let own = if from.has_this_rank() { tensor.into_piece() } else { blank() }?;
-                Data::Piece(whole.broadcast(stage.axis, own, stage.index)?)
+                Data::Piece(whole.broadcast(stage.axis, own, stage.index)?.into())
             }
             (Some(_), Some(_)) => {
                 if from.has_this_rank() {
@@ -128,7 +128,7 @@ pub(crate) fn send(tensors: Vec<Tensor>, meshes: &[&Mesh]) -> Result<Vec<Tensor>
     for (index, flat) in
         awaited.into_iter().zip(whole.exchange(first.ty.dtype, &sends, &receives, || false)?)
     {
-        results[index].data = Data::Piece(flat.reshape(&results[index].spec.local_shape())?);
+        results[index].data = Data::Piece(flat.reshape(&results[index].spec.local_shape())?.into());
     }
     whole.world().list_transfers(&first.ty, &first.layout.placements, results[0].placements());
     Ok(results)

@@ -9,11 +9,11 @@ use crate::cuda::{Arrival, Gpu};
 use crate::error::ensure;
 use crate::{DType, Device, Element, Error, Result};
 
-/// One number for each dimension.
-pub type Dims = SmallVec<[usize; 6]>;
+/// One number for each dimension. With five in place, an [`Array`] moves without a call.
+pub type Dims = SmallVec<[usize; 5]>;
 
 /// Distances in elements. Zero repeats an element; only `Backend::copy` sees negative ones.
-pub(crate) type Strides = SmallVec<[isize; 6]>;
+pub(crate) type Strides = SmallVec<[isize; 5]>;
 
 /// A strided view of a buffer on one device.
 ///
@@ -70,7 +70,7 @@ impl Array {
         Ok(Array {
             buffer: Arc::new(Buffer { device: device.clone(), address, bytes, arrival: None }),
             dtype,
-            shape: shape.into(),
+            shape: Dims::from_slice(shape),
             strides: row_major_strides(shape),
             offset: 0,
         })

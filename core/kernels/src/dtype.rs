@@ -5,6 +5,8 @@ use half::{bf16, f16};
 /// The type of a tensor's elements.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
+// A whole word, since copying the padding after a byte costs a small op a tenth of its time.
+#[repr(u64)]
 pub enum DType {
     /// 64-bit float.
     F64,

@@ -10,6 +10,7 @@ use crate::graph::Value;
 use crate::late::Late;
 use crate::layout::Spec;
 use crate::ops::{Op, late_attributes};
+use crate::shape::Type;
 use crate::world::Call;
 use crate::{Placement, Result, Tensor};
 
@@ -97,9 +98,13 @@ impl Edge {
 
 impl Recording {
     /// Returns `None` if no gradient can flow through the op.
-    pub fn start(op: &Arc<dyn Op>, operands: &[Tensor], results: &[Spec]) -> Option<Recording> {
+    pub fn start<'a>(
+        op: &Arc<dyn Op>,
+        operands: &[Tensor],
+        results: impl IntoIterator<Item = &'a Type>,
+    ) -> Option<Recording> {
         let flows = operands.iter().any(|operand| operand.origin.is_some())
-            && results.iter().any(|result| result.ty.dtype.is_float());
+            && results.into_iter().any(|result| result.dtype.is_float());
         flows.then(|| Recording::new(Step::Op(op.clone()), op.saves()))
     }
 
@@ -113,15 +118,18 @@ impl Recording {
             return body(operands);
         }
         let mut recording = Recording::new(Step::Other(derivative.clone()), derivative.saves());
-        let keep = |operand: Tensor| {
-            let spec = operand.spec.clone();
-            recording.place(operand, &spec.layout.placements)
-        };
-        let mut results = body(operands.into_iter().map(keep).collect::<Result<_>>()?)?;
+        let kept = operands.into_iter().map(|operand| recording.keep(operand));
+        let mut results = body(kept.collect::<Result<_>>()?)?;
         if !results.is_empty() {
             recording.finish(&[], &mut results);
         }
         Ok(results)
+    }
+
+    /// [`place`](Recording::place), for an operand that stays where it is.
+    pub fn keep(&mut self, operand: Tensor) -> Result<Tensor> {
+        let spec = operand.spec.clone();
+        self.place(operand, &spec.layout.placements)
     }
 
     /// Moves the next operand to where the kernel needs it, and keeps it if the gradient will.

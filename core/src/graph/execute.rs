@@ -102,7 +102,7 @@ impl Machine<'_> {
                 let op = bound(op, operands.drain(operands.len() - late..))?;
                 let mesh = &node.results[0].spec.layout.mesh;
                 match sized {
-                    true => compute(mesh, &*op, operands, specs(&node.results)),
+                    true => compute(mesh, &*op, operands, &specs(&node.results)),
                     false => as_promised(apply_on(mesh, op, operands)?, node),
                 }
             }

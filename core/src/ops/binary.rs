@@ -140,6 +140,10 @@ impl Op for Binary {
         }
     }
 
+    fn is_pointwise_within(&self, dtype: DType) -> bool {
+        self.result(dtype) == Some(dtype)
+    }
+
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let [x, y] = exactly(operands)?;
         let tag = if self.may_fault() { local.fault_tag(Hazard::ZeroDivisor) } else { 0 };

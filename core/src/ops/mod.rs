@@ -41,7 +41,7 @@ use crate::late::{Binder, Late};
 use crate::layout::Spec;
 use crate::shape::Type;
 use crate::spmd::rule::Rule;
-use crate::{DType, Error, Mesh, Placement, Result, Tensor};
+use crate::{DType, Error, Key, Mesh, Placement, Result, Tensor};
 
 /// A primitive. The value holds its attributes, which are the same on every rank. `Debug` shows
 /// them all, so two ops that print alike compute alike.
@@ -58,9 +58,9 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
         format!("{self:?}")
     }
 
-    /// Whether it draws a random number for each element.
-    fn draws(&self) -> bool {
-        false
+    /// The key from which it draws a random number for each element, if it does.
+    fn key(&self) -> Option<Key> {
+        None
     }
 
     /// If any attribute may be [`Late`], this op with what `bind` gives for each.
@@ -73,6 +73,11 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>>;
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule;
+
+    /// Whether operands of this dtype give one result of it, under [`Rule::elementwise`].
+    fn is_pointwise_within(&self, _dtype: DType) -> bool {
+        false
+    }
 
     /// Computes this rank's pieces of the results from its pieces of the operands.
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>>;

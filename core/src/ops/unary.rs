@@ -115,6 +115,10 @@ impl Op for Unary {
         if *self == Unary::Neg { rule.linear_in([0]) } else { rule }
     }
 
+    fn is_pointwise_within(&self, dtype: DType) -> bool {
+        self.accepts(dtype)
+    }
+
     fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let [x] = exactly(operands)?;
         Ok(vec![x.unary(*self)?])

@@ -11,8 +11,8 @@ use crate::{Error, Result, Tensor};
 
 #[derive(Clone)]
 pub(crate) enum Data {
-    /// This rank's piece.
-    Piece(Array),
+    /// This rank's piece, apart so that a tensor is cheap to move and to clone.
+    Piece(Arc<Array>),
     /// A replicated scalar that the host knows, so that reading it waits for no device.
     Number(Scalar),
     /// Those of a tensor array.
@@ -26,7 +26,7 @@ pub(crate) enum Data {
 impl Tensor {
     pub(crate) fn new(spec: Arc<Spec>, piece: Array) -> Tensor {
         debug_assert_eq!((piece.dtype(), piece.shape()), (spec.ty.dtype, &*spec.local_shape()));
-        Tensor::holding(spec, Data::Piece(piece))
+        Tensor::holding(spec, Data::Piece(Arc::new(piece)))
     }
 
     pub(crate) fn holding(spec: Arc<Spec>, data: Data) -> Tensor {
@@ -39,7 +39,7 @@ impl Tensor {
 
     pub(crate) fn piece(&self) -> Result<Array> {
         match &self.data {
-            Data::Piece(piece) => Ok(piece.clone()),
+            Data::Piece(piece) => Ok(Array::clone(piece)),
             Data::Number(number) => {
                 Ok(Array::full(self.mesh().world().device(), self.dtype(), &[], *number)?)
             }
@@ -48,7 +48,11 @@ impl Tensor {
     }
 
     pub(crate) fn into_piece(self) -> Result<Array> {
-        if let Data::Piece(piece) = self.data { Ok(piece) } else { self.piece() }
+        if let Data::Piece(piece) = self.data {
+            Ok(Arc::unwrap_or_clone(piece))
+        } else {
+            self.piece()
+        }
     }
 
     pub(crate) fn number(&self) -> Option<Scalar> {

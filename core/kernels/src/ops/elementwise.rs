@@ -104,10 +104,14 @@ impl Array {
         } else {
             Array::scratch(self.device(), dtype, shape)?
         };
-        let (x, y) = (self.broadcast_to(shape)?, y.broadcast_to(shape)?);
-        x.expect(&y, x.dtype, shape)?;
+        for operand in [&mut self, &mut y] {
+            if operand.shape() != shape {
+                *operand = operand.broadcast_to(shape)?;
+            }
+        }
+        self.expect(&y, self.dtype, shape)?;
         if !out.is_empty() {
-            x.backend().binary(op, &x, &y, tag, &out)?;
+            self.backend().binary(op, &self, &y, tag, &out)?;
         }
         Ok(out)
     }

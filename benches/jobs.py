@@ -18,6 +18,9 @@ AS_THE_PEER = (
     "--no-shuffle --lr 1e-4 --schedule constant --warmup 0 --betas 0.9,0.999 "
     "--weight-decay 0 --clip 0 --dropout 0"
 )
+WARM_UPS = 2
+# Now and then, a thread of gloo outlives a PyTorch process that has done its work.
+ABORTED_AT_EXIT = "terminate called without an active exception"
 
 Command = list[str]
 
@@ -41,8 +44,8 @@ class Run:
 
     @property
     def tokens_per_second(self) -> float:
-        """The median, without the first step, which compiles and touches memory."""
-        return float(median(step["tokens_per_s"] for step in self.steps[1:]))
+        """The median, without the first steps, which compile and touch memory."""
+        return float(median(step["tokens_per_s"] for step in self.steps[WARM_UPS:]))
 
     @property
     def peak_mib(self) -> float:
@@ -75,7 +78,9 @@ def pytorch(python: str, ranks: int, mode: str, *options: str) -> Command:
     return peer(python, ranks, "train_torch.py", *options)
 
 
-def output_of(command: Command, first_line_of: Path | None = None) -> tuple[str, float]:
+def output_of(
+    command: Command, first_line_of: Path | None = None, retries: int = 3
+) -> tuple[str, float]:
     """What it prints, and the seconds until that file had a line, or else the end."""
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
@@ -91,9 +96,15 @@ def output_of(command: Command, first_line_of: Path | None = None) -> tuple[str,
         failed = process.wait()
         out.seek(0)
         errors.seek(0)
-        if failed:
-            sys.exit(f"{' '.join(command)} failed:\n{errors.read()}")
-        return out.read(), seconds
+        if not failed:
+            return out.read(), seconds
+        report = f"{' '.join(command)} failed:\n{errors.read()}"
+    if not (retries and ABORTED_AT_EXIT in report):
+        sys.exit(report)
+    print("PyTorch aborted as it exited, and runs again", file=sys.stderr)
+    if first_line_of:
+        first_line_of.write_bytes(b"")
+    return output_of(command, first_line_of, retries - 1)
 
 
 def train(command: Command, job: Job) -> Run:

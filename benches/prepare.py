@@ -68,3 +68,8 @@ def install_peers(folder: Path) -> str:
         subprocess.run([sys.executable, "-m", "venv", folder / "peers"], check=True)
     subprocess.run([python, "-m", "pip", "install", "--quiet", *PACKAGES], check=True)
     return python
+
+
+def versions(python: str) -> str:
+    listed = output_of([python, "-m", "pip", "freeze"])[0].split()
+    return ", ".join(it for it in listed if it.split("==")[0] in PACKAGES)

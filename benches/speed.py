@@ -18,6 +18,7 @@ from typing import Any
 
 from jobs import (
     ROOT,
+    WARM_UPS,
     Command,
     Job,
     Run,
@@ -28,7 +29,7 @@ from jobs import (
     pytorch,
     train,
 )
-from prepare import DISTILGPT2, SMOLLM2, Bench, build, install_peers
+from prepare import DISTILGPT2, SMOLLM2, Bench, build, install_peers, versions
 
 RANKS = 2
 PEER_MODES = {"data": "DDP", "fsdp": "FSDP2", "tensor": "PyTorch tensor parallel"}
@@ -135,7 +136,7 @@ def gpt2(bench: Bench, job: Job) -> Rounds:
 
 
 def mini(bench: Bench) -> None:
-    rounds = gpt2(bench, bench.job("gpt2-mini", 8, 128, steps=12))
+    rounds = gpt2(bench, bench.job("gpt2-mini", 8, 128, steps=17))
     waits = {it: [run.seconds_to_first_step for run in rounds[it]] for it in rounds}
     table(
         "Seconds from the command to the end of the first step",
@@ -153,13 +154,13 @@ def mini(bench: Bench) -> None:
 
 
 def distilgpt2(bench: Bench) -> None:
-    gpt2(bench, bench.job(DISTILGPT2, 4, 128, steps=4))
+    gpt2(bench, bench.job(DISTILGPT2, 4, 128, steps=5))
 
 
 def llama(bench: Bench) -> None:
     ours = {"auto": oarlock(bench.binaries, RANKS, "auto")}
     peers = {"PyTorch, 2 threads": pytorch(bench.python, 1, "none")}
-    race(bench, bench.job(SMOLLM2, 2, 128, steps=4), ours, peers)
+    race(bench, bench.job(SMOLLM2, 2, 128, steps=5), ours, peers)
 
 
 def ops(bench: Bench) -> None:
@@ -192,8 +193,8 @@ def scaling(bench: Bench) -> None:
     )
     sides = {
         "8 × 128": (data, base),
-        "10 times the batch": (data, replace(base, batch=80, steps=3)),
-        "8 times the sequence": (data, replace(base, seq=1024, steps=3)),
+        "10 times the batch": (data, replace(base, batch=80, steps=4)),
+        "8 times the sequence": (data, replace(base, seq=1024, steps=4)),
         "8 ranks": (oarlock(bench.binaries, 8, "data"), base),
     }
     rounds = interleaved(bench, sides)
@@ -202,7 +203,7 @@ def scaling(bench: Bench) -> None:
         for name, (_, job) in sides.items()
     }
     times = {
-        it: [median(s["seconds"] for s in run.steps[1:]) for run in rounds[it]]
+        it: [median(s["seconds"] for s in run.steps[WARM_UPS:]) for run in rounds[it]]
         for it in sides
     }
     peaks = {it: max(run.peak_mib for run in rounds[it]) for it in sides}
@@ -235,7 +236,7 @@ def main() -> None:
     add(
         "--bin",
         type=Path,
-        help="a release build with the example `speed`, made already",
+        help="a release build, made already as this script would make it",
     )
     args = parser.parse_args()
     cores = sorted(os.sched_getaffinity(0))
@@ -253,6 +254,7 @@ def main() -> None:
     python = args.python or install_peers(folder)
     os.sched_setaffinity(0, cores[:RANKS])
     bench = Bench(args.bin or target / "release", python, folder, backends, args.rounds)
+    print(versions(python))
     for suite in SUITES:
         if suite.__name__ in args.only:
             suite(bench)

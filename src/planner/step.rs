@@ -78,7 +78,8 @@ impl<M: Tree, B: Tree> Workload for Training<'_, M, B> {
             mesh,
             &self.model.map_leaves(computed)?,
             &self.batch.map_leaves(cut)?,
-            Key::new(0),
+            // As in a later micro-batch, which shows what is drawn from this key.
+            Key::new(0).for_rows_from(1),
             self.loss,
         )
     }

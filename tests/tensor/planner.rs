@@ -2,8 +2,8 @@
 
 use oarlock::nn::{Init, Params};
 use oarlock::{
-    Cluster, DType, Key, Plan, Planner, Replicate, Result, Shard, Tensor, TensorArray, World,
-    compile, cond, recompute, run_on_threads, scan, value_and_grad, while_loop,
+    Cluster, CustomOp, DType, Key, Plan, Planner, Replicate, Result, Shard, Tensor, TensorArray,
+    World, compile, cond, recompute, run_on_threads, scan, value_and_grad, while_loop,
 };
 use serde_json::Value;
 
@@ -30,8 +30,14 @@ fn build(plan: &Plan, rows: usize) -> Result<(Model, Tensor)> {
 }
 
 fn loss(middle: Middle) -> impl Fn(&Model, &Tensor, Key) -> Result<(Tensor, Tensor)> {
-    move |[first, second, last], x, _| {
-        let y = layer(last, &middle(second, layer(first, x)?)?)?;
+    keyed_loss(move |weight, x, _| middle(weight, x))
+}
+
+fn keyed_loss(
+    middle: impl Fn(&Tensor, Tensor, Key) -> Result<Tensor>,
+) -> impl Fn(&Model, &Tensor, Key) -> Result<(Tensor, Tensor)> {
+    move |[first, second, last], x, key| {
+        let y = layer(last, &middle(second, layer(first, x)?, key)?)?;
         Ok(((&y * &y)?.sum_all()?, x.mesh().replicated().scalar(x.shape()[0] as i64)?))
     }
 }
@@ -140,57 +146,91 @@ fn pins_and_reshards_are_kept() {
     .unwrap();
 }
 
+type KeyedMiddle = fn(&Tensor, Tensor, Key) -> Result<Tensor>;
+
+fn rows(x: &Tensor) -> usize {
+    x.shape()[0]
+}
+
+/// The names of the cases that the planner cuts into micro-batches when short of memory, and then
+/// those of the others.
+fn cut_and_whole(cases: &[(&'static str, KeyedMiddle)]) -> [Vec<&'static str>; 2] {
+    const ROWS: usize = 256;
+    let mut sorted = run_on_threads(1, |world| {
+        // Room for the batch three times, which a whole batch's activations exceed.
+        let cramped = planner(&world).memory_limit((3 * ROWS * WIDTH * 4 + (16 << 10)) as u64);
+        let (mut cut, mut whole) = (Vec::new(), Vec::new());
+        for &(what, middle) in cases {
+            let is_cut = match cramped.plan(|plan| build(plan, ROWS), keyed_loss(middle)) {
+                Err(error) if error.message().starts_with("no plan") => false,
+                plan => saved(&plan?)?.unwrap()["micro_batches"] != 1,
+            };
+            if is_cut { &mut cut } else { &mut whole }.push(what);
+        }
+        Ok([cut, whole])
+    })
+    .unwrap();
+    sorted.swap_remove(0)
+}
+
+#[test]
+fn independent_rows_are_cut_into_micro_batches() {
+    let [_, whole] = cut_and_whole(&[
+        ("a layer", |weight, x, _| layer(weight, &x)),
+        ("a reshape and a constant for each row", |weight, x, _| {
+            let twos = x.mesh().replicated().full([rows(&x), 1], 2f32)?;
+            layer(weight, &x.reshape([4 * rows(&x), WIDTH / 4])?.reshape(x.shape())?)? * twos
+        }),
+        ("a mask", |weight, x, key| layer(weight, &x.dropout(0.5, key)?)),
+        ("noise for each row", |weight, x, key| {
+            layer(weight, &x)? + x.mesh().replicated().normal(key, [rows(&x), 1])
+        }),
+        ("a fixed mask on a weight", |weight, x, _| layer(&weight.dropout(0.5, Key::new(3))?, &x)),
+        ("a custom op", |weight, x, _| {
+            let same = CustomOp::new("same", "ij->ij", |pieces| Ok(pieces[0].clone()));
+            let same = same.with_gradient(|_, _, dy| Ok(vec![Some(dy.clone())]));
+            layer(weight, &same.apply(&[&x])?)
+        }),
+    ]);
+    assert_eq!(whole, [""; 0]);
+}
+
 #[test]
 fn rows_that_depend_on_each_other_are_never_cut_into_micro_batches() {
-    fn rows(x: &Tensor) -> usize {
-        x.shape()[0]
-    }
-    let cases: [(&str, Middle); 13] = [
-        ("a row's index", |weight, x| {
+    let [cut, _] = cut_and_whole(&[
+        ("a row's index", |weight, x, _| {
             let indices = x.mesh().replicated().arange(rows(&x))?;
             layer(weight, &x)? * indices.cast(DType::F32)?.unsqueeze(1)
         }),
-        ("the number of rows", |weight, x| layer(weight, &x)? * (rows(&x) as f64 / 256.0)),
-        ("its root", |weight, x| layer(weight, &x)? / (rows(&x) as f64).sqrt()),
-        ("a sum of ones", |weight, x| {
+        ("the number of rows", |weight, x, _| layer(weight, &x)? * (rows(&x) as f64 / 256.0)),
+        ("its root", |weight, x, _| layer(weight, &x)? / (rows(&x) as f64).sqrt()),
+        ("a vector of it", |weight, x, _| {
+            layer(weight, &x)? * x.mesh().replicated().full([WIDTH], rows(&x) as f32)
+        }),
+        ("a sum of ones", |weight, x, _| {
             layer(weight, &x)? / x.mesh().replicated().ones([rows(&x)], DType::F32)?.sum_all()
         }),
-        ("a shift by it", |weight, x| layer(weight, &x.roll(rows(&x) as isize / 100, 1)?)),
-        ("a table from the host", |weight, x| {
+        ("a shift by it", |weight, x, _| layer(weight, &x.roll(rows(&x) as isize / 100, 1)?)),
+        ("a table from the host", |weight, x, _| {
             let table = Vec::from_iter((0..rows(&x)).map(|row| row as f32));
             layer(weight, &x)? * x.mesh().replicated().from_slice(&table, [rows(&x), 1])
         }),
-        ("a mask along another dimension", |weight, x| {
-            layer(weight, &x.transpose(0, 1)?.dropout(0.5, Key::new(3))?.transpose(0, 1)?)
+        ("a mask along another dimension", |weight, x, key| {
+            layer(weight, &x.transpose(0, 1)?.dropout(0.5, key)?.transpose(0, 1)?)
         }),
-        ("a mean", |weight, x| layer(weight, &(&x - x.mean(0))?)),
-        ("a roll", |weight, x| layer(weight, &x.roll(1, 0)?)? + x),
-        ("a softmax", |weight, x| layer(weight, &x.softmax(0)?)),
-        ("a running sum", |weight, x| layer(weight, &x.cumsum(0)?)),
-        ("a branch", |weight, x| cond(&x.sum_all()?.gt(0)?, || layer(weight, &x), || x.neg())),
-        ("a flip", |weight, x| layer(weight, &x.flip(0)?)? + x),
-    ];
-    run_on_threads(1, |world| {
-        // Room for the batch three times, which a whole batch's activations exceed.
-        const ROWS: usize = 256;
-        let cramped = planner(&world).memory_limit((3 * ROWS * WIDTH * 4 + (16 << 10)) as u64);
-        let micro_batches = |middle| match cramped.plan(|plan| build(plan, ROWS), loss(middle)) {
-            Err(error) if error.message().starts_with("no plan") => Ok(0),
-            plan => saved(&plan?).map(|file| file.unwrap()["micro_batches"].as_u64().unwrap()),
-        };
-        assert!(micro_batches(PLAIN)? > 1);
-        let alike_in_each_row: Middle = |weight, x| {
-            let twos = x.mesh().replicated().full([rows(&x), 1], 2f32)?;
-            layer(weight, &x.reshape([4 * rows(&x), WIDTH / 4])?.reshape(x.shape())?)? * twos
-        };
-        assert!(micro_batches(alike_in_each_row)? > 1);
-        let counts = cases.into_iter().map(|(what, middle)| Ok((what, micro_batches(middle)?)));
-        let mut cut = counts.collect::<Result<Vec<_>>>()?;
-        cut.retain(|&(_, count)| count > 1);
-        assert_eq!(cut, []);
-        Ok(())
-    })
-    .unwrap();
+        ("a mask from another key", |weight, x, _| layer(weight, &x.dropout(0.5, Key::new(3))?)),
+        ("a mask on a weight", |weight, x, key| layer(&weight.dropout(0.5, key)?, &x)),
+        ("noise for all rows", |weight, x, key| {
+            layer(weight, &x)? + x.mesh().replicated().normal(key, [WIDTH])
+        }),
+        ("a mean", |weight, x, _| layer(weight, &(&x - x.mean(0))?)),
+        ("a roll", |weight, x, _| layer(weight, &x.roll(1, 0)?)? + x),
+        ("a softmax", |weight, x, _| layer(weight, &x.softmax(0)?)),
+        ("a running sum", |weight, x, _| layer(weight, &x.cumsum(0)?)),
+        ("a branch", |weight, x, _| cond(&x.sum_all()?.gt(0)?, || layer(weight, &x), || x.neg())),
+        ("a flip", |weight, x, _| layer(weight, &x.flip(0)?)? + x),
+    ]);
+    assert_eq!(cut, [""; 0]);
 }
 
 #[test]

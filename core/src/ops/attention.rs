@@ -106,8 +106,8 @@ impl Op for Attention {
         if self.causal { "causal" } else { "" }.to_owned()
     }
 
-    fn draws(&self) -> bool {
-        self.dropout.is_some()
+    fn key(&self) -> Option<Key> {
+        self.dropout.map(|dropout| dropout.key)
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {

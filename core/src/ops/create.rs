@@ -134,8 +134,8 @@ impl Op for Create {
         }
     }
 
-    fn draws(&self) -> bool {
-        matches!(self.contents, Contents::Random(..))
+    fn key(&self) -> Option<Key> {
+        if let Contents::Random(_, key) = self.contents { Some(key) } else { None }
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {

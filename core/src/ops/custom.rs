@@ -134,6 +134,11 @@ impl Op for CustomOp {
         self.name
     }
 
+    /// A loss may make its function anew at each call, at another address.
+    fn meaning(&self) -> String {
+        format!("{}: {}", self.name, self.signature)
+    }
+
     fn may_fault(&self) -> bool {
         true
     }

@@ -62,8 +62,8 @@ impl Op for Dropout {
         self.probability.to_string()
     }
 
-    fn draws(&self) -> bool {
-        true
+    fn key(&self) -> Option<Key> {
+        Some(self.key)
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {

@@ -39,6 +39,11 @@ pub struct Datum {
     pub is_constant: bool,
     /// Its value, if it is a number that the host knows.
     pub number: Option<f64>,
+    /// Equal if ops made them that do the same to each element, whatever the sizes. Empty if no op
+    /// made it.
+    pub meaning: String,
+    /// If its op draws random numbers, the row that their key starts from.
+    pub drawn_from_row: Option<usize>,
     /// Whether it gets a gradient.
     pub is_tracked: bool,
     /// How often it is made in one call.
@@ -59,10 +64,6 @@ pub struct Operation {
     pub saves: Vec<bool>,
     /// Equal for ops that cost the same.
     pub signature: String,
-    /// Equal for ops that do the same to each element, whatever the sizes. Empty but for an op.
-    pub meaning: String,
-    /// Whether it draws random numbers.
-    pub draws: bool,
     pub(super) kernel: Option<Kernel>,
 }
 
@@ -105,6 +106,8 @@ impl Lister {
             shape: shape.typical(),
             is_constant,
             number: None,
+            meaning: String::new(),
+            drawn_from_row: None,
             is_tracked,
             repeats: *repeats,
             segment: *segment,
@@ -160,6 +163,11 @@ impl Lister {
             Action::Constant(tensor) => {
                 self.flow.data[results[0]].number = tensor.number().map(|it| it.to_f64());
             }
+            Action::Kernel { op, .. } => {
+                let datum = &mut self.flow.data[results[0]];
+                datum.meaning = op.meaning();
+                datum.drawn_from_row = op.key().map(|key| key.first_row);
+            }
             Action::Loop { test, body } => {
                 node.operands
                     .iter()
@@ -193,8 +201,6 @@ impl Lister {
             results: Vec::new(),
             saves: Vec::new(),
             signature: String::new(),
-            meaning: String::new(),
-            draws: false,
             kernel: None,
         };
         match &node.action {
@@ -226,8 +232,6 @@ impl Lister {
                 let pins = &node.results[0].spec.layout.placements;
                 operation.signature =
                     format!("{name} {} {shown:?} {tracked:?} {pins:?}", op.attributes());
-                operation.meaning = op.meaning();
-                operation.draws = op.draws();
                 operation.kernel = (!operands.is_empty()).then(|| (op.clone(), given, made));
                 operation.operands = operands;
             }

@@ -10,7 +10,7 @@ use oarlock_kernels::Event;
 /// they add up their results.
 ///
 /// `doubled` is the same loss of twice the rows, which shows what depends on their number. The first
-/// data of both are so many `parameters`, then `inputs`.
+/// data of both are so many `parameters`, then `inputs`. The loss's key starts past row 0.
 pub(super) fn are_independent(
     [flow, doubled]: [&Flow; 2],
     probes: &mut Probes,
@@ -18,11 +18,8 @@ pub(super) fn are_independent(
     inputs: usize,
 ) -> bool {
     let rows = flow.data[parameters].shape[0];
-    let is_alike = |(a, b): (&Operation, &Operation)| {
-        // Random numbers continue from one micro-batch to the next along the first dimension.
-        let continues = !a.draws || flow.data[a.results[0]].shape.first() == Some(&rows);
-        (&a.meaning, &a.operands, &a.results) == (&b.meaning, &b.operands, &b.results) && continues
-    };
+    let is_alike =
+        |(a, b): (&Operation, &Operation)| (&a.operands, &a.results) == (&b.operands, &b.results);
     let same_program = flow.data.len() == doubled.data.len()
         && flow.operations.len() == doubled.operations.len()
         && zip(&flow.operations, &doubled.operations).all(is_alike);
@@ -30,9 +27,24 @@ pub(super) fn are_independent(
     let Some(grown) = grown.collect::<Option<Vec<_>>>().filter(|_| same_program) else {
         return false;
     };
+    // Numbers from the loss's key continue along the first dimension from one micro-batch to the
+    // next, and those from any other key repeat.
+    let draws_alike = |(datum, &grown): (&Datum, &Placement)| match datum.drawn_from_row {
+        None => true,
+        Some(0) => grown == Replicate,
+        Some(_) => grown == Shard(0) && datum.shape[0] == rows,
+    };
+    if !zip(&flow.data, &grown).all(draws_alike) {
+        return false;
+    }
+    let mut is_computed = vec![false; flow.data.len()];
+    flow.operations.iter().flat_map(|it| &it.results).for_each(|&it| is_computed[it] = true);
     // A table from the host with an entry for each row would start anew in each micro-batch.
     let is_given = |(index, datum): (usize, &Datum)| match grown[index] {
-        Shard(_) => (index < parameters + inputs).then_some(grown[index]),
+        Shard(_) => {
+            let is_filled = !datum.meaning.is_empty() && !is_computed[index];
+            (index < parameters + inputs || is_filled).then_some(grown[index])
+        }
         _ => (index < parameters || datum.is_constant).then_some(grown[index]),
     };
     let placed = flow.data.iter().enumerate().map(is_given).collect();
@@ -42,7 +54,7 @@ pub(super) fn are_independent(
 /// How two halves of the batch would hold a tensor, if its growth with the rows allows any way: a
 /// dimension that doubles is sharded, and a number that doubles is partial.
 fn growth(own: &Datum, doubled: &Datum, rows: usize) -> Option<Placement> {
-    if own.shape.len() != doubled.shape.len() {
+    if own.shape.len() != doubled.shape.len() || own.meaning != doubled.meaning {
         return None;
     }
     let mut changed = (0..own.shape.len()).filter(|&dim| own.shape[dim] != doubled.shape[dim]);
@@ -69,10 +81,11 @@ struct Halves<'a> {
 impl Halves<'_> {
     fn add_up(mut self, probes: &mut Probes) -> bool {
         let flow = self.flow;
+        let is_op = |it: &Operation| it.results.iter().any(|&it| !flow.data[it].meaning.is_empty());
         // Loops hand values back to earlier ops, and a zero may become partial there.
         for _ in 0..2 * flow.handovers.len() + 2 {
             let (before, mut all_fit) = (self.placed.clone(), true);
-            for operation in flow.operations.iter().filter(|it| !it.meaning.is_empty()) {
+            for operation in flow.operations.iter().filter(|it| is_op(it)) {
                 all_fit &= self.run(operation, &probes.strategies(flow, operation, 0, 2));
             }
             for &[from, to] in &flow.handovers {

@@ -8,7 +8,7 @@ use crate::apply::{apply_on, compute};
 use crate::array::{self, Items};
 use crate::late::Late;
 use crate::layout::Spec;
-use crate::ops::Op;
+use crate::ops::with_late_numbers;
 use crate::spmd::bucket::Sums;
 use crate::stage::send;
 use crate::{Result, Tensor, World};
@@ -99,7 +99,7 @@ impl Machine<'_> {
         match &node.action {
             Action::Constant(tensor) => Ok(vec![Tensor::clone(tensor)]),
             Action::Kernel { op, late, sized } => {
-                let op = bound(op, operands.drain(operands.len() - late..))?;
+                let op = with_late_numbers(op, operands.drain(operands.len() - late..))?;
                 let mesh = &node.results[0].spec.layout.mesh;
                 match sized {
                     true => compute(mesh, &*op, operands, &specs(&node.results)),
@@ -177,18 +177,6 @@ impl Machine<'_> {
 
 fn specs(results: &[Typed]) -> Vec<Arc<Spec>> {
     results.iter().map(|result| result.spec.clone()).collect()
-}
-
-/// The op with these numbers for its late attributes, in the order in which it lists them.
-fn bound(
-    op: &Arc<dyn Op>,
-    mut numbers: impl ExactSizeIterator<Item = Tensor>,
-) -> Result<Arc<dyn Op>> {
-    if numbers.len() == 0 {
-        return Ok(op.clone());
-    }
-    let mut next = |_| Late::held_by(&numbers.next().expect("each late attribute has an operand"));
-    Ok(op.bound(&mut next)?.unwrap_or_else(|| op.clone()))
 }
 
 /// Moves results to the placements that the rest of the graph was solved for.

@@ -180,6 +180,18 @@ pub(crate) fn late_attributes(op: &dyn Op) -> Vec<Value> {
     values
 }
 
+/// The op with these numbers for its late attributes, in the order in which it lists them.
+pub(crate) fn with_late_numbers(
+    op: &Arc<dyn Op>,
+    mut numbers: impl ExactSizeIterator<Item = Tensor>,
+) -> Result<Arc<dyn Op>> {
+    if numbers.len() == 0 {
+        return Ok(op.clone());
+    }
+    let mut next = |_| Late::held_by(&numbers.next().expect("each late attribute has an operand"));
+    Ok(op.bound(&mut next)?.unwrap_or_else(|| op.clone()))
+}
+
 /// The operands of an op that takes exactly `N`.
 fn exactly<T, const N: usize>(operands: Vec<T>) -> Result<[T; N]> {
     operands.try_into().map_err(|_| Error::invalid(format!("expected {N} operands")))

@@ -62,10 +62,7 @@ impl Sketch {
 /// A segment ends before a node that is the first to use a parameter, if only one large activation
 /// is alive there and the segment has parameters of its own.
 fn segments(block: &Block, parameters: usize) -> Vec<Range<usize>> {
-    let mut last_use = BTreeMap::new();
-    for (index, node) in block.nodes.iter().enumerate() {
-        last_use.extend(node.uses().map(|value| (value, index)));
-    }
+    let last_use = last_uses(block);
     let mut unused = BTreeSet::from_iter(block.params[..parameters].iter().map(|it| it.value));
     // What comes from parameters and other inputs together, and what comes from either alone.
     let (mut activations, mut weights) = (BTreeSet::<Value>::new(), unused.clone());
@@ -94,6 +91,15 @@ fn segments(block: &Block, parameters: usize) -> Vec<Range<usize>> {
     }
     let ends = starts[1..].iter().copied().chain([block.nodes.len()]);
     starts.iter().zip(ends).map(|(&start, end)| start..end).collect()
+}
+
+/// The position of the last node that uses each value.
+fn last_uses(block: &Block) -> BTreeMap<Value, usize> {
+    let mut last_use = BTreeMap::new();
+    for (index, node) in block.nodes.iter().enumerate() {
+        last_use.extend(node.uses().map(|value| (value, index)));
+    }
+    last_use
 }
 
 /// Whether a plan has a [`Directive`] for the node.

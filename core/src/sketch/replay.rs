@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Sketch, is_detach, is_directed, name};
+use super::{Sketch, is_detach, is_directed, last_uses, name};
 use crate::apply::{apply_on, latest_mesh};
 use crate::graph::{Action, Block, Node, Value};
 use crate::late::Late;
+use crate::ops::with_late_numbers;
 use crate::routine::perform_all;
 use crate::{Placement, Result, Tensor, array, recompute, switch, while_loop};
 
@@ -47,10 +48,7 @@ impl Sketch {
                 .collect(),
         };
 
-        let mut last_use = BTreeMap::new();
-        for (index, node) in self.block.nodes.iter().enumerate() {
-            last_use.extend(node.uses().map(|value| (value, index)));
-        }
+        let mut last_use = last_uses(&self.block);
         last_use.extend(self.block.results.iter().map(|&value| (value, usize::MAX)));
         let mut tensors =
             Tensors::from_iter(self.block.params.iter().map(|it| it.value).zip(inputs));
@@ -135,10 +133,7 @@ impl Player<'_> {
         let results = world.with_policy(node.policy, || match &node.action {
             Action::Constant(tensor) => Ok(vec![Tensor::clone(tensor)]),
             Action::Kernel { op, late, .. } => {
-                let mut numbers = operands.split_off(operands.len() - late).into_iter();
-                let mut next =
-                    |_| Late::held_by(&numbers.next().expect("each late attribute has an operand"));
-                let op = op.bound(&mut next)?.unwrap_or_else(|| op.clone());
+                let op = with_late_numbers(op, operands.drain(operands.len() - late..))?;
                 let mesh = latest_mesh(&operands).unwrap_or(mesh).clone();
                 let operands =
                     operands.into_iter().map(|it| it.sent_to(&mesh)).collect::<Result<_>>()?;

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use oarlock_dist::planner::{Link, Processor};
 use oarlock_kernels::Array;
-use oarlock_launcher::rank::{cores, threads};
+use oarlock_launcher::rank::cores;
 
 use crate::data::user_cache;
 use crate::host::resident_bytes;
@@ -136,7 +136,7 @@ fn seconds_held_back() -> f64 {
 fn cache_file(world: &World, per_host: usize) -> Result<PathBuf> {
     let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = processors.lines().find(|line| line.starts_with("model name")).unwrap_or_default();
-    let threads = threads().unwrap_or(0);
+    let threads = world.device().threads();
     let setting = format!(
         "{} {model} {} {threads} {}",
         env!("CARGO_PKG_VERSION"),

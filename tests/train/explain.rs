@@ -47,6 +47,18 @@ fn predicted_traffic_is_measured_traffic() {
 }
 
 #[test]
+fn explaining_and_training_share_their_measured_speeds() {
+    let job = Job::new(2);
+    // Speeds that other programs have disturbed are not kept.
+    let kept = || fs::read_dir(job.path("cache/oarlock/speeds")).map_or(0, Iterator::count);
+    let report = parsed(explain(&job, "--json"));
+    let is_shared = kept() == 1;
+    let steps = job.train("--steps 2 --parallel auto");
+    assert!(kept() <= 1);
+    assert!(!is_shared || report["comm_bytes"] == steps[1].rest["comm_bytes"], "{report}");
+}
+
+#[test]
 fn a_saved_plan_may_be_edited() {
     let job = Job::new(2);
     let text = explain(&job, "--cluster h100 --parallel data --save plan.json");

@@ -20,6 +20,9 @@ use crate::{
 pub(crate) trait Backend: Any + Send + Sync {
     fn name(&self) -> String;
     fn is_host(&self) -> bool;
+    fn threads(&self) -> usize {
+        1
+    }
     fn synchronize(&self) -> Result<()>;
     fn take_fault(&self) -> Result<Option<Fault>>;
     fn memory_use(&self) -> MemoryUse;

@@ -49,6 +49,11 @@ impl Device {
         self.0.is_host()
     }
 
+    /// How many of the host's threads share a kernel.
+    pub fn threads(&self) -> usize {
+        self.0.threads()
+    }
+
     /// Waits for every kernel that has been started.
     pub fn synchronize(&self) -> Result<()> {
         self.0.synchronize()

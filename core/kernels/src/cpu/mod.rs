@@ -64,6 +64,10 @@ impl Backend for Cpu {
         true
     }
 
+    fn threads(&self) -> usize {
+        self.threads.count()
+    }
+
     fn synchronize(&self) -> Result<()> {
         Ok(())
     }

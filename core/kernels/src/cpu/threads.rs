@@ -33,6 +33,10 @@ impl Threads {
         Ok(Threads { count, workers })
     }
 
+    pub(super) fn count(&self) -> usize {
+        self.count
+    }
+
     /// How many threads `items` are worth, if each costs `work` cheap element operations.
     pub(super) fn parts(&self, items: usize, work: usize) -> usize {
         (items.saturating_mul(work) / LEAST_WORK).min(self.count).min(items).max(1)

@@ -16,8 +16,10 @@ use crate::{Cluster, Combine, DType, Mesh, Result, Shard, World};
 /// byte. Less is better in all, so the slowest rank's is their maximum.
 type Timings = [f64; 8];
 
-/// A process with no tensors: its code, its stacks, the back end's buffers and the graph.
+/// A process with no tensors: its code, its stacks and the back end's buffers.
 const RESERVED_ON_CPU: u64 = 22 << 20;
+/// The heap that capturing and lowering a step takes, for each node that is left.
+const NODE_BYTES: f64 = 2500.0;
 /// What training adds to a process that is about to start it.
 const STILL_TO_COME: u64 = 10 << 20;
 /// Timings are not kept if other programs held a rank back for more than this share of the time.
@@ -76,6 +78,7 @@ pub(crate) fn typical(world: &World) -> Cluster {
     let device = Processor {
         memory_bytes: (16u64 << 30) as f64,
         reserved_bytes: RESERVED_ON_CPU as f64,
+        node_bytes: NODE_BYTES,
         f32_flops: 70e9,
         bf16_flops: 60e9,
         bytes_per_second: 15e9,

@@ -165,6 +165,20 @@ fn a_limit_that_nothing_fits_names_one_that_does() {
 }
 
 #[test]
+fn a_limit_that_the_fastest_plan_just_fits_gives_that_plan() {
+    let job = Job::new(2);
+    // Gathering so large an embedding for a moment takes more than sharing out all else saves.
+    job.configure("vocab_size", 50_000);
+    job.configure("n_embd", 96);
+    job.write("cluster.toml", cluster());
+    let planned =
+        |limit: &str| parsed(explain(&job, &format!("--cluster cluster.toml --json {limit}")));
+    let fastest = planned("");
+    let fitted = planned(&format!("--memory-limit {}", fastest["peak_bytes"]));
+    assert_eq!(fitted["step_seconds"], fastest["step_seconds"], "{fitted}");
+}
+
+#[test]
 fn the_page_draws_the_plan_and_keeps_names_as_text() {
     let job = Job::new(4);
     fs::create_dir(job.path("<img>")).unwrap();

@@ -28,6 +28,8 @@ pub enum Phase {
 pub struct Spent {
     pub seconds: f64,
     pub received: u64,
+    /// Those of the graph, which every rank holds. The first stage has those of the whole mesh.
+    pub nodes: usize,
     /// How many more bytes it holds at the end than at the start, and at most.
     pub growth: i64,
     pub peak: i64,
@@ -81,11 +83,16 @@ pub fn rehearse<I: Tree, O: Tree>(
         let sender = sender.filter(|_| matches!(node.action, Action::Send));
         ledger.charge(stage, phase, |index, spent| {
             spent.seconds += time;
+            spent.nodes += if index == stage.unwrap_or(0) { count(node) } else { 0 };
             spent.received += if sender == Some(index) { 0 } else { bytes };
         });
     };
     function.program(false).run_observed(world, arguments, &mut observe)?;
     Ok(ledger.stages)
+}
+
+fn count(node: &Node) -> usize {
+    1 + node.blocks().flat_map(|block| &block.nodes).map(count).sum::<usize>()
 }
 
 struct Ledger {

@@ -15,6 +15,10 @@ pub(super) struct Arrangement {
 /// What a recomputed segment still keeps, its input, as a share of all that it would.
 const STILL_KEPT: f64 = 0.1;
 
+/// Below this share of the average, what a segment keeps is less than recomputing it may add: a
+/// second gradient of a parameter that it shares.
+const NEGLIGIBLE: f64 = 0.02;
+
 /// Each stage recomputes as little as brings it within `budget` bytes, or all that helps.
 /// `in_flight` gives the number of micro-batches whose activations a stage holds.
 pub(super) fn arrange(
@@ -38,7 +42,7 @@ pub(super) fn arrange(
         // The backward pass begins with the last segment, so running that again saves nothing.
         own.pop_if(|_| held == 1.0);
         let price = |&it: &usize| segments[it].forward / segments[it].saved;
-        own.retain(|&it| segments[it].saved > 0.0);
+        own.retain(|&it| segments[it].saved > NEGLIGIBLE * cost.saved / segments.len() as f64);
         own.sort_by(|a, b| price(a).total_cmp(&price(b)));
         for segment in own {
             if bytes <= budget {

@@ -32,6 +32,9 @@ pub struct Processor {
     pub memory_bytes: f64,
     /// What a rank takes besides its tensors.
     pub reserved_bytes: f64,
+    /// What each node of the step's graph takes of that memory. On a GPU, the host has the graph.
+    #[serde(skip)]
+    pub node_bytes: f64,
     pub f32_flops: f64,
     /// Of `bf16` and `f16`.
     pub bf16_flops: f64,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use oarlock_core::{Phase, Result, Spent, Timetable, World};
 use serde::Serialize;
 
-use super::{Cluster, Workload};
+use super::{Cluster, Processor, Workload};
 use crate::plan::{Blueprint, Plan};
 
 /// The cost of one training step.
@@ -60,6 +60,7 @@ pub(super) fn predict(
         };
         let spent = workload.rehearse(&plan, stages, &|event| cluster.seconds(event))?;
         let own = simulate(
+            &cluster.device,
             &spent,
             Timetable { schedule: blueprint.schedule, stages, micro_batches: count },
             is_abridged,
@@ -68,15 +69,13 @@ pub(super) fn predict(
         worst.peak_bytes = worst.peak_bytes.max(own.peak_bytes);
         worst.comm_bytes = worst.comm_bytes.max(own.comm_bytes);
     }
-    let mut worst = worst.expect("a stage has a rank");
-    worst.peak_bytes =
-        (worst.peak_bytes as f64 * FRAGMENTATION + cluster.device.reserved_bytes) as u64;
-    Ok(worst)
+    Ok(worst.expect("a stage has a rank"))
 }
 
 /// Plays the phases of all stages in the order of the timetable. An abridged rehearsal has only the
 /// first micro-batch, one from the middle, and the last.
 fn simulate(
+    device: &Processor,
     spent: &[BTreeMap<Phase, Spent>],
     timetable: Timetable,
     is_abridged: bool,
@@ -105,6 +104,7 @@ fn simulate(
     // When each pass of each micro-batch left the last stage that it has been on.
     let (mut ends, mut timeline, mut peak, mut last_pass) =
         (vec![[0.0; 2]; micro_batches], Vec::new(), 0, 0f64);
+    let mut nodes = 0;
     for (stage, phase) in order {
         let (rehearsed, ready) = match phase {
             Phase::Pass { micro_batch, backward } => {
@@ -127,14 +127,16 @@ fn simulate(
         peak = peak.max(held[stage] + own.peak);
         held[stage] += own.growth;
         received[stage] += own.received;
+        nodes += own.nodes;
         if let Phase::Pass { micro_batch, backward } = phase {
             ends[micro_batch][usize::from(backward)] = clocks[stage];
         }
         timeline.push(Interval { stage, phase, start, end: clocks[stage] });
     }
+    let besides = device.reserved_bytes + nodes as f64 * device.node_bytes;
     Prediction {
         step_seconds: clocks.into_iter().fold(0.0, f64::max),
-        peak_bytes: peak as u64,
+        peak_bytes: (peak as f64 * FRAGMENTATION + besides) as u64,
         comm_bytes: received.into_iter().max().unwrap_or(0),
         timeline,
     }

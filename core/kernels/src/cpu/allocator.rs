@@ -115,6 +115,15 @@ fn small_layout(lines: usize) -> Layout {
     Layout::from_size_align(lines * LINE, LINE).expect("a small buffer has a valid layout")
 }
 
+/// Hands the free pages of the process's heap back to the system, where the C library can.
+pub fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it has no preconditions, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// What the host could give without swapping, within a container's limit.
 pub(super) fn free_on_host() -> usize {
     let report = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();

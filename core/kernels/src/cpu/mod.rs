@@ -27,6 +27,7 @@ mod x86;
 use std::sync::{Arc, Mutex};
 
 use self::allocator::Allocator;
+pub use self::allocator::trim_heap;
 use self::number::with_number;
 use self::threads::Threads;
 use crate::backend::Backend;

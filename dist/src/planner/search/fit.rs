@@ -14,6 +14,22 @@ use crate::planner::problem::Problem;
 /// What all the memory is worth, in turn, as a share of the step's time.
 const MEMORY_PRICES: [f64; 6] = [0.0, 0.03, 0.15, 0.6, 3.0, 1e3];
 
+/// Those at which the smallest plan is sought. Estimates leave out what an op holds only while it
+/// runs, so the highest price may not give it.
+pub(super) const THRIFTS: [f64; 4] = [MEMORY_PRICES[5], MEMORY_PRICES[4], MEMORY_PRICES[2], 0.0];
+
+#[derive(Clone, Copy)]
+pub(super) enum Aim {
+    /// The fastest plan whose tensors are estimated to fit in so many bytes.
+    Within(f64),
+    /// The best plan at this price of memory, which recomputes all that helps.
+    Thrift(f64),
+}
+
+impl Aim {
+    pub const FASTEST: Aim = Aim::Within(f64::INFINITY);
+}
+
 pub(super) struct Candidate {
     pub outline: Outline,
     pub blueprint: Blueprint,
@@ -24,8 +40,8 @@ pub(super) struct Candidate {
 }
 
 impl Search<'_> {
-    /// The fastest plan whose tensors are estimated to fit. With no budget, the smallest plan.
-    pub(super) fn fit(&mut self, outline: &Outline, budget: f64) -> Result<Option<Candidate>> {
+    pub(super) fn fit(&mut self, outline: &Outline, aim: Aim) -> Result<Option<Candidate>> {
+        let budget = if let Aim::Within(bytes) = aim { bytes } else { 0.0 };
         let (flow, mesh) = (self.flow(&outline.mesh, outline.micro_batches)?, &outline.mesh);
         let (stages, count, schedule) =
             (outline.stages(), outline.micro_batches, self.request.schedule);
@@ -64,8 +80,10 @@ impl Search<'_> {
         let is_roomy = |it: &Arrangement| it.peak_bytes <= budget && it.recomputed.is_empty();
         let (is_cramped, seconds) = (!is_roomy(&fastest.0), fastest.0.seconds);
         let mut tried = vec![fastest];
-        if budget <= 0.0 {
-            tried = vec![solve(1.0, MEMORY_PRICES[5] * seconds / tried[0].0.peak_bytes, 0.0)];
+        if let Aim::Thrift(price) = aim {
+            if price > 0.0 {
+                tried = vec![solve(1.0, price * seconds / tried[0].0.peak_bytes, 0.0)];
+            }
         } else if is_cramped {
             // If the smallest does not fit, none between will.
             tried.push(solve(1.0, MEMORY_PRICES[5] * seconds / budget, budget));
@@ -76,7 +94,7 @@ impl Search<'_> {
                 tried.push(solve(1.0, price * seconds / budget, budget));
             }
         }
-        tried.retain(|(it, _)| budget <= 0.0 || it.peak_bytes <= budget);
+        tried.retain(|(it, _)| matches!(aim, Aim::Thrift(_)) || it.peak_bytes <= budget);
         let Some((arrangement, values)) =
             tried.into_iter().min_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds))
         else {

@@ -10,7 +10,7 @@ use oarlock_core::Placement::{self, Replicate};
 use oarlock_core::sketch::{Flow, Probes};
 use oarlock_core::{Error, ErrorKind, Result, World};
 
-use self::fit::Candidate;
+use self::fit::{Aim, Candidate, THRIFTS};
 use self::outline::{Outline, PIPELINE, stages};
 use super::arrange::balanced;
 use super::predict::{FRAGMENTATION, predict};
@@ -23,17 +23,32 @@ use crate::plan::{Axis, Blueprint, invalid, matches};
 const FINALISTS: usize = 4;
 const MARGIN: f64 = 1.15;
 const MESHES_REFINED: usize = 3;
+/// How many outlines are rehearsed at every price, when none is estimated to fit.
+const OUTLINES_SHRUNK: usize = 2;
 /// How often a plan is made anew because its rehearsal took more memory than was estimated.
 const CORRECTIONS: usize = 4;
 
 /// The fastest plan that fits the memory limit, or an error with the least memory that would do.
 pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
+    let chosen = fastest_that_fits(workload, request);
+    // What the search took would count against the limit for the whole run.
+    oarlock_kernels::trim_heap();
+    chosen
+}
+
+fn fastest_that_fits(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
     let mut search = Search::new(workload, request)?;
     let ((meshes, counts), limit) = (search.options()?, request.memory_limit);
     let budget = (limit as f64 - request.cluster.device.reserved_bytes) / FRAGMENTATION;
-    let fitting = search.candidates(&meshes, &counts, budget)?;
+    let fitting =
+        if budget > 0.0 { search.candidates(&meshes, &counts, budget)? } else { Vec::new() };
 
-    let mut chosen: Option<(Blueprint, Prediction)> = None;
+    let mut chosen = None;
+    // Only a rehearsal can tell whether time need be given up for memory at all.
+    if let Some(cramped) = fitting.first().filter(|it| it.is_cramped) {
+        let fastest = search.rehearsed(&cramped.outline, Aim::FASTEST)?;
+        chosen = fastest.filter(|(_, it)| it.peak_bytes <= limit);
+    }
     for (place, candidate) in fitting.into_iter().enumerate() {
         let is_beaten = |(_, best): &(_, Prediction)| {
             place >= FINALISTS || candidate.seconds > best.step_seconds * MARGIN
@@ -47,7 +62,8 @@ pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
             .chain(verified)
             .min_by(|a, b| a.1.step_seconds.total_cmp(&b.1.step_seconds));
     }
-    let (blueprint, prediction) = chosen.map_or_else(|| search.smallest(&meshes, &counts), Ok)?;
+    let (blueprint, prediction) =
+        chosen.map_or_else(|| search.last_resort(&meshes, &counts), Ok)?;
     if prediction.peak_bytes > limit {
         let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
         let (ranks, least) = (request.ranks, mebibytes(prediction.peak_bytes));
@@ -172,8 +188,10 @@ impl<'a> Search<'a> {
             }
             // If even the most do not fit, none between will.
             for index in BTreeSet::from([first, counts.len() - 1]) {
-                let found = self
-                    .fit(&Outline { mesh: mesh.clone(), micro_batches: counts[index] }, budget)?;
+                let found = self.fit(
+                    &Outline { mesh: mesh.clone(), micro_batches: counts[index] },
+                    Aim::Within(budget),
+                )?;
                 if let Some(candidate) = found {
                     fitting.push((index, candidate));
                     break;
@@ -188,8 +206,10 @@ impl<'a> Search<'a> {
             for others in [above.to_vec(), counts[..*start].iter().rev().copied().collect()] {
                 let mut seconds = known.seconds;
                 for micro_batches in others {
-                    let found =
-                        self.fit(&Outline { micro_batches, ..known.outline.clone() }, budget)?;
+                    let found = self.fit(
+                        &Outline { micro_batches, ..known.outline.clone() },
+                        Aim::Within(budget),
+                    )?;
                     let Some(candidate) = found.filter(|it| it.seconds < seconds) else { break };
                     seconds = candidate.seconds;
                     more.push(candidate);
@@ -234,8 +254,10 @@ impl<'a> Search<'a> {
             }
             let taken =
                 (prediction.peak_bytes as f64 - cluster.device.reserved_bytes) / FRAGMENTATION;
-            let Some(smaller) =
-                self.fit(&candidate.outline, candidate.peak_bytes * (budget / taken).min(0.98))?
+            let Some(smaller) = self.fit(
+                &candidate.outline,
+                Aim::Within(candidate.peak_bytes * (budget / taken).min(0.98)),
+            )?
             else {
                 break;
             };
@@ -244,27 +266,49 @@ impl<'a> Search<'a> {
         Ok(None)
     }
 
-    /// The plan with the least memory, whatever the limit.
-    fn smallest(
+    /// Among plans that do not depend on the limit, the fastest that fits, or else the smallest. So
+    /// a limit of what that one takes gives a plan.
+    fn last_resort(
         &mut self,
         meshes: &[Vec<Axis>],
         counts: &[usize],
     ) -> Result<(Blueprint, Prediction)> {
-        let mut all = Vec::new();
-        // One micro-batch needs no room to add up gradients, and the most need least for the rest.
-        for micro_batches in BTreeSet::from([counts[0], counts[counts.len() - 1]]) {
+        let mut smallest = Vec::new();
+        // One micro-batch needs no room to add up gradients. More keep less, but make a larger graph.
+        for micro_batches in
+            BTreeSet::from([0, counts.len() / 2, counts.len() - 1].map(|it| counts[it]))
+        {
             for mesh in meshes {
-                all.extend(self.fit(&Outline { mesh: mesh.clone(), micro_batches }, 0.0)?);
+                let outline = Outline { mesh: mesh.clone(), micro_batches };
+                smallest.extend(self.fit(&outline, Aim::Thrift(THRIFTS[0]))?);
             }
         }
-        all.sort_by(|a, b| a.peak_bytes.total_cmp(&b.peak_bytes));
-        let rehearse = |it: Candidate| {
-            Ok((predict(self.workload, &self.request.cluster, &it.blueprint, false)?, it.blueprint))
-        };
-        let rehearsed =
-            all.into_iter().take(FINALISTS).map(rehearse).collect::<Result<Vec<_>>>()?;
-        let (prediction, blueprint) =
-            rehearsed.into_iter().min_by_key(|it| it.0.peak_bytes).expect("there is an outline");
+        smallest.sort_by(|a, b| a.peak_bytes.total_cmp(&b.peak_bytes));
+        let mut all = Vec::new();
+        for (place, candidate) in smallest.into_iter().take(FINALISTS).enumerate() {
+            let others = THRIFTS[1..].iter().map(|&it| Aim::Thrift(it)).chain([Aim::FASTEST]);
+            for aim in others.filter(|_| place < OUTLINES_SHRUNK) {
+                all.extend(self.rehearsed(&candidate.outline, aim)?);
+            }
+            all.push(self.rehearse(candidate.blueprint)?);
+        }
+        let excess = |it: &Prediction| it.peak_bytes.saturating_sub(self.request.memory_limit);
+        let best = all.into_iter().min_by(|(_, a), (_, b)| {
+            excess(a).cmp(&excess(b)).then(a.step_seconds.total_cmp(&b.step_seconds))
+        });
+        Ok(best.expect("there is an outline"))
+    }
+
+    fn rehearsed(
+        &mut self,
+        outline: &Outline,
+        aim: Aim,
+    ) -> Result<Option<(Blueprint, Prediction)>> {
+        self.fit(outline, aim)?.map(|candidate| self.rehearse(candidate.blueprint)).transpose()
+    }
+
+    fn rehearse(&self, blueprint: Blueprint) -> Result<(Blueprint, Prediction)> {
+        let prediction = predict(self.workload, &self.request.cluster, &blueprint, false)?;
         Ok((blueprint, prediction))
     }
 }

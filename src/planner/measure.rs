@@ -21,7 +21,7 @@ const RESERVED_ON_CPU: u64 = 22 << 20;
 /// The heap that capturing and lowering a step takes, for each node that is left.
 const NODE_BYTES: f64 = 2500.0;
 /// What training adds to a process that is about to start it.
-const STILL_TO_COME: u64 = 10 << 20;
+const STILL_TO_COME: u64 = 6 << 20;
 /// Timings are not kept if other programs held a rank back for more than this share of the time.
 const DISTURBED: f64 = 0.1;
 

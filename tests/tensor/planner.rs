@@ -2,8 +2,8 @@
 
 use oarlock::nn::{Init, Params};
 use oarlock::{
-    Cluster, CustomOp, DType, Key, Plan, Planner, Replicate, Result, Shard, Tensor, TensorArray,
-    World, compile, cond, recompute, run_on_threads, scan, value_and_grad, while_loop,
+    Cluster, CustomOp, DType, Int, Key, Plan, Planner, Replicate, Result, Shard, Tensor,
+    TensorArray, World, compile, cond, recompute, run_on_threads, scan, value_and_grad, while_loop,
 };
 use serde_json::Value;
 
@@ -223,6 +223,14 @@ fn rows_that_depend_on_each_other_are_never_cut_into_micro_batches() {
         ("noise for all rows", |weight, x, key| {
             layer(weight, &x)? + x.mesh().replicated().normal(key, [WIDTH])
         }),
+        ("a shift by a count", |weight, x, _| {
+            let count = x.gt(0)?.cast(DType::I64)?.sum_all()?;
+            layer(weight, &x.roll([Int::from(&count)], 1)?)
+        }),
+        ("a key varied by a count", |weight, x, key| {
+            let count = x.gt(0)?.cast(DType::I64)?.sum_all()?.reshape([1])?;
+            layer(weight, &x.dropout(0.5, key.varied(&count)?)?)
+        }),
         ("a mean", |weight, x, _| layer(weight, &(&x - x.mean(0))?)),
         ("a roll", |weight, x, _| layer(weight, &x.roll(1, 0)?)? + x),
         ("a softmax", |weight, x, _| layer(weight, &x.softmax(0)?)),
@@ -231,6 +239,21 @@ fn rows_that_depend_on_each_other_are_never_cut_into_micro_batches() {
         ("a flip", |weight, x, _| layer(weight, &x.flip(0)?)? + x),
     ]);
     assert_eq!(cut, [""; 0]);
+}
+
+#[test]
+fn a_loss_that_suits_no_mesh_asks_for_one() {
+    run_on_threads(8, |world| {
+        // Only a pipeline has three axes, and a branch cannot be cut into stages.
+        let middle: Middle = |weight, x| {
+            let x = x.reshard([Replicate, Shard(0), Shard(1)])?;
+            cond(&x.sum_all()?.gt(0)?, || layer(weight, &x), || x.neg())
+        };
+        let error = planner(&world).plan(|plan| build(plan, 8), loss(middle)).err().unwrap();
+        assert!(error.message().contains("give the planner a mesh"), "{error}");
+        Ok(())
+    })
+    .unwrap();
 }
 
 #[test]

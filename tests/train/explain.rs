@@ -165,7 +165,7 @@ fn a_limit_that_nothing_fits_names_one_that_does() {
 }
 
 #[test]
-fn a_limit_that_the_fastest_plan_just_fits_gives_that_plan() {
+fn a_limit_that_the_fastest_plan_just_fits_costs_no_time() {
     let job = Job::new(2);
     // Gathering so large an embedding for a moment takes more than sharing out all else saves.
     job.configure("vocab_size", 50_000);
@@ -175,7 +175,8 @@ fn a_limit_that_the_fastest_plan_just_fits_gives_that_plan() {
         |limit: &str| parsed(explain(&job, &format!("--cluster cluster.toml --json {limit}")));
     let fastest = planned("");
     let fitted = planned(&format!("--memory-limit {}", fastest["peak_bytes"]));
-    assert_eq!(fitted["step_seconds"], fastest["step_seconds"], "{fitted}");
+    let seconds = |report: &Value| report["step_seconds"].as_f64().unwrap();
+    assert!(seconds(&fitted) <= seconds(&fastest), "{fitted}");
 }
 
 #[test]

@@ -44,6 +44,8 @@ pub struct Datum {
     pub meaning: String,
     /// If its op draws random numbers, the row that their key starts from.
     pub drawn_from_row: Option<usize>,
+    /// The data that its op's attributes wait for, such as a shift or what varies a key.
+    pub attributes: Vec<usize>,
     /// Whether it gets a gradient.
     pub is_tracked: bool,
     /// How often it is made in one call.
@@ -108,6 +110,7 @@ impl Lister {
             number: None,
             meaning: String::new(),
             drawn_from_row: None,
+            attributes: Vec::new(),
             is_tracked,
             repeats: *repeats,
             segment: *segment,
@@ -163,8 +166,11 @@ impl Lister {
             Action::Constant(tensor) => {
                 self.flow.data[results[0]].number = tensor.number().map(|it| it.to_f64());
             }
-            Action::Kernel { op, .. } => {
+            Action::Kernel { op, late, .. } => {
+                let attributes = node.operands.iter().rev().take(*late);
                 let datum = &mut self.flow.data[results[0]];
+                datum.attributes =
+                    attributes.filter_map(|it| self.indices.get(it).copied()).collect();
                 datum.meaning = op.meaning();
                 datum.drawn_from_row = op.key().map(|key| key.first_row);
             }

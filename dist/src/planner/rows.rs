@@ -94,7 +94,10 @@ impl Halves<'_> {
             if self.placed == before {
                 // A predicate that is partial would differ between micro-batches, and no op takes one.
                 let is_sum = |it: &Option<usize>| it.and_then(|it| before[it]) == Some(Partial);
-                return all_fit && flow.results.iter().all(is_sum);
+                let mut attributes = flow.data.iter().flat_map(|datum| &datum.attributes);
+                return all_fit
+                    && flow.results.iter().all(is_sum)
+                    && attributes.all(|&it| before[it].is_none_or(|it| it == Replicate));
             }
         }
         false

@@ -24,7 +24,9 @@ const FINALISTS: usize = 4;
 const MARGIN: f64 = 1.15;
 const MESHES_REFINED: usize = 3;
 /// How many outlines are rehearsed at every price, when none is estimated to fit.
-const OUTLINES_SHRUNK: usize = 2;
+const OUTLINES_SHRUNK: usize = 3;
+/// Where the first rank takes more than this share of the limit, the others are rehearsed too.
+const NEARLY_FULL: f64 = 0.8;
 /// How often a plan is made anew because its rehearsal took more memory than was estimated.
 const CORRECTIONS: usize = 4;
 
@@ -66,7 +68,8 @@ fn fastest_that_fits(workload: &dyn Workload, request: &Request) -> Result<Bluep
         chosen.map_or_else(|| search.last_resort(&meshes, &counts), Ok)?;
     if prediction.peak_bytes > limit {
         let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
-        let (ranks, least) = (request.ranks, mebibytes(prediction.peak_bytes));
+        let least = mebibytes(request.predict(workload, &blueprint)?.peak_bytes);
+        let ranks = request.ranks;
         let message = format!(
             "no plan for {ranks} rank(s) fits in {}MiB a rank; the least that would do is {least}MiB",
             limit >> 20
@@ -248,9 +251,9 @@ impl<'a> Search<'a> {
     ) -> Result<Option<(Blueprint, Prediction)>> {
         let Request { cluster, memory_limit, .. } = self.request;
         for _ in 0..CORRECTIONS {
-            let prediction = predict(self.workload, cluster, &candidate.blueprint, false)?;
+            let (blueprint, prediction) = self.rehearse(candidate.blueprint)?;
             if prediction.peak_bytes <= *memory_limit {
-                return Ok(Some((candidate.blueprint, prediction)));
+                return Ok(Some((blueprint, prediction)));
             }
             let taken =
                 (prediction.peak_bytes as f64 - cluster.device.reserved_bytes) / FRAGMENTATION;
@@ -284,8 +287,13 @@ impl<'a> Search<'a> {
             }
         }
         smallest.sort_by(|a, b| a.peak_bytes.total_cmp(&b.peak_bytes));
+        // Estimates leave out the graph, so the best with each number comes before any other.
+        let mut seen = BTreeSet::new();
+        let (firsts, others): (Vec<_>, Vec<_>) =
+            smallest.into_iter().partition(|it| seen.insert(it.outline.micro_batches));
+        let smallest = firsts.into_iter().chain(others);
         let mut all = Vec::new();
-        for (place, candidate) in smallest.into_iter().take(FINALISTS).enumerate() {
+        for (place, candidate) in smallest.take(FINALISTS).enumerate() {
             let others = THRIFTS[1..].iter().map(|&it| Aim::Thrift(it)).chain([Aim::FASTEST]);
             for aim in others.filter(|_| place < OUTLINES_SHRUNK) {
                 all.extend(self.rehearsed(&candidate.outline, aim)?);
@@ -308,7 +316,11 @@ impl<'a> Search<'a> {
     }
 
     fn rehearse(&self, blueprint: Blueprint) -> Result<(Blueprint, Prediction)> {
-        let prediction = predict(self.workload, &self.request.cluster, &blueprint, false)?;
+        let Request { cluster, memory_limit, .. } = self.request;
+        let mut prediction = predict(self.workload, cluster, &blueprint, false)?;
+        if (NEARLY_FULL..=1.0).contains(&(prediction.peak_bytes as f64 / *memory_limit as f64)) {
+            prediction = self.request.predict(self.workload, &blueprint)?;
+        }
         Ok((blueprint, prediction))
     }
 }

@@ -3,7 +3,7 @@
 use oarlock_core::Result;
 
 use super::Search;
-use crate::plan::Axis;
+use crate::plan::{Axis, invalid};
 use crate::planner::{Request, rows};
 
 pub(super) const PIPELINE: &str = "pipeline";
@@ -59,6 +59,12 @@ impl Search<'_> {
         }
         let most_stages = if flow.stays_on_one_stage { 1 } else { flow.segments };
         meshes.retain(|mesh| stages(mesh) <= most_stages || self.request.mesh.is_some());
+        if meshes.is_empty() {
+            let cause = "only meshes with a pipeline have as many axes as the loss's placements";
+            return Err(invalid(format!(
+                "{cause}, and it cannot be cut into stages; give the planner a mesh"
+            )));
+        }
         Ok((meshes, counts))
     }
 }

@@ -4,7 +4,7 @@ use std::panic::Location;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use oarlock_dist::planner::{Link, Processor};
+use oarlock_dist::planner::{Link, Processor, RESERVE_UNIT};
 use oarlock_kernels::Array;
 use oarlock_launcher::rank::cores;
 
@@ -31,7 +31,7 @@ pub(crate) fn measured(world: &World) -> Result<Cluster> {
     let mut typical = typical(world);
     if world.device().is_host() {
         let taken =
-            (resident_bytes() + STILL_TO_COME).next_multiple_of(4 << 20).max(RESERVED_ON_CPU);
+            (resident_bytes() + STILL_TO_COME).next_multiple_of(RESERVE_UNIT).max(RESERVED_ON_CPU);
         // Ranks that are threads share one process, whose size says nothing of theirs.
         let own = if std::env::var_os("RANK").is_some() || world.size() == 1 {
             taken

@@ -23,7 +23,7 @@ use oarlock_kernels::Event;
 
 pub use cluster::{Cluster, Link, Processor};
 pub use predict::{Interval, Prediction};
-pub use search::{choose, complete};
+pub use search::{RESERVE_UNIT, choose, complete};
 
 use crate::plan::{Axis, Blueprint, Plan};
 

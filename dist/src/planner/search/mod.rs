@@ -30,6 +30,10 @@ const NEARLY_FULL: f64 = 0.8;
 /// How often a plan is made anew because its rehearsal took more memory than was estimated.
 const CORRECTIONS: usize = 4;
 
+/// A job measures its reserved memory in these units, and its next run may find one more. The least
+/// memory that an error names allows for that.
+pub const RESERVE_UNIT: u64 = 4 << 20;
+
 /// The fastest plan that fits the memory limit, or an error with the least memory that would do.
 pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
     let chosen = fastest_that_fits(workload, request);
@@ -68,7 +72,7 @@ fn fastest_that_fits(workload: &dyn Workload, request: &Request) -> Result<Bluep
         chosen.map_or_else(|| search.last_resort(&meshes, &counts), Ok)?;
     if prediction.peak_bytes > limit {
         let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
-        let least = mebibytes(request.predict(workload, &blueprint)?.peak_bytes);
+        let least = mebibytes(request.predict(workload, &blueprint)?.peak_bytes + RESERVE_UNIT);
         let ranks = request.ranks;
         let message = format!(
             "no plan for {ranks} rank(s) fits in {}MiB a rank; the least that would do is {least}MiB",

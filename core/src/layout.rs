@@ -95,6 +95,7 @@ impl Spec {
         region_at(&self.ty.shape, placements, mesh.sizes(), mesh.coordinates())
     }
 
+    /// The extents of [`region`](Spec::region), which would take a small op too long to build.
     pub fn local_shape(&self) -> Dims {
         let (Layout { mesh, placements }, mut shape) =
             (&self.layout, Dims::from_slice(&self.ty.shape));

@@ -52,6 +52,7 @@ mod progress;
 
 pub use oarlock_core::PipelineSchedule;
 pub use oarlock_core::Placement::{Partial, Replicate, Shard};
+pub use oarlock_core::progress::report_progress;
 pub use oarlock_core::{
     Attention, DType, Element, Error, ErrorKind, IGNORED_LABEL, Ints, Key, Layout, MemoryUse, Mesh,
     Operand, Placement, Result, Shape, Tensor, Tree, World, bf16, concat, einsum, f16, grad,

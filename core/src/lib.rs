@@ -15,6 +15,8 @@ mod late;
 mod layout;
 mod mesh;
 mod ops;
+#[doc(hidden)]
+pub mod progress;
 mod ragged;
 mod routine;
 mod shape;

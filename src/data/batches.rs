@@ -1,5 +1,4 @@
 use super::Tokens;
-use super::tokens::Pair;
 use crate::errors::invalid;
 use crate::{IGNORED_LABEL, Key, Layout, Result, Tensor, Tree};
 
@@ -10,7 +9,7 @@ use crate::{IGNORED_LABEL, Key, Layout, Result, Tensor, Tree};
 ///
 /// Running text is cut wherever a row is full. A prompt and its completion have a row to
 /// themselves: if they are too long for it, they lose the start of the prompt, down to half a row,
-/// and then the end of the completion.
+/// and then the end of the completion. The tokenizer's start token stays.
 #[derive(Debug)]
 pub struct Batches {
     tokens: Tokens,
@@ -84,11 +83,10 @@ impl Batches {
             for row in region[0].clone().map(|row| first_row + row as u64) {
                 let row =
                     self.shuffle.map_or(row, |key| permuted(row, self.all_rows, key.at(pass)));
-                let [start, counted, end] = self.bounds(row)?;
-                let tokens = self.tokens.get(start..end)?;
+                let (tokens, counted) = self.row(row)?;
                 let token = |column: usize| tokens.get(column).map(|&token| i64::from(token));
                 for column in region[1].clone() {
-                    let target = token(column + 1).filter(|_| start + column + 1 >= counted);
+                    let target = token(column + 1).filter(|_| column + 1 >= counted);
                     inputs.push(token(column).unwrap_or(0));
                     targets.push(target.unwrap_or(IGNORED_LABEL));
                 }
@@ -103,7 +101,7 @@ impl Batches {
         const CHUNK: usize = 1 << 14;
         let (pairs, mut count, mut longest) = (self.tokens.pairs(), 0, 0);
         for first in (0..pairs).step_by(CHUNK) {
-            for [start, _, end] in self.tokens.get_pairs(first..pairs.min(first + CHUNK))? {
+            for [start, .., end] in self.tokens.get_pairs(first..pairs.min(first + CHUNK))? {
                 count += usize::from(end - start - 1 > self.length);
                 longest = longest.max(end - start - 1);
             }
@@ -111,19 +109,22 @@ impl Batches {
         Ok((count, longest))
     }
 
-    /// Where a row's tokens start, where those that count as targets do, and where they end.
-    fn bounds(&self, row: u64) -> Result<Pair> {
+    /// A row's tokens, and the first of them that counts as a target.
+    fn row(&self, row: u64) -> Result<(Vec<u32>, usize)> {
         if row >= self.all_rows {
-            return Ok([0; 3]);
+            return Ok((Vec::new(), 0));
         }
         let (row, room) = (row as usize, self.length + 1);
         if self.tokens.pairs() == 0 {
             let start = row * self.length;
-            return Ok([start, start, self.tokens.count().min(start + room)]);
+            return Ok((self.tokens.get(start..self.tokens.count().min(start + room))?, 0));
         }
-        let [start, middle, end] = self.tokens.get_pairs(row..row + 1)?[0];
-        let start = start.max(end.saturating_sub(room).min(middle.saturating_sub(room / 2)));
-        Ok([start, middle, end.min(start + room)])
+        let [start, prompt, completion, end] = self.tokens.get_pairs(row..row + 1)?[0];
+        // What stays before the completion: the start tokens, and then the end of the prompt.
+        let before = (completion - start).min(room.saturating_sub(end - completion).max(room / 2));
+        let opening = (prompt - start).min(before);
+        let rest = completion - (before - opening)..end.min(completion + room - before);
+        Ok(([self.tokens.get(start..start + opening)?, self.tokens.get(rest)?].concat(), before))
     }
 }
 

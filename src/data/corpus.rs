@@ -1,13 +1,15 @@
 use std::fs::File;
-use std::io::{self, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
+
+use walkdir::{DirEntry, WalkDir};
 
 use super::cache::{self, Sources};
 use super::encoder::{Encoder, Rules};
-use super::files::decompressed;
 use super::text::fingerprint;
-use super::tokens::{Part, Writer};
-use super::{RecordFields, Tokenizer, Tokens, open_file, user_cache};
+use super::token_file::TokenFile;
+use super::tokens::Part;
+use super::writer::{Writer, written};
+use super::{RecordFields, Tokenizer, Tokens, user_cache};
 use crate::Result;
 use crate::errors::{in_file, invalid};
 
@@ -16,8 +18,8 @@ use crate::errors::{in_file, invalid};
 /// | Name ends in | Holds |
 /// |---|---|
 /// | `.jsonl`, `.ndjson`, `.json` | A JSON object on each line: a text, or a prompt and a completion |
-/// | `.bin` | Little-endian tokens: `u16`, or as llm.c's header says |
-/// | `.u32` | Little-endian `u32` tokens |
+/// | `.bin` | Little-endian tokens: `u16`, or `u32` if llm.c's header or their values show that |
+/// | `.u16`, `.u32` | Little-endian tokens of that type |
 /// | Anything else | Text |
 ///
 /// Any of them may be compressed with gzip, and then end in `.gz` as well.
@@ -38,15 +40,14 @@ pub struct Corpus {
 enum Format {
     Text,
     JsonLines,
-    /// Raw tokens have this many bytes.
-    Tokens {
-        width: usize,
-        compressed: bool,
-    },
+    Tokens(TokenFile),
 }
 
 /// Token files past this many are opened for each read, to stay within the limit on open files.
 const KEPT_OPEN: usize = 128;
+/// Raised with every change to how text becomes tokens or how they are stored, so that older files
+/// of the cache are not used.
+const ENCODING_VERSION: u32 = 2;
 
 impl Corpus {
     /// With the usual fields, no end-of-text token, and the default cache.
@@ -79,11 +80,10 @@ impl Corpus {
             let (path, format) = &group[0];
             parts.push(match *format {
                 Format::Text | Format::JsonLines => self.encoded(group, tokenizer)?,
-                Format::Tokens { width, compressed: true } => self.unpacked(path, width)?,
-                Format::Tokens { width, compressed: false } => {
-                    let file = open_file(path).map_err(|error| in_file(path, error))?;
-                    let part = Part::of_token_file(path, file, 0, width)?;
-                    if parts.len() < KEPT_OPEN { part } else { part.closed() }
+                Format::Tokens(kind) => {
+                    let part = kind.open(path, &self.cache)?;
+                    // A compressed file's tokens are not at its path.
+                    if parts.len() < KEPT_OPEN || kind.compressed { part } else { part.closed() }
                 }
             });
         }
@@ -95,6 +95,7 @@ impl Corpus {
             files.iter().map(|(path, format)| (&**path, *format)).unzip();
         let settings =
             (formats, tokenizer.map(|it| it.fingerprint), &self.fields, self.end_of_text);
+        let settings = fingerprint((ENCODING_VERSION, settings));
         let encode = |file: &File, sources: &Sources| {
             let start = tokenizer.map(Tokenizer::start_tokens).transpose()?.unwrap_or_default();
             let added = start.iter().copied().chain(self.end_of_text);
@@ -110,21 +111,7 @@ impl Corpus {
             encoder.flush().and(read)?;
             writer.finish()
         };
-        Part::of_cache(paths[0], cache::get(&self.cache, &paths, fingerprint(settings), encode)?)
-    }
-
-    fn unpacked(&self, path: &Path, width: usize) -> Result<Part> {
-        let unpack = |mut file: &File, sources: &Sources| {
-            let stream = sources.open(path)?;
-            let copy = || {
-                file.set_len(cache::HEADER_BYTES)?;
-                file.seek(SeekFrom::End(0))?;
-                io::copy(&mut decompressed(stream)?, &mut file)
-            };
-            copy().map(drop).map_err(|error| in_file(path, format!("unpacking failed: {error}")))
-        };
-        let file = cache::get(&self.cache, &[path], 0, unpack)?;
-        Part::of_token_file(path, file, cache::HEADER_BYTES, width)
+        written(paths[0], cache::get(&self.cache, &paths, settings, encode)?)
     }
 
     fn files(&self) -> Result<Vec<(PathBuf, Format)>> {
@@ -140,17 +127,27 @@ impl Corpus {
     }
 }
 
-fn list(path: &Path, files: &mut Vec<(PathBuf, Format)>) -> Result<()> {
-    let failed = |error| in_file(path, error);
-    if !path.metadata().map_err(failed)?.is_dir() {
-        files.push((path.into(), Format::of(path)?));
-        return Ok(());
+fn list(root: &Path, files: &mut Vec<(PathBuf, Format)>) -> Result<()> {
+    let is_hidden = |path: &Path| {
+        path != root && path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"."))
+    };
+    let walk = WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
+    for entry in walk.filter_entry(|entry: &DirEntry| !is_hidden(entry.path())) {
+        match entry {
+            Ok(entry) if entry.file_type().is_dir() => {}
+            Ok(entry) => files.push((entry.path().into(), Format::of(entry.path())?)),
+            // A link is followed before the filter sees it, and editors leave hidden ones that dangle.
+            Err(error) if error.path().is_some_and(is_hidden) => {}
+            Err(error) => {
+                let path = error.path().unwrap_or(root);
+                return Err(match error.io_error() {
+                    Some(cause) => in_file(path, cause),
+                    None => in_file(path, "this link leads back to a folder that holds it"),
+                });
+            }
+        }
     }
-    let names = path.read_dir().map_err(failed)?.map(|entry| Ok(entry?.file_name()));
-    let mut names = names.collect::<io::Result<Vec<_>>>().map_err(failed)?;
-    names.retain(|name| !name.as_encoded_bytes().starts_with(b"."));
-    names.sort();
-    names.iter().try_for_each(|name| list(&path.join(name), files))
+    Ok(())
 }
 
 impl Format {
@@ -159,8 +156,9 @@ impl Format {
         let (name, compressed) = name.strip_suffix(".gz").map_or((&*name, false), |it| (it, true));
         match name.rsplit_once('.').map_or("", |(_, ending)| ending) {
             "jsonl" | "ndjson" | "json" => Ok(Format::JsonLines),
-            "bin" => Ok(Format::Tokens { width: 2, compressed }),
-            "u32" => Ok(Format::Tokens { width: 4, compressed }),
+            "bin" => Ok(Format::Tokens(TokenFile { width: None, compressed })),
+            "u16" => Ok(Format::Tokens(TokenFile { width: Some(2), compressed })),
+            "u32" => Ok(Format::Tokens(TokenFile { width: Some(4), compressed })),
             kind @ ("csv" | "tsv" | "parquet" | "arrow" | "npy" | "xlsx") => {
                 Err(in_file(path, format!(".{kind} files are not read; convert it to JSON Lines")))
             }

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use super::files::{LONGEST_LINE, Lines};
 use super::records::Record;
 use super::text::{common_prefix, context_start};
-use super::tokens::Writer;
+use super::writer::Writer;
 use super::{RecordFields, Tokenizer};
 use crate::errors::in_file;
 use crate::{Error, Result};
@@ -50,8 +50,8 @@ struct Origin<'a> {
 
 struct Encoded {
     tokens: Vec<u32>,
-    /// For a pair, how many of them are not learned.
-    prompt: Option<usize>,
+    /// For a pair, where its prompt starts, after any start tokens, and where its completion does.
+    pair: Option<[usize; 2]>,
 }
 
 impl<'a> Encoder<'a> {
@@ -109,14 +109,14 @@ impl<'a> Encoder<'a> {
         let (queue, rules) = (std::mem::take(&mut self.queue), &self.rules);
         let results: Vec<_> = queue.par_iter().map(|(_, piece)| rules.encode(piece)).collect();
         for ((origin, piece), result) in queue.into_iter().zip(results) {
-            let Encoded { tokens, prompt } = result.map_err(|error| origin.error(error))?;
-            let (pairs, first) = *self.kind.get_or_insert((prompt.is_some(), origin));
-            if pairs != prompt.is_some() && !matches!(piece, Piece::End) {
+            let Encoded { tokens, pair } = result.map_err(|error| origin.error(error))?;
+            let (pairs, first) = *self.kind.get_or_insert((pair.is_some(), origin));
+            if pairs != pair.is_some() && !matches!(piece, Piece::End) {
                 let [this, that] = if pairs { ["text", "pairs"] } else { ["a pair", "text"] };
                 let first = first.path.display();
                 return Err(origin.error(format!("this is {this}, but {first} starts with {that}")));
             }
-            self.writer.push(&tokens, prompt)?;
+            self.writer.push(&tokens, pair)?;
         }
         self.queued_bytes = 0;
         Ok(())
@@ -138,7 +138,7 @@ impl<'a> Encoder<'a> {
 
 impl Rules<'_> {
     fn encode(&self, piece: &Piece) -> Result<Encoded, String> {
-        let plain = |tokens| Ok(Encoded { tokens, prompt: None });
+        let plain = |tokens| Ok(Encoded { tokens, pair: None });
         match piece {
             Piece::Text(text, start) => plain(self.tokens(text, *start)?),
             Piece::End => plain(Vec::from_iter(self.end)),
@@ -152,7 +152,7 @@ impl Rules<'_> {
                     let shared = common_prefix(&prompt, &tokens[self.start.len()..]);
                     match (self.start.len() + shared).max(1) {
                         prompt if prompt < tokens.len() => {
-                            Ok(Encoded { tokens, prompt: Some(prompt) })
+                            Ok(Encoded { tokens, pair: Some([self.start.len(), prompt]) })
                         }
                         _ => Err("the completion has no token to predict".to_owned()),
                     }

@@ -24,8 +24,11 @@ mod corpus;
 mod encoder;
 mod files;
 mod records;
+mod summary;
 mod text;
+mod token_file;
 mod tokens;
+mod writer;
 
 pub use batches::{Batch, Batches};
 pub use corpus::Corpus;

@@ -3,12 +3,11 @@
 //! Files are read a row at a time. Mapping them would count them toward resident memory.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::cache::{self, unwritable, word};
+use super::summary::Summary;
 use crate::errors::{in_file, invalid};
 use crate::{Error, Result};
 
@@ -23,16 +22,15 @@ pub struct Tokens {
 
 #[derive(Debug)]
 pub(super) struct Part {
-    store: Store,
-    count: usize,
+    pub store: Store,
+    pub count: usize,
     /// The number of pairs, whose bounds follow the tokens in a cache file.
-    pairs: usize,
-    /// The largest token, if that is known without reading them all.
-    largest: Option<u32>,
+    pub pairs: usize,
+    pub summary: Summary,
 }
 
 #[derive(Debug)]
-enum Store {
+pub(super) enum Store {
     Memory(Vec<u32>),
     /// Little-endian tokens of `width` bytes from `start` on. `path` is what errors name.
     File {
@@ -43,15 +41,8 @@ enum Store {
     },
 }
 
-/// Where a prompt starts, where its completion starts, and where that ends.
-pub(super) type Pair = [usize; 3];
-
-/// llm.c's header is 256 `i32`: one of these numbers, a version, the count of tokens, and zeros.
-const LLMC_MAGIC: u32 = 20240520;
-const LLMC_MAGIC_OF_U32: u32 = 20240801;
-const LLMC_HEADER_BYTES: u64 = 1024;
-/// After the cache's own header come four `u64`: width, count, pairs and the largest token.
-const CACHED_TOKENS_START: u64 = cache::HEADER_BYTES + 32;
+/// Where a pair's start tokens, its prompt and its completion start, and where that ends.
+pub(super) type Pair = [usize; 4];
 
 impl Tokens {
     /// The number of tokens.
@@ -63,18 +54,31 @@ impl Tokens {
     pub fn check_vocabulary(&self, size: usize) -> Result<()> {
         const CHUNK: usize = 1 << 18;
         let parts = self.parts.iter().map(|(_, part)| part);
-        for part in parts.filter(|part| part.largest.is_none_or(|it| it as usize >= size)) {
+        for part in parts.filter(|part| part.summary.largest as usize >= size) {
             for start in (0..part.count).step_by(CHUNK) {
                 let tokens = part.get(start..part.count.min(start + CHUNK))?;
                 if let Some(offset) = tokens.iter().position(|&token| token as usize >= size) {
                     let (token, position) = (tokens[offset], start + offset);
+                    let hint = match part.store {
+                        Store::File { width: 4, .. } if token as usize >= size.max(1 << 16) => {
+                            "; if the tokens have 16 bits, end the file's name in .u16"
+                        }
+                        _ => "",
+                    };
                     return Err(part.error(format!(
-                        "token {token} at position {position} is outside the model's vocabulary of {size}"
+                        "token {token} at position {position} is outside the model's vocabulary of {size}{hint}"
                     )));
                 }
             }
         }
         Ok(())
+    }
+
+    /// A checksum of all the tokens in order, and of the bounds of pairs. It does not depend on the
+    /// files that they lie in. Checkpoints store it, so its definition must never change.
+    pub fn digest(&self) -> u64 {
+        let summaries = self.parts.iter().map(|(_, part)| part.summary);
+        summaries.fold(Summary::default(), Summary::followed_by).digest()
     }
 
     /// The number of files that they come from.
@@ -114,12 +118,13 @@ impl Tokens {
         else {
             return Ok(Vec::new());
         };
-        let mut pairs = vec![[[0; 8]; 3]; range.len()];
-        let at = part.count * width + range.start * 24;
+        let mut pairs = vec![[[0; 8]; 4]; range.len()];
+        let at = part.count * width + range.start * 32;
         part.read(pairs.as_flattened_mut().as_flattened_mut(), at)?;
         let pairs = pairs.into_iter().map(|pair| pair.map(|it| u64::from_le_bytes(it) as usize));
-        let checked = |pair @ [start, middle, end]: Pair| {
-            (start < middle && middle < end && end <= part.count).then_some(pair)
+        let checked = |pair @ [start, _, completion, end]: Pair| {
+            let is_in_order = pair.is_sorted() && start < completion && completion < end;
+            (is_in_order && end <= part.count).then_some(pair)
         };
         pairs.map(checked).collect::<Option<_>>().ok_or_else(|| part.error(DAMAGED.to_owned()))
     }
@@ -132,65 +137,19 @@ impl Tokens {
     }
 }
 
-const DAMAGED: &str = "its tokens in the cache are damaged; delete the cache";
+pub(super) const DAMAGED: &str = "its tokens in the cache are damaged; delete the cache";
 
 impl<T: Into<u32>> FromIterator<T> for Tokens {
     fn from_iter<I: IntoIterator<Item = T>>(tokens: I) -> Tokens {
         let tokens: Vec<u32> = tokens.into_iter().map(T::into).collect();
-        let count = tokens.len();
-        let part = Part { store: Store::Memory(tokens), count, pairs: 0, largest: None };
+        let (count, mut summary) = (tokens.len(), Summary::default());
+        tokens.chunks(1 << 16).for_each(|chunk| summary.add_tokens(chunk));
+        let part = Part { store: Store::Memory(tokens), count, pairs: 0, summary };
         Tokens { parts: vec![(0, part)], count, files: 0 }
     }
 }
 
 impl Part {
-    /// A token file that begins at `offset`: raw tokens of `width` bytes, or with llm.c's header.
-    pub fn of_token_file(path: &Path, file: File, offset: u64, width: usize) -> Result<Part> {
-        let length = file.metadata().map_err(|error| in_file(path, error))?.len() - offset;
-        let mut words = [[0; 4]; 3];
-        let header = (file.read_exact_at(words.as_flattened_mut(), offset))
-            .map(|()| words.map(u32::from_le_bytes));
-        let promised = |count: u32, width: usize| match length
-            == LLMC_HEADER_BYTES + u64::from(count) * width as u64
-        {
-            true => Ok((LLMC_HEADER_BYTES, width)),
-            false => {
-                Err(format!("the header promises {count} tokens, but the file has {length} bytes"))
-            }
-        };
-        let layout = match header {
-            Ok([LLMC_MAGIC, 1, count]) => promised(count, 2),
-            Ok([LLMC_MAGIC_OF_U32, 7, count]) => promised(count, 4),
-            Ok([LLMC_MAGIC | LLMC_MAGIC_OF_U32, version, _]) => {
-                Err(format!("the header has version {version}, which is unknown for its kind"))
-            }
-            _ if !length.is_multiple_of(width as u64) => {
-                Err(format!("{length} bytes are not a whole number of {}-bit tokens", 8 * width))
-            }
-            _ => Ok((0, width)),
-        };
-        let (header, width) = layout.map_err(|message| in_file(path, message))?;
-        let store =
-            Store::File { path: path.into(), file: Some(file), start: offset + header, width };
-        Ok(Part { store, count: (length - header) as usize / width, pairs: 0, largest: None })
-    }
-
-    /// What a [`Writer`] wrote.
-    pub fn of_cache(source: &Path, file: File) -> Result<Part> {
-        let header =
-            [0, 8, 16, 24].map(|at| word(&file, cache::HEADER_BYTES + at).map(|it| it as usize));
-        let [Some(width @ (2 | 4)), Some(count), Some(pairs), Some(largest)] = header else {
-            return Err(in_file(source, DAMAGED));
-        };
-        let store = Store::File {
-            path: source.into(),
-            file: Some(file),
-            start: CACHED_TOKENS_START,
-            width,
-        };
-        Ok(Part { store, count, pairs, largest: Some(largest as u32) })
-    }
-
     /// The same, opened by its path for each read.
     pub fn closed(mut self) -> Part {
         if let Store::File { file, .. } = &mut self.store {
@@ -206,10 +165,7 @@ impl Part {
         };
         let mut bytes = vec![0; range.len() * width];
         self.read(&mut bytes, range.start * width)?;
-        Ok(match width {
-            2 => bytes.as_chunks().0.iter().map(|&it| u16::from_le_bytes(it).into()).collect(),
-            _ => bytes.as_chunks().0.iter().map(|&it| u32::from_le_bytes(it)).collect(),
-        })
+        Ok(widened(&bytes, width))
     }
 
     /// Reads from this many bytes after the first token.
@@ -231,79 +187,10 @@ impl Part {
     }
 }
 
-/// Writes tokens, and then the bounds of any pairs, to a file of the cache.
-pub(super) struct Writer {
-    folder: PathBuf,
-    tokens: BufWriter<File>,
-    /// Kept aside until the tokens end.
-    bounds: Option<BufWriter<File>>,
-    width: usize,
-    count: usize,
-    pairs: usize,
-    largest: u32,
-}
-
-impl Writer {
-    /// For tokens up to `limit`. Errors name `folder`.
-    pub fn new(file: &File, limit: u32, folder: &Path) -> Result<Writer> {
-        let mut file = file.try_clone().map_err(|error| unwritable(folder, error))?;
-        file.seek(SeekFrom::Start(CACHED_TOKENS_START))
-            .map_err(|error| unwritable(folder, error))?;
-        let (tokens, width) = (BufWriter::new(file), if limit > u16::MAX.into() { 4 } else { 2 });
-        Ok(Writer {
-            folder: folder.into(),
-            tokens,
-            bounds: None,
-            width,
-            count: 0,
-            pairs: 0,
-            largest: 0,
-        })
+/// Little-endian tokens of 2 or 4 bytes.
+pub(super) fn widened(bytes: &[u8], width: usize) -> Vec<u32> {
+    match width {
+        2 => bytes.as_chunks().0.iter().map(|&it| u16::from_le_bytes(it).into()).collect(),
+        _ => bytes.as_chunks().0.iter().map(|&it| u32::from_le_bytes(it)).collect(),
     }
-
-    /// Adds running text, or a pair with so many tokens in its prompt.
-    pub fn push(&mut self, tokens: &[u32], prompt: Option<usize>) -> Result<()> {
-        self.write(tokens, prompt).map_err(|error| unwritable(&self.folder, error))
-    }
-
-    pub fn finish(self) -> Result<()> {
-        let header = [self.width, self.count, self.pairs, self.largest as usize];
-        let finish = || {
-            let mut file = self.tokens.into_inner()?;
-            if let Some(bounds) = self.bounds {
-                let mut bounds = bounds.into_inner()?;
-                bounds.rewind()?;
-                io::copy(&mut bounds, &mut file)?;
-            }
-            file.write_all_at(words(header).as_flattened(), cache::HEADER_BYTES)
-        };
-        finish().map_err(|error| unwritable(&self.folder, error))
-    }
-
-    fn write(&mut self, tokens: &[u32], prompt: Option<usize>) -> io::Result<()> {
-        if let Some(prompt) = prompt {
-            let bounds = match &mut self.bounds {
-                Some(bounds) => bounds,
-                none => none.insert(BufWriter::new(tempfile::tempfile()?)),
-            };
-            bounds.write_all(
-                words([0, prompt, tokens.len()].map(|it| self.count + it)).as_flattened(),
-            )?;
-            self.pairs += 1;
-        }
-        self.count += tokens.len();
-        self.largest = tokens.iter().copied().fold(self.largest, u32::max);
-        match self.width {
-            2 => self.tokens.write_all(
-                Vec::from_iter(tokens.iter().map(|&it| (it as u16).to_le_bytes())).as_flattened(),
-            ),
-            _ => self
-                .tokens
-                .write_all(Vec::from_iter(tokens.iter().map(|it| it.to_le_bytes())).as_flattened()),
-        }
-    }
-}
-
-fn words<const N: usize>(values: [usize; N]) -> [[u8; 8]; N] {
-    values.map(|value| (value as u64).to_le_bytes())
 }

@@ -42,6 +42,7 @@ extern crate self as oarlock;
 #[doc(hidden)]
 pub mod cli;
 pub mod data;
+mod drafts;
 mod errors;
 mod host;
 pub mod models;

@@ -6,7 +6,7 @@ use serde::de::DeserializeOwned;
 
 use super::Weights;
 use super::fields::Fields;
-use super::hub::{Repository, is_offline};
+use super::hub::{Presence, Repository};
 use crate::Result;
 use crate::data::{LARGEST_SETTINGS, LARGEST_TABLE, Tokenizer, read_text};
 use crate::errors::in_file;
@@ -127,8 +127,11 @@ impl ModelFiles {
     /// As `find`, but offline, a file that the cache knows nothing of is taken not to exist.
     pub(super) fn find_if_at_hand(&self, name: &str) -> Result<Option<PathBuf>> {
         match &self.0 {
-            Place::Hub(repository) if is_offline() => Ok(repository.cached(name).flatten()),
-            _ => self.find(name),
+            Place::Hub(repository) => Ok(match repository.look_up(name)? {
+                Presence::Found(path) => Some(path),
+                Presence::Absent | Presence::Unknown(_) => None,
+            }),
+            Place::Folder(_) => self.find(name),
         }
     }
 

@@ -6,6 +6,7 @@ mod explain;
 mod export;
 mod generate;
 mod gpus;
+#[cfg(feature = "hub")]
 mod hub;
 mod inputs;
 mod job;

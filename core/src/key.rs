@@ -97,6 +97,19 @@ impl Key {
         })
     }
 
+    /// What a checkpoint stores.
+    pub(crate) fn write(&self) -> Option<String> {
+        Some(format!("key {} {}", self.path, self.variation.get().ok()?))
+    }
+
+    pub(crate) fn read(text: &str) -> Option<Key> {
+        let (path, variation) = text.strip_prefix("key ")?.split_once(' ')?;
+        Some(Key {
+            variation: Late::Known(variation.parse().ok()?),
+            ..Key::new(path.parse().ok()?)
+        })
+    }
+
     fn derive(self, purpose: u64, index: u64) -> Key {
         Key { path: mix(self.path ^ purpose, index), ..self }
     }

@@ -9,6 +9,7 @@ mod control;
 mod error;
 mod faults;
 mod graph;
+mod host_value;
 mod int;
 mod key;
 mod late;
@@ -36,6 +37,7 @@ pub use error::{Error, ErrorKind, Result};
 pub use graph::{
     Compiled, Phase, PipelineSchedule, Spent, Timetable, compile, recompute, rehearse,
 };
+pub use host_value::{HostValue, Stored};
 pub use int::{Int, Ints, Sizes};
 pub use key::Key;
 pub use layout::{Layout, Placement};

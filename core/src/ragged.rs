@@ -1,6 +1,6 @@
 use crate::apply::composite;
 use crate::error::ensure;
-use crate::{Result, Tensor, Tree, concat};
+use crate::{HostValue, Result, Tensor, Tree, concat, join_path};
 
 /// Sequences of different lengths, laid end to end along the first dimension of one tensor.
 ///
@@ -45,6 +45,14 @@ impl Ragged {
 impl Tree for Ragged {
     fn difference(&self, other: &Self, prefix: &str) -> Option<String> {
         (self.lengths != other.lengths).then(|| prefix.to_owned())
+    }
+
+    fn visit_host_values(
+        &mut self,
+        prefix: &str,
+        visitor: &mut dyn FnMut(&str, &mut dyn HostValue),
+    ) {
+        visitor(&join_path(prefix, "lengths"), &mut self.lengths);
     }
 
     fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor)) {

@@ -3,6 +3,7 @@ use std::fmt::Display;
 
 use oarlock_kernels::Scalar;
 
+use crate::host_value::{HostValue, Stored};
 use crate::tensor::Data;
 use crate::{DType, Key, Result, Tensor};
 
@@ -12,7 +13,8 @@ use crate::{DType, Key, Result, Tensor};
 /// `#[derive(Tree)]` implements it for a struct; mark other fields `#[tree(skip)]`.
 ///
 /// Such fields are *host values*, as numbers, booleans, strings and keys in a tree are. They must
-/// be `PartialEq`: a compiled function is captured anew when one differs.
+/// be `PartialEq`: a compiled function is captured anew when one differs. A checkpoint holds all
+/// host values but the skipped ones.
 pub trait Tree: Clone {
     /// Calls `visitor` on each leaf, in a fixed order, with its path after `prefix`.
     fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor));
@@ -27,6 +29,33 @@ pub trait Tree: Clone {
         let [own, other] =
             [self, other].map(|tree| tree.leaves().into_iter().map(|(path, _)| path));
         first_unmatched(own, other).map(|path| join_path(prefix, path))
+    }
+
+    /// Calls `visitor` on each host value that a checkpoint holds, with its path after `prefix`.
+    /// The default has none. A tree that is written by hand passes the call on to its fields.
+    fn visit_host_values(
+        &mut self,
+        prefix: &str,
+        visitor: &mut dyn FnMut(&str, &mut dyn HostValue),
+    ) {
+        if Self::IS_PLAIN {
+            visitor(prefix, self);
+        }
+    }
+
+    /// Whether all of it can be made from its stored form, so that a list of it may come back
+    /// with another length.
+    #[doc(hidden)]
+    const IS_PLAIN: bool = false;
+
+    #[doc(hidden)]
+    fn to_stored(&self) -> Option<Stored> {
+        None
+    }
+
+    #[doc(hidden)]
+    fn from_stored(_: &Stored) -> Option<Self> {
+        None
     }
 
     /// Each leaf, with its path.
@@ -119,8 +148,10 @@ fn first_unmatched(
 }
 
 macro_rules! host_value {
-    ($($type:ty),*) => {$(
+    ($($type:ty),*: $write:expr, $read:expr) => {$(
         impl Tree for $type {
+            const IS_PLAIN: bool = true;
+
             fn visit<'a>(&'a self, _: &str, _: &mut dyn FnMut(&str, &'a Tensor)) {}
 
             fn visit_mut<'a>(&'a mut self, _: &str, _: &mut dyn FnMut(&str, &'a mut Tensor)) {}
@@ -128,10 +159,32 @@ macro_rules! host_value {
             fn difference(&self, other: &Self, prefix: &str) -> Option<String> {
                 (self != other).then(|| prefix.to_owned())
             }
+
+            fn to_stored(&self) -> Option<Stored> {
+                $write(self).map(Stored::Text)
+            }
+
+            fn from_stored(stored: &Stored) -> Option<Self> {
+                stored.text().and_then($read)
+            }
         }
     )*};
 }
-host_value!((), bool, i32, i64, isize, u32, u64, usize, f32, f64, String, &str, DType, Key);
+host_value!(bool, i32, i64, isize, u32, u64, usize, f32, f64, String: as_text, |it| it.parse().ok());
+// The tree has no owner for a borrowed string, so one that is loaded lives on.
+host_value!(&str: as_text, |it| Some(&*it.to_owned().leak()));
+host_value!(DType: as_text, |it| DType::ALL.iter().copied().find(|dtype| dtype.to_string() == it));
+host_value!(Key: Key::write, Key::read);
+
+fn as_text(value: &impl Display) -> Option<String> {
+    Some(value.to_string())
+}
+
+impl Tree for () {
+    fn visit<'a>(&'a self, _: &str, _: &mut dyn FnMut(&str, &'a Tensor)) {}
+
+    fn visit_mut<'a>(&'a mut self, _: &str, _: &mut dyn FnMut(&str, &'a mut Tensor)) {}
+}
 
 impl Tree for Tensor {
     fn difference(&self, _: &Self, _: &str) -> Option<String> {
@@ -148,6 +201,28 @@ impl Tree for Tensor {
 }
 
 impl<T: Tree> Tree for Option<T> {
+    const IS_PLAIN: bool = T::IS_PLAIN;
+
+    fn to_stored(&self) -> Option<Stored> {
+        Stored::of_all(self)
+    }
+
+    fn from_stored(stored: &Stored) -> Option<Self> {
+        stored.to_all().filter(|all| all.len() < 2).map(|mut all| all.pop())
+    }
+
+    fn visit_host_values(
+        &mut self,
+        prefix: &str,
+        visitor: &mut dyn FnMut(&str, &mut dyn HostValue),
+    ) {
+        match self {
+            _ if Self::IS_PLAIN => visitor(prefix, self),
+            Some(tree) => tree.visit_host_values(prefix, visitor),
+            None => {}
+        }
+    }
+
     fn difference(&self, other: &Self, prefix: &str) -> Option<String> {
         match (self, other) {
             (Some(own), Some(other)) => own.difference(other, prefix),
@@ -164,9 +239,35 @@ impl<T: Tree> Tree for Option<T> {
     }
 }
 
+/// A collection whose keys are its positions is plain if its items are.
+macro_rules! list {
+    (enumerate) => {
+        const IS_PLAIN: bool = T::IS_PLAIN;
+
+        fn to_stored(&self) -> Option<Stored> {
+            Stored::of_all(self)
+        }
+
+        fn from_stored(stored: &Stored) -> Option<Self> {
+            stored.to_all::<T>()?.try_into().ok()
+        }
+    };
+}
+
 macro_rules! collection {
     ([$($generics:tt)*] $type:ty $(, $adapter:ident)?) => {
         impl<$($generics)*> Tree for $type {
+            $(list!($adapter);)?
+
+            fn visit_host_values(&mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &mut dyn HostValue)) {
+                if Self::IS_PLAIN {
+                    return visitor(prefix, self);
+                }
+                for (key, tree) in self.iter_mut()$(.$adapter())? {
+                    tree.visit_host_values(&join_path(prefix, key), visitor);
+                }
+            }
+
             fn difference(&self, other: &Self, prefix: &str) -> Option<String> {
                 let [own, other] = [self, other].map(|it| it.iter()$(.$adapter())?);
                 let keys = [own.clone(), other.clone()].map(|it| it.map(|(key, _)| join_path(prefix, key)));
@@ -197,6 +298,21 @@ collection!([K: Clone + Display, T: Tree] BTreeMap<K, T>);
 macro_rules! tuple {
     ($($index:tt $type:ident),+) => {
         impl<$($type: Tree),+> Tree for ($($type,)+) {
+            const IS_PLAIN: bool = $($type::IS_PLAIN)&&+;
+
+            fn to_stored(&self) -> Option<Stored> {
+                Some(Stored::List(vec![$(self.$index.to_stored()?),+]))
+            }
+
+            fn from_stored(stored: &Stored) -> Option<Self> {
+                let items = stored.list().filter(|items| items.len() == [$($index),+].len())?;
+                Some(($($type::from_stored(&items[$index])?,)+))
+            }
+
+            fn visit_host_values(&mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &mut dyn HostValue)) {
+                $(self.$index.visit_host_values(&join_path(prefix, $index), visitor);)+
+            }
+
             fn difference(&self, other: &Self, prefix: &str) -> Option<String> {
                 None$(.or_else(|| self.$index.difference(&other.$index, &join_path(prefix, $index))))+
             }

@@ -55,6 +55,16 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
                 );)*
             }
 
+            fn visit_host_values(
+                &mut self,
+                prefix: &str,
+                visitor: &mut dyn FnMut(&str, &mut dyn ::oarlock::HostValue),
+            ) {
+                #(::oarlock::Tree::visit_host_values(
+                    &mut self.#members, &::oarlock::join_path(prefix, #names), visitor,
+                );)*
+            }
+
             fn difference(&self, other: &Self, prefix: &str) -> ::core::option::Option<::std::string::String> {
                 ::core::option::Option::None #(.or_else(|| #differences))*
             }

@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 use oarlock_core::Result;
 use serde::{Deserialize, Serialize};
 
+use super::manifest::{self, Manifest};
 use super::ranks::Ranks;
-use super::{fault, manifest, refusal, warn};
+use super::{fault, refusal, warn};
 
 const LOCK: &str = ".lock";
 /// Starts the name of a checkpoint that is being written or deleted.
@@ -76,35 +77,61 @@ impl Directory {
 
     /// Sets damaged checkpoints aside, clears what killed jobs left, and creates an empty draft.
     pub fn prepare(&self, step: u64, damaged: &[Entry]) -> Result<()> {
-        for Entry { name, .. } in damaged {
-            let (path, mut aside) = (self.path.join(name), format!("damaged-{name}"));
-            while self.path.join(&aside).symlink_metadata().is_ok() {
-                aside.push('~');
-            }
-            unless_gone(fs::rename(&path, self.path.join(aside)))
-                .map_err(|cause| fault(&path, format!("cannot be set aside: {cause}")))?;
+        for Entry { name, .. } in damaged.iter().filter(|entry| self.has_written(entry)) {
+            self.set_aside(name, format!("damaged-{name}"))?;
         }
-        for name in names(&self.path)?.iter().filter(|name| name.starts_with(UNFINISHED)) {
+        // The step's work must not be lost for want of its name.
+        let name = name_of(step);
+        if self.path.join(&name).symlink_metadata().is_ok() {
+            let (path, aside) = (self.path.join(&name), self.set_aside(&name, format!("{name}~"))?);
+            warn(format_args!("{} is in a checkpoint's way, and is now {aside}", path.display()));
+        }
+        for name in names(&self.path)?.iter().filter(|name| is_draft(name)) {
             remove(&self.path.join(name));
         }
         let draft = self.draft(step);
         fs::create_dir(&draft).map_err(|cause| fault(&draft, cause))
     }
 
-    /// Makes a draft, whose files are on disk, the newest of at most `keep` checkpoints.
-    pub fn publish(&self, step: u64, keep: usize) -> Result<()> {
-        let (draft, path) = (self.draft(step), self.path.join(format!("step-{step}")));
+    /// Makes a draft, whose files are on disk, a checkpoint.
+    pub fn publish(&self, step: u64) -> Result<()> {
+        let (draft, path) = (self.draft(step), self.path.join(name_of(step)));
         (sync(&draft).and_then(|()| fs::rename(&draft, &path)).and_then(|()| sync(&self.path)))
-            .map_err(|cause| fault(&path, cause))?;
-        for old in list(&self.path)?.iter().filter(|entry| entry.step <= step).skip(keep) {
-            // A checkpoint that is half deleted must not have a checkpoint's name.
-            let (path, doomed) = (self.path.join(&old.name), self.draft(old.step));
-            match fs::rename(&path, &doomed) {
-                Ok(()) => remove(&doomed),
-                Err(cause) => warn(format_args!("cannot delete {}: {cause}", path.display())),
-            }
+            .map_err(|cause| fault(&path, cause))
+    }
+
+    /// Whether it is a checkpoint, whole or not, as a save leaves it: no link, and no other name.
+    pub fn has_written(&self, entry: &Entry) -> bool {
+        let path = self.path.join(&entry.name);
+        entry.name == name_of(entry.step) && !path.is_symlink() && is_checkpoint(&path)
+    }
+
+    /// Deletes a checkpoint. What others have put in its folder stays there.
+    pub fn delete(&self, entry: &Entry, manifest: &Manifest) {
+        let path = self.path.join(&entry.name);
+        let own = || [manifest::NAME].into_iter().chain(manifest.files.keys().map(String::as_str));
+        let is_own = |name: &String| name == manifest::NAME || manifest.files.contains_key(name);
+        let deleted = if names(&path).is_ok_and(|names| names.iter().all(is_own)) {
+            // A checkpoint that is half deleted should not have a checkpoint's name.
+            let doomed = self.draft(entry.step);
+            fs::rename(&path, &doomed).map(|()| remove(&doomed))
+        } else {
+            own().try_for_each(|name| unless_gone(fs::remove_file(path.join(name))))
+        };
+        if let Err(cause) = deleted {
+            warn(format_args!("cannot delete {}: {cause}", path.display()));
         }
-        Ok(())
+    }
+
+    /// Renames to `aside`, or to the first longer name that is free, which it returns.
+    fn set_aside(&self, name: &str, mut aside: String) -> Result<String> {
+        while self.path.join(&aside).symlink_metadata().is_ok() {
+            aside.push('~');
+        }
+        let path = self.path.join(name);
+        unless_gone(fs::rename(&path, self.path.join(&aside)))
+            .map_err(|cause| fault(&path, format!("cannot be set aside: {cause}")))?;
+        Ok(aside)
     }
 }
 
@@ -144,6 +171,17 @@ pub(super) fn remove(path: &Path) {
     if let Err(cause) = unless_gone(fs::remove_dir_all(path)) {
         warn(format_args!("cannot delete {}: {cause}", path.display()));
     }
+}
+
+fn is_draft(name: &str) -> bool {
+    let parts = name.strip_prefix(UNFINISHED).and_then(|rest| rest.split_once('-'));
+    parts.is_some_and(|(job, step)| {
+        job.len() == 16 && u64::from_str_radix(job, 16).is_ok() && step.parse::<u64>().is_ok()
+    })
+}
+
+fn name_of(step: u64) -> String {
+    format!("step-{step}")
 }
 
 fn step_of(name: &str) -> Option<u64> {

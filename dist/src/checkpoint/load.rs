@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -15,7 +16,7 @@ use super::directory::{self, Entry};
 use super::manifest::{self, Manifest, StoredTensor};
 use super::ranks::Ranks;
 use super::shard::{self, PieceReader};
-use super::{fault, refusal, warn};
+use super::{fault, is_below, refusal, warn};
 
 /// One saved step, open for reading. [`Checkpoints`](super::Checkpoints) writes them.
 ///
@@ -78,9 +79,11 @@ impl Checkpoint {
     /// The leaves must have the paths, dtypes and shapes of the tensors that were saved below
     /// `prefix`, such as `"model"`, or `""` for all. They are replaced one by one, to need little
     /// memory, so after an error in a file some may have their new values.
+    ///
+    /// The tree's numbers, strings and keys get their saved values too, if the checkpoint has any.
     #[track_caller]
     pub fn load(&self, prefix: &str, tree: &mut impl Tree) -> Result<()> {
-        self.fill(Ranks::of(&self.world), prefix, &mut tree.leaves_mut())
+        self.fill(Ranks::of(&self.world), prefix, tree, false)
     }
 
     /// One tensor, in `layout`.
@@ -119,22 +122,38 @@ impl Checkpoint {
         Err(fault(directory, format!("no checkpoint here can be used: {}", faults.join("; "))))
     }
 
-    pub(super) fn fill(
+    /// How many checkpoints its job kept, if it says.
+    pub(super) fn keep(&self) -> Option<NonZeroUsize> {
+        self.manifest.keep
+    }
+
+    pub(super) fn fill<T: Tree>(
         &self,
         ranks: Ranks,
         prefix: &str,
-        leaves: &mut [(String, &mut Tensor)],
+        tree: &mut T,
+        needs_all_values: bool,
     ) -> Result<()> {
         let full =
             |path: &str| if path.is_empty() { prefix.into() } else { join_path(prefix, path) };
-        let wanted = Vec::from_iter(leaves.iter().map(|(path, leaf)| (full(path), &**leaf)));
-        let outcome = self.check_fit(prefix, &wanted).and_then(|()| {
-            leaves.iter_mut().try_for_each(|(path, leaf)| {
-                **leaf = leaf.with_value(self.read(&full(path), leaf.layout())?);
-                Ok(())
+        let restore = |tree: &mut T| {
+            let Some(values) = &self.manifest.values else { return Ok(()) };
+            let restored = values.restore(&self.world, prefix, tree, needs_all_values);
+            restored.map_err(|cause| {
+                refusal(&self.path, format!("the checkpoint does not fit: {cause}"))
             })
-        });
-        ranks.agree(outcome)
+        };
+        let mut load = || {
+            let wanted = tree.leaves().into_iter().map(|(path, leaf)| (full(&path), leaf));
+            self.check_fit(prefix, &Vec::from_iter(wanted))?;
+            // Tried on a copy, so that values which do not fit leave the tree as it was.
+            restore(&mut tree.clone())?;
+            for (path, leaf) in tree.leaves_mut() {
+                *leaf = leaf.with_value(self.read(&full(&path), leaf.layout())?);
+            }
+            Ok(())
+        };
+        ranks.agree(load()).and_then(|()| restore(tree))
     }
 
     /// The ranks share out the checks of the files' lengths and headers.
@@ -157,11 +176,12 @@ impl Checkpoint {
             }
         }
         let wanted = BTreeSet::from_iter(wanted.iter().map(|(path, _)| path));
-        let is_below = |path: &str| {
-            let rest = path.strip_prefix(prefix);
-            prefix.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-        };
-        match self.manifest.tensors.keys().find(|path| is_below(path) && !wanted.contains(path)) {
+        match self
+            .manifest
+            .tensors
+            .keys()
+            .find(|path| is_below(prefix, path) && !wanted.contains(path))
+        {
             Some(path) => Err(self.foreign(format!("it also has `{path}`"))),
             None => Ok(()),
         }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::Path;
 
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::directory::open_file;
+use super::values::Values;
 use super::{fault, refusal};
 
 pub(super) const NAME: &str = "manifest.json";
@@ -28,7 +30,10 @@ pub(super) struct Manifest {
     format: String,
     version: u64,
     pub step: u64,
+    /// How many checkpoints its job kept. Those of Oarlock 0.1 lack this, and the values.
+    pub keep: Option<NonZeroUsize>,
     pub metadata: Value,
+    pub values: Option<Values>,
     pub files: BTreeMap<String, StoredFile>,
     pub tensors: BTreeMap<String, StoredTensor>,
 }
@@ -68,13 +73,20 @@ struct Heading {
 
 impl Manifest {
     /// A manifest with no files or pieces yet.
-    pub fn new(step: u64, metadata: Value, leaves: &[(String, &Tensor)]) -> Manifest {
+    pub fn new(
+        step: u64,
+        keep: NonZeroUsize,
+        metadata: Value,
+        values: Values,
+        leaves: &[(String, &Tensor)],
+    ) -> Manifest {
         let tensors = leaves.iter().map(|(path, leaf)| {
             let (dtype, shape) = (leaf.dtype(), leaf.shape().to_vec());
             (path.clone(), StoredTensor { dtype, shape, pieces: Vec::new() })
         });
         let (files, tensors) = (BTreeMap::new(), tensors.collect());
-        Manifest { format: FORMAT.into(), version: VERSION, step, metadata, files, tensors }
+        let (format, keep, values) = (FORMAT.into(), Some(keep), Some(values));
+        Manifest { format, version: VERSION, step, keep, metadata, values, files, tensors }
     }
 
     /// Reads and checks the manifest of the checkpoint in `folder`.

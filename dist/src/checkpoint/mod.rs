@@ -4,9 +4,11 @@ mod directory;
 mod load;
 mod manifest;
 mod ranks;
+mod retention;
 mod save;
 mod shard;
 mod snapshot;
+mod values;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -19,7 +21,9 @@ use serde::Serialize;
 use directory::{Directory, Entry};
 pub use load::Checkpoint;
 use ranks::Ranks;
+use retention::Retention;
 use save::{Commit, Save};
+use values::Values;
 
 /// A directory of checkpoints, to which this job alone writes.
 ///
@@ -52,7 +56,7 @@ pub struct Checkpoints {
     pending: Option<Save>,
     world: World,
     directory: Directory,
-    keep: NonZeroUsize,
+    retention: Retention,
     /// Checkpoints that were there at the start, and that the job has not resumed from.
     unclaimed: Vec<Entry>,
     /// Those that resuming passed over. The next save moves them out of its way.
@@ -73,22 +77,39 @@ impl Checkpoints {
             world: world.clone(),
             unclaimed: ranks.ask_first(|| directory::list(path))?,
             directory,
-            keep: const { NonZeroUsize::new(2).unwrap() },
+            retention: Retention::default(),
             damaged: Vec::new(),
             last_step: None,
         })
     }
 
-    /// Keeps this many checkpoints, in place of two. Older ones go once a new one is whole.
-    pub fn keep(self, count: NonZeroUsize) -> Checkpoints {
-        Checkpoints { keep: count, ..self }
+    /// Keeps this many checkpoints. Older ones go once a new one is whole.
+    ///
+    /// Otherwise a job keeps as many as the one that it resumes did, and a new job keeps two.
+    pub fn keep(mut self, count: NonZeroUsize) -> Checkpoints {
+        self.retention.given = Some(count);
+        self
+    }
+
+    /// Tells how many were kept by a job whose checkpoints do not say so. It is not believed if
+    /// there are more.
+    #[doc(hidden)]
+    pub fn assume_kept(mut self, count: Option<NonZeroUsize>) -> Checkpoints {
+        self.retention.assumed = count.filter(|count| self.unclaimed.len() <= count.get());
+        self
+    }
+
+    /// How many checkpoints the job that this one resumes kept, if known, and how many this keeps.
+    #[doc(hidden)]
+    pub fn kept(&self) -> (Option<NonZeroUsize>, NonZeroUsize) {
+        (self.retention.inherited, self.retention.count())
     }
 
     /// Loads the newest whole checkpoint into `tree`, as [`Checkpoint::load`] does. It returns
     /// `None` only if the directory has no checkpoints, and it changes no file.
     ///
     /// A damaged checkpoint is passed over, with a warning on standard error. It is an error if all
-    /// are damaged, or if one has other tensors than `tree`, or a newer format.
+    /// are damaged, or if one has other tensors or host values than `tree`, or a newer format.
     #[track_caller]
     pub fn resume(&mut self, tree: &mut impl Tree) -> Result<Option<Checkpoint>> {
         self.wait()?;
@@ -97,12 +118,12 @@ impl Checkpoints {
         if entries.is_empty() {
             return Ok(None);
         }
-        let mut leaves = tree.leaves_mut();
-        let load = &mut |checkpoint: &Checkpoint| checkpoint.fill(ranks, "", &mut leaves);
+        let load = &mut |checkpoint: &Checkpoint| checkpoint.fill(ranks, "", tree, true);
         let checkpoint = Checkpoint::newest(ranks, path, &entries, load)?;
         entries.retain(|entry| entry.step > checkpoint.step());
         (self.unclaimed, self.damaged) = (Vec::new(), entries);
         self.last_step = Some(checkpoint.step());
+        self.retention.inherited = checkpoint.keep().or(self.retention.assumed);
         Ok(Some(checkpoint))
     }
 
@@ -124,6 +145,7 @@ impl Checkpoints {
             return Err(refusal(path, format!("step {step} cannot be saved after step {last}")));
         }
         let pieces = snapshot::take(ranks, step, &tree.leaves())?;
+        let values = Values::of(ranks, tree)?;
         let metadata = serde_json::to_value(metadata)
             .map_err(|cause| refusal(path, format!("the metadata is not JSON: {cause}")));
         let metadata = ranks.agree(metadata)?;
@@ -132,9 +154,15 @@ impl Checkpoints {
 
         let commit = (self.world.rank() == 0).then(|| Commit {
             directory: self.directory.clone(),
-            manifest: manifest::Manifest::new(step, metadata, &tree.leaves()),
+            manifest: manifest::Manifest::new(
+                step,
+                self.retention.count(),
+                metadata,
+                values,
+                &tree.leaves(),
+            ),
             ranks: self.world.size(),
-            keep: self.keep.get(),
+            retention: self.retention,
         });
         let save = Save::start(step, self.directory.draft(step), self.world.rank(), pieces, commit);
         self.pending = Some(ranks.agree(save)?);
@@ -160,6 +188,12 @@ impl Checkpoints {
         self.last_step = Some(save.finish(Ranks::of(&self.world))?);
         Ok(())
     }
+}
+
+/// Whether a path in a tree is `prefix`, or lies below it.
+fn is_below(prefix: &str, path: &str) -> bool {
+    let rest = path.strip_prefix(prefix);
+    prefix.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 /// A file is missing, damaged or cannot be written. Another checkpoint may serve.

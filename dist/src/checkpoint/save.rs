@@ -16,6 +16,7 @@ use oarlock_core::{Error, ErrorKind, Result};
 use super::directory::{self, Directory};
 use super::manifest::{self, Manifest};
 use super::ranks::Ranks;
+use super::retention::Retention;
 use super::shard::{self, Written};
 use super::snapshot::HeldPiece;
 use super::{fault, warn};
@@ -39,7 +40,7 @@ pub(super) struct Commit {
     pub directory: Directory,
     pub manifest: Manifest,
     pub ranks: usize,
-    pub keep: usize,
+    pub retention: Retention,
 }
 
 impl Save {
@@ -159,7 +160,8 @@ impl Commit {
         let text = self.manifest.encode(&path)?;
         let write = |mut file: File| file.write_all(&text).and_then(|()| file.sync_all());
         File::create_new(&path).and_then(write).map_err(|cause| fault(&path, cause))?;
-        self.directory.publish(self.manifest.step, self.keep)
+        self.directory.publish(self.manifest.step)?;
+        self.retention.prune(&self.directory, self.manifest.step)
     }
 }
 

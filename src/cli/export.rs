@@ -30,7 +30,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
     let world = crate::init(Device::Cpu)?;
     let checkpoint = Checkpoint::open(&world, &options.checkpoint)?;
     let saved = checkpoint.metadata::<Record>()?.model;
-    let source = options.model.clone().unwrap_or_else(|| saved.source.clone().into());
+    let source = options.model.clone().unwrap_or_else(|| saved.locate(checkpoint.path()));
     let advise = |error: Error| {
         Error::new(
             error.kind(),

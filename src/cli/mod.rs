@@ -4,6 +4,7 @@ mod export;
 mod generate;
 mod inputs;
 mod memory;
+mod metrics;
 mod options;
 mod placement;
 mod plan;

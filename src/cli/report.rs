@@ -1,14 +1,14 @@
 //! What a run shows of itself: a bar or plain lines, the metrics file and TensorBoard's events.
 
 use std::fmt::Display;
-use std::fs::File;
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use indicatif::{FormattedDuration, HumanBytes, ProgressBar};
 use serde::Serialize;
 
+use super::metrics::MetricsFile;
 use super::options::{Options, Processor};
 use super::tensorboard::Events;
 use crate::errors::in_file;
@@ -23,8 +23,8 @@ pub(super) struct Reporter {
     device: Processor,
     /// One row for each rank.
     by_rank: Layout,
-    metrics: Option<(PathBuf, File)>,
-    events: Option<(PathBuf, Events)>,
+    metrics: Option<Log<MetricsFile>>,
+    events: Option<Log<Events>>,
     bar: Option<ProgressBar>,
     /// This process's first step, which is slower than the rest, and when it ended.
     first: Option<(u64, Instant)>,
@@ -59,29 +59,23 @@ struct Metrics {
 
 impl Reporter {
     pub fn new(world: &World, options: &Options, tokens_in_a_step: usize) -> Result<Reporter> {
-        let open = |path: PathBuf| match File::options().create(true).append(true).open(&path) {
-            Ok(file) => Ok((path, file)),
-            Err(error) => Err(in_file(&path, format!("cannot write the metrics: {error}"))),
-        };
-        let create = |path: PathBuf| match Events::create(&path) {
-            Ok(events) => Ok((path, events)),
-            Err(error) => Err(in_file(&path, format!("cannot write the events: {error}"))),
-        };
-        let own = |path: &Option<PathBuf>| path.clone().filter(|_| world.rank() == 0);
+        let is_first = world.rank() == 0;
+        let [metrics, events] = [&options.metrics, &options.tensorboard]
+            .map(|path| path.as_deref().filter(|_| is_first));
         Ok(Reporter {
             world: world.clone(),
             steps: options.steps.get(),
             tokens_in_a_step,
             device: options.device,
             by_rank: world.mesh([("ranks", world.size())])?.place([Shard(0)]),
-            metrics: own(&options.metrics).map(open).transpose()?,
-            events: own(&options.tensorboard).map(create).transpose()?,
+            metrics: metrics.map(|it| Log::open(it, "metrics", MetricsFile::open)).transpose()?,
+            events: events.map(|it| Log::open(it, "events", Events::create)).transpose()?,
             bar: None,
             first: None,
         })
     }
 
-    pub fn start(&mut self, done: u64, summary: impl Display) -> Result<()> {
+    pub fn start(&mut self, done: u64, summary: impl Display) {
         if self.world.rank() == 0 {
             self.bar = progress::bar(self.steps, "[{bar:16}] {pos}/{len} eta {eta:3}  {wide_msg}");
         }
@@ -90,7 +84,7 @@ impl Reporter {
             bar.reset_eta();
         }
         self.show(summary);
-        self.record(|events| events.start_at(if done == 0 { 0 } else { done + 1 }))
+        self.record(|events| events.start_at(if done == 0 { 0 } else { done + 1 }));
     }
 
     pub fn step(&mut self, step: Step, val_loss: Option<f64>) -> Result<()> {
@@ -109,19 +103,23 @@ impl Reporter {
             val_loss,
             val_perplexity: val_loss.map(f64::exp),
         };
-        self.append(&metrics)?;
-        self.record(|events| events.scalars(step.step, &metrics.scalars()))?;
+        let trouble = self.metrics.as_mut().and_then(|log| log.write(|it| it.append(&metrics)));
+        self.warn_of(trouble);
+        self.record(|events| events.scalars(step.step, &metrics.scalars()));
         self.display(&metrics);
-        val_loss.map_or(Ok(()), |loss| self.validation(step.step, loss))
+        if let Some(loss) = val_loss {
+            self.validation(step.step, loss);
+        }
+        Ok(())
     }
 
-    pub fn validation(&mut self, step: u64, loss: f64) -> Result<()> {
+    pub fn validation(&mut self, step: u64, loss: f64) {
         let perplexity = loss.exp();
         self.show(format_args!(
             "validation at step {step}  loss {loss:.4}  perplexity {perplexity:.2}"
         ));
         let scalars = [("validation/loss", loss), ("validation/perplexity", perplexity)];
-        self.record(|events| events.scalars(step, &scalars))
+        self.record(|events| events.scalars(step, &scalars));
     }
 
     /// Puts the last step's figures in place of the bar.
@@ -172,15 +170,51 @@ impl Reporter {
         }
     }
 
-    fn append(&mut self, metrics: &Metrics) -> Result<()> {
-        let Some((path, file)) = &mut self.metrics else { return Ok(()) };
-        let line = serde_json::to_string(metrics).map_err(|error| in_file(path, error))? + "\n";
-        file.write_all(line.as_bytes()).map_err(|error| in_file(path, error))
+    fn record(&mut self, write: impl FnOnce(&mut Events) -> io::Result<()>) {
+        let trouble = self.events.as_mut().and_then(|log| log.write(write));
+        self.warn_of(trouble);
     }
 
-    fn record(&mut self, write: impl FnOnce(&mut Events) -> std::io::Result<()>) -> Result<()> {
-        let Some((path, events)) = &mut self.events else { return Ok(()) };
-        write(events).map_err(|error| in_file(path, error))
+    fn warn_of(&self, trouble: Option<String>) {
+        match (trouble, &self.bar) {
+            (Some(trouble), Some(bar)) => bar.suspend(|| warn(trouble)),
+            (Some(trouble), None) => warn(trouble),
+            (None, _) => {}
+        }
+    }
+}
+
+/// A file of records, whose failure must not cost the run.
+struct Log<W> {
+    path: PathBuf,
+    what: &'static str,
+    open: fn(&Path) -> io::Result<W>,
+    writer: Option<W>,
+    is_failing: bool,
+}
+
+impl<W> Log<W> {
+    /// A path that is wrong is an error, while no work is done yet. A full disk may get room.
+    fn open(path: &Path, what: &'static str, open: fn(&Path) -> io::Result<W>) -> Result<Log<W>> {
+        let writer = match open(path) {
+            Ok(writer) => Some(writer),
+            Err(it) if matches!(it.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+                None
+            }
+            Err(error) => return Err(in_file(path, format!("cannot write the {what}: {error}"))),
+        };
+        Ok(Log { path: path.into(), what, open, writer, is_failing: false })
+    }
+
+    /// Tries every record, and returns a warning for the first of those in a row that fail.
+    fn write(&mut self, write: impl FnOnce(&mut W) -> io::Result<()>) -> Option<String> {
+        let writer = self.writer.take().map_or_else(|| (self.open)(&self.path), Ok);
+        let error = writer.and_then(|writer| write(self.writer.insert(writer))).err();
+        let was_failing = std::mem::replace(&mut self.is_failing, error.is_some());
+        let (path, what, error) = (self.path.display(), self.what, error.filter(|_| !was_failing)?);
+        Some(format!(
+            "{path}: cannot write the {what}: {error}; the run goes on without them for now"
+        ))
     }
 }
 

@@ -5,6 +5,7 @@
 use std::any::TypeId;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use clap::parser::ValueSource;
@@ -13,9 +14,11 @@ use toml::{Spanned, Table, Value};
 
 use crate::Result;
 use crate::data::{LARGEST_SETTINGS, read_text};
+use crate::drafts::draft_of;
 use crate::errors::in_file;
 
 const CONFIG: &str = "config";
+const SAVED: &str = "options.toml";
 
 /// The arguments that the subcommand's `--config` file adds to those on the command line, which win.
 pub(super) fn from_file(program: &Command, arguments: &[OsString]) -> Result<Vec<String>> {
@@ -68,9 +71,20 @@ pub(super) fn resolved(command: &Command, given: &ArgMatches) -> Table {
 }
 
 pub(super) fn save(options: &Table, folder: &Path) -> Result<()> {
-    let (path, partial) = (folder.join("options.toml"), folder.join(".options.incomplete"));
-    (std::fs::write(&partial, options.to_string()).and_then(|()| std::fs::rename(&partial, &path)))
-        .map_err(|error| in_file(&path, error))
+    let path = folder.join(SAVED);
+    let write = || -> io::Result<()> {
+        let mut draft = draft_of(&path)?;
+        draft.write_all(options.to_string().as_bytes())?;
+        draft.as_file().sync_all()?;
+        Ok(draft.persist(&path).map(drop)?)
+    };
+    write().map_err(|error| in_file(&path, error))
+}
+
+/// What `save` has left in a folder, or nothing if that cannot be read.
+pub(super) fn saved(folder: &Path) -> Table {
+    let text = read_text(&folder.join(SAVED), LARGEST_SETTINGS);
+    text.ok().and_then(|text| text.parse().ok()).unwrap_or_default()
 }
 
 /// Those that a file may hold, by their long names.

@@ -1,11 +1,16 @@
 //! Event files for TensorBoard: protocol buffers in checksummed records.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub(super) struct Events(File);
+pub(super) struct Events {
+    file: File,
+    /// The length of the whole records. Readers stop at a torn one, so the next goes over it.
+    end: u64,
+}
 
 /// The numbers of the fields that are used, each with the message that it is in.
 mod field {
@@ -27,8 +32,7 @@ impl Events {
         fs::create_dir_all(folder)?;
         // Readers take the files in the order of their names.
         let name = format!("events.out.tfevents.{:.6}.oarlock", now());
-        let mut events = Events(File::create_new(folder.join(name))?);
-        events.write(0, nested(field::EVENT_FILE_VERSION, b"brain.Event:2")).map(|()| events)
+        Ok(Events { file: File::create_new(folder.join(name))?, end: 0 })
     }
 
     /// Tells readers to forget what earlier files have from this step on, since it is done again.
@@ -52,10 +56,21 @@ impl Events {
     }
 
     fn write(&mut self, step: u64, content: Vec<u8>) -> io::Result<()> {
+        if self.end == 0 {
+            self.append(0, nested(field::EVENT_FILE_VERSION, b"brain.Event:2"))?;
+        }
+        self.append(step, content)
+    }
+
+    fn append(&mut self, step: u64, content: Vec<u8>) -> io::Result<()> {
         let time = fixed(field::EVENT_WALL_TIME, &now().to_le_bytes());
         let event = [time, integer(field::EVENT_STEP, step), content].concat();
         let length = (event.len() as u64).to_le_bytes();
-        self.0.write_all(&[&length[..], &checksum(&length), &event, &checksum(&event)].concat())
+        let record = [&length[..], &checksum(&length), &event, &checksum(&event)].concat();
+        let written = self.file.write_all_at(&record, self.end);
+        written.inspect_err(|_| drop(self.file.set_len(self.end)))?;
+        self.end += record.len() as u64;
+        Ok(())
     }
 }
 

@@ -1,8 +1,10 @@
 //! `oarlock train`.
 
 use std::num::NonZeroUsize;
+use std::path::Path;
 use std::time::Instant;
 
+use super::inputs;
 use super::memory::check_room;
 use super::options::{Decay, Options, Processor};
 use super::planned::Planned;
@@ -10,7 +12,6 @@ use super::recovery::{Record, Recovery};
 use super::report::{Reporter, Step};
 use super::step::{State, Stepper};
 use super::validation::Validation;
-use super::{inputs, settings};
 use crate::data::Batches;
 use crate::errors::invalid;
 use crate::models::{Export, LanguageModel, ModelConfig, ModelFiles};
@@ -37,8 +38,9 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
         check_room(config.parameters(), axes.as_deref(), world.size())?;
     }
     let mut recovery = Recovery::open(&world, options)?;
-    let export = |folder| Export::new(&world, &files, folder, options.export_dtype.into());
-    let export = options.export.as_ref().map(export).transpose()?;
+    let export_to =
+        |folder: &Path| Export::new(&world, &files, folder, options.export_dtype.into());
+    let export = options.export.as_deref().map(export_to).transpose()?;
     let tokens = inputs::tokens(&options.data, options, &files, &config)?;
     let (rows, token_count, data) =
         (options.batch.get(), tokens.count(), inputs::describe(&tokens));
@@ -70,7 +72,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
         Record::new(options, &files, pretrained, (&batches, token_count), (mesh, &planned))
     })?;
     if world.rank() == 0 {
-        save_options(options, resolved, seq, validation.as_ref())?;
+        save_options(options, &recovery, resolved, seq, validation.as_ref())?;
     }
     let (device, backend) = (world.device(), world.backend());
     let summary = format!(
@@ -78,7 +80,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
          {dtype} on {device}, mesh {mesh} over {backend}{}",
         planned.remarks()
     );
-    reporter.start(done, summary)?;
+    reporter.start(done, summary);
     let validate = |step, state: &State| match &validation {
         Some(validation) => validation.after(step, &state.model, &plan, dtype),
         None => Ok(None),
@@ -86,7 +88,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     if done == 0
         && let Some(loss) = validate(0, &state)?
     {
-        reporter.validation(0, loss)?;
+        reporter.validation(0, loss);
     }
 
     let mut stepper = Stepper::new(&plan, dtype, dropout_key, options.eager);
@@ -105,9 +107,9 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
         }
     }
     reporter.finish();
-    if recovery.finish()?
-        && let Some((export, folder)) = export.zip(options.export.as_ref())
-    {
+    if let Some((folder, export)) = recovery.finish()?.zip(export) {
+        let is_as_asked = options.export.as_ref() == Some(&folder);
+        let export = if is_as_asked { export } else { export_to(&folder)? };
         export.write(&state.model)?;
         reporter.show(format_args!("exported to {}", folder.display()));
     }
@@ -126,6 +128,7 @@ pub(super) fn checked_seq(seq: usize, positions: usize) -> Result<usize> {
 /// Beside the checkpoints, with the defaults that depend on the model and the data filled in.
 fn save_options(
     options: &Options,
+    recovery: &Recovery,
     mut resolved: toml::Table,
     seq: usize,
     validation: Option<&Validation>,
@@ -136,7 +139,7 @@ fn save_options(
     for (name, value) in derived.into_iter().chain(validation.into_iter().flatten()) {
         resolved.entry(name).or_insert((value as i64).into());
     }
-    settings::save(&resolved, folder)
+    recovery.save_options(resolved, folder)
 }
 
 fn schedule(options: &Options) -> Schedule {

@@ -5,15 +5,16 @@ mod record;
 use std::fmt::Display;
 use std::io::Write;
 use std::num::{NonZeroU64, NonZeroUsize};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::Args;
 
 use super::options::{Options, positive};
+use super::settings;
 use super::step::State;
 use crate::errors::{in_file, invalid};
-use crate::optim::global_norm;
-use crate::{Checkpoints, Error, ErrorKind, Result, StopRequest, World};
+use crate::optim::{AdamW, global_norm};
+use crate::{Checkpoint, Checkpoints, Error, ErrorKind, Result, StopRequest, World};
 pub(super) use record::Record;
 
 #[derive(Args)]
@@ -25,34 +26,50 @@ pub(super) struct RecoveryOptions {
     /// Steps from one checkpoint to the next
     #[arg(long, value_name = "N", default_value = "1000", value_parser = positive::<NonZeroU64>, requires = "checkpoint_dir", help_heading = "Checkpoints")]
     checkpoint_every: NonZeroU64,
-    /// How many of the newest checkpoints are kept
-    #[arg(long, value_name = "K", default_value = "2", value_parser = two_or_more, requires = "checkpoint_dir", help_heading = "Checkpoints")]
-    checkpoint_keep: NonZeroUsize,
+    /// How many of the newest checkpoints are kept [default: 2, or as many as the run has kept]
+    #[arg(long, value_name = "K", value_parser = two_or_more, requires = "checkpoint_dir", help_heading = "Checkpoints")]
+    checkpoint_keep: Option<NonZeroUsize>,
 }
 
-/// Every rank has one and calls it alike. With no `--checkpoint-dir`, it does nothing.
-pub(super) struct Recovery {
+/// Every rank has one and calls it alike. With neither `--checkpoint-dir` nor `--export`, it does
+/// nothing.
+pub(super) struct Recovery<'a> {
     world: World,
+    options: &'a Options,
     checkpoints: Option<Checkpoints>,
-    every: NonZeroU64,
-    last_step: u64,
+    /// What the directory's `options.toml` had.
+    earlier_options: toml::Table,
+    record: Option<Record>,
     /// From the first step on. Before that, a signal may end the job at once.
-    running: Option<(Record, StopRequest)>,
+    stop: Option<StopRequest>,
+    was_finished: bool,
     stopped_at: Option<u64>,
 }
 
-impl Recovery {
+const KEEP: &str = "checkpoint-keep";
+/// Options that say where things are, and those that a finished run still uses.
+const NOT_OF_TRAINING: [&str; 5] = ["model", "data", "checkpoint-dir", "export", "export-dtype"];
+
+impl Recovery<'_> {
     /// Takes the directory's lock.
-    pub fn open(world: &World, options: &Options) -> Result<Recovery> {
-        let RecoveryOptions { checkpoint_dir, checkpoint_every, checkpoint_keep } =
-            &options.recovery;
-        let open = |path| Ok::<_, Error>(Checkpoints::open(world, path)?.keep(*checkpoint_keep));
+    pub fn open<'a>(world: &World, options: &'a Options) -> Result<Recovery<'a>> {
+        let RecoveryOptions { checkpoint_dir, checkpoint_keep, .. } = &options.recovery;
+        let (mut checkpoints, mut earlier_options) = (None, toml::Table::new());
+        if let Some(path) = checkpoint_dir {
+            let opened = Checkpoints::open(world, path)?;
+            earlier_options = settings::saved(path);
+            let kept = earlier_options.get(KEEP).and_then(|it| it.clone().try_into().ok());
+            let opened = opened.assume_kept(kept);
+            checkpoints = Some(checkpoint_keep.iter().copied().fold(opened, Checkpoints::keep));
+        }
         Ok(Recovery {
             world: world.clone(),
-            checkpoints: checkpoint_dir.as_ref().map(open).transpose()?,
-            every: *checkpoint_every,
-            last_step: options.steps.get(),
-            running: None,
+            options,
+            checkpoints,
+            earlier_options,
+            record: None,
+            stop: None,
+            was_finished: false,
             stopped_at: None,
         })
     }
@@ -64,42 +81,66 @@ impl Recovery {
         state: &mut State,
         describe: impl FnOnce(&State) -> Result<Record>,
     ) -> Result<u64> {
-        let Some(checkpoints) = &mut self.checkpoints else { return Ok(0) };
-        let (record, mut done) = (describe(state)?, 0);
-        if let Some(checkpoint) = checkpoints.resume(state)? {
-            let (path, saved) = (checkpoint.path(), checkpoint.metadata()?);
-            record.check_continues(&saved).map_err(|cause| in_file(path, cause))?;
-            done = checkpoint.step();
-            let (path, last) = (path.display(), self.last_step);
-            if done > last {
-                return Err(invalid(format!("{path} is already past --steps {last}")));
+        let mut done = 0;
+        if let Some(checkpoints) = &mut self.checkpoints {
+            let record = describe(state)?;
+            // These come from the options, which may change.
+            let AdamW { betas, weight_decay, clip, .. } = state.optimizer;
+            if let Some(checkpoint) = checkpoints.resume(state)? {
+                let optimizer = &mut state.optimizer;
+                (optimizer.betas, optimizer.weight_decay, optimizer.clip) =
+                    (betas, weight_decay, clip);
+                done = checkpoint.step();
+                self.go_on_from(&checkpoint, &record)?;
             }
-            match done == last {
-                true => self.note(format_args!("{path} is the end of the run")),
-                false => self.note(format_args!("resuming from {path}{}", record.changes(&saved))),
-            }
+            self.record = Some(record);
         }
-        self.running = Some((record, StopRequest::watch(&self.world)?));
+        if self.checkpoints.is_some() || self.options.export.is_some() {
+            self.stop = Some(StopRequest::watch(&self.world)?);
+        }
         Ok(done)
+    }
+
+    /// Writes `options.toml`, unless the run is finished, and was therefore trained with others.
+    pub fn save_options(&self, mut resolved: toml::Table, folder: &Path) -> Result<()> {
+        if !self.was_finished {
+            let kept = self.checkpoints.as_ref().map(|it| it.kept().1.get() as i64);
+            resolved.extend(kept.map(|count| (KEEP.to_owned(), count.into())));
+            return settings::save(&resolved, folder);
+        }
+        let is_new = |(name, value): &(&String, &toml::Value)| {
+            let is_told =
+                *name == KEEP || self.record.as_ref().is_some_and(|it| it.has_option(name));
+            let earlier = self.earlier_options.get(*name).unwrap_or(&toml::Value::Boolean(false));
+            !is_told && !NOT_OF_TRAINING.contains(&name.as_str()) && earlier != *value
+        };
+        let unused = Vec::from_iter(resolved.iter().filter(is_new).map(|it| format!("--{}", it.0)));
+        if !unused.is_empty() && !self.earlier_options.is_empty() {
+            self.note(format_args!(
+                "no step is left, so these were not used: {}",
+                unused.join(", ")
+            ));
+        }
+        Ok(())
     }
 
     /// Starts a save if one is due, and returns whether the job was asked to stop here.
     pub fn after_step(&mut self, step: u64, state: &State) -> Result<bool> {
-        let (Some(checkpoints), Some((record, stop))) = (&mut self.checkpoints, &mut self.running)
-        else {
-            return Ok(false);
-        };
+        let Some(stop) = &self.stop else { return Ok(false) };
         // A save that failed ends the run now, and not only when the next is due.
-        checkpoints.is_saving()?;
-        let stops = stop.requested()? && step < self.last_step;
-        if stops || step % self.every == 0 || step == self.last_step {
+        self.checkpoints.as_mut().map(Checkpoints::is_saving).transpose()?;
+        let is_last = step == self.options.steps.get();
+        let stops = stop.requested()? && !is_last;
+        if stops || is_last || step % self.options.recovery.checkpoint_every == 0 {
             // An update can overflow although its loss and gradients were finite.
             if !global_norm(state)?.item::<f64>()?.is_finite() {
                 let message =
                     format!("step {step} diverged: the weights overflow; try a lower --lr");
                 return Err(self.fail(Error::new(ErrorKind::Value, message)));
             }
-            checkpoints.save(step, state, record.at(step))?;
+            if let (Some(checkpoints), Some(record)) = (&mut self.checkpoints, &mut self.record) {
+                checkpoints.save(step, state, record.at(step))?;
+            }
         }
         self.stopped_at = stops.then_some(step);
         Ok(stops)
@@ -115,13 +156,51 @@ impl Recovery {
         error
     }
 
-    /// Waits for the last save, and returns whether the run has reached its end.
-    pub fn finish(mut self) -> Result<bool> {
+    /// Waits for the last save, and returns the folder to export to, if an export is due.
+    pub fn finish(mut self) -> Result<Option<PathBuf>> {
         self.checkpoints.as_mut().map(Checkpoints::wait).transpose()?;
-        if let Some(step) = self.stopped_at {
+        let Some(step) = self.stopped_at else { return Ok(self.options.export.clone()) };
+        let Some(folder) = self.options.export.as_ref().filter(|_| self.checkpoints.is_none())
+        else {
             self.note(format_args!("stopped and saved at step {step}; the same command resumes"));
+            return Ok(None);
+        };
+        let steps = self.options.steps;
+        self.note(format_args!(
+            "stopped at step {step} of {steps}, and exporting the model as it is; only a run with \
+             --checkpoint-dir can be resumed"
+        ));
+        // An unfinished model must not replace one that may be finished.
+        let is_taken = folder.join("config.json").exists();
+        Ok(Some(if is_taken { folder.join(format!("step-{step}")) } else { folder.clone() }))
+    }
+
+    /// Fails unless this run continues the checkpoint's, and says what has changed.
+    fn go_on_from(&mut self, checkpoint: &Checkpoint, record: &Record) -> Result<()> {
+        let (path, saved) = (checkpoint.path(), checkpoint.metadata()?);
+        record.check_continues(&saved).map_err(|cause| in_file(path, cause))?;
+        let (path, last) = (path.display(), self.options.steps.get());
+        if checkpoint.step() > last {
+            return Err(invalid(format!("{path} is already past --steps {last}")));
         }
-        Ok(self.stopped_at.is_none())
+        let mut changes = record.changes(&saved);
+        if let Some((before, now)) = self.checkpoints.as_ref().map(Checkpoints::kept)
+            && self.options.recovery.checkpoint_keep.is_some()
+            && before != Some(now)
+        {
+            let before = before.map_or("not recorded".into(), |count| count.to_string());
+            changes += &format!("; --{KEEP} was {before}, and is now {now}");
+        }
+        self.was_finished = checkpoint.step() == last;
+        match (self.was_finished, changes.is_empty()) {
+            (false, _) => self.note(format_args!("resuming from {path}{changes}")),
+            (true, true) => self.note(format_args!("{path} is the end of the run")),
+            (true, false) => self.note(format_args!(
+                "{path} is the end of the run, so the new options were not used{changes}; to train \
+                 with them, raise --steps, or give a new run its own --checkpoint-dir"
+            )),
+        }
+        Ok(())
     }
 
     fn note(&self, line: impl Display) {

@@ -1,12 +1,15 @@
 //! The metadata of the trainer's checkpoints. It is part of format version 1, so new fields must be
 //! optional.
 
+use std::path::{Path, PathBuf};
+
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use crate::cli::options::Options;
 use crate::cli::planned::Planned;
+use crate::cli::settings;
 use crate::data::Batches;
 use crate::models::ModelFiles;
 use crate::{Mesh, Result, Tensor, Tree};
@@ -28,7 +31,9 @@ pub(in crate::cli) struct Record {
 #[derive(Serialize, Deserialize)]
 pub(in crate::cli) struct Model {
     /// What `--model` was.
-    pub source: String,
+    source: String,
+    /// The same as an absolute path, if it was a folder.
+    folder: Option<String>,
     /// The fields of its `config.json`.
     pub config: Map<String, Value>,
     /// Of a corner of each pretrained weight, or none if the run started from random ones.
@@ -74,9 +79,11 @@ impl Record {
             ("device", name(&options.device)),
             ("mesh", json!(mesh.to_string())),
         ];
+        let folder = std::path::absolute(&options.model).ok().filter(|it| it.is_dir());
         Ok(Record {
             model: Model {
                 source: options.model.display().to_string(),
+                folder: folder.map(|it| it.display().to_string()),
                 config: files.config_fields()?,
                 start_crc32: corners.map(|corners| checksum(&corners)).transpose()?,
             },
@@ -130,6 +137,10 @@ impl Record {
         }
     }
 
+    pub(super) fn has_option(&self, name: &str) -> bool {
+        self.options.contains_key(name)
+    }
+
     /// A clause for each option that is not as it was.
     pub(super) fn changes(&self, saved: &Record) -> String {
         let clause = |(name, now): (&String, &Value)| {
@@ -141,6 +152,19 @@ impl Record {
 }
 
 impl Model {
+    /// Where the model is now, as seen from any folder. It may have moved along with the run.
+    pub fn locate(&self, checkpoint: &Path) -> PathBuf {
+        // Oarlock 0.1 has the absolute path only in the options beside its checkpoints.
+        let in_options = || {
+            let options = settings::saved(&checkpoint.join(".."));
+            options.get("model")?.as_str().filter(|it| it.starts_with('/')).map(String::from)
+        };
+        match self.folder.clone().or_else(in_options).map(PathBuf::from) {
+            Some(folder) if folder.is_dir() || !Path::new(&self.source).is_dir() => folder,
+            _ => PathBuf::from(&self.source),
+        }
+    }
+
     /// How this model's configuration differs from `other`, if it does.
     pub fn config_difference(&self, other: &Map<String, Value>) -> Option<String> {
         let names = self.config.keys().chain(other.keys());

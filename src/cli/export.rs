@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::options::Stored;
+use super::pretrained;
 use super::recovery::Record;
 use super::report::say;
 use crate::errors::in_file;
-use crate::models::{Export, LanguageModel, ModelConfig, ModelFiles};
+use crate::models::{Export, HEAD, LanguageModel, ModelConfig, ModelFiles};
 use crate::nn::Params;
 use crate::{Checkpoint, Device, Error, Key, Result};
 
@@ -38,13 +39,17 @@ pub(super) fn run(options: &Options) -> Result<()> {
         )
     };
     let files = ModelFiles::open(&source).map_err(advise)?;
-    let config = ModelConfig::read(&files).map_err(advise)?;
+    let mut config = ModelConfig::read(&files).map_err(advise)?;
     if let Some(difference) = saved.config_difference(&files.config_fields()?) {
         let message = format!("the checkpoint belongs to another model: {difference}");
         return Err(advise(in_file(&source, message)));
     }
     let export = Export::new(&world, &files, &options.folder, options.dtype.into())?;
+    pretrained::warn_of_unknown_files(&world, &files);
 
+    if checkpoint.tensors().any(|(path, ..)| path.strip_prefix("model.") == Some(HEAD)) {
+        config.untie();
+    }
     let plan = config.plan(&world.mesh([("fsdp", world.size())])?)?;
     let mut model = LanguageModel::new(&Params::random(&plan, Key::new(0)), &config)?;
     checkpoint.load("model", &mut model)?;

@@ -7,17 +7,16 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::json;
 
+use super::inputs::BYTE_VOCABULARY;
 use super::options::{Precision, Processor, non_negative, positive};
+use super::pretrained;
 use super::report::warn;
 use crate::data::Tokenizer;
 use crate::errors::in_file;
-use crate::models::{Decoding, Generation, LanguageModel, ModelConfig, ModelFiles, Sampling};
-use crate::nn::Params;
+use crate::models::{Decoding, Generation, ModelConfig, ModelFiles, Sampling};
 use crate::{DType, Key, Result, Tree};
 
 const DEFAULT_NEW_TOKENS: usize = 50;
-/// All bytes, and an end of text.
-const BYTE_VOCABULARY: usize = 257;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
@@ -65,7 +64,7 @@ pub(super) struct Options {
 pub(super) fn run(options: &Options) -> Result<()> {
     let world = crate::init(options.device.into())?;
     let files = ModelFiles::open(&options.model)?;
-    let config = ModelConfig::read(&files)?;
+    let mut config = ModelConfig::read(&files)?;
     let (positions, vocabulary) = (config.positions(), config.vocabulary());
     let tokenizer = files.tokenizer()?;
     let prompt = match &tokenizer {
@@ -79,7 +78,7 @@ pub(super) fn run(options: &Options) -> Result<()> {
     // Before the weights, so that a mistake shows before a long download.
     generation.check(&prompt, positions, vocabulary)?;
 
-    let weights = files.weights()?.ok_or_else(|| {
+    let weights = pretrained::weights(&world, &files, &mut config)?.ok_or_else(|| {
         in_file(&options.model, "there are no weights; `oarlock train --export` writes some")
     })?;
     if world.rank() == 0 && tokenizer.is_none() && vocabulary > BYTE_VOCABULARY {
@@ -87,8 +86,8 @@ pub(super) fn run(options: &Options) -> Result<()> {
     }
     let plan = config.plan(&world.mesh([(options.parallel.as_str(), world.size())])?)?;
     let dtype = DType::from(options.dtype);
-    let model = LanguageModel::new(&Params::stored(&plan, &weights), &config)?
-        .map_leaves(|_, leaf| leaf.cast(dtype))?;
+    let model =
+        pretrained::load(&plan, &weights, &config)?.map_leaves(|_, leaf| leaf.cast(dtype))?;
     let new = plan.compute(&model, dtype)?.generate(&prompt, &generation)?;
     if world.rank() != 0 {
         return Ok(());

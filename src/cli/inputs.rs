@@ -3,13 +3,19 @@
 use std::path::PathBuf;
 
 use super::options::Options;
+use super::pretrained::remark;
 use super::report::warn;
-use crate::data::{Batches, Corpus, RecordFields, Tokens};
-use crate::models::{ModelConfig, ModelFiles};
+use crate::data::{Batches, Corpus, RecordFields, Tokenizer, Tokens};
+use crate::errors::in_file;
+use crate::models::{Ends, ModelConfig, ModelFiles};
 use crate::{Result, World};
+
+/// All bytes, and an end of text.
+pub(super) const BYTE_VOCABULARY: usize = 257;
 
 /// The tokens of `paths`, all of which the model knows.
 pub(super) fn tokens(
+    world: &World,
     paths: &[PathBuf],
     options: &Options,
     files: &ModelFiles,
@@ -21,12 +27,54 @@ pub(super) fn tokens(
         (_, Some([prompt, completion])) => RecordFields::Pair(prompt.clone(), completion.clone()),
         (None, None) => RecordFields::Usual,
     };
-    // Small models often inherit an id from a larger vocabulary.
-    let mut ends = config.end_of_text().iter().copied();
-    corpus.end_of_text = ends.find(|&id| (id as usize) < config.vocabulary());
-    let tokenizer = if corpus.has_text()? { files.tokenizer()? } else { None };
+    let (vocabulary, mut tokenizer) = (config.vocabulary(), None);
+    if corpus.has_text()? {
+        tokenizer = checked_tokenizer(options, files, vocabulary)?;
+        let ends = Ends::read(files, config)?;
+        (corpus.end_of_text, corpus.other_ends) = (ends.taught(tokenizer.as_ref()), ends.stops);
+    }
+    let own_end = tokenizer.as_ref().and_then(|it| it.end_of_text);
+    if let Some((own, taught)) = own_end.zip(corpus.end_of_text)
+        && own != taught
+        && paths == options.data
+    {
+        remark(
+            world,
+            format_args!(
+                "texts end in the `eos_token_id` {taught}, since generation does not stop at the tokenizer's `eos_token`, {own}"
+            ),
+        );
+    }
     let tokens = corpus.tokens(tokenizer.as_ref())?;
-    tokens.check_vocabulary(config.vocabulary()).map(|()| tokens)
+    if let Some(path) = tokens.narrow_file().filter(|_| vocabulary > 1 << 16) {
+        let path = path.display();
+        remark(
+            world,
+            format_args!(
+                "{path} is read as 16-bit tokens, which cannot hold all of the model's {vocabulary}; 32-bit ones belong in a .u32 file"
+            ),
+        );
+    }
+    tokens.check_vocabulary(vocabulary).map(|()| tokens)
+}
+
+/// `None` stands for bytes, which mean nothing to weights that were trained on other tokens.
+fn checked_tokenizer(
+    options: &Options,
+    files: &ModelFiles,
+    vocabulary: usize,
+) -> Result<Option<Tokenizer>> {
+    let takes_bytes = vocabulary <= BYTE_VOCABULARY || options.allow_bytes || files.is_lenient;
+    match files.tokenizer()? {
+        None if !takes_bytes && files.has_weights()? => Err(in_file(
+            &options.model,
+            format!(
+                "the model has {vocabulary} tokens but no tokenizer; add its tokenizer.json, or \
+                 give --allow-bytes to train it on the bytes of the text"
+            ),
+        )),
+        tokenizer => Ok(tokenizer),
+    }
 }
 
 pub(super) fn describe(tokens: &Tokens) -> String {

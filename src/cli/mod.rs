@@ -9,6 +9,7 @@ mod options;
 mod placement;
 mod plan;
 mod planned;
+mod pretrained;
 mod recovery;
 mod report;
 mod settings;

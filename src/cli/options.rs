@@ -15,7 +15,7 @@ pub(super) struct Options {
     /// starts from random weights
     #[arg(long, value_name = "M")]
     pub model: PathBuf,
-    /// Files or folders of text, JSON Lines (.jsonl) or tokens (.bin, .u32), plain or gzipped
+    /// Files or folders of text, JSON Lines (.jsonl) or tokens (.bin, .u16, .u32), plain or gzipped
     #[arg(long, value_name = "PATH", required = true, num_args = 1..)]
     pub data: Vec<PathBuf>,
     /// The field of JSON records that has the text [default: text]
@@ -25,6 +25,9 @@ pub(super) struct Options {
     /// [default: prompt,completion]
     #[arg(long, value_name = "A,B", value_parser = two_names, conflicts_with = "text_field")]
     pub pair_fields: Option<[String; 2]>,
+    /// Take text as bytes also for pretrained weights that have more tokens, and no tokenizer
+    #[arg(long)]
+    pub allow_bytes: bool,
     /// The step at which the run ends
     #[arg(long, value_name = "N", default_value = "100", value_parser = positive::<NonZeroU64>)]
     pub steps: NonZeroU64,

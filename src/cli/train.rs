@@ -8,13 +8,14 @@ use super::inputs;
 use super::memory::check_room;
 use super::options::{Decay, Options, Processor};
 use super::planned::Planned;
+use super::pretrained;
 use super::recovery::{Record, Recovery};
 use super::report::{Reporter, Step};
 use super::step::{State, Stepper};
 use super::validation::Validation;
 use crate::data::Batches;
 use crate::errors::invalid;
-use crate::models::{Export, LanguageModel, ModelConfig, ModelFiles};
+use crate::models::{Export, LanguageModel, ModelConfig};
 use crate::nn::Params;
 use crate::optim::{AdamW, Schedule};
 use crate::{DType, Key, Plan, Result, Tree};
@@ -27,7 +28,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let [weights_key, order_key, dropout_key] = Key::new(options.seed).split();
 
     // The quick checks come first, so that a mistake shows before a long download.
-    let files = ModelFiles::open(&options.model)?;
+    let files = pretrained::files(&world, options)?;
     let mut config = ModelConfig::read(&files)?;
     if let Some(probability) = options.dropout {
         config.set_dropout(probability);
@@ -41,7 +42,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let export_to =
         |folder: &Path| Export::new(&world, &files, folder, options.export_dtype.into());
     let export = options.export.as_deref().map(export_to).transpose()?;
-    let tokens = inputs::tokens(&options.data, options, &files, &config)?;
+    let tokens = inputs::tokens(&world, &options.data, options, &files, &config)?;
     let (rows, token_count, data) =
         (options.batch.get(), tokens.count(), inputs::describe(&tokens));
     let batches = Batches::new(tokens, rows, seq, (!options.no_shuffle).then_some(order_key))?;
@@ -50,15 +51,14 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let mut reporter = Reporter::new(&world, options, rows * seq)?;
 
     let dtype = DType::from(options.dtype);
+    let weights = pretrained::weights(&world, &files, &mut config)?;
     let planned = Planned::new(&world, options, &config, [rows, seq])?;
     let plan = Plan::from_blueprint(&world, planned.blueprint.clone())?;
     let mesh = plan.mesh();
-    let weights = files.weights()?;
-    let params = match &weights {
-        Some(weights) => Params::stored(&plan, weights),
-        None => Params::random(&plan, weights_key),
+    let model = match &weights {
+        Some(weights) => pretrained::load(&plan, weights, &config)?,
+        None => LanguageModel::new(&Params::random(&plan, weights_key), &config)?,
     };
-    let model = LanguageModel::new(&params, &config)?;
     let mut optimizer = AdamW::new(&model)?;
     (optimizer.betas, optimizer.weight_decay) = (options.betas, options.weight_decay);
     optimizer.clip = (options.clip > 0.0).then_some(options.clip);

@@ -30,7 +30,7 @@ impl Validation {
         if options.val_data.is_empty() {
             return Ok(None);
         }
-        let tokens = inputs::tokens(&options.val_data, options, files, config)?;
+        let tokens = inputs::tokens(world, &options.val_data, options, files, config)?;
         let batches = Batches::padded(tokens, options.batch.get(), seq)?;
         inputs::warn_of_long_pairs(world, "--val-data", &batches)?;
         let last_step = options.steps.get();

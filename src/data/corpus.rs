@@ -30,8 +30,10 @@ pub struct Corpus {
     pub paths: Vec<PathBuf>,
     /// What is taken from JSON records.
     pub fields: RecordFields,
-    /// The token that follows each record, and stands between text files.
+    /// The token that follows each record, and stands between text files, unless they end in it.
     pub end_of_text: Option<u32>,
+    /// More tokens that end a text, so that `end_of_text` is not added after them.
+    pub other_ends: Vec<u32>,
     /// Where tokenized text is kept: by default `OARLOCK_CACHE`, or else `~/.cache/oarlock`.
     pub cache: PathBuf,
 }
@@ -47,7 +49,7 @@ enum Format {
 const KEPT_OPEN: usize = 128;
 /// Raised with every change to how text becomes tokens or how they are stored, so that older files
 /// of the cache are not used.
-const ENCODING_VERSION: u32 = 2;
+const ENCODING_VERSION: u32 = 3;
 
 impl Corpus {
     /// With the usual fields, no end-of-text token, and the default cache.
@@ -57,6 +59,7 @@ impl Corpus {
             paths: paths.into_iter().map(|path| path.as_ref().into()).collect(),
             fields: RecordFields::default(),
             end_of_text: None,
+            other_ends: Vec::new(),
             cache: cache.map_or_else(|| user_cache().join("oarlock"), PathBuf::from),
         }
     }
@@ -93,15 +96,13 @@ impl Corpus {
     fn encoded(&self, files: &[(PathBuf, Format)], tokenizer: Option<&Tokenizer>) -> Result<Part> {
         let (paths, formats): (Vec<&Path>, Vec<Format>) =
             files.iter().map(|(path, format)| (&**path, *format)).unzip();
-        let settings =
-            (formats, tokenizer.map(|it| it.fingerprint), &self.fields, self.end_of_text);
-        let settings = fingerprint((ENCODING_VERSION, settings));
+        let (end, other_ends) = (self.end_of_text, &self.other_ends);
+        let rules = Rules { tokenizer, fields: &self.fields, end, other_ends };
+        let tokenizing = (tokenizer.map(|it| it.fingerprint), &self.fields, end, other_ends);
+        let settings = fingerprint((ENCODING_VERSION, formats, tokenizing));
         let encode = |file: &File, sources: &Sources| {
-            let start = tokenizer.map(Tokenizer::start_tokens).transpose()?.unwrap_or_default();
-            let added = start.iter().copied().chain(self.end_of_text);
-            let largest = added.chain(tokenizer.map(Tokenizer::largest_token)).max().unwrap_or(0);
+            let largest = end.max(tokenizer.map(Tokenizer::largest_token)).unwrap_or(0);
             let mut writer = Writer::new(file, largest, &self.cache)?;
-            let rules = Rules { tokenizer, fields: &self.fields, start, end: self.end_of_text };
             let mut encoder = Encoder::new(rules, &mut writer);
             let read = files.iter().try_for_each(|(path, format)| match format {
                 Format::JsonLines => encoder.json_lines(path, sources.open(path)?),

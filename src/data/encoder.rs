@@ -15,6 +15,8 @@ use crate::{Error, Result};
 
 /// The text that is gathered for each thread before they all set to work.
 const BYTES_FOR_A_THREAD: usize = 1 << 19;
+/// How far from the end of a text its end token may lie, with only white space after it.
+const TAIL: usize = 8;
 
 pub(super) struct Encoder<'a> {
     rules: Rules<'a>,
@@ -25,14 +27,17 @@ pub(super) struct Encoder<'a> {
     kind: Option<(bool, Origin<'a>)>,
     /// Whether the last thing read was a text file, which only another document ends.
     unended: bool,
+    /// The last tokens that were written, enough to tell whether they end a text.
+    tail: Vec<u32>,
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Rules<'a> {
     /// Without one, the tokens are the bytes.
     pub tokenizer: Option<&'a Tokenizer>,
     pub fields: &'a RecordFields,
-    pub start: Vec<u32>,
     pub end: Option<u32>,
+    pub other_ends: &'a [u32],
 }
 
 enum Piece {
@@ -56,7 +61,8 @@ struct Encoded {
 
 impl<'a> Encoder<'a> {
     pub fn new(rules: Rules<'a>, writer: &'a mut Writer) -> Encoder<'a> {
-        Encoder { rules, writer, queue: Vec::new(), queued_bytes: 0, kind: None, unended: false }
+        let (queue, tail) = (Vec::new(), Vec::new());
+        Encoder { rules, writer, queue, queued_bytes: 0, kind: None, unended: false, tail }
     }
 
     pub fn text(&mut self, path: &'a Path, stream: impl Read) -> Result<()> {
@@ -109,13 +115,28 @@ impl<'a> Encoder<'a> {
         let (queue, rules) = (std::mem::take(&mut self.queue), &self.rules);
         let results: Vec<_> = queue.par_iter().map(|(_, piece)| rules.encode(piece)).collect();
         for ((origin, piece), result) in queue.into_iter().zip(results) {
-            let Encoded { tokens, pair } = result.map_err(|error| origin.error(error))?;
+            let Encoded { mut tokens, pair } = result.map_err(|error| origin.error(error))?;
             let (pairs, first) = *self.kind.get_or_insert((pair.is_some(), origin));
             if pairs != pair.is_some() && !matches!(piece, Piece::End) {
                 let [this, that] = if pairs { ["text", "pairs"] } else { ["a pair", "text"] };
                 let first = first.path.display();
                 return Err(origin.error(format!("this is {this}, but {first} starts with {that}")));
             }
+            match piece {
+                Piece::End => tokens.extend(rules.missing_end(&self.tail)),
+                Piece::Text(_, 1..) => {}
+                // Where one token both ends and starts texts, one of it stands between two.
+                _ if !pairs
+                    && tokens.first().is_some_and(|&first| {
+                        rules.is_end(first) && self.tail.last() == Some(&first)
+                    }) =>
+                {
+                    tokens.remove(0);
+                }
+                _ => {}
+            }
+            self.tail.extend(last(&tokens));
+            self.tail = last(&self.tail).to_vec();
             self.writer.push(&tokens, pair)?;
         }
         self.queued_bytes = 0;
@@ -139,40 +160,68 @@ impl<'a> Encoder<'a> {
 impl Rules<'_> {
     fn encode(&self, piece: &Piece) -> Result<Encoded, String> {
         let plain = |tokens| Ok(Encoded { tokens, pair: None });
-        match piece {
-            Piece::Text(text, start) => plain(self.tokens(text, *start)?),
-            Piece::End => plain(Vec::from_iter(self.end)),
-            Piece::Json(line) => match self.fields.read(line)? {
+        match (piece, self.tokenizer) {
+            (Piece::Text(text, start), Some(tokenizer)) => {
+                let tokens = match start {
+                    0 => tokenizer.encode(text),
+                    _ => tokenizer.encode_from(text, *start),
+                };
+                plain(tokens.map_err(|error| error.to_string())?)
+            }
+            (Piece::Text(text, start), None) => plain(bytes(&text[*start..])),
+            // Whether it takes a token shows once the text before it is encoded.
+            (Piece::End, _) => plain(Vec::new()),
+            (Piece::Json(line), _) => match self.fields.read(line)? {
                 Record::Text(text) if text.is_empty() => plain(Vec::new()),
-                Record::Text(text) => plain(self.document(&text)?),
-                Record::Pair(prompt, completion) => {
-                    // Encoded as one text, as the model will meet it. A token across the join counts.
-                    let (prompt, whole) = (self.tokens(&prompt, 0)?, prompt + &completion);
-                    let tokens = self.document(&whole)?;
-                    let shared = common_prefix(&prompt, &tokens[self.start.len()..]);
-                    match (self.start.len() + shared).max(1) {
-                        prompt if prompt < tokens.len() => {
-                            Ok(Encoded { tokens, pair: Some([self.start.len(), prompt]) })
-                        }
-                        _ => Err("the completion has no token to predict".to_owned()),
-                    }
+                Record::Text(text) => {
+                    let mut tokens = self.started(&text)?;
+                    tokens.extend(self.missing_end(&tokens));
+                    plain(tokens)
                 }
+                Record::Pair(prompt, completion) => self.pair(&prompt, &completion),
             },
         }
     }
 
-    fn document(&self, text: &str) -> Result<Vec<u32>, String> {
-        Ok([&self.start, &self.tokens(text, 0)?, self.end.as_slice()].concat())
+    /// Encoded as one text, as the model will meet it. A token across the join counts.
+    fn pair(&self, prompt: &str, completion: &str) -> Result<Encoded, String> {
+        let mut tokens = self.started(&format!("{prompt}{completion}"))?;
+        let opening = self.tokenizer.map_or(0, |tokenizer| tokenizer.opening(&tokens));
+        let given = common_prefix(&self.started(prompt)?, &tokens);
+        tokens.extend(self.missing_end(&tokens[given..]));
+        match given.max(1) {
+            given if given < tokens.len() => Ok(Encoded { tokens, pair: Some([opening, given]) }),
+            _ => Err("the completion has no token to predict".to_owned()),
+        }
     }
 
-    fn tokens(&self, text: &str, start: usize) -> Result<Vec<u32>, String> {
-        let tokens = match self.tokenizer {
-            Some(tokenizer) if start == 0 => tokenizer.encode(text),
-            Some(tokenizer) => tokenizer.encode_from(text, start),
-            None => Ok(text[start..].bytes().map(u32::from).collect()),
-        };
+    fn started(&self, text: &str) -> Result<Vec<u32>, String> {
+        let tokens = self.tokenizer.map_or_else(|| Ok(bytes(text)), |it| it.encode_prompt(text));
         tokens.map_err(|error| error.to_string())
     }
+
+    /// The end token, unless the text has one. Chat templates put a line end after theirs.
+    fn missing_end(&self, text: &[u32]) -> Option<u32> {
+        let is_blank = |tokens: &[u32]| match self.tokenizer {
+            Some(it) => it.inner.decode(tokens, false).is_ok_and(|text| text.trim().is_empty()),
+            None => tokens.is_empty(),
+        };
+        let tail = last(text);
+        let own = tail.iter().rposition(|&token| self.is_end(token));
+        self.end.filter(|_| !own.is_some_and(|position| is_blank(&tail[position + 1..])))
+    }
+
+    fn is_end(&self, token: u32) -> bool {
+        self.end == Some(token) || self.other_ends.contains(&token)
+    }
+}
+
+fn bytes(text: &str) -> Vec<u32> {
+    text.bytes().map(u32::from).collect()
+}
+
+fn last(tokens: &[u32]) -> &[u32] {
+    &tokens[tokens.len().saturating_sub(TAIL)..]
 }
 
 impl Origin<'_> {

@@ -28,14 +28,19 @@ pub(crate) fn open_file(path: &Path) -> io::Result<File> {
     }
 }
 
-/// Reads UTF-8, or whatever a byte-order mark announces, with CRLF as LF.
-pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
+/// A whole file of at most `limit` bytes.
+pub(crate) fn read_bytes(path: &Path, limit: u64) -> Result<Vec<u8>> {
     let failed = |error| in_file(path, error);
     let (file, mut bytes) = (open_file(path).map_err(failed)?, Vec::new());
     if file.metadata().map_err(failed)?.len() > limit {
         return Err(in_file(path, format!("the file is past the limit of {} MiB", limit >> 20)));
     }
-    file.take(limit).read_to_end(&mut bytes).map_err(failed)?;
+    file.take(limit).read_to_end(&mut bytes).map_err(failed).map(|_| bytes)
+}
+
+/// Reads UTF-8, or whatever a byte-order mark announces, with CRLF as LF.
+pub(crate) fn read_text(path: &Path, limit: u64) -> Result<String> {
+    let bytes = read_bytes(path, limit)?;
     let (text, encoding, malformed) = UTF_8.decode(&bytes);
     let bad = |it: char| it == '\0' || (malformed && it == char::REPLACEMENT_CHARACTER);
     match text.find(bad) {

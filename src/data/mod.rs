@@ -32,7 +32,10 @@ mod writer;
 
 pub use batches::{Batch, Batches};
 pub use corpus::Corpus;
-pub(crate) use files::{LARGEST_SETTINGS, LARGEST_TABLE, open_file, read_text, user_cache};
+pub(crate) use files::{
+    LARGEST_SETTINGS, LARGEST_TABLE, open_file, read_bytes, read_text, user_cache,
+};
 pub use records::RecordFields;
 pub use text::Tokenizer;
+pub(crate) use text::fingerprint;
 pub use tokens::Tokens;

@@ -1,21 +1,22 @@
 //! From text to tokens.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::path::Path;
 
-use tokenizers::models::bpe::BPE;
-use tokenizers::pre_tokenizers::byte_level::ByteLevel;
-
-use super::{LARGEST_TABLE, read_text};
 use crate::Result;
-use crate::errors::{in_file, invalid};
+use crate::errors::invalid;
 
 /// A model's way of turning text into tokens.
 #[derive(Debug)]
 pub struct Tokenizer {
-    inner: tokenizers::Tokenizer,
+    pub(crate) inner: tokenizers::Tokenizer,
+    /// The special tokens that it puts before a text, if asked to.
+    pub(crate) start: Vec<u32>,
+    /// Its `bos_token`, which it may leave to the text to have.
+    pub(crate) start_of_text: Option<u32>,
+    /// Its `eos_token`.
+    pub(crate) end_of_text: Option<u32>,
     /// Of the files that define it.
-    pub(super) fingerprint: u64,
+    pub(crate) fingerprint: u64,
 }
 
 /// Text is encoded about this many bytes at a time, since the work takes a hundred times its size.
@@ -35,9 +36,11 @@ impl Tokenizer {
         Ok(tokens)
     }
 
-    /// The tokens of `text`, after the special ones that the model expects at the start.
+    /// The tokens of `text`, after the special ones that the model expects at the start, unless
+    /// the text begins with those itself.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        Ok([self.start_tokens()?, self.encode(text)?].concat())
+        let tokens = self.encode(text)?;
+        Ok([&self.start, tokens.strip_prefix(&self.start[..]).unwrap_or(&tokens)].concat())
     }
 
     /// The text of `tokens`, without special and unknown ones.
@@ -73,46 +76,19 @@ impl Tokenizer {
         Ok(all)
     }
 
-    /// The special tokens that it puts before a text, if asked to.
-    pub(super) fn start_tokens(&self) -> Result<Vec<u32>> {
-        let encoding = self.inner.encode("a", true).map_err(cannot_tokenize)?;
-        let tokens = encoding.get_ids().iter().zip(encoding.get_special_tokens_mask());
-        Ok(tokens.map_while(|(&id, &special)| (special == 1).then_some(id)).collect())
+    /// How many of the first tokens of a prompt only mark its start.
+    pub(super) fn opening(&self, prompt: &[u32]) -> usize {
+        let has_own = self.start_of_text.is_some_and(|start| prompt.first() == Some(&start));
+        self.start.len().max(has_own.into())
     }
 
     pub(super) fn largest_token(&self) -> u32 {
-        self.inner.get_vocab(true).into_values().max().unwrap_or(0)
+        let known = self.inner.get_vocab(true).into_values();
+        known.chain(self.start.iter().copied()).max().unwrap_or(0)
     }
 
     fn encode_whole(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, false).map_err(cannot_tokenize)?.get_ids().to_vec())
-    }
-
-    /// Reads a `tokenizer.json`.
-    pub(crate) fn read(path: &Path) -> Result<Tokenizer> {
-        let damaged = |error| in_file(path, format!("invalid tokenizer: {error}"));
-        let definition = read_text(path, LARGEST_TABLE)?;
-        let mut inner: tokenizers::Tokenizer = definition.parse().map_err(damaged)?;
-        inner.with_padding(None).with_truncation(None).map_err(damaged)?;
-        Ok(Tokenizer { inner, fingerprint: fingerprint(definition) })
-    }
-
-    /// Reads GPT-2's older pair of files.
-    pub(crate) fn read_byte_pairs(vocabulary: &Path, merges: &Path) -> Result<Tokenizer> {
-        let definition = [read_text(vocabulary, LARGEST_TABLE)?, read_text(merges, LARGEST_TABLE)?];
-        let pairs =
-            BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build();
-        let pairs =
-            pairs.map_err(|error| in_file(vocabulary, format!("invalid tokenizer: {error}")))?;
-        let mut inner = tokenizers::Tokenizer::new(pairs);
-        inner.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(false)));
-        inner.with_decoder(Some(ByteLevel::default()));
-        const END_OF_TEXT: &str = "<|endoftext|>";
-        if inner.token_to_id(END_OF_TEXT).is_some() {
-            let special = tokenizers::AddedToken::from(END_OF_TEXT, true);
-            inner.add_special_tokens([special]).map_err(|error| in_file(vocabulary, error))?;
-        }
-        Ok(Tokenizer { inner, fingerprint: fingerprint(definition) })
     }
 }
 
@@ -126,7 +102,7 @@ pub(super) fn common_prefix(a: &[u32], b: &[u32]) -> usize {
 }
 
 /// The same in every run of one build, which is all that a cache needs.
-pub(super) fn fingerprint(value: impl Hash) -> u64 {
+pub(crate) fn fingerprint(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()

@@ -53,7 +53,8 @@ impl TokenFile {
         let count = (length - header) as usize / width;
         let store =
             Store::File { path: path.into(), file: Some(file), start: offset + header, width };
-        Ok(Part { store, count, pairs: 0, summary: self.summary(path, layout, cache)? })
+        let summary = self.summary(path, layout, cache)?;
+        Ok(Part { store, count, pairs: 0, summary, is_given: true })
     }
 
     fn layout(self, file: &File, offset: u64, length: u64) -> Result<Layout, String> {

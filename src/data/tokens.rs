@@ -5,7 +5,7 @@
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::summary::Summary;
 use crate::errors::{in_file, invalid};
@@ -27,6 +27,8 @@ pub(super) struct Part {
     /// The number of pairs, whose bounds follow the tokens in a cache file.
     pub pairs: usize,
     pub summary: Summary,
+    /// Whether another program chose the tokens and their width.
+    pub is_given: bool,
 }
 
 #[derive(Debug)]
@@ -79,6 +81,14 @@ impl Tokens {
     pub fn digest(&self) -> u64 {
         let summaries = self.parts.iter().map(|(_, part)| part.summary);
         summaries.fold(Summary::default(), Summary::followed_by).digest()
+    }
+
+    /// The first token file whose tokens have only 16 bits.
+    pub(crate) fn narrow_file(&self) -> Option<&Path> {
+        self.parts.iter().find_map(|(_, part)| match &part.store {
+            Store::File { path, width: 2, .. } if part.is_given => Some(&**path),
+            _ => None,
+        })
     }
 
     /// The number of files that they come from.
@@ -144,7 +154,7 @@ impl<T: Into<u32>> FromIterator<T> for Tokens {
         let tokens: Vec<u32> = tokens.into_iter().map(T::into).collect();
         let (count, mut summary) = (tokens.len(), Summary::default());
         tokens.chunks(1 << 16).for_each(|chunk| summary.add_tokens(chunk));
-        let part = Part { store: Store::Memory(tokens), count, pairs: 0, summary };
+        let part = Part { store: Store::Memory(tokens), count, pairs: 0, summary, is_given: true };
         Tokens { parts: vec![(0, part)], count, files: 0 }
     }
 }

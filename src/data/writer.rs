@@ -97,7 +97,7 @@ pub(super) fn written(source: &Path, file: File) -> Result<Part> {
         return Err(in_file(source, DAMAGED));
     };
     let store = Store::File { path: source.into(), file: Some(file), start: TOKENS_START, width };
-    Ok(Part { store, count, pairs, summary })
+    Ok(Part { store, count, pairs, summary, is_given: false })
 }
 
 fn words<const N: usize>(values: [usize; N]) -> Vec<u8> {

@@ -19,11 +19,14 @@ impl Fields {
         self.only("is_causal", &[json!(true)])?;
         self.only("pruned_heads", &[json!({})])?;
         self.only("add_cross_attention", &[json!(false)])?;
-        match ["quantization_config", "auto_map", "per_layer_config"].iter().find(|it| self.has(it))
-        {
-            Some(name) => Err(format!("`{name}` is not supported")),
-            None => Ok(found),
-        }
+        self.only("transformers_weights", &[json!(super::files::WEIGHTS)])?;
+        self.without(&[
+            "quantization_config",
+            "auto_map",
+            "per_layer_config",
+            "configuration_files",
+        ])?;
+        Ok(found)
     }
 
     /// The field, unless it is absent or null.
@@ -57,8 +60,34 @@ impl Fields {
         }
     }
 
-    fn has(&self, name: &str) -> bool {
-        self.0.get(name).is_some_and(|value| !value.is_null())
+    /// Refuses any of these fields that is set.
+    pub fn without(&self, names: &[&str]) -> Result<(), String> {
+        match names.iter().find(|&&name| self.0.get(name).is_some_and(|value| !value.is_null())) {
+            Some(name) => Err(format!("`{name}` is not supported")),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Far past any real model, and small enough that describing one neither overflows nor fills memory.
+pub(super) fn check_scale(
+    layers: (&str, usize),
+    head_width: usize,
+    parameters: f64,
+) -> Result<(), String> {
+    const MOST_LAYERS: usize = 1024;
+    const WIDEST_HEAD: usize = 1 << 16;
+    const MOST_PARAMETERS: f64 = 1e14;
+    if layers.1 > MOST_LAYERS {
+        Err(format!("`{}` ({}) is past the limit of {MOST_LAYERS} layers", layers.0, layers.1))
+    } else if parameters > MOST_PARAMETERS {
+        Err(format!(
+            "the model's {parameters:.1e} parameters are past the limit of {MOST_PARAMETERS:e}"
+        ))
+    } else if head_width > WIDEST_HEAD {
+        Err(format!("the width of a head ({head_width}) is past the limit of {WIDEST_HEAD}"))
+    } else {
+        Ok(())
     }
 }
 

@@ -1,12 +1,16 @@
+//! Which files make up a model, and where they are.
+
 use std::collections::{BTreeMap, BTreeSet};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::Weights;
 use super::fields::Fields;
 use super::hub::{Presence, Repository};
+use super::weights::{Adapter, Lora};
+use super::{ModelConfig, Weights, tokenizer};
 use crate::Result;
 use crate::data::{LARGEST_SETTINGS, LARGEST_TABLE, Tokenizer, read_text};
 use crate::errors::in_file;
@@ -15,83 +19,115 @@ use crate::errors::in_file;
 ///
 /// Files from the hub are downloaded when first asked for, into the Hugging Face cache.
 #[derive(Debug)]
-pub struct ModelFiles(Place);
+pub struct ModelFiles {
+    place: Place,
+    /// Whether to pass over all that `config.json` does not ask for: an adapter, further tensors,
+    /// and settings of the tokenizer that cannot be honoured. Some saved runs started so.
+    pub(crate) is_lenient: bool,
+}
 
 #[derive(Debug)]
 enum Place {
     Folder(PathBuf),
-    Hub(Repository),
+    Hub(Box<Repository>),
 }
 
 pub(super) const CONFIG: &str = "config.json";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const WEIGHTS: &str = "model.safetensors";
 const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 /// A file that ends so, in a folder with no weights that can be read, means that some were meant.
-const WEIGHT_ENDINGS: [&str; 8] =
-    [".safetensors", "model.bin", ".bin.index.json", ".h5", ".msgpack", ".gguf", ".pt", ".pth"];
+const WEIGHT_ENDINGS: [&str; 9] = [
+    ".safetensors",
+    "model.bin",
+    ".index.json",
+    ".h5",
+    ".msgpack",
+    ".gguf",
+    ".onnx",
+    ".pt",
+    ".pth",
+];
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
+const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+const TEMPLATE: &str = "chat_template.jinja";
+/// The folder of the chat templates that have names.
+pub(super) const TEMPLATES: &str = "additional_chat_templates";
+/// With the named templates, all that belongs to a model besides its configuration and weights.
+const COMPANIONS: [&str; 13] = [
+    GENERATION_CONFIG,
+    tokenizer::SETTINGS,
+    TEMPLATE,
+    "chat_template.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "tekken.json",
+    "tiktoken.model",
+    "spiece.model",
+];
 
 impl ModelFiles {
     /// Takes `model` as a folder if there is one, and else as a hub id.
     pub fn open(model: impl AsRef<Path>) -> Result<ModelFiles> {
         let path = model.as_ref();
-        if path.is_dir() {
-            return Ok(ModelFiles(Place::Folder(path.into())));
-        }
-        if path.exists() {
-            return Err(in_file(path, "this is a file; give the folder that has config.json"));
-        }
-        match path.to_str().and_then(Repository::named) {
-            Some(repository) => Ok(ModelFiles(Place::Hub(repository))),
-            None => Err(in_file(path, "there is no such model folder")),
-        }
-    }
-
-    /// The weights, or `None` for a folder that has only a configuration.
-    pub fn weights(&self) -> Result<Option<Weights>> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-
-        if let Some(path) = self.find_if_at_hand(WEIGHTS)? {
-            return Weights::open([path]).map(Some);
-        }
-        if let Some(path) = self.find_if_at_hand(WEIGHTS_INDEX)? {
-            let names: BTreeSet<String> =
-                read_json::<Index>(&path, LARGEST_TABLE)?.weight_map.into_values().collect();
-            let part = |name: &String| match Path::new(name).file_name() == Some(name.as_ref()) {
-                true => self.require(name),
-                false => Err(in_file(&path, format!("`{name}` is not a file in this folder"))),
-            };
-            return Weights::open(names.iter().map(part).collect::<Result<Vec<_>>>()?).map(Some);
-        }
-        let Place::Folder(folder) = &self.0 else {
-            return Weights::open([self.require(WEIGHTS)?]).map(Some);
-        };
-        for entry in folder.read_dir().map_err(|error| in_file(folder, error))?.flatten() {
-            let name = entry.file_name().to_string_lossy().into_owned();
-            if name.starts_with(WEIGHTS) || WEIGHT_ENDINGS.iter().any(|it| name.ends_with(it)) {
-                return Err(in_file(
-                    folder,
-                    format!("there is no {WEIGHTS}, and {name} cannot stand in for it"),
-                ));
+        let place = match path.to_str().and_then(Repository::named) {
+            _ if path.is_dir() => Place::Folder(path.into()),
+            _ if path.exists() => {
+                return Err(in_file(path, "this is a file; give the folder that has config.json"));
             }
-        }
-        Ok(None)
+            Some(repository) => Place::Hub(repository.into()),
+            None => return Err(in_file(path, "there is no such model folder")),
+        };
+        Ok(ModelFiles { place, is_lenient: false })
     }
 
-    /// The tokenizer, or `None` if the model has none.
+    /// The weights, or `None` for a folder that has only a configuration. A LoRA adapter beside
+    /// them is merged into them as they load.
+    pub fn weights(&self) -> Result<Option<Weights>> {
+        if self.is_lenient {
+            return Ok(self.own_weights()?.map(Weights::lenient));
+        }
+        // First, so that one that cannot be used shows before a long download.
+        let adapter = self.adapter()?;
+        Ok(self.own_weights()?.map(|weights| weights.with_adapter(adapter)))
+    }
+
+    /// The tokenizer, or `None` if the model has none. It gives the tokens that `AutoTokenizer` of
+    /// `transformers` 5 does.
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
-        if let Some(path) = self.find_if_at_hand("tokenizer.json")? {
-            return Tokenizer::read(&path).map(Some);
+        tokenizer::read(self)
+    }
+
+    /// Whether [`weights`](Self::weights) would find any. It downloads none.
+    pub(crate) fn has_weights(&self) -> Result<bool> {
+        Ok(matches!(self.place, Place::Hub(_)) || self.own_weights()?.is_some())
+    }
+
+    /// Whether there are two forms of the weights, of which the shards are not read.
+    pub(crate) fn hides_shards(&self) -> bool {
+        let Place::Folder(folder) = &self.place else { return false };
+        [WEIGHTS, WEIGHTS_INDEX].iter().all(|name| folder.join(name).exists())
+    }
+
+    /// Before a hub model's first use, brings all that an export takes along into the cache, so that
+    /// a later run can export offline. A file that fails here fails again for whoever needs it.
+    pub(crate) fn prefetch(&self) -> Result<()> {
+        if matches!(&self.place, Place::Hub(repository) if !repository.has_cached_weights()) {
+            ModelConfig::read(self)?;
+            let _ = self.companions();
         }
-        if let Some(vocabulary) = self.find("vocab.json")? {
-            return Tokenizer::read_byte_pairs(&vocabulary, &self.require("merges.txt")?).map(Some);
-        }
-        match self.find_if_at_hand("tokenizer.model")? {
-            Some(path) => Err(in_file(&path, "this form is not read; save it as tokenizer.json")),
-            None => Ok(None),
-        }
+        Ok(())
+    }
+
+    /// The files that most models have, but that are neither in the cache nor can be asked for.
+    pub(crate) fn out_of_reach(&self) -> Vec<&'static str> {
+        let Place::Hub(repository) = &self.place else { return Vec::new() };
+        let is_unknown = |name: &&str| matches!(repository.look_up(name), Ok(Presence::Unknown(_)));
+        [tokenizer::SETTINGS, GENERATION_CONFIG, TEMPLATE].into_iter().filter(is_unknown).collect()
     }
 
     /// The fields of `config.json`, as they are.
@@ -101,8 +137,13 @@ impl ModelFiles {
 
     /// What `read` makes of `config.json`.
     pub(super) fn config<T>(&self, read: impl FnOnce(&Fields) -> Result<T, String>) -> Result<T> {
-        let path = self.require(CONFIG)?;
-        read(&read_json(&path, LARGEST_SETTINGS)?).map_err(|message| in_file(&path, message))
+        match self.find(CONFIG)? {
+            Some(path) => read_settings(&path, read),
+            None => Err(match self.find_if_at_hand(ADAPTER_CONFIG) {
+                Ok(Some(path)) => in_file(&path, LONE_ADAPTER),
+                _ => self.missing(CONFIG),
+            }),
+        }
     }
 
     /// Gives `generation_config.json` to `read`, if the model has one.
@@ -110,12 +151,34 @@ impl ModelFiles {
         &self,
         read: impl FnOnce(&Fields) -> Result<(), String>,
     ) -> Result<()> {
-        let Some(path) = self.find_if_at_hand("generation_config.json")? else { return Ok(()) };
-        read(&read_json(&path, LARGEST_SETTINGS)?).map_err(|message| in_file(&path, message))
+        self.find_if_at_hand(GENERATION_CONFIG)?.map_or(Ok(()), |path| read_settings(&path, read))
     }
 
-    fn find(&self, name: &str) -> Result<Option<PathBuf>> {
-        match &self.0 {
+    /// The files that an export takes along, by their names.
+    pub(super) fn companions(&self) -> Result<Vec<(String, PathBuf)>> {
+        let mut templates = match &self.place {
+            Place::Folder(folder) => names_in(folder, TEMPLATES)?,
+            Place::Hub(repository) => Vec::from_iter(repository.list(TEMPLATES)),
+        };
+        templates.retain(|name| is_companion(name));
+        // The name is too common to be taken for a model's wherever it is found.
+        let names = COMPANIONS.into_iter().chain(["vocab.txt"]).map(str::to_owned).chain(templates);
+        let find =
+            |name: String| self.find_if_at_hand(&name).map(|it| Some((name, it?))).transpose();
+        names.filter_map(find).collect()
+    }
+
+    /// The configuration, and in a folder the weights, which may be links to those of another.
+    pub(super) fn local_files(&self) -> Result<Vec<PathBuf>> {
+        let mut files = vec![self.require(CONFIG)?];
+        if let Place::Folder(folder) = &self.place {
+            files.extend([WEIGHTS, WEIGHTS_INDEX].map(|name| folder.join(name)));
+        }
+        Ok(files)
+    }
+
+    pub(super) fn find(&self, name: &str) -> Result<Option<PathBuf>> {
+        match &self.place {
             // A dangling link counts as a file, so that reading it fails.
             Place::Folder(folder) => {
                 Ok(Some(folder.join(name)).filter(|it| it.symlink_metadata().is_ok()))
@@ -126,7 +189,7 @@ impl ModelFiles {
 
     /// As `find`, but offline, a file that the cache knows nothing of is taken not to exist.
     pub(super) fn find_if_at_hand(&self, name: &str) -> Result<Option<PathBuf>> {
-        match &self.0 {
+        match &self.place {
             Place::Hub(repository) => Ok(match repository.look_up(name)? {
                 Presence::Found(path) => Some(path),
                 Presence::Absent | Presence::Unknown(_) => None,
@@ -139,15 +202,96 @@ impl ModelFiles {
         self.find(name)?.ok_or_else(|| self.missing(name))
     }
 
-    fn missing(&self, name: &str) -> crate::Error {
-        match &self.0 {
+    pub(super) fn missing(&self, name: &str) -> crate::Error {
+        match &self.place {
             Place::Folder(folder) => in_file(&folder.join(name), "the file is missing"),
             Place::Hub(repository) => repository.error(format!("the hub has no {name} for it")),
         }
     }
+
+    fn own_weights(&self) -> Result<Option<Weights>> {
+        if let Some(path) = self.find_if_at_hand(WEIGHTS)? {
+            return Weights::open([path]).map(Some);
+        }
+        if let Some(index) = self.find_if_at_hand(WEIGHTS_INDEX)? {
+            return self.shards(&index).map(Some);
+        }
+        let Place::Folder(folder) = &self.place else {
+            return Weights::open([self.require(WEIGHTS)?]).map(Some);
+        };
+        let was_meant = |name: &String| {
+            [WEIGHTS, "pytorch_model"].iter().any(|start| name.starts_with(start))
+                || WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending))
+        };
+        match names_in(folder, "")?.into_iter().find(was_meant) {
+            Some(name) => Err(in_file(
+                folder,
+                format!("there is no {WEIGHTS}, and {name} cannot stand in for it"),
+            )),
+            None => Ok(None),
+        }
+    }
+
+    /// As for `transformers`, the index says only which files there are.
+    fn shards(&self, index: &Path) -> Result<Weights> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+
+        let Index { weight_map } = read_json(index, LARGEST_TABLE)?;
+        let shard = |name: &String| match Path::new(name).file_name() == Some(name.as_ref()) {
+            true => self.require(name),
+            false => Err(in_file(index, format!("`{name}` is not a file in this folder"))),
+        };
+        let paths = BTreeSet::from_iter(weight_map.values()).into_iter().map(shard);
+        Weights::open(paths.collect::<Result<Vec<_>>>()?)
+    }
+
+    fn adapter(&self) -> Result<Option<Adapter>> {
+        if let Some(path) = self.find_if_at_hand(ADAPTER_CONFIG)? {
+            let settings = read_settings(&path, Lora::read)?;
+            return Adapter::open(self.require(ADAPTER_WEIGHTS)?, settings).map(Some);
+        }
+        let Place::Folder(folder) = &self.place else { return Ok(None) };
+        match names_in(folder, "")?.iter().find(|name| is_adapter(name)) {
+            Some(name) => Err(in_file(&folder.join(name), format!("it has no {ADAPTER_CONFIG}"))),
+            None => Ok(None),
+        }
+    }
 }
 
-fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
+const LONE_ADAPTER: &str = "this adapter comes without its model; put its files in a folder with \
+                            those of the model that it was trained on";
+
+pub(super) fn is_companion(name: &str) -> bool {
+    COMPANIONS.contains(&name)
+        || Path::new(name).parent() == Some(TEMPLATES.as_ref()) && name.ends_with(".jinja")
+}
+
+pub(super) fn is_adapter(name: &str) -> bool {
+    [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"].contains(&name)
+}
+
+/// What lies in a folder below `top`, by its path from `top`, in order. The folder may be absent.
+pub(super) fn names_in(top: &Path, folder: &str) -> Result<Vec<String>> {
+    let path = top.join(folder);
+    let entries = match path.read_dir() {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
+        entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
+    };
+    let entries = entries.map_err(|error| in_file(&path, error))?;
+    let name = |entry: &std::fs::DirEntry| Path::new(folder).join(entry.file_name());
+    let mut names = Vec::from_iter(entries.iter().map(|it| name(it).display().to_string()));
+    names.sort();
+    Ok(names)
+}
+
+pub(super) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
     serde_json::from_str(&read_text(path, limit)?)
         .map_err(|error| in_file(path, format!("invalid JSON: {error}")))
+}
+
+fn read_settings<T>(path: &Path, read: impl FnOnce(&Fields) -> Result<T, String>) -> Result<T> {
+    read(&read_json(path, LARGEST_SETTINGS)?).map_err(|message| in_file(path, message))
 }

@@ -125,6 +125,16 @@ impl ModelConfig {
         }
     }
 
+    /// Whether the output layer shares the token embedding's weight.
+    pub(crate) fn is_tied(&self) -> bool {
+        in_any_family!(self, config => config.tied)
+    }
+
+    /// Gives the output layer a weight of its own.
+    pub(crate) fn untie(&mut self) {
+        in_any_family!(self, config => config.tied = false);
+    }
+
     /// The number of parameters, in a type that no configuration overflows.
     pub(crate) fn parameters(&self) -> f64 {
         in_any_family!(self, config => config.parameters())

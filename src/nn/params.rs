@@ -1,7 +1,8 @@
 use std::fmt::Display;
+use std::io::Write;
 
 use crate::models::Weights;
-use crate::{Key, Plan, Result, Shape, Tensor, join_path};
+use crate::{Key, Plan, Result, Shape, Tensor, Tree, join_path};
 
 /// Where a model's `f32` parameters come from, and where they go. Each rank draws or reads only
 /// its own shards.
@@ -50,6 +51,34 @@ impl<'a> Params<'a> {
     /// Whether the files, if there are any, have a tensor of this name.
     pub(crate) fn stores(&self, name: &str) -> bool {
         matches!(self.source, Source::Stored(weights) if weights.contains(&join_path(&self.path, name)))
+    }
+
+    /// Whether a language model's head is its table of tokens: as configured, unless the files
+    /// have another.
+    pub(crate) fn ties_head(&self, configured: bool) -> Result<bool> {
+        match self.whole_files() {
+            Some(weights) if configured => Ok(!weights.has_own_head()?),
+            _ => Ok(configured),
+        }
+    }
+
+    /// The model, once every stored tensor is in it or has been named.
+    pub(crate) fn accounted_for<T: Tree>(&self, model: T) -> Result<T> {
+        let Some(weights) = self.whole_files() else { return Ok(model) };
+        if let Some(warning) = weights.check_used(&model)?
+            && self.plan.mesh().world().rank() == 0
+        {
+            let _ = writeln!(std::io::stderr(), "warning: {warning}");
+        }
+        Ok(model)
+    }
+
+    /// The files, if these are the parameters of all that they hold.
+    fn whole_files(&self) -> Option<&'a Weights> {
+        match self.source {
+            Source::Stored(weights) if self.path.is_empty() => Some(weights),
+            _ => None,
+        }
     }
 
     /// One parameter, in its stored layout.

@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 
 use crate::job::{Job, assert_same};
 
-fn corpus(job: &Job, names: &[&str]) -> Corpus {
+pub fn corpus(job: &Job, names: &[&str]) -> Corpus {
     let mut corpus = Corpus::new(names.iter().map(|name| job.path(name)));
     corpus.cache = job.path("token-cache");
     corpus
 }
 
 /// The inputs and the targets of the first batch.
-fn first_batch(tokens: Tokens, rows: usize, length: usize) -> [Vec<i64>; 2] {
+pub fn first_batch(tokens: Tokens, rows: usize, length: usize) -> [Vec<i64>; 2] {
     let batches = Batches::padded(tokens, rows, length).unwrap();
     let read = run_on_threads(1, |world| {
         let batch = batches.get(0, &world.mesh([("data", 1)])?.replicated())?;
@@ -26,7 +26,7 @@ fn first_batch(tokens: Tokens, rows: usize, length: usize) -> [Vec<i64>; 2] {
     read.unwrap().remove(0)
 }
 
-fn all(tokens: Tokens) -> Vec<u32> {
+pub fn all(tokens: Tokens) -> Vec<u32> {
     let count = tokens.count();
     let [inputs, targets] = first_batch(tokens, 1, count);
     assert_eq!(targets[count - 1], IGNORED_LABEL);
@@ -37,7 +37,7 @@ fn bytes(text: &str) -> Vec<u32> {
     text.bytes().map(u32::from).collect()
 }
 
-fn lines(records: impl IntoIterator<Item = Value>) -> String {
+pub fn lines(records: impl IntoIterator<Item = Value>) -> String {
     records.into_iter().map(|record| format!("{record}\n")).collect()
 }
 
@@ -127,6 +127,7 @@ fn write_spacing_tokenizer(job: &Job) -> tokenizers::Tokenizer {
         },
     });
     job.write("model/tokenizer.json", definition.to_string());
+    job.configure("tokenizer_class", "TokenizersBackend");
     definition.to_string().parse().unwrap()
 }
 
@@ -178,5 +179,75 @@ fn text_is_tokenized_once_and_again_only_when_something_has_changed() -> Result<
     assert!(
         corpus.tokens(None).unwrap_err().message().contains("the token cache cannot be written")
     );
+    Ok(())
+}
+
+#[test]
+fn the_digest_follows_the_tokens_and_pairs_and_not_the_files() -> Result<()> {
+    let job = Job::new(1);
+    let digest = |names: &[&str]| corpus(&job, names).tokens(None).map(|it| it.digest());
+    let text = "a line\n".repeat(10_000);
+    let mut raw = Vec::from_iter(text.bytes().flat_map(|byte| [byte, 0]));
+    job.write("whole.txt", &text);
+    job.write("a.bin", &raw[..70_000]);
+    job.write("b.bin", &raw[70_000..]);
+    job.write("c.bin", &raw[..2]);
+    let want = Tokens::from_iter(text.bytes()).digest();
+    for names in [&["whole.txt"][..], &["a.bin", "b.bin"]].repeat(2) {
+        assert_eq!(digest(names)?, want);
+    }
+    assert_ne!(digest(&["c.bin", "b.bin"])?, digest(&["b.bin", "c.bin"])?);
+    raw[100_000] += 1;
+    job.write("b.bin", &raw[70_000..]);
+    assert_ne!(digest(&["a.bin", "b.bin"])?, want);
+
+    job.write("a.jsonl", json!({"prompt": "ab", "completion": "c"}).to_string());
+    job.write("b.jsonl", json!({"prompt": "a", "completion": "bc"}).to_string());
+    assert_ne!(digest(&["a.jsonl"])?, digest(&["b.jsonl"])?);
+
+    let mut uncached = corpus(&job, &["a.bin"]);
+    uncached.cache = job.path("corpus.txt");
+    assert_eq!(uncached.tokens(None)?.digest(), digest(&["a.bin"])?);
+    Ok(())
+}
+
+#[test]
+fn a_token_file_is_not_read_with_the_wrong_width() -> Result<()> {
+    let job = Job::new(1);
+    let read = |name, tokens: &[u32], width: usize| {
+        let bytes =
+            tokens.iter().flat_map(|&it| u64::from(it).to_le_bytes().into_iter().take(width));
+        job.write(name, Vec::from_iter(bytes));
+        corpus(&job, &[name]).tokens(None).map(all)
+    };
+    let [small, large] =
+        [1000, 128_256].map(|size| Vec::from_iter((0..999).map(|it| it * 7919 % size)));
+    assert_eq!(read("a.bin", &large, 4)?, large);
+    assert_eq!(read("a.bin", &small, 2)?, small);
+    assert_eq!(read("a.u16", &small, 4)?.len(), 2 * small.len());
+    let refusal = |outcome: Result<Vec<u32>>| outcome.unwrap_err().to_string();
+    assert!(refusal(read("a.bin", &small, 4)).contains("end the name in .u32"));
+    for name in ["a.bin", "a.u32"] {
+        assert!(refusal(read(name, &large, 8)).contains("these tokens have 64 bits"));
+    }
+    assert!(refusal(read("a.bin", &b"\x93NUMPY".map(u32::from), 1)).contains("a NumPy file"));
+    read("a.u32", &small[1..], 2)?;
+    let hint = corpus(&job, &["a.u32"]).tokens(None)?.check_vocabulary(1000);
+    assert!(hint.unwrap_err().message().contains("end the file's name in .u16"));
+    Ok(())
+}
+
+#[test]
+fn links_in_a_folder_are_followed_but_not_in_circles() -> Result<()> {
+    let job = Job::new(1);
+    let link = |target: &str, name| std::os::unix::fs::symlink(target, job.path(name)).unwrap();
+    fs::create_dir_all(job.path(".set/inner")).unwrap();
+    job.write(".set/inner/a.txt", "one");
+    link("inner", ".set/again");
+    link("nowhere", ".set/.#lock");
+    assert_eq!(all(corpus(&job, &[".set"]).tokens(None)?), bytes("oneone"));
+    link("..", ".set/inner/up");
+    let error = corpus(&job, &[".set"]).tokens(None).unwrap_err();
+    assert!(error.message().contains("again/up: this link leads back"), "{error}");
     Ok(())
 }

@@ -58,6 +58,7 @@ fn long_text_is_tokenized_as_if_in_one_piece() -> Result<()> {
         BPE::from_file(&path("model/vocab.json"), &path("model/merges.txt")).build().unwrap(),
     );
     spanning.add_tokens([AddedToken::from("a b", false)]).unwrap();
+    job.configure("tokenizer_class", "TokenizersBackend");
     spanning.save(job.path("model/tokenizer.json"), false).unwrap();
     let tokenizer = ModelFiles::open(job.path("model"))?.tokenizer()?.unwrap();
     assert_eq!(tokenizer.encode(&"a b".repeat(11_000))?, [7].repeat(11_000));

@@ -89,3 +89,68 @@ fn weights_that_overflow_are_not_exported() {
     job.fails("--steps 1 --lr 1e6 --export out --export-dtype f16", 1, "is not finite in F16");
     assert!(!job.path("out/model.safetensors").exists());
 }
+
+fn names(job: &Job, folder: &str) -> Vec<String> {
+    let top = job.path(folder);
+    let entries = walkdir::WalkDir::new(&top).min_depth(1).sort_by_file_name().into_iter();
+    entries.map(|it| it.unwrap().path().strip_prefix(&top).unwrap().display().to_string()).collect()
+}
+
+#[test]
+fn an_export_holds_the_present_files_of_the_model_and_leaves_all_others() {
+    const QUICK: &str = "--steps 1 --parallel data --export out";
+    let job = Job::new(1);
+    fs::create_dir(job.path("model/additional_chat_templates")).unwrap();
+    for name in ["chat_template.jinja", "additional_chat_templates/old.jinja"] {
+        job.write(&format!("model/{name}"), "old");
+    }
+    job.train(QUICK);
+    assert_eq!(read(&job, "out/additional_chat_templates/old.jinja"), b"old");
+
+    job.remove("model/chat_template.jinja");
+    job.remove("model/additional_chat_templates/old.jinja");
+    job.write("model/additional_chat_templates/tools.jinja", "new");
+    let stale = ["model-00001-of-00002.safetensors", "model.safetensors.index.json", "vocab.json"];
+    for name in stale.into_iter().chain(["README.md", "model-best.safetensors"]) {
+        job.write(&format!("out/{name}"), "{}");
+    }
+    job.train(QUICK);
+    let want = [
+        "README.md",
+        "additional_chat_templates",
+        "additional_chat_templates/tools.jinja",
+        "config.json",
+        "model-best.safetensors",
+        "model.safetensors",
+    ];
+    assert_eq!(names(&job, "out"), want);
+
+    // An export that fails leaves the earlier one whole.
+    let before = read(&job, "out/model.safetensors");
+    job.write("model/additional_chat_templates/tools.jinja", "newer");
+    job.fails(&format!("{QUICK} --lr 1e6 --export-dtype f16"), 1, "is not finite in F16");
+    assert!(names(&job, "out") == want && read(&job, "out/model.safetensors") == before);
+    assert_eq!(read(&job, "out/additional_chat_templates/tools.jinja"), b"new");
+
+    // One that was killed as it moved its files into place is made again.
+    fs::create_dir(job.path("out/.export.incomplete")).unwrap();
+    fs::rename(job.path("out/config.json"), job.path("out/.export.incomplete/config.json"))
+        .unwrap();
+    job.train(QUICK);
+    assert_eq!(names(&job, "out"), want);
+}
+
+#[test]
+fn an_export_never_replaces_what_no_export_wrote() {
+    let job = Job::new(1);
+    job.train("--steps 1 --parallel data --export out");
+    job.write("out/adapter_config.json", "{}");
+    job.fails("--export out", 1, "out: this folder holds an adapter, adapter_config.json");
+    job.write("tokenizer.json", "{}");
+    job.fails("--export .", 1, "this folder holds another model's tokenizer.json");
+
+    job.remove("model/model.safetensors");
+    std::os::unix::fs::symlink("../out/model.safetensors", job.path("model/model.safetensors"))
+        .unwrap();
+    job.fails("--export out", 1, "this is the model that training starts from");
+}

@@ -66,6 +66,9 @@ fn a_configuration_that_cannot_be_honoured_is_refused_by_name() {
         (json!({"head_dim": 7}), "`head_dim` (7) must be even"),
         (json!({"num_hidden_layers": 1}), "more blocks than `num_hidden_layers` (1)"),
         (json!({"model_type": "qwen2", "use_sliding_window": true}), "`use_sliding_window` is"),
+        (json!({"model_type": "qwen2", "layer_types": ["sliding_attention"]}), "`layer_types` has"),
+        (json!({"rope_parameters": {"full_attention": {}}}), "one kind of layer, `full_attention`"),
+        (json!({"transformers_weights": "other.safetensors"}), "`transformers_weights` is"),
         (json!({"model_type": "mistral", "sliding_window": 12}), "the model's 12 positions"),
     ];
     for (changes, cause) in cases {

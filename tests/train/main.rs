@@ -17,4 +17,6 @@ mod pipelines;
 mod plans;
 mod recovery;
 mod terminal;
+mod tokens;
 mod watching;
+mod weights;

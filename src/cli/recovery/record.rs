@@ -38,6 +38,9 @@ pub(in crate::cli) struct Model {
     pub config: Map<String, Value>,
     /// Of a corner of each pretrained weight, or none if the run started from random ones.
     start_crc32: Option<u32>,
+    /// Whether an adapter and a stored head counted, which they did not in Oarlock 0.1.
+    #[serde(default)]
+    read_whole: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -86,6 +89,7 @@ impl Record {
                 folder: folder.map(|it| it.display().to_string()),
                 config: files.config_fields()?,
                 start_crc32: corners.map(|corners| checksum(&corners)).transpose()?,
+                read_whole: !files.is_lenient,
             },
             planned: planned.record(),
             seed: options.seed,

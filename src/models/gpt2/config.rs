@@ -2,7 +2,7 @@ use serde_json::json;
 
 use crate::Result;
 use crate::models::ModelFiles;
-use crate::models::fields::{Fields, check_fractions, check_multiple, check_sizes};
+use crate::models::fields::{Fields, check_fractions, check_multiple, check_scale, check_sizes};
 
 /// The sizes and settings of a GPT-2 model. The default is that of GPT-2 124M.
 #[derive(Debug, Clone, PartialEq)]
@@ -84,6 +84,10 @@ impl Config {
         let block = width * (4.0 * width + 2.0 * hidden + 9.0) + hidden;
         let tables = if self.tied { 1.0 } else { 2.0 };
         (tables * vocabulary + positions + 2.0) * width + layers * block
+    }
+
+    pub(super) fn check_scale(&self) -> Result<(), String> {
+        check_scale(("n_layer", self.layers), self.width / self.heads, self.parameters())
     }
 
     pub(super) fn check(&self) -> Result<(), String> {

@@ -47,7 +47,7 @@ struct Mlp {
 impl Gpt2 {
     /// Draws or loads the parameters.
     pub fn new(params: &Params, config: &Config) -> Result<Gpt2> {
-        config.check().map_err(invalid)?;
+        config.check().and_then(|()| config.check_scale()).map_err(invalid)?;
         if params.at("h").at(config.layers).stores("ln_1.weight") {
             return Err(invalid(format!(
                 "the weights have more blocks than `n_layer` ({})",
@@ -57,12 +57,13 @@ impl Gpt2 {
         let init = Init::Normal(config.init_deviation);
         let table = |name, rows| Embedding::new(&params.at(name), rows, config.width, init);
         let block = |layer| Block::new(&params.at("h").at(layer), config);
-        Ok(Gpt2 {
+        let tied = params.ties_head(config.tied)?;
+        params.accounted_for(Gpt2 {
             wte: table("wte", config.vocabulary)?,
             wpe: table("wpe", config.positions)?,
             h: (0..config.layers).map(block).collect::<Result<_>>()?,
             ln_f: LayerNorm::new(&params.at("ln_f"), config.width, config.eps)?,
-            lm_head: (!config.tied).then(|| table("lm_head", config.vocabulary)).transpose()?,
+            lm_head: (!tied).then(|| table("lm_head", config.vocabulary)).transpose()?,
             dropout: config.dropout,
         })
     }

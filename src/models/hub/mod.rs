@@ -97,6 +97,10 @@ impl Repository {
         self.cache.list(folder).chain(listed.into_iter().flatten()).collect()
     }
 
+    pub fn has_cached_weights(&self) -> bool {
+        self.cache.has_weights()
+    }
+
     pub fn error(&self, message: impl Display) -> Error {
         Error::new(ErrorKind::Input, format!("{} is not a folder, and {message}", self.id))
     }

@@ -3,7 +3,7 @@ use serde_json::json;
 use super::RopeScaling;
 use crate::Result;
 use crate::models::ModelFiles;
-use crate::models::fields::{Fields, check_fractions, check_multiple, check_sizes};
+use crate::models::fields::{Fields, check_fractions, check_multiple, check_scale, check_sizes};
 
 /// The sizes and settings of a Llama model. The default is that of the first Llama 7B.
 #[derive(Debug, Clone, PartialEq)]
@@ -102,6 +102,10 @@ impl Config {
         (tables * vocabulary + 1.0) * width + layers * block
     }
 
+    pub(super) fn check_scale(&self) -> Result<(), String> {
+        check_scale(("num_hidden_layers", self.layers), self.head_width, self.parameters())
+    }
+
     pub(super) fn check(&self) -> Result<(), String> {
         let (heads, groups) =
             (("num_attention_heads", self.heads), ("num_key_value_heads", self.groups));
@@ -138,6 +142,10 @@ impl Config {
             }
             "qwen2" => {
                 fields.only("use_sliding_window", &[json!(false)])?;
+                let kinds: Vec<String> = fields.get("layer_types")?.unwrap_or_default();
+                if let Some(kind) = kinds.iter().find(|&kind| kind != "full_attention") {
+                    return Err(format!("`layer_types` has {kind}, which is not supported"));
+                }
                 (config.vocabulary, config.hidden, config.positions) = (151936, 22016, 32768);
                 (groups, config.end_of_text) = (Some(32), Vec::new());
                 config.biases.attention_inputs = true;

@@ -60,7 +60,7 @@ struct Projection {
 impl Llama {
     /// Draws or loads the parameters.
     pub fn new(params: &Params, config: &Config) -> Result<Llama> {
-        config.check().map_err(invalid)?;
+        config.check().and_then(|()| config.check_scale()).map_err(invalid)?;
         if params.at("layers").at(config.layers).stores("input_layernorm.weight") {
             return Err(invalid(format!(
                 "the weights have more blocks than `num_hidden_layers` ({})",
@@ -70,11 +70,12 @@ impl Llama {
         let init = Init::Normal(config.init_deviation);
         let table = |name| Embedding::new(&params.at(name), config.vocabulary, config.width, init);
         let block = |layer| Block::new(&params.at("layers").at(layer), config);
-        Ok(Llama {
+        let tied = params.ties_head(config.tied)?;
+        params.accounted_for(Llama {
             embed_tokens: table("embed_tokens")?,
             layers: (0..config.layers).map(block).collect::<Result<_>>()?,
             norm: RmsNorm::new(&params.at("norm"), config.width, config.eps)?,
-            lm_head: (!config.tied).then(|| table("lm_head")).transpose()?,
+            lm_head: (!tied).then(|| table("lm_head")).transpose()?,
             rotary: config.rope_scaling.rotary(config.head_width, config.rope_base),
             config: config.clone(),
         })

@@ -77,10 +77,19 @@ impl RopeScaling {
             Some(fields) => ("rope_scaling", fields),
             None => ("rope_parameters", config.get("rope_parameters")?.unwrap_or_default()),
         };
-        for shared in ["rope_theta", "partial_rotary_factor", CONTEXT] {
+        for shared in ["rope_theta", "partial_rotary_factor"] {
             if let Some(value) = config.0.get(shared) {
                 rope.0.entry(shared).or_insert(value.clone());
             }
+        }
+        // Unlike those, this one counts for more at the top than within.
+        if let Some(context) = config.0.get(CONTEXT).filter(|value| !value.is_null()) {
+            rope.0.insert(CONTEXT.to_owned(), context.clone());
+        }
+        if let Some((kind, _)) = rope.0.iter().find(|(_, value)| value.is_object()) {
+            return Err(format!(
+                "`{name}`: settings for one kind of layer, `{kind}`, are not supported"
+            ));
         }
         let read = || Ok((positive(&rope, "rope_theta", Some(1e4))?, scaling(&rope, positions)?));
         read().map_err(|message: String| format!("`{name}`: {message}"))
@@ -121,7 +130,7 @@ fn scaling(rope: &Fields, positions: usize) -> Result<RopeScaling, String> {
                 factor,
                 context,
                 turns: turns(["beta_slow", "beta_fast"], [Some(1.0), Some(32.0)])?,
-                truncate: rope.get("truncate")?.unwrap_or(true),
+                truncate: rope.get("truncate")?.unwrap_or(!rope.0.contains_key("truncate")),
                 amplitude: positive(rope, "attention_factor", Some(amplitude))?,
             })
         }

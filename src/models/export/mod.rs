@@ -1,18 +1,21 @@
 //! Writing a Hugging Face folder.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
-use std::path::{Path, PathBuf};
+mod folder;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::path::Path;
 
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::files::{CONFIG, WEIGHTS};
-use super::{LanguageModel, ModelFiles};
-use crate::data::open_file;
+use super::files::{CONFIG, WEIGHTS, is_adapter, read_json};
+use super::{Ends, HEAD, LanguageModel, ModelConfig, ModelFiles};
+use crate::data::{LARGEST_SETTINGS, LARGEST_TABLE, read_bytes};
 use crate::errors::{in_file, invalid};
-use crate::{DType, Error, Result, Tensor, Tree, World, bf16, f16};
+use crate::{DType, Result, Tensor, Tree, World, bf16, f16};
+use folder::Folder;
 
 /// A folder to which a trained model will go, in the form that `transformers` loads.
 ///
@@ -20,32 +23,26 @@ use crate::{DType, Error, Result, Tensor, Tree, World, bf16, f16};
 /// calls, and rank 0 writes.
 #[derive(Debug)]
 pub struct Export {
-    folder: PathBuf,
+    folder: Folder,
     dtype: Dtype,
     config: Map<String, Value>,
-    /// The files that go along unchanged, by name.
-    companions: Vec<(&'static str, PathBuf)>,
+    /// The contents of the files that go along, by name.
+    companions: BTreeMap<String, Vec<u8>>,
 }
 
-const COMPANIONS: [&str; 9] = [
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer.model",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "vocab.json",
-    "merges.txt",
-];
 /// The two names under which `config.json` tells `transformers` in which dtype to load.
 const DTYPE_FIELDS: [&str; 2] = ["dtype", "torch_dtype"];
+const TIED: &str = "tie_word_embeddings";
+/// Fields in which an export may differ from its source, and so from another of the same model.
+const ADJUSTED: [&str; 5] =
+    [DTYPE_FIELDS[0], DTYPE_FIELDS[1], TIED, "architectures", "eos_token_id"];
 
 impl Export {
     /// For a model that started from `source`, whose configuration and tokenizer go with it.
     /// `dtype` is that of the saved weights: `f32`, `bf16` or `f16`.
     ///
     /// The folder may hold an earlier export of the same model, but no other, and not `source`.
+    /// That is replaced whole. Files that are no part of a model stay.
     pub fn new(
         world: &World,
         source: &ModelFiles,
@@ -58,59 +55,93 @@ impl Export {
             DType::F16 => (Dtype::F16, "float16"),
             _ => return Err(invalid(format!("weights cannot be exported as {dtype}"))),
         };
-        let with_dtype = |files: &ModelFiles| {
-            let mut config = files.config_fields()?;
-            config.extend(DTYPE_FIELDS.map(|name| (name.to_owned(), dtype_name.into())));
-            Ok::<_, Error>(config)
-        };
-        let folder = folder.as_ref();
-        let mut export = Export {
-            folder: folder.into(),
-            dtype,
-            config: with_dtype(source)?,
-            companions: Vec::new(),
-        };
+        let folder = Folder(folder.as_ref().into());
+        let mut export =
+            Export { folder, dtype, config: source.config_fields()?, companions: BTreeMap::new() };
         if world.rank() != 0 {
             return Ok(export);
         }
 
-        fs::create_dir_all(folder)
-            .and_then(|()| tempfile::tempfile_in(folder))
-            .map_err(|error| cannot_write(folder, error))?;
-        let original = source.require(CONFIG)?;
-        if original.parent().and_then(|it| it.canonicalize().ok()) == folder.canonicalize().ok() {
-            return Err(in_file(
-                folder,
-                "this is the model that training starts from; export elsewhere",
-            ));
+        export.folder.create()?;
+        for (name, path) in source.companions()? {
+            export.companions.insert(name, read_bytes(&path, LARGEST_TABLE)?);
         }
-        let is_used = folder.join(CONFIG).exists() || folder.join(WEIGHTS).exists();
-        if is_used && with_dtype(&ModelFiles::open(folder)?).ok().as_ref() != Some(&export.config) {
-            return Err(in_file(folder, "this folder holds another model; export elsewhere"));
+        export.check_folder(source)?;
+        match Ends::read(source, &ModelConfig::read(source)?)?.completed(source) {
+            Some((CONFIG, fields)) => export.config = fields,
+            Some((name, fields)) => {
+                export.companions.insert(name.into(), format!("{:#}", json!(fields)).into());
+            }
+            None => {}
         }
-        for name in COMPANIONS {
-            export.companions.extend(source.find_if_at_hand(name)?.map(|path| (name, path)));
-        }
+        export.config.extend(DTYPE_FIELDS.map(|name| (name.to_owned(), dtype_name.into())));
         Ok(export)
     }
 
     /// Writes the model from whatever layout it has, gathering one tensor at a time.
-    /// Each file gets its name only once it is whole.
+    /// The folder changes only once every file is whole.
     pub fn write(&self, model: &LanguageModel) -> Result<()> {
         let leaves = model.leaves();
         if leaves.iter().any(|(_, leaf)| leaf.mesh().world().rank() != 0) {
             return leaves.iter().try_for_each(|(_, leaf)| gather(leaf).map(drop));
         }
-        // First, so that the folder never holds weights that do not say what they are.
-        self.replace(CONFIG, |file| Ok(serde_json::to_writer_pretty(file, &self.config)?))?;
-        for (name, source) in &self.companions {
-            let mut source = open_file(source).map_err(|error| in_file(source, error))?;
-            self.replace(name, |file| io::copy(&mut source, file).map(drop))?;
+        let (mut draft, config) = (self.folder.draft()?, self.config_of(model));
+        draft.write(CONFIG, |file| Ok(serde_json::to_writer_pretty(file, &config)?))?;
+        for (name, contents) in &self.companions {
+            draft.write(name, |file| file.write_all(contents))?;
         }
-        self.replace(WEIGHTS, |file| {
+        draft.write(WEIGHTS, |file| {
             file.write_all(&self.header(model)?)?;
             leaves.iter().try_for_each(|(path, leaf)| self.write_tensor(path, leaf, file))
-        })
+        })?;
+        draft.publish()
+    }
+
+    /// Refuses a folder in which the export would replace, or mix with, anything but an earlier one.
+    fn check_folder(&self, source: &ModelFiles) -> Result<()> {
+        let refuse = |why: &str| Err(in_file(&self.folder.0, format!("{why}; export elsewhere")));
+        if source.local_files()?.iter().any(|file| self.folder.holds(file)) {
+            return refuse("this is the model that training starts from");
+        }
+        let present = self.folder.model_files()?;
+        if let Some(name) = present.iter().find(|name| is_adapter(name)) {
+            return refuse(&format!(
+                "this folder holds an adapter, {name}, that would load on top"
+            ));
+        }
+        let essence = |mut config: Map<String, Value>| {
+            config.retain(|name, _| !ADJUSTED.contains(&name.as_str()));
+            config
+        };
+        let Some(config) = self.folder.config() else {
+            return match present.iter().find(|&name| !self.companions.contains_key(name)) {
+                Some(name) => refuse(&format!("this folder holds another model's {name}")),
+                None => Ok(()),
+            };
+        };
+        match read_json(&config, LARGEST_SETTINGS).map(essence) {
+            Ok(earlier) if earlier == essence(self.config.clone()) => Ok(()),
+            _ => refuse("this folder holds another model"),
+        }
+    }
+
+    fn config_of(&self, model: &LanguageModel) -> Map<String, Value> {
+        let mut config = self.config.clone();
+        let (class, tied_by_default) = match model {
+            LanguageModel::Gpt2(_) => ("GPT2LMHeadModel", true),
+            LanguageModel::Llama(_) => match config["model_type"].as_str() {
+                Some("mistral") => ("MistralForCausalLM", false),
+                Some("qwen2") => ("Qwen2ForCausalLM", false),
+                _ => ("LlamaForCausalLM", false),
+            },
+        };
+        let tied = model.leaves().iter().all(|(path, _)| path != HEAD);
+        if tied != config.get(TIED).and_then(Value::as_bool).unwrap_or(tied_by_default) {
+            config.insert(TIED.to_owned(), tied.into());
+        }
+        // The source may have been a classifier, whose head is not here.
+        config.entry("architectures").and_modify(|classes| *classes = json!([class]));
+        config
     }
 
     fn header(&self, model: &LanguageModel) -> io::Result<Vec<u8>> {
@@ -148,24 +179,6 @@ impl Export {
         }
         Ok(())
     }
-
-    fn replace(
-        &self,
-        name: &str,
-        write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
-    ) -> Result<()> {
-        let (path, partial) = (self.folder.join(name), self.folder.join(".export.incomplete"));
-        let attempt = || {
-            let mut file = BufWriter::new(File::create(&partial)?);
-            write(&mut file)?;
-            file.into_inner()?.sync_all()?;
-            fs::rename(&partial, &path)
-        };
-        attempt().map_err(|error| {
-            let _ = fs::remove_file(&partial);
-            cannot_write(&path, error)
-        })
-    }
 }
 
 /// The rank that writes and those that do not must call a collective from the same line.
@@ -190,8 +203,4 @@ fn as_stored(model: &LanguageModel, path: &str, shape: &[usize]) -> (String, Vec
         _ => vec![merged(shape)],
     };
     (name, shape)
-}
-
-fn cannot_write(path: &Path, error: io::Error) -> Error {
-    in_file(path, format!("the export cannot be written: {error}"))
 }

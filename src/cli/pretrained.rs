@@ -1,0 +1,73 @@
+//! Opening and loading the model that a command starts from, with a word on all that is left out.
+
+use std::fmt::Display;
+
+use serde_json::Value;
+
+use super::options::Options;
+use super::report::warn;
+use crate::models::{LanguageModel, ModelConfig, ModelFiles, Weights};
+use crate::nn::Params;
+use crate::{Checkpoint, Plan, Result, World};
+
+/// The files of `--model`. A run that resumes reads them as it did when it started.
+pub(super) fn files(world: &World, options: &Options) -> Result<ModelFiles> {
+    let mut files = ModelFiles::open(&options.model)?;
+    let directory = options.recovery.checkpoint_dir.as_deref();
+    let saved = directory.and_then(|it| Checkpoint::peek(world, it)?.metadata::<Value>().ok());
+    files.is_lenient = saved.is_some_and(|record| record["model"]["read_whole"] != true);
+    if world.rank() == 0 {
+        files.prefetch()?;
+    }
+    Ok(files)
+}
+
+/// Says so if the model may have files that the run has to do without.
+pub(super) fn warn_of_unknown_files(world: &World, files: &ModelFiles) {
+    if world.rank() == 0
+        && let names @ [_, ..] = &files.out_of_reach()[..]
+    {
+        warn(format_args!(
+            "the model is used without {}, which the cache lacks and the hub cannot be asked for",
+            names.join(", ")
+        ));
+    }
+}
+
+/// The weights, if there are any. Where they overrule `config`, it is changed.
+pub(super) fn weights(
+    world: &World,
+    files: &ModelFiles,
+    config: &mut ModelConfig,
+) -> Result<Option<Weights>> {
+    warn_of_unknown_files(world, files);
+    let Some(weights) = files.weights()? else { return Ok(None) };
+    if config.is_tied() && weights.has_own_head()? {
+        config.untie();
+        remark(
+            world,
+            "config.json ties lm_head to the embedding, but the stored one differs and is used",
+        );
+    }
+    if let Some(path) = weights.adapter() {
+        remark(world, format_args!("the adapter {} is merged into the weights", path.display()));
+    }
+    if files.hides_shards() {
+        remark(
+            world,
+            "model.safetensors is read, and not the shards in model.safetensors.index.json",
+        );
+    }
+    Ok(Some(weights))
+}
+
+/// A fault in the shards of one rank is an error on all.
+pub(super) fn load(plan: &Plan, weights: &Weights, config: &ModelConfig) -> Result<LanguageModel> {
+    LanguageModel::new(&Params::stored(plan, weights), config)
+}
+
+pub(super) fn remark(world: &World, message: impl Display) {
+    if world.rank() == 0 {
+        warn(message);
+    }
+}

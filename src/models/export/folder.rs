@@ -1,0 +1,124 @@
+//! Replacing the model in a folder that may also hold other files.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter};
+use std::path::{Path, PathBuf};
+
+use crate::errors::in_file;
+use crate::models::files::{CONFIG, TEMPLATES, WEIGHTS, is_adapter, is_companion, names_in};
+use crate::{Error, Result};
+
+#[derive(Debug)]
+pub(super) struct Folder(pub PathBuf);
+
+/// New files in a hidden folder. Until they are published, the model that was there stays whole.
+pub(super) struct Draft<'a> {
+    folder: &'a Folder,
+    names: Vec<String>,
+}
+
+const DRAFT: &str = ".export.incomplete";
+
+impl Folder {
+    /// Makes it, and shows that it can be written.
+    pub fn create(&self) -> Result<()> {
+        let attempt = fs::create_dir_all(&self.0).and_then(|()| tempfile::tempfile_in(&self.0));
+        attempt.map(drop).map_err(|error| cannot_write(&self.0, error))
+    }
+
+    /// Whether `file` lies in it, or is a link to a file that does.
+    pub fn holds(&self, file: &Path) -> bool {
+        let parent = |path: &Path| path.parent()?.canonicalize().ok();
+        let parents = [parent(file), file.canonicalize().ok().and_then(|it| parent(&it))];
+        parents.contains(&self.0.canonicalize().ok())
+    }
+
+    /// That of the model which it holds, or which an interrupted export was putting in place.
+    pub fn config(&self) -> Option<PathBuf> {
+        let own = self.0.join(CONFIG);
+        let drafted =
+            (!self.model_files().ok()?.is_empty()).then(|| self.0.join(DRAFT).join(CONFIG));
+        [own].into_iter().chain(drafted).find(|path| path.symlink_metadata().is_ok())
+    }
+
+    /// Those that `transformers` would take for part of a model, but for the configuration.
+    pub fn model_files(&self) -> Result<Vec<String>> {
+        let mut names = names_in(&self.0, "")?;
+        names.append(&mut names_in(&self.0, TEMPLATES)?);
+        names.retain(|name| is_companion(name) || is_weights(name) || is_adapter(name));
+        Ok(names)
+    }
+
+    pub fn draft(&self) -> Result<Draft<'_>> {
+        let path = self.0.join(DRAFT);
+        let _ = fs::remove_dir_all(&path).or_else(|_| fs::remove_file(&path));
+        fs::create_dir_all(path.join(TEMPLATES)).map_err(|error| cannot_write(&self.0, error))?;
+        Ok(Draft { folder: self, names: Vec::new() })
+    }
+}
+
+impl Draft<'_> {
+    pub fn write(
+        &mut self,
+        name: &str,
+        write: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>,
+    ) -> Result<()> {
+        let (folder, draft) = (&self.folder.0, self.folder.0.join(DRAFT));
+        let attempt = || {
+            let mut file = BufWriter::new(File::create(draft.join(name))?);
+            write(&mut file)?;
+            file.into_inner()?.sync_all()
+        };
+        self.names.push(name.to_owned());
+        attempt().map_err(|error| {
+            let _ = fs::remove_dir_all(&draft);
+            cannot_write(&folder.join(name), error)
+        })
+    }
+
+    /// The configuration goes first and comes back last, so that no mix of two models ever loads.
+    pub fn publish(self) -> Result<()> {
+        let (folder, draft) = (&self.folder.0, self.folder.0.join(DRAFT));
+        let mut stale = self.folder.model_files()?;
+        stale.retain(|name| !self.names.contains(name) && !is_adapter(name));
+        // A link to templates that are kept elsewhere goes, and they stay.
+        let link = folder.join(TEMPLATES).is_symlink().then_some(TEMPLATES);
+        for name in [CONFIG].into_iter().chain(link).chain(stale.iter().map(String::as_str)) {
+            match fs::remove_file(folder.join(name)) {
+                Err(error) if error.kind() != io::ErrorKind::NotFound => {
+                    return Err(cannot_write(&folder.join(name), error));
+                }
+                _ => {}
+            }
+        }
+        // This fails, as it should, if the folder has other files.
+        let _ = fs::remove_dir(folder.join(TEMPLATES));
+        let others = self.names.iter().map(String::as_str).filter(|&name| name != CONFIG);
+        for name in others.chain([CONFIG]) {
+            let path = folder.join(name);
+            (path.parent().map_or(Ok(()), fs::create_dir_all))
+                .and_then(|()| fs::rename(draft.join(name), &path))
+                .map_err(|error| cannot_write(&path, error))?;
+        }
+        fs::remove_dir_all(&draft).map_err(|error| cannot_write(&draft, error))
+    }
+}
+
+/// Whether `save_pretrained` gives this name to weights, to a shard of them or to their index.
+fn is_weights(name: &str) -> bool {
+    let is_shard = |middle: &str| match Vec::from_iter(middle.split('-'))[..] {
+        ["", index, "of", count] => index.parse::<u32>().is_ok() && count.parse::<u32>().is_ok(),
+        _ => middle.is_empty(),
+    };
+    let name = name.strip_suffix(".index.json").unwrap_or(name);
+    [WEIGHTS, "pytorch_model.bin"].iter().filter_map(|whole| whole.split_once('.')).any(
+        |(stem, ending)| {
+            let middle = || name.strip_prefix(stem)?.strip_suffix(ending)?.strip_suffix('.');
+            middle().is_some_and(is_shard)
+        },
+    )
+}
+
+fn cannot_write(path: &Path, error: io::Error) -> Error {
+    in_file(path, format!("the export cannot be written: {error}"))
+}

@@ -14,6 +14,7 @@ use crate::late::Late;
 use crate::layout::{Layout, Placements, Spec};
 use crate::ops::{Local, Op, late_attributes};
 use crate::shape::Type;
+use crate::spmd::overflow::Guard;
 use crate::spmd::solver::{Given, solve};
 use crate::spmd::watch::Policy;
 use crate::tensor::Data;
@@ -216,6 +217,7 @@ pub(crate) fn compute(
         op.hazard(&specs).into_iter().for_each(|hazard| _ = mesh.world().fault_tag(hazard));
         return Ok(results.iter().cloned().map(Tensor::absent).collect());
     }
+    let guard = Guard::of(op, &operands, results);
     // `collect` would reuse the operands' memory, and take longer to shrink it.
     let mut pieces = Vec::with_capacity(operands.len());
     for operand in operands {
@@ -223,7 +225,11 @@ pub(crate) fn compute(
     }
     let world = mesh.world();
     let _span = tracing::trace_span!("kernel", name = op.name(), line = %world.site()).entered();
-    let pieces = op.run(&Local { mesh, operands: &specs, results }, pieces)?;
+    let local = Local { mesh, operands: &specs, results };
+    let pieces = match guard {
+        Some(guard) => guard.run(op, &local, pieces)?,
+        None => op.run(&local, pieces)?,
+    };
     if let Some(first) = specs.first().filter(|_| !mesh.is_alone()) {
         world.list_transfers(&first.ty, &first.layout.placements, &results[0].layout.placements);
     }

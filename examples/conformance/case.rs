@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use oarlock::{DType, Layout, Partial, Placement, Replicate, Result, Shard, Tensor};
 use serde::Deserialize;
-use serde_json::{Map, Number, Value};
+use serde_json::{Map, Value};
 
 #[derive(Deserialize)]
 pub struct Case {
@@ -14,6 +14,9 @@ pub struct Case {
     expect: Option<BTreeMap<String, Literal>>,
     #[serde(default)]
     pub tolerance: f64,
+    /// Whether an expected zero must have its sign.
+    #[serde(default)]
+    pub signed_zeros: bool,
     /// In place of `expect`: why the program must fail.
     pub error: Option<String>,
     pub mesh: Option<Vec<usize>>,
@@ -41,6 +44,14 @@ pub struct Literal {
     pub dtype: DTypeName,
     pub shape: Vec<usize>,
     data: Vec<Number>,
+}
+
+/// A number of JSON, or one of the strings `inf`, `-inf` and `nan`.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "Value")]
+pub enum Number {
+    Integer(i64),
+    Float(f64),
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -74,16 +85,36 @@ impl Case {
 
 impl Literal {
     pub fn values(&self) -> Vec<f64> {
-        self.data.iter().filter_map(Number::as_f64).collect()
+        self.data.iter().map(|number| number.to_f64()).collect()
     }
 
     pub fn place(&self, layout: &Layout) -> Result<Tensor> {
         // An `f64` does not hold every `i64`.
-        let tensor = match self.data.iter().map(Number::as_i64).collect::<Option<Vec<_>>>() {
+        let integer = |it: &Number| if let Number::Integer(it) = *it { Some(it) } else { None };
+        let tensor = match self.data.iter().map(integer).collect::<Option<Vec<_>>>() {
             Some(integers) => layout.from_slice(&integers, &*self.shape)?,
             None => layout.from_slice(&self.values(), &*self.shape)?,
         };
         tensor.cast(self.dtype.0)
+    }
+}
+
+impl Number {
+    pub fn to_f64(self) -> f64 {
+        match self {
+            Number::Integer(integer) => integer as f64,
+            Number::Float(float) => float,
+        }
+    }
+}
+
+impl TryFrom<Value> for Number {
+    type Error = String;
+
+    fn try_from(value: Value) -> Result<Number, String> {
+        let float = || value.as_f64().or_else(|| value.as_str()?.parse().ok()).map(Number::Float);
+        let number = value.as_i64().map(Number::Integer).or_else(float);
+        number.ok_or_else(|| format!("{value} is not a number"))
     }
 }
 

@@ -5,9 +5,8 @@ use std::ops::Bound::{Excluded, Included, Unbounded};
 
 use oarlock::{Attention, Error, ErrorKind, Mesh, Tensor, concat, concat_by, stack};
 use serde::de::DeserializeOwned;
-use serde_json::Number;
 
-use super::case::{DTypeName, Literal, PlacementName, Statement};
+use super::case::{DTypeName, Literal, Number, PlacementName, Statement};
 use super::control;
 use super::values::{Value, Values, named};
 
@@ -62,6 +61,9 @@ pub fn run(program: &[Statement], mesh: &Mesh, values: &mut Values) -> Result<()
 }
 
 fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Tensor>, Stop> {
+    if let Some(number) = it.get::<Option<Number>>("number")? {
+        return Ok(vec![with_number(it, operands, number.to_f64())?]);
+    }
     let axis = || it.get::<isize>("axis");
     let axes = || it.get::<Vec<i64>>("axes");
     let optional_axes = || it.get::<Option<Vec<i64>>>("axes");
@@ -82,6 +84,7 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         ("rsqrt", [x]) => x.rsqrt(),
         ("tanh", [x]) => x.tanh(),
         ("sigmoid", [x]) => x.sigmoid(),
+        ("sign", [x]) => x.sign(),
         ("relu", [x]) => x.relu(),
         ("gelu", [x]) => x.gelu(),
         ("silu", [x]) => x.silu(),
@@ -140,9 +143,9 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         }
         ("pad", [x]) => {
             let (before, after) = (it.size("before")?, it.size("after")?);
-            match it.get::<Number>("value")?.as_i64() {
-                Some(integer) => x.pad(axis()?, before, after, integer),
-                None => x.pad(axis()?, before, after, it.get::<f64>("value")?),
+            match it.get("value")? {
+                Number::Integer(integer) => x.pad(axis()?, before, after, integer),
+                Number::Float(float) => x.pad(axis()?, before, after, float),
             }
         }
         ("concat", xs) => concat(xs, axis()?),
@@ -180,6 +183,26 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         }
     };
     Ok(vec![result?])
+}
+
+/// An op whose last operand is a number on the host. With `reversed`, the number comes first.
+fn with_number(it: &Statement, operands: &[&Tensor], number: f64) -> Result<Tensor, Stop> {
+    Ok(match (it.op.as_str(), it.flag("reversed")?, operands) {
+        ("add", false, &[x]) => x + number,
+        ("add", true, &[x]) => number + x,
+        ("sub", false, &[x]) => x - number,
+        ("sub", true, &[x]) => number - x,
+        ("mul", false, &[x]) => x * number,
+        ("mul", true, &[x]) => number * x,
+        ("div", false, &[x]) => x / number,
+        ("div", true, &[x]) => number / x,
+        ("pow", false, [x]) => x.pow(number),
+        ("maximum", false, [x]) => x.maximum(number),
+        ("lt", false, [x]) => x.lt(number),
+        ("eq", false, [x]) => x.eq(number),
+        ("where", false, &[condition, x]) => condition.select(x, number),
+        (op, ..) => return Err(Stop::Unsupported(format!("`{op}` takes no such number"))),
+    }?)
 }
 
 impl Statement {

@@ -1,6 +1,7 @@
 //! One case on one mesh: placing the inputs, running the program and judging its results.
 
 use std::collections::BTreeMap;
+use std::num::FpCategory;
 use std::ops::Range;
 
 use oarlock::{
@@ -38,7 +39,8 @@ impl Trials<'_> {
                     Some(given) => placements(given),
                     None => draw(literal, sizes.len(), key.named(name)),
                 };
-                let input = place(literal, &mesh, &chosen, key.named(name))?;
+                let input =
+                    place(literal, &mesh, &chosen, key.named(name), self.case.signed_zeros)?;
                 inputs.insert(name.clone(), Value::from(input));
                 placed.insert(name, chosen);
             }
@@ -76,7 +78,7 @@ impl Trials<'_> {
         // Every rank makes every read, whatever it has found so far.
         let mut failures = Vec::new();
         for (name, wanted) in case.expected() {
-            let failure = compare(named(&values, name)?.tensor()?, wanted, case.tolerance)?;
+            let failure = compare(named(&values, name)?.tensor()?, wanted, case)?;
             failures.extend(failure.map(|failure| format!("`{name}` {failure}")));
         }
         if self.unknown_sizes {
@@ -135,8 +137,15 @@ fn draw(literal: &Literal, axes: usize, key: Key) -> Vec<Placement> {
     (0..axes as u64).map(|axis| choices[key.at(axis).bits() as usize % choices.len()]).collect()
 }
 
-/// Of a partial input, one rank holds what the others' small non-zero integers leave over.
-fn place(literal: &Literal, mesh: &Mesh, placements: &[Placement], key: Key) -> Result<Tensor> {
+/// Of a partial input, one rank holds what the others' small non-zero integers leave over. Where
+/// that would not be exact, the others hold zeros.
+fn place(
+    literal: &Literal,
+    mesh: &Mesh,
+    placements: &[Placement],
+    key: Key,
+    signed_zeros: bool,
+) -> Result<Tensor> {
     if !placements.contains(&Partial) {
         return literal.place(&mesh.place(placements));
     }
@@ -153,6 +162,10 @@ fn place(literal: &Literal, mesh: &Mesh, placements: &[Placement], key: Key) -> 
             [key.at((element * terms + term) as u64).bits() as usize % 6]
     };
     let term = |(element, value): (usize, f64)| {
+        let is_exact = value.abs() < 65536.0 && (value * 64.0).fract() == 0.0;
+        if !is_exact || (value == 0.0 && (signed_zeros || value.is_sign_negative())) {
+            return if own == holder { value } else { 0f64.copysign(value) };
+        }
         let others = (0..terms).filter(|&term| term != holder).map(|term| integer(term, element));
         if own == holder { value - others.sum::<f64>() } else { integer(own, element) }
     };
@@ -167,11 +180,16 @@ fn place(literal: &Literal, mesh: &Mesh, placements: &[Placement], key: Key) -> 
     }
 }
 
-fn compare(got: &Tensor, wanted: &Literal, tolerance: f64) -> Result<Verdict> {
+fn compare(got: &Tensor, wanted: &Literal, case: &Case) -> Result<Verdict> {
     if got.dtype() != wanted.dtype.0 || **got.shape() != wanted.shape {
         return Ok(Some(format!("is {got:?}, not {}{:?}", wanted.dtype.0, wanted.shape)));
     }
-    let close = |got: f64, wanted: f64| (got - wanted).abs() <= tolerance * (1.0 + wanted.abs());
+    let close = |got: f64, wanted: f64| match wanted.classify() {
+        FpCategory::Nan => got.is_nan(),
+        FpCategory::Infinite => got == wanted,
+        FpCategory::Zero if case.signed_zeros => got.to_bits() == wanted.to_bits(),
+        _ => (got - wanted).abs() <= case.tolerance * (1.0 + wanted.abs()),
+    };
     let mut pairs = got.to_vec::<f64>()?.into_iter().zip(wanted.values()).enumerate();
     let wrong = pairs.find(|&(_, (got, wanted))| !close(got, wanted));
     Ok(wrong.map(|(index, (got, wanted))| format!("has {got} at {index}, not {wanted}")))

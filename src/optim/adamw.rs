@@ -38,7 +38,8 @@ impl AdamW {
     }
 
     /// Updates the model, and returns the global norm of the gradients before clipping. If that is
-    /// not finite, the model and the moments stay as they are.
+    /// not finite, the step is skipped: the model, the moments and the count of steps stay as they
+    /// are.
     ///
     /// `lr` is a number or a scalar tensor. As an input, a tensor lets one graph serve every rate.
     pub fn step<T: Tree>(
@@ -55,8 +56,9 @@ impl AdamW {
         let pairs = paired(model, &gradients, &self.first)?;
         let (norm, scale) = norm_and_scale(&gradients, clip)?;
 
-        self.steps = (&self.steps + 1)?;
-        let step = AdamWStep { betas, eps, weight_decay, lr, count: self.steps.clone(), scale };
+        let count = (&self.steps + 1)?;
+        self.steps = scale.eq(&scale)?.select(&count, &self.steps)?;
+        let step = AdamWStep { betas, eps, weight_decay, lr, count, scale };
         let moments = self.first.values_mut().zip(self.second.values_mut());
         for ((parameter, gradient), moments) in pairs.into_iter().zip(moments) {
             parameter.adamw_update(&step, moments.into(), gradient)?;

@@ -37,7 +37,11 @@ impl Sgd {
             let dtype = velocity.dtype();
             let value = parameter.detach().cast(dtype)?;
             let gradient = gradient.detach().cast(dtype)?.reshard(value.placements())?;
-            let gradient = ((gradient * scale.cast(dtype))? + &value * self.weight_decay)?;
+            let mut gradient = (gradient * scale.cast(dtype))?;
+            // Zero times an infinite parameter, such as a mask, would be NaN.
+            if self.weight_decay != 0.0 {
+                gradient = (gradient + &value * self.weight_decay)?;
+            }
             *velocity = is_finite.select(gradient + &*velocity * self.momentum, &*velocity)?;
             let moved = &value - &*velocity * lr.cast(dtype);
             *parameter = is_finite.select(moved, &value)?.cast(parameter.dtype())?;

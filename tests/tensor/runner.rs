@@ -53,6 +53,15 @@ fn a_right_case_passes_and_each_wrong_one_fails() {
     assert_eq!(verdict(json!({})), None);
     assert_eq!(verdict(json!({ "placements": { "x": ["P"] }, "expect_placements": {} })), None);
 
+    let rolling = |given: Value, wanted: Value| {
+        let tensor = |data: Value| json!({ "dtype": "f64", "shape": [3], "data": data });
+        let (x, y) = (tensor(json!([1, 2, given])), tensor(json!([wanted, 1, 2])));
+        json!({ "inputs": { "x": x }, "expect": { "y": y }, "signed_zeros": true })
+    };
+    for extreme in [json!(-0.0), json!("-inf"), json!("nan")] {
+        assert_eq!(verdict(rolling(extreme.clone(), extreme)), None);
+    }
+
     let only = |op: &str| json!([{ "op": op, "in": ["x"], "out": ["y"] }]);
     let negative = json!({ "x": vector("f64", &[-1.0; 3]) });
     let wrong = [
@@ -60,6 +69,10 @@ fn a_right_case_passes_and_each_wrong_one_fails() {
         (json!({ "expect": { "y": vector("f32", &[3.0, 1.0, 2.0]) } }), "not f32[3]"),
         (json!({ "expect": { "y": vector("f64", &[3.0, 1.0]) } }), "not f64[2]"),
         (json!({ "inputs": negative, "program": only("log"), "tolerance": 1e9 }), "has NaN"),
+        (rolling(json!(0.0), json!(-0.0)), "has 0 at 0, not -0"),
+        (rolling(json!("inf"), json!("-inf")), "has inf at 0, not -inf"),
+        (rolling(json!(1e308), json!("inf")), "not inf"),
+        (rolling(json!("inf"), json!("nan")), "not NaN"),
         (json!({ "expect_placements": { "y": ["R"] } }), "not [Replicate]"),
         (json!({ "max_bytes": 7 }), "8 bytes were received"),
         (json!({ "placements": null }), "placements {\"x\": "),

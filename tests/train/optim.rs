@@ -1,5 +1,5 @@
 use oarlock::optim::{AdamW, Schedule, Sgd, global_norm};
-use oarlock::{DType, Partial, Replicate, Shard, run_on_threads};
+use oarlock::{DType, Partial, Replicate, Shard, Tensor, compile, run_on_threads};
 
 #[track_caller]
 fn assert_close(got: &[f64], want: &[f64]) {
@@ -58,6 +58,49 @@ fn fused_adamw_agrees_with_its_composition_and_spares_other_handles() {
         assert_close(&train(DType::F32)?, &train(DType::F64)?);
         assert!(train(DType::F32)?[0] < 0.6);
         assert_close(&start.to_vec()?, &[1.0, -0.5, 0.25]);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn skipped_steps_do_not_count_toward_the_bias_correction() {
+    run_on_threads(2, |world| {
+        let layout = world.mesh([("x", 2)])?.place([Shard(0)]);
+        let step = |(mut adamw, mut weights, gradient): (AdamW, Tensor, Tensor)| {
+            adamw.step(&mut weights, gradient, 0.1)?;
+            Ok((adamw, weights))
+        };
+        let compiled = compile(step);
+        for (dtype, is_compiled) in
+            [DType::F32, DType::F64].map(|it| [(it, false), (it, true)]).concat()
+        {
+            let mut weights = layout.ones([2], dtype)?;
+            let mut adamw = AdamW::new(&weights)?;
+            for last in [f64::INFINITY, 2.0, f64::NAN, f64::NAN, -1.0] {
+                let inputs = (adamw, weights, layout.from_slice(&[1.0, last], [2])?.cast(dtype)?);
+                (adamw, weights) = if is_compiled { compiled.call(inputs) } else { step(inputs) }?;
+            }
+            // PyTorch's, for the two finite gradients.
+            assert_close(&weights.to_vec()?, &[0.7981010, 0.8714673]);
+        }
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn gradients_whose_squares_overflow_are_clipped_and_not_skipped() {
+    run_on_threads(2, |world| {
+        let layout = world.mesh([("x", 2)])?.place([Shard(0)]);
+        let mut weights = layout.from_slice(&[1.0, 1.0, f32::NEG_INFINITY], [3])?;
+        let mut sgd = Sgd::new(&weights)?;
+        sgd.clip = Some(1.0);
+        let norm = sgd.step(&mut weights, layout.from_slice(&[3e30f32, -4e30, 0.0], [3])?, 1.0)?;
+        assert_close(&[norm.item::<f64>()? / 1e30], &[5.0]);
+        let weights = weights.to_vec()?;
+        assert_close(&weights[..2], &[0.4, 1.8]);
+        assert_eq!(weights[2], f64::NEG_INFINITY);
         Ok(())
     })
     .unwrap();

@@ -114,9 +114,10 @@ impl Bench {
         self.time("column sums", shape, || x.reduce(Reduction::Sum, &[0]))?;
         self.time("sum of squares", shape, || x.reduce(Reduction::SumOfSquares, &[0, 1]))?;
         self.time("log-sum-exp", shape, || x.reduce(Reduction::LogSumExp, &[1]))?;
-        let (labels, sums) = (Array::iota(&self.device, 0..rows)?, self.normal(&[rows])?);
+        let (labels, scales) = (Array::iota(&self.device, 0..rows)?, self.normal(&[rows])?);
+        let normalizers = x.normalizers()?;
         self.time("cross-entropy back", shape, || {
-            x.clone().cross_entropy_grad(0, &labels, &sums, &sums)
+            x.clone().cross_entropy_grad(0, &labels, &normalizers, &scales)
         })?;
         let norm = Norm { centered: true, eps: 1e-5 };
         self.time("norm", shape, || x.norm(norm, &row, Some(&row)))?;
@@ -124,10 +125,11 @@ impl Bench {
         let dropout = Dropout { probability: 0.1, stream: stream(shape) };
         self.time("dropout", shape, || x.dropout(&dropout))?;
         self.time("normal", shape, || self.normal(shape))?;
-        let step = AdamW { lr: 1e-3, betas: [0.9, 0.99], eps: 1e-8, weight_decay: 0.1, step: 1 };
+        let step = AdamW { lr: 1e-3, betas: [0.9, 0.99], eps: 1e-8, weight_decay: 0.1 };
+        let count = Array::from_slice(&self.device, &[1i64], &[])?;
         let mut state = Some([y.clone(), y.clone(), y.unary(Unary::Abs)?]);
         self.time("adamw", shape, || {
-            state = state.take().map(|state| x.adamw(&step, &one, state)).transpose()?;
+            state = state.take().map(|state| x.adamw(&step, &one, &count, state)).transpose()?;
             Ok(())
         })
     }

@@ -114,11 +114,12 @@ impl Bench {
 
         let logits =
             self.normal(BF16, &[TOKENS, CLASSES.next_multiple_of(64)])?.narrow(1, 0..CLASSES)?;
-        let (bytes, log_sums) = (logits.bytes(), logits.reduce(Reduction::LogSumExp, &[1])?);
-        self.time("log-sum-exp", Bytes(bytes), || logits.reduce(Reduction::LogSumExp, &[1]))?;
+        let (bytes, normalizers) = (logits.bytes(), logits.normalizers()?);
+        let scales = self.normal(F32, &logits.shape()[..1])?;
+        self.time("log-sum-exp", Bytes(bytes), || logits.normalizers())?;
         let (mut logits, labels) = (vec![logits], self.tokens()?);
         self.time("cross-entropy gradient", Bytes(2 * bytes), || {
-            let grad = logits.remove(0).cross_entropy_grad(0, &labels, &log_sums, &log_sums)?;
+            let grad = logits.remove(0).cross_entropy_grad(0, &labels, &normalizers, &scales)?;
             logits.push(grad);
             Ok(())
         })
@@ -160,16 +161,20 @@ impl Bench {
         let (grads, bytes) =
             (tensors.collect::<Result<Vec<_>>>()?, 4 * sizes.iter().sum::<usize>());
         self.time("sums of squares, 148 tensors", Bytes(bytes), || {
-            grads.iter().try_for_each(|grad| grad.reduce(Reduction::SumOfSquares, &[0]).map(drop))
+            grads
+                .iter()
+                .try_for_each(|grad| grad.reduce(Reduction::WideSumOfSquares, &[0]).map(drop))
         })?;
-        let step = AdamW { lr: 1e-3, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1, step: 1 };
+        let step = AdamW { lr: 1e-3, betas: [0.9, 0.95], eps: 1e-8, weight_decay: 0.1 };
+        let count = Array::from_slice(&self.0, &[1i64], &[])?;
         let fresh = |grad: &Array| Array::zeros(&self.0, F32, grad.shape());
         let states = grads.iter().map(|grad| Ok([fresh(grad)?, fresh(grad)?, fresh(grad)?]));
         let (mut states, scale) = (states.collect::<Result<Vec<_>>>()?, self.normal(F32, &[])?);
         self.time("AdamW, 148 tensors", Bytes(7 * bytes), || {
             let updates = grads.iter().zip(std::mem::take(&mut states));
-            states =
-                updates.map(|(grad, x)| grad.adamw(&step, &scale, x)).collect::<Result<_>>()?;
+            states = updates
+                .map(|(grad, x)| grad.adamw(&step, &scale, &count, x))
+                .collect::<Result<_>>()?;
             Ok(())
         })
     }

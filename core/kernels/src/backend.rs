@@ -46,7 +46,8 @@ pub(crate) trait Backend: Any + Send + Sync {
 
     /// `out` may be the very same view as `x`.
     fn unary(&self, op: Unary, x: &Array, out: &Array) -> Result<()>;
-    /// All have one shape. `out` may be the very same view as `x` or `y`.
+    /// All have one shape. `out` may be the very same view as `x` or `y`, of which one may be
+    /// `f32` beside 16-bit floats.
     fn binary(&self, op: Binary, x: &Array, y: &Array, tag: u32, out: &Array) -> Result<()>;
     /// All have one shape and float dtype. `out` may be the very same view as an input.
     fn chain(&self, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()>;
@@ -55,6 +56,8 @@ pub(crate) trait Backend: Any + Send + Sync {
 
     /// `x` is `[outer, n, inner]` with `n > 0`, and `out` is `[outer, inner]`.
     fn reduce(&self, op: Reduction, x: &Array, out: &Array) -> Result<()>;
+    /// `x` is floats `[rows, n]` with `n > 0`, and `out` is `[rows, 2]`.
+    fn normalizers(&self, x: &Array, out: &Array) -> Result<()>;
     /// Both are contiguous `[outer, n, inner]`, summed along `n`.
     fn cumsum(&self, x: &Array, out: &Array) -> Result<()>;
     /// `x` is contiguous `[rows, n]`, and `out` is `i64[rows, k]`.
@@ -120,8 +123,8 @@ pub(crate) trait Backend: Any + Send + Sync {
         out: [&Array; 3],
     ) -> Result<()>;
     /// `logits` and `out` are `[rows, classes]` with the same strides: rows may be padded.
-    /// `out` may be the very same view. `per_row` has the contiguous labels (`i64`), log sums
-    /// (`f32`) and scales (`f32`).
+    /// `out` may be the very same view. `per_row` has the contiguous labels (`i64`), pairs of
+    /// normalizers (`f32`) and scales (`f32`).
     fn cross_entropy_grad(
         &self,
         first_class: usize,
@@ -129,13 +132,15 @@ pub(crate) trait Backend: Any + Send + Sync {
         per_row: [&Array; 3],
         out: &Array,
     ) -> Result<()>;
-    /// Updates `state`: the parameter and its two moments. All are contiguous `f32`, and
-    /// `grad_scale` has one element. If that is NaN, nothing changes.
+    /// Updates `state`: the parameter and its two moments. All are contiguous `f32`, but for the
+    /// `i64` count of the step. That and `grad_scale` have one element. If the scale is NaN,
+    /// nothing changes.
     fn adamw(
         &self,
         step: &AdamW,
         grad: &Array,
         grad_scale: &Array,
+        count: &Array,
         state: [&Array; 3],
     ) -> Result<()>;
 }

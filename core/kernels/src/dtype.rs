@@ -61,6 +61,14 @@ impl DType {
         }
     }
 
+    /// Whichever of the two is [`widened`](DType::widened) to the other, or is the other.
+    pub(crate) fn narrower(self, other: DType) -> Option<DType> {
+        match self == other || self.widened() == other {
+            true => Some(self),
+            false => (other.widened() == self).then_some(other),
+        }
+    }
+
     /// The name that Rust gives the type.
     pub const fn name(self) -> &'static str {
         match self {

@@ -171,6 +171,10 @@ impl Backend for Phantom {
         self.pass(0.0, &[x, out])
     }
 
+    fn normalizers(&self, x: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[x, out])
+    }
+
     fn cumsum(&self, x: &Array, out: &Array) -> Result<()> {
         self.pass(0.0, &[x, out])
     }
@@ -224,7 +228,14 @@ impl Backend for Phantom {
         self.pass(0.0, &[logits, out])
     }
 
-    fn adamw(&self, _: &AdamW, grad: &Array, _: &Array, state: [&Array; 3]) -> Result<()> {
+    fn adamw(
+        &self,
+        _: &AdamW,
+        grad: &Array,
+        _: &Array,
+        _: &Array,
+        state: [&Array; 3],
+    ) -> Result<()> {
         self.pass(0.0, &[&[grad][..], &state, &state].concat())
     }
 }

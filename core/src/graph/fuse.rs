@@ -8,7 +8,9 @@ use std::sync::Arc;
 use oarlock_kernels::{Binary, Chain, Link, Unary};
 
 use super::{Action, Block, Node, Value};
+use crate::Placement;
 use crate::layout::Spec;
+use crate::ops::WithScalar;
 use crate::tensor::Data;
 
 /// The nodes that are joined into others stay, unused.
@@ -30,7 +32,12 @@ pub(super) fn fuse(block: &mut Block, specs: &[Arc<Spec>]) {
         // A chain waits only while other elementwise ops run, so its inputs do not live much longer.
         let mut waiting: BTreeMap<Value, Formula> = BTreeMap::new();
         for node in &mut block.nodes {
-            let Some(last) = link(node) else {
+            // A chain's inputs have one dtype, so a wider number can only be one of its constants.
+            let fits = |value: &Value| {
+                specs[value.index].ty.dtype == node.results[0].spec.ty.dtype
+                    || numbers.contains_key(value)
+            };
+            let Some(last) = link(node).filter(|_| node.operands.iter().all(fits)) else {
                 if !matches!(node.action, Action::Constant(_)) {
                     waiting.clear();
                 }
@@ -66,8 +73,13 @@ fn link(node: &Node) -> Option<Link> {
     let Action::Kernel { op, sized: true, .. } = &node.action else { return None };
     let op: &dyn Any = &**op;
     let unary = op.downcast_ref::<Unary>().map(|&op| Link::Unary(op, 0));
-    let link = unary.or(op.downcast_ref::<Binary>().map(|&op| Link::Binary(op, 0, 1)));
-    link.filter(|_| node.results[0].spec.ty.dtype.is_float())
+    let binary = op.downcast_ref::<Binary>().or(op.downcast_ref::<WithScalar>().map(|it| &it.op));
+    let result = &node.results[0].spec;
+    // Whether such an op checks its terms for overflow depends on its own operands.
+    let scales_terms = matches!(binary, Some(Binary::Mul | Binary::Div))
+        && result.layout.placements.contains(&Placement::Partial);
+    let link = unary.or(binary.map(|&op| Link::Binary(op, 0, 1)));
+    link.filter(|_| result.ty.dtype.is_float() && !scales_terms)
 }
 
 #[derive(Clone, Default)]

@@ -38,7 +38,7 @@ impl Tensor {
         gradient: &Tensor,
     ) -> Result<()> {
         // All that a caller can get wrong is found before the state is handed over.
-        let (gradient, scale, late) = composite("adamw", &[self, gradient], || {
+        let (gradient, [scale, count], lr) = composite("adamw", &[self, gradient], || {
             let (ty, layout) = (&self.spec.ty, self.layout());
             ensure!(
                 ty.dtype.is_float() && !layout.placements.contains(&Placement::Partial),
@@ -52,23 +52,22 @@ impl Tensor {
             ensure!(gradient.mesh() == self.mesh(), "the gradient is on another mesh");
             let gradient =
                 gradient.detach().into_dtype(first.dtype())?.moved(&layout.placements)?;
-            let scale = step.scale.detach().into_dtype(first.dtype())?;
-            Ok((
-                gradient,
-                scale.moved(&layout.mesh.replicated().placements)?.sent_to(&layout.mesh)?,
-                [Late::read(&step.lr)?, Late::read(&step.count)?],
-            ))
+            let here = |scalar: Tensor| {
+                scalar.moved(&layout.mesh.replicated().placements)?.sent_to(&layout.mesh)
+            };
+            let scale = here(step.scale.detach().into_dtype(first.dtype())?)?;
+            Ok((gradient, [scale, here(step.count.clone())?], Late::read(&step.lr)?))
         })?;
         let state = [self, first, second];
-        let mut operands = vec![gradient, scale.clone()];
+        let mut operands = vec![gradient, scale.clone(), count];
         let state = state.map(|slot| {
             let old = std::mem::replace(slot, scale.clone());
             operands.push(Tensor { origin: None, compute: None, ..old });
             slot
         });
         let AdamWStep { betas, eps, weight_decay, .. } = *step;
-        let updated = match operands[2].dtype() {
-            DType::F32 => apply_all(Update { betas, eps, weight_decay, late }, operands)?,
+        let updated = match operands[3].dtype() {
+            DType::F32 => apply_all(Update { betas, eps, weight_decay, lr }, operands)?,
             _ => step.in_plain_ops(operands)?,
         };
         state.into_iter().zip(updated).for_each(|(slot, updated)| *slot = updated);
@@ -76,14 +75,15 @@ impl Tensor {
     }
 }
 
-/// From the gradient, its scale, the parameter and the moments, gives the last three anew.
+/// From the gradient, its scale, the number of the step, the parameter and the moments, gives the
+/// last three anew.
 #[derive(Debug)]
 struct Update {
     betas: [f64; 2],
     eps: f64,
     weight_decay: f64,
-    /// The bits of the learning rate, and the number of the step.
-    late: [Late; 2],
+    /// The bits of the learning rate.
+    lr: Late,
 }
 
 impl Op for Update {
@@ -92,14 +92,11 @@ impl Op for Update {
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
-        Ok(Some(Arc::new(Update {
-            late: [self.late[0].bound(bind)?, self.late[1].bound(bind)?],
-            ..*self
-        })))
+        Ok(Some(Arc::new(Update { lr: self.lr.bound(bind)?, ..*self })))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        Ok(operands[2..].iter().copied().cloned().collect())
+        Ok(operands[3..].iter().copied().cloned().collect())
     }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
@@ -107,11 +104,11 @@ impl Op for Update {
     }
 
     fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let Update { betas, eps, weight_decay, late: [lr, step] } = *self;
-        let (lr, step) = (f64::from_bits(lr.get()? as u64), step.get()? as u64);
-        let [gradient, scale, state @ ..]: [Array; 5] = exactly(operands)?;
+        let Update { betas, eps, weight_decay, lr } = *self;
+        let lr = f64::from_bits(lr.get()? as u64);
+        let [gradient, scale, count, state @ ..]: [Array; 6] = exactly(operands)?;
         Ok(gradient
-            .adamw(&kernels::AdamW { lr, betas, eps, weight_decay, step }, &scale, state)?
+            .adamw(&kernels::AdamW { lr, betas, eps, weight_decay }, &scale, &count, state)?
             .into())
     }
 }
@@ -119,13 +116,13 @@ impl Op for Update {
 impl AdamWStep {
     /// What [`Update`] does, in any dtype.
     fn in_plain_ops(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let [gradient, scale, old @ ..]: [Tensor; 5] = exactly(operands)?;
+        let [gradient, scale, count, old @ ..]: [Tensor; 6] = exactly(operands)?;
         let (gradient, [beta1, beta2], dtype) = ((gradient * &scale)?, self.betas, scale.dtype());
         let first = ((&old[1] * beta1)? + &gradient * (1.0 - beta1))?;
-        let second = ((&old[2] * beta2)? + (&gradient * &gradient)? * (1.0 - beta2))?;
-        let (lr, count) = (&self.lr, self.count.cast(DType::F64)?);
+        let second = ((&old[2] * beta2)? + (&gradient * (1.0 - beta2))? * &gradient)?;
+        let (lr, count) = (&self.lr, count.cast(DType::F64)?);
         let correction = |beta: f64| 1.0 - lr.layout().scalar(beta)?.pow(&count)?;
-        let root = (&second / correction(beta2)?.cast(dtype))?.sqrt()?;
+        let root = (second.sqrt()? / correction(beta2)?.sqrt()?.cast(dtype))?;
         let change = (&first * (lr / correction(beta1))?.cast(dtype)) / (root + self.eps)?;
         let decayed = (old[0].widened()? * (1.0 - (lr * self.weight_decay)?)?.cast(dtype))?;
         let (new, is_number) =

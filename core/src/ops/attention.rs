@@ -11,6 +11,7 @@ use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
 use crate::late::{Binder, Late};
 use crate::shape::Type;
+use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
 use crate::{DType, Error, Key, Result, Shape, Tensor};
 
@@ -198,6 +199,10 @@ impl Op for AttentionGrad {
         let operands =
             qkv_factors().into_iter().chain([leading(3, 5), leading(3, 4), leading(3, 5)]);
         Rule::new(operands, qkv_factors()).linear_in([5])
+    }
+
+    fn terms(&self, _: &[Tensor]) -> Terms {
+        Terms::Grown
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use oarlock_kernels::{Array, Binary, Scalar};
 
+use super::scalar::Side;
 use super::{Local, Op, Operand, exactly, same_dtype};
 use crate::apply::apply;
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
@@ -11,6 +12,7 @@ use crate::error::ensure;
 use crate::faults::Hazard;
 use crate::layout::Spec;
 use crate::shape::Type;
+use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
 use crate::{DType, Error, Result, Tensor};
 
@@ -81,8 +83,7 @@ impl Tensor {
 
     #[track_caller]
     pub(super) fn binary(self, op: Binary, y: impl Operand) -> Result<Tensor> {
-        let y = y.beside(&self, name(op))?;
-        apply(op, [self, y])
+        self.combined(op, y, Side::Right)
     }
 
     pub(super) fn gelu_grad(self, dy: Tensor) -> Result<Tensor> {
@@ -144,6 +145,20 @@ impl Op for Binary {
         self.result(dtype) == Some(dtype)
     }
 
+    fn terms(&self, operands: &[Tensor]) -> Terms {
+        let factor = match (self, operands.iter().find_map(Tensor::number)) {
+            (Binary::Add | Binary::Sub | Binary::GeluGrad, _) => return Terms::Grown,
+            (Binary::Mul, Some(number)) => number.to_f64().abs(),
+            (Binary::Div, Some(number)) => number.to_f64().abs().recip(),
+            _ => return Terms::Scaled,
+        };
+        match factor {
+            0.0 => Terms::Zeroed,
+            ..=1.0 => Terms::Bounded,
+            _ => Terms::Scaled,
+        }
+    }
+
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let [x, y] = exactly(operands)?;
         let tag = if self.may_fault() { local.fault_tag(Hazard::ZeroDivisor) } else { 0 };
@@ -166,9 +181,10 @@ impl Op for Binary {
             Binary::Mul => unbroadcast(backward, 0, || &dz * &y, || &dz * &x),
             Binary::Div => unbroadcast(backward, 0, || &dz / &y, || &dz * -((&x / &y) / &y)?),
             Binary::Pow => {
-                // The selections keep 0 · ∞ out of both gradients at a base of zero.
-                let lowered = || x.eq(0)?.and(y.eq(0))?.select(0, &y - 1);
-                let log = || x.eq(0)?.select(1, &x)?.log();
+                // The selections keep 0 · ∞ out of both gradients at a base of zero, and
+                // a base of NaN out of the first at a power of zero.
+                let lowered = || x.abs()?.gt(0)?.or(y.ne(0))?.select(&y - 1, 0);
+                let log = || x.eq(0)?.and(y.ge(0))?.select(1, &x)?.log();
                 unbroadcast(
                     backward,
                     0,

@@ -4,8 +4,9 @@ use oarlock_kernels::{Array, Chain, Link};
 
 use super::{Local, Op, same_float_dtype};
 use crate::shape::Type;
+use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
-use crate::{Result, Shape};
+use crate::{Result, Shape, Tensor};
 
 impl Op for Chain {
     fn name(&self) -> &'static str {
@@ -33,6 +34,11 @@ impl Op for Chain {
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         Rule::elementwise(operands, results)
+    }
+
+    /// No chain has a product that is partial.
+    fn terms(&self, _: &[Tensor]) -> Terms {
+        Terms::Grown
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

@@ -8,6 +8,7 @@ use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
 use crate::late::{Extents, Late};
 use crate::shape::{Type, agreed};
+use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Rule, factors};
 use crate::{DType, Error, Result, Shape, Tensor};
 
@@ -162,6 +163,10 @@ impl Op for Contract {
         Rule { addend: bias, ..rule }
             .linear_in([0].into_iter().chain(bias))
             .linear_in([1].into_iter().chain(bias))
+    }
+
+    fn terms(&self, operands: &[Tensor]) -> Terms {
+        Terms::of_product(&operands[..2])
     }
 
     fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

@@ -1,10 +1,11 @@
-//! Cross-entropy. When the classes are sharded, ranks exchange one number for each row.
+//! Cross-entropy. When the classes are sharded, ranks exchange only a summary of each row.
 
 use std::sync::Arc;
 
-use oarlock_kernels::{Array, Binary, Reduction, Scalar, Window};
+use oarlock_kernels::{Array, Binary, Scalar, Window};
 
-use super::reduce::Over;
+use super::norm::whole_rows;
+use super::normalizers::{Normalizers, terms_of};
 use super::{Composition, Local, Op, exactly};
 use crate::Placement::{Replicate, Shard};
 use crate::apply::{apply, composite};
@@ -26,7 +27,8 @@ impl Tensor {
         composite("cross_entropy", &[self, labels], || {
             let total = self.cross_entropies(labels)?.sum_all()?;
             let count = labels.as_indices()?.ne(IGNORED_LABEL)?.sum_all()?;
-            &total / count.cast(total.dtype())
+            let count = count.cast(total.dtype())?;
+            total.per(count)
         })
     }
 
@@ -39,9 +41,8 @@ impl Tensor {
         composite("cross_entropy", &[self, labels], || {
             check_labels(&self.spec.ty, &labels.spec.ty)?;
             let logits = self.summed()?;
-            let classes = Over::new([self.ndim() - 1], false);
-            let log_sums = classes.reduce(Reduction::LogSumExp, logits.detach())?;
-            apply(CrossEntropy, [logits, labels.as_indices()?, log_sums])
+            let normalizers = apply(Normalizers, [logits.detach()])?;
+            apply(CrossEntropy, [logits, labels.as_indices()?, normalizers])
         })
     }
 }
@@ -53,13 +54,16 @@ fn check_labels(logits: &Type, labels: &Type) -> Result<()> {
     Ok(())
 }
 
-/// The factors of the logits, and then of the operands that have one number for each row.
+/// For logits, labels, normalizers and any more operands that have one number for each row.
 fn rule(operands: &[&Type], result: &Type) -> Rule {
-    Rule::new(operands.iter().map(|ty| factors(0..ty.ndim())), [factors(0..result.ndim())])
+    let mut rule =
+        Rule::new(operands.iter().map(|ty| factors(0..ty.ndim())), [factors(0..result.ndim())]);
+    rule.operands[2] = whole_rows(operands[2]);
+    rule
 }
 
-/// From logits, labels and each row's log-sum-exp. The last is a function of the first, and the
-/// gradient accounts for that. Only the rank that holds a row's label gives its loss.
+/// From logits, labels and each row's [`Normalizers`]. The last are a function of the first, and
+/// the gradient accounts for that. Only the rank that holds a row's label gives its loss.
 #[derive(Debug)]
 struct CrossEntropy;
 
@@ -78,7 +82,7 @@ impl Op for CrossEntropy {
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         check_labels(operands[0], operands[1])?;
-        Ok(vec![operands[2].clone()])
+        Ok(vec![Type::new(operands[2].dtype, &operands[2].shape[..operands[1].ndim()])])
     }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
@@ -86,7 +90,7 @@ impl Op for CrossEntropy {
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let [logits, labels, log_sums] = exactly(operands)?;
+        let [logits, labels, normalizers] = exactly(operands)?;
         let (rows, last) = (labels.shape(), labels.ndim());
         let (classes, held) =
             (local.operands[0].ty.shape[last], local.operands[0].region().remove(last));
@@ -98,8 +102,9 @@ impl Op for CrossEntropy {
         let tag = local.fault_tag(Hazard::Label { classes });
         let window = Window { start: held.start, total: classes, tag };
         let picked = logits.gather(last, &safe.reshape(&[rows, &[1]].concat())?, window)?;
-        let dtype = log_sums.dtype();
-        let losses = log_sums.binary(Binary::Sub, picked.cast(dtype)?.reshape(rows)?, rows, 0)?;
+        let (dtype, [largest, rest]) = (normalizers.dtype(), terms_of(&normalizers)?);
+        let behind = largest.binary(Binary::Sub, picked.cast(dtype)?, picked.shape(), 0)?;
+        let losses = behind.binary(Binary::Add, rest, picked.shape(), 0)?.reshape(rows)?;
         let (from, below) =
             (label_is(Binary::Ge, held.start as i64)?, label_is(Binary::Lt, held.end as i64)?);
         Ok(vec![from.binary(Binary::And, below, rows, 0)?.select(
@@ -114,14 +119,14 @@ impl Op for CrossEntropy {
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        let [logits, labels, log_sums] =
+        let [logits, labels, normalizers] =
             [backward.operand(0)?, backward.operand(1)?, backward.operand(2)?];
         let scales = labels.ne(IGNORED_LABEL)?.select(backward.cotangent(0), 0)?;
-        Ok(vec![Some(apply(CrossEntropyGrad, [logits, labels, log_sums, scales])?)])
+        Ok(vec![Some(apply(CrossEntropyGrad, [logits, labels, normalizers, scales])?)])
     }
 }
 
-/// `(softmax(logits) - one_hot(labels)) * scales`, given the log-sum-exps as its third operand.
+/// `(softmax(logits) - one_hot(labels)) * scales`, given the normalizers as its third operand.
 #[derive(Debug)]
 struct CrossEntropyGrad;
 
@@ -139,9 +144,9 @@ impl Op for CrossEntropyGrad {
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let [logits, labels, log_sums, scales] = exactly(operands)?;
+        let [logits, labels, normalizers, scales] = exactly(operands)?;
         let first_class = local.operands[0].region()[labels.ndim()].start;
-        Ok(vec![logits.cross_entropy_grad(first_class, &labels, &log_sums, &scales)?])
+        Ok(vec![logits.cross_entropy_grad(first_class, &labels, &normalizers, &scales)?])
     }
 
     fn composition(&self) -> Option<&dyn Composition> {

@@ -12,6 +12,7 @@ use crate::apply::apply;
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
 use crate::shape::{Type, agreed};
+use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
 use crate::{DType, Error, Result, Shape, Shards, Tensor};
 
@@ -175,6 +176,10 @@ impl Op for CustomOp {
         );
         let result = terms.pop();
         self.linear.iter().fold(Rule::new(terms, result), |rule, set| rule.linear_in(set.clone()))
+    }
+
+    fn terms(&self, operands: &[Tensor]) -> Terms {
+        Terms::of_product(operands)
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

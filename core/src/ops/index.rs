@@ -14,6 +14,7 @@ use crate::faults::Hazard;
 use crate::late::Late;
 use crate::layout::Spec;
 use crate::shape::Type;
+use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule, factors};
 use crate::{DType, Result, Shape, Tensor};
 
@@ -189,6 +190,10 @@ impl Op for ScatterAdd {
         let factors = self.0.factors(operands[0], operands[1]);
         let table = factors[0].clone();
         Rule { addend: Some(0), ..Rule::new(factors, [table]) }.linear_in([0, 2])
+    }
+
+    fn terms(&self, _: &[Tensor]) -> Terms {
+        Terms::Grown
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

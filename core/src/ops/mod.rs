@@ -12,11 +12,13 @@ mod custom;
 mod index;
 mod movement;
 mod norm;
+mod normalizers;
 mod operators;
 mod random;
 mod rearrange;
 mod reduce;
 mod reshape;
+mod scalar;
 mod scan;
 mod unary;
 
@@ -32,6 +34,7 @@ pub use custom::CustomOp;
 use oarlock_kernels::{Array, Device, Scalar};
 pub use operators::Operand;
 pub use rearrange::{concat, concat_by, stack};
+pub(crate) use scalar::WithScalar;
 
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
@@ -40,6 +43,7 @@ use crate::graph::Value;
 use crate::late::{Binder, Late};
 use crate::layout::Spec;
 use crate::shape::Type;
+use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
 use crate::{DType, Error, Key, Mesh, Placement, Result, Tensor};
 
@@ -77,6 +81,11 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
     /// Whether operands of this dtype give one result of it, under [`Rule::elementwise`].
     fn is_pointwise_within(&self, _dtype: DType) -> bool {
         false
+    }
+
+    /// What it does to each rank's term, where a result is partial.
+    fn terms(&self, _operands: &[Tensor]) -> Terms {
+        Terms::Bounded
     }
 
     /// Computes this rank's pieces of the results from its pieces of the operands.

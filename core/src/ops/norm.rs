@@ -7,6 +7,7 @@ use crate::apply::{apply, apply_all};
 use crate::autodiff::{Backward, Gradients, pullback};
 use crate::error::ensure;
 use crate::shape::Type;
+use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
 use crate::{DType, Placement, Result, Tensor};
 
@@ -26,7 +27,7 @@ impl Tensor {
 }
 
 /// Rows can be cut apart, but not cut.
-fn whole_rows(ty: &Type) -> Factors {
+pub(super) fn whole_rows(ty: &Type) -> Factors {
     (0..ty.ndim()).map(|dim| (dim + 1 < ty.ndim()).then_some(dim)).collect()
 }
 
@@ -66,6 +67,8 @@ impl Composition for Norm {
     fn compose(&self, operands: &[Tensor]) -> Result<Vec<Tensor>> {
         let mut x = operands[0].widened()?;
         if self.centered {
+            // Far from zero, the rounding of the mean would pass for a deviation.
+            x = x.below_max(-1)?;
             x = (&x - x.mean_keepdim(-1))?;
         }
         let scale = ((&x * &x)?.mean_keepdim(-1)? + self.eps)?.rsqrt()?;
@@ -98,6 +101,10 @@ impl Op for NormGrad {
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         self.0.rule(operands, results).linear_in([2])
+    }
+
+    fn terms(&self, _: &[Tensor]) -> Terms {
+        Terms::Grown
     }
 
     fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

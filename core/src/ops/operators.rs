@@ -4,12 +4,13 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use oarlock_kernels::{Binary, Element, Scalar, Unary, with_element};
 
+use super::scalar::Side;
 use crate::apply::{apply, composite};
 use crate::error::ensure;
 use crate::{Result, Tensor};
 
 /// The other operand of an elementwise op: a tensor, the `Result` of an op, or a number, which
-/// takes the tensor's dtype.
+/// takes the tensor's dtype. As in PyTorch, a factor or a divisor of 16-bit floats stays `f32`.
 pub trait Operand {
     #[doc(hidden)]
     fn beside(self, like: &Tensor, op: &'static str) -> Result<Tensor>;
@@ -105,18 +106,25 @@ macro_rules! operator {
             }
         }
 
-        operator!($trait $method, Result<Tensor>, Tensor);
-        operator!($trait $method, Result<Tensor>, &Tensor);
-        operator!($trait $method, f64, Tensor);
-        operator!($trait $method, f64, &Tensor);
+        operator!($trait $method, Result<Tensor>);
+        operator!($trait $method, f64);
     };
-    ($trait:ident $method:ident, $x:ty, $y:ty) => {
-        impl $trait<$y> for $x {
+    ($trait:ident $method:ident, $x:ty) => {
+        impl $trait<Tensor> for $x {
             type Output = Result<Tensor>;
 
             #[track_caller]
-            fn $method(self, y: $y) -> Result<Tensor> {
-                self.beside(&y, stringify!($method))?.binary(Binary::$trait, y)
+            fn $method(self, y: Tensor) -> Result<Tensor> {
+                y.combined(Binary::$trait, self, Side::Left)
+            }
+        }
+
+        impl $trait<&Tensor> for $x {
+            type Output = Result<Tensor>;
+
+            #[track_caller]
+            fn $method(self, y: &Tensor) -> Result<Tensor> {
+                y.clone().combined(Binary::$trait, self, Side::Left)
             }
         }
     };

@@ -11,6 +11,7 @@ use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
 use crate::late::Binder;
 use crate::shape::Type;
+use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
 use crate::{Key, Result, Tensor};
 
@@ -78,6 +79,10 @@ impl Op for Dropout {
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         Rule::elementwise(operands, results).linear_in([0])
+    }
+
+    fn terms(&self, _: &[Tensor]) -> Terms {
+        Terms::Grown
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

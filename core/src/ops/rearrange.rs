@@ -258,10 +258,11 @@ impl Op for Rearrange {
         let sources: Vec<_> =
             local.operands.iter().map(|spec| Tiling::of(spec)).zip(operands).collect();
         let targets: Vec<_> = local.results.iter().map(|spec| Tiling::of(spec)).collect();
-        // Of a partial result, only one term has the fill.
+        // Of a partial result, only one term has the fill. The others have the zero of its sign.
         let mut axes = local.results[0].layout.placements.iter().zip(local.mesh.coordinates());
         let silent = axes.any(|(&placement, &index)| placement == Placement::Partial && index > 0);
-        let fill = if silent { Scalar::Int(0) } else { self.fill };
+        let fill =
+            if silent { Scalar::Float(0f64.copysign(self.fill.to_f64())) } else { self.fill };
         deliver(local.mesh, &sources, &targets, &routes, fill)
     }
 

@@ -1,5 +1,6 @@
 //! Reductions, and softmax. Along a sharded axis, ranks exchange only their summaries.
 
+use oarlock_kernels::Reduction::{SumOfSquares, WideSumOfSquares};
 use oarlock_kernels::{Array, Dims, Reduction};
 
 use super::{Local, Op};
@@ -60,7 +61,14 @@ impl Tensor {
     /// The sum of the squares of all elements, in one pass. It is `f32` for 16-bit floats.
     #[track_caller]
     pub fn sum_of_squares(&self) -> Result<Tensor> {
-        Over::new(0..self.ndim(), false).reduce(Reduction::SumOfSquares, self.clone())
+        Over::new(0..self.ndim(), false).reduce(SumOfSquares, self.clone())
+    }
+
+    /// The same as `f64`, which the squares of narrower floats cannot overflow.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn wide_sum_of_squares(&self) -> Result<Tensor> {
+        Over::new(0..self.ndim(), false).reduce(WideSumOfSquares, self.clone())
     }
 
     /// `exp(x) / sum(exp(x))` along an axis.
@@ -104,7 +112,7 @@ impl Tensor {
         perform(Unbroadcast(sizes.outline()), operands.collect())
     }
 
-    fn below_max(&self, axis: isize) -> Result<Tensor> {
+    pub(super) fn below_max(&self, axis: isize) -> Result<Tensor> {
         let (x, over) = (self.widened()?, Over::new([self.shape().dim_of(axis)?], true));
         &x - over.reduce(Reduction::Max, x.detach())
     }
@@ -131,25 +139,25 @@ fn sum(x: &Tensor, over: Over) -> Result<Tensor> {
 fn mean(x: &Tensor, over: Over) -> Result<Tensor> {
     ensure!(x.dtype().is_float(), "it takes floats, not {}", x.dtype());
     let count = Int::of(over.count(x)?, x.mesh());
-    (over.reduce(Reduction::Sum, x.clone())? / count)?.into_dtype(x.dtype())
+    over.reduce(Reduction::Sum, x.clone())?.per(count)?.into_dtype(x.dtype())
 }
 
 /// The dimensions that a reduction folds.
 #[derive(Debug, Clone)]
-pub(super) struct Over {
+struct Over {
     dims: Dims,
     keepdim: bool,
 }
 
 impl Over {
-    pub fn new(dims: impl IntoIterator<Item = usize>, keepdim: bool) -> Over {
+    fn new(dims: impl IntoIterator<Item = usize>, keepdim: bool) -> Over {
         let mut dims = Dims::from_iter(dims);
         dims.sort_unstable();
         Over { dims, keepdim }
     }
 
     #[track_caller]
-    pub fn reduce(self, reduction: Reduction, x: Tensor) -> Result<Tensor> {
+    fn reduce(self, reduction: Reduction, x: Tensor) -> Result<Tensor> {
         apply(Reduce { reduction, over: self, needs_elements: false }, [x])
     }
 
@@ -186,7 +194,7 @@ impl Op for Reduce {
             Reduction::Sum => "sum",
             Reduction::Max => "max",
             Reduction::Min => "min",
-            Reduction::SumOfSquares => "sum_of_squares",
+            SumOfSquares | WideSumOfSquares => "sum_of_squares",
             Reduction::LogSumExp => "logsumexp",
         }
     }
@@ -211,14 +219,14 @@ impl Op for Reduce {
         let rule = Rule::new([factors(0..ndim)], [self.over.kept(ndim).collect()]);
         match self.reduction {
             Reduction::Sum => rule.linear_in([0]),
-            Reduction::SumOfSquares => rule,
+            SumOfSquares | WideSumOfSquares => rule,
             _ => Rule { combines: true, ..rule },
         }
     }
 
     fn transfers(&self, local: &Local) -> Vec<String> {
         match self.reduction {
-            Reduction::Sum | Reduction::SumOfSquares => Vec::new(),
+            Reduction::Sum | SumOfSquares | WideSumOfSquares => Vec::new(),
             Reduction::Max | Reduction::Min => local.collectives("all_reduce", &self.over.dims),
             Reduction::LogSumExp => local.collectives("all_gather", &self.over.dims),
         }
@@ -229,7 +237,7 @@ impl Op for Reduce {
         let mut summary = operands[0].reduce(self.reduction, &self.over.dims)?;
         for axis in self.over.dims.iter().flat_map(|&dim| layout.axes_sharding(dim)) {
             summary = match self.reduction {
-                Reduction::Sum | Reduction::SumOfSquares => summary,
+                Reduction::Sum | SumOfSquares | WideSumOfSquares => summary,
                 Reduction::Max => mesh.all_reduce(axis, summary, Combine::Max)?,
                 Reduction::Min => mesh.all_reduce(axis, summary, Combine::Min)?,
                 Reduction::LogSumExp => {
@@ -252,14 +260,19 @@ impl Op for Reduce {
         let dy = backward.cotangent(0)?.into_shape(kept.clone())?;
         let dx = match self.reduction {
             Reduction::Sum => dy.into_dtype(*dtype)?.broadcast_to(shape),
-            Reduction::SumOfSquares => backward.operand(0)?.widened()? * (dy * 2),
+            SumOfSquares | WideSumOfSquares => {
+                backward.operand(0)?.widened()? * (dy.into_dtype(dtype.widened())? * 2)
+            }
             Reduction::LogSumExp => {
                 dy * (backward.operand(0)?.widened()? - backward.result(0)?.into_shape(kept))?.exp()
             }
             Reduction::Max | Reduction::Min => {
-                let ties = backward.operand(0)?.eq(backward.result(0)?.into_shape(kept))?;
+                let extreme = backward.result(0)?.into_shape(kept)?;
+                let ties = backward.operand(0)?.eq(&extreme)?;
                 let count = over.reduce(Reduction::Sum, ties.cast(*dtype)?)?;
-                ties.select(dy.into_dtype(count.dtype())? / count, 0)
+                // Nothing ties with NaN, which then reaches every element's gradient.
+                let others = count.eq(0)?.select(extreme.detach().into_dtype(count.dtype()), 0);
+                ties.select(dy.into_dtype(count.dtype())? / count, others)
             }
         };
         Ok(vec![Some(dx?)])

@@ -22,7 +22,10 @@ macro_rules! unary_ops {
         )*}
 
         fn name(op: Unary) -> &'static str {
-            match op { $(Unary::$op => stringify!($method),)* }
+            match op {
+                Unary::SignedZero => "signed_zero",
+                $(Unary::$op => stringify!($method),)*
+            }
         }
     };
 }
@@ -32,7 +35,7 @@ unary_ops! {
     neg => Neg,
     /// `|x|`, with gradient 0 at 0.
     abs => Abs,
-    /// -1, 0 or 1.
+    /// -1, 0 or 1. NaN gives 0.
     sign => Sign,
     /// `max(x, 0)`, with gradient 0 at 0.
     relu => Relu,
@@ -127,7 +130,7 @@ impl Op for Unary {
     fn saves(&self) -> Saves {
         use Unary::*;
         match self {
-            Neg | Sign | Not => Saves::Nothing,
+            Neg | Sign | SignedZero | Not => Saves::Nothing,
             Relu | Exp | Sqrt | Rsqrt | Tanh | Sigmoid => Saves::Results,
             Abs | Log | Gelu | Silu | Sin | Cos => Saves::Operands,
         }
@@ -136,10 +139,10 @@ impl Op for Unary {
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         let dy = backward.cotangent(0)?;
         let dx = match self {
-            Unary::Sign | Unary::Not => return Ok(Vec::new()),
+            Unary::Sign | Unary::SignedZero | Unary::Not => return Ok(Vec::new()),
             Unary::Neg => -dy,
             Unary::Abs => dy * backward.operand(0)?.sign(),
-            Unary::Relu => backward.result(0)?.gt(0)?.select(dy, 0),
+            Unary::Relu => backward.result(0)?.le(0)?.select(0, dy),
             Unary::Exp => dy * backward.result(0),
             Unary::Log => dy / backward.operand(0),
             Unary::Sqrt => dy / (backward.result(0)? * 2),

@@ -5,6 +5,7 @@
 pub(crate) mod bucket;
 mod collectives;
 mod communicator;
+pub(crate) mod overflow;
 mod phantom;
 pub(crate) mod regroup;
 pub(crate) mod reshard;

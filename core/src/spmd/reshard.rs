@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oarlock_kernels::{Array, Dims, Scalar};
+use oarlock_kernels::{Array, Dims, Scalar, Unary};
 use smallvec::SmallVec;
 
 use super::collectives::share_of_others;
@@ -215,11 +215,15 @@ fn reduce_scatter(
     Ok(total.reshape(&extents(&blocks.regions[line.rank()]))?)
 }
 
+/// The zeros leave the sign of a zero element alone. A `silent` rank has a replica, so its zeros
+/// take the elements' own signs, which holds even once the terms are negated. The others are -0.
 fn isolate(local: Array, held: &Region, wanted: &Region, silent: bool) -> Result<Array> {
-    let (device, dtype, shape) = (local.device(), local.dtype(), extents(wanted));
-    if silent || local.is_empty() {
-        return Ok(Array::zeros(device, dtype, &[])?.broadcast_to(&shape)?);
+    let (device, dtype, shape) = (local.device().clone(), local.dtype(), extents(wanted));
+    let zeros = |shape: &[usize]| Array::full(&device, dtype, shape, Scalar::Float(-0.0));
+    if local.is_empty() || (silent && !dtype.is_float()) {
+        return Ok(zeros(&[])?.broadcast_to(&shape)?);
     }
+    let local = if silent { local.unary(Unary::SignedZero)? } else { local };
     if held == wanted {
         return Ok(local);
     }
@@ -227,7 +231,7 @@ fn isolate(local: Array, held: &Region, wanted: &Region, silent: bool) -> Result
         held.start - wanted.start..held.end - wanted.start
     };
     let within: Region = held.iter().zip(wanted).map(relative).collect();
-    Ok(Array::zeros(device, dtype, &shape)?.write(&within, &local)?)
+    Ok(zeros(&shape)?.write(&within, &local)?)
 }
 
 /// An array cut along one dimension, into a block for each rank of a line.

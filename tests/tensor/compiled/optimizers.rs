@@ -4,19 +4,19 @@ use oarlock::optim::{AdamW, Sgd};
 use oarlock::{DType, Result, Shard, Tensor, Tree, compile, run_on_threads};
 
 #[test]
-fn a_gradient_that_is_not_finite_leaves_weights_and_moments_alone() {
+fn a_gradient_that_is_not_finite_leaves_the_weights_and_all_state_alone() {
     type Step<O> = fn(&mut O, &mut Tensor, Tensor) -> Result<Tensor>;
     fn check<O: Tree>(weights: &Tensor, optimizer: O, step: Step<O>) -> Result<()> {
         let function = |(mut optimizer, mut weights, gradient): (O, Tensor, Tensor)| {
             let norm = step(&mut optimizer, &mut weights, gradient)?;
             Ok(((optimizer, weights), norm))
         };
-        let floats = |state: &(O, Tensor)| {
-            let leaves = state.leaves().into_iter().filter(|(_, it)| it.dtype().is_float());
+        let contents = |state: &(O, Tensor)| {
+            let leaves = state.leaves().into_iter();
             leaves.map(|(_, leaf)| leaf.to_vec::<f64>()).collect::<Result<Vec<_>>>()
         };
         let (state, _) = function((optimizer, weights.clone(), weights.sin()?))?;
-        let before = floats(&state)?;
+        let before = contents(&state)?;
         assert_ne!(before.last(), Some(&weights.to_vec()?));
         for bad in [f64::NAN, f64::INFINITY] {
             // Only one rank has the bad element.
@@ -24,7 +24,7 @@ fn a_gradient_that_is_not_finite_leaves_weights_and_moments_alone() {
             let inputs = (state.0.clone(), state.1.clone(), gradient.cast(weights.dtype())?);
             for (after, norm) in [function(inputs.clone())?, compile(function).call(inputs)?] {
                 assert!(!norm.item::<f64>()?.is_finite());
-                assert_eq!(floats(&after)?, before);
+                assert_eq!(contents(&after)?, before);
             }
         }
         Ok(())

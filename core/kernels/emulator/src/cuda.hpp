@@ -68,6 +68,7 @@ template <class T> T atomicCAS(T* at, T expected, T x) {
     inline float name(float x, float y) { return __builtin_##name##f(x, y); } \
     inline double name(double x, double y) { return __builtin_##name(x, y); }
 UNARY(exp)
+UNARY(expm1)
 UNARY(log)
 UNARY(sqrt)
 UNARY(tanh)

@@ -18,6 +18,8 @@ use crate::{Array, Attention, Dropout, Result};
 const QUERIES: usize = 32;
 /// Floats in a cache line.
 const LINE: usize = 16;
+/// A larger log-sum-exp is rounded too coarsely to give back the probabilities.
+const LARGEST_LOG_SUM: f32 = 64.0;
 
 pub(super) fn forward(
     cpu: &Cpu,
@@ -123,8 +125,11 @@ pub(super) fn backward(
                         kept.fill(1.0);
                         drop_out(dropout, &head, query, &mut words, &mut kept[..visible]);
                     }
-                    let (log_sum, scale): (f32, f32) = (log_sums.get(query), sizes.scale);
+                    let (mut log_sum, scale): (f32, f32) = (log_sums.get(query), sizes.scale);
                     vectorized!({
+                        if log_sum.abs() > LARGEST_LOG_SUM {
+                            log_sum = remove_offset(weights, scale);
+                        }
                         let mean = simd::dot(results.row(i, d), d_results.row(i, d));
                         softmax_grad(weights, d_scores, kept, [scale, log_sum, mean]);
                     });
@@ -192,6 +197,16 @@ fn softmax(row: &mut [f32], scale: f32) -> f32 {
         *weight *= inverse;
     }
     most.mul_add(scale, total.ln())
+}
+
+/// Subtracts the largest score from all, and returns their new scaled log-sum-exp.
+#[inline(always)]
+fn remove_offset(row: &mut [f32], scale: f32) -> f32 {
+    let most = simd::largest_number(row);
+    for score in row.iter_mut() {
+        *score -= most;
+    }
+    simd::sum_by(row, |score| math::exp_weight(score * scale)).ln()
 }
 
 /// Turns scores into the weights of the values, and the gradients of those weights into the

@@ -2,7 +2,7 @@
 
 use super::Cpu;
 use super::elementwise::{Functions, operand};
-use super::view::{BLOCK, Block};
+use super::view::{BLOCK, Block, round};
 use super::walk::for_each_line;
 use crate::{Array, Chain, Link, Result, Scalar};
 
@@ -12,7 +12,7 @@ pub(super) fn chain<T: Functions>(
     inputs: &[Array],
     out: &Array,
 ) -> Result<()> {
-    let links = &chain.0;
+    let (links, dtype) = (&chain.0, out.dtype);
     let arrays: [&Array; Chain::MOST_INPUTS + 1] =
         std::array::from_fn(|it| inputs.get(it).unwrap_or(out));
     cpu.threads.split(out.len(), links.len(), |range| {
@@ -50,6 +50,7 @@ pub(super) fn chain<T: Functions>(
                 if let Link::Unary(..) | Link::Binary(..) = link {
                     let (earlier, rest) = values.split_at_mut(index);
                     evaluate(link, earlier, &mut rest[0][..len]);
+                    round(&mut rest[0][..len], dtype);
                 }
             }
             // SAFETY: threads write disjoint ranges, and `operand` has copied what overlaps.

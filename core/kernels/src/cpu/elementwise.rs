@@ -103,7 +103,8 @@ impl<T: Float> Functions for T {
         match op {
             Unary::Neg => map!(out, |x| -x),
             Unary::Abs => map!(out, |x| x.abs()),
-            Unary::Sign => map!(out, |x| if x == T::ZERO || x.is_nan() { x } else { sign(x) }),
+            Unary::Sign => map!(out, |x| truth::<T>(x > T::ZERO) - truth(x < T::ZERO)),
+            Unary::SignedZero => map!(out, |x| T::ZERO.copysign(x)),
             Unary::Relu => map!(out, |x| if x < T::ZERO { T::ZERO } else { x }),
             Unary::Exp => map!(out, |x| x.exp()),
             Unary::Log => map!(out, |x| x.ln()),
@@ -153,7 +154,6 @@ impl Functions for i64 {
 }
 
 fn common_binary<T: Number>(op: Binary, x: &[T], y: &[T], out: &mut [T]) {
-    let truth = |holds| if holds { T::ONE } else { T::ZERO };
     match op {
         Binary::Add => map!(out, |x, y| x.plus(y)),
         Binary::Sub => map!(out, |x, y| x.minus(y)),
@@ -171,8 +171,8 @@ fn common_binary<T: Number>(op: Binary, x: &[T], y: &[T], out: &mut [T]) {
 }
 
 #[inline(always)]
-fn sign<T: Float>(x: T) -> T {
-    if x < T::ZERO { -T::ONE } else { T::ONE }
+fn truth<T: Number>(holds: bool) -> T {
+    if holds { T::ONE } else { T::ZERO }
 }
 
 fn floor_div_rem(x: i64, y: i64) -> (i64, i64) {

@@ -28,7 +28,8 @@ pub(super) fn norm(
         Line::of(weight).load(weights);
         match bias {
             Some(bias) => Line::of(bias).load(biases),
-            None => biases.fill(0.0),
+            // Adding +0 would turn -0 into it.
+            None => biases.fill(-0.0),
         }
         for row in rows {
             let x = x.row(row).read(x_buffer);
@@ -100,10 +101,25 @@ pub(super) fn norm_grad(
 fn center(norm: Norm, x: &[f32], centered: &mut [f32]) -> f32 {
     let width = x.len() as f32;
     let mean = if norm.centered { simd::sum(x) / width } else { 0.0 };
-    for (centered, x) in centered.iter_mut().zip(x) {
-        *centered = x - mean;
+    subtract(x, mean, centered);
+    let mut squares = simd::dot(centered, centered);
+    // Far from zero, the rounding of the mean would pass for a deviation. Differences between
+    // the elements have no such error.
+    let is_near_zero = mean * mean < squares && squares.is_finite();
+    if norm.centered && !is_near_zero {
+        subtract(x, x[0], centered);
+        let rest = simd::sum(centered) / width;
+        centered.iter_mut().for_each(|centered| *centered -= rest);
+        squares = simd::dot(centered, centered);
     }
-    1.0 / (simd::dot(centered, centered) / width + norm.eps as f32).sqrt()
+    1.0 / (squares / width + norm.eps as f32).sqrt()
+}
+
+#[inline(always)]
+fn subtract(x: &[f32], offset: f32, out: &mut [f32]) {
+    for (out, x) in out.iter_mut().zip(x) {
+        *out = x - offset;
+    }
 }
 
 #[inline(always)]
@@ -139,12 +155,13 @@ pub(super) fn cross_entropy_grad(
     out: &Array,
 ) -> Result<()> {
     let (rows, classes) = (out.shape[0], out.shape[1]);
-    let [labels, log_sums, scales] = per_row.map(Line::of);
+    let [labels, normalizers, scales] = per_row.map(Line::of);
     cpu.threads.split(rows, 2 * classes, |rows| {
         let (mut x_block, mut out_block) = (Block::<f32>::new(), Block::new());
         for row in rows {
             let label = usize::try_from(labels.get::<i64>(row)).ok();
-            let (log_sum, scale): (f32, f32) = (log_sums.get(row), scales.get(row));
+            let [most, log_sum]: [f32; 2] = [0, 1].map(|term| normalizers.get(2 * row + term));
+            let scale: f32 = scales.get(row);
             let lines = [logits, out].map(|array| Matrix::of(array, &[]).row(row));
             for piece in pieces(0..classes, BLOCK) {
                 let [x, out] = lines.map(|line| line.part(piece.clone()));
@@ -153,11 +170,11 @@ pub(super) fn cross_entropy_grad(
                 let differentiate = |out: &mut [f32]| {
                     vectorized!(for part in simd::fetching_next(out) {
                         for (out, x) in out[part.clone()].iter_mut().zip(&x[part]) {
-                            *out = math::exp_weight(x - log_sum) * scale;
+                            *out = math::exp_weight(x - most - log_sum) * scale;
                         }
                     });
                     if let Some(hit) = hit.filter(|&hit| hit < x.len()) {
-                        out[hit] = (x[hit] - log_sum).exp_m1() * scale;
+                        out[hit] = (x[hit] - most - log_sum).exp_m1() * scale;
                     }
                 };
                 // SAFETY: threads write disjoint rows, and `operand` has copied what overlaps.
@@ -173,9 +190,11 @@ pub(super) fn adamw(
     step: &AdamW,
     grad: &Array,
     grad_scale: &Array,
+    count: &Array,
     state: [&Array; 3],
 ) -> Result<()> {
-    let corrections = step.bias_corrections();
+    let count: f64 = Line::of(count).get(0);
+    let corrections = step.betas.map(|beta| 1.0 - beta.powf(count));
     let factors = AdamWFactors {
         grad_scale: Line::of(grad_scale).get(0),
         keep: step.betas.map(|beta| beta as f32),

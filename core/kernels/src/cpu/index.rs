@@ -18,7 +18,7 @@ pub(super) fn gather(
     check(cpu, window, indices)?;
     let (n, m, inner) = (source.shape[1], out.shape[1], out.shape[2]);
     cpu.threads.split(out.shape[0] * m, inner, |rows| {
-        let mut zeros = Block::<i64>::new();
+        let zeros = [-0f32; BLOCK];
         for (outer, j) in rows.map(|row| (row / m, row % m)) {
             let [indices, out] = [indices, out].map(|array| Matrix::of(array, &[outer]).row(j));
             let source = Matrix::of(source, &[outer]);
@@ -28,7 +28,7 @@ pub(super) fn gather(
                 unsafe {
                     match locate(window, n, index) {
                         Some(row) => to.copy_from(source.row(row).part(columns)),
-                        None => to.store(zeros.first(len)),
+                        None => to.store(&zeros[..len]),
                     }
                 }
             });

@@ -145,6 +145,10 @@ impl Backend for Cpu {
         with_number!(x.dtype, T => reduce::reduce::<T>(self, op, x, out))
     }
 
+    fn normalizers(&self, x: &Array, out: &Array) -> Result<()> {
+        reduce::normalizers(self, x, out)
+    }
+
     fn cumsum(&self, x: &Array, out: &Array) -> Result<()> {
         with_number!(x.dtype, T => reduce::cumsum::<<T as number::Number>::Wide>(self, x, out))
     }
@@ -229,8 +233,9 @@ impl Backend for Cpu {
         step: &AdamW,
         grad: &Array,
         grad_scale: &Array,
+        count: &Array,
         state: [&Array; 3],
     ) -> Result<()> {
-        fused::adamw(self, step, grad, grad_scale, state)
+        fused::adamw(self, step, grad, grad_scale, count, state)
     }
 }

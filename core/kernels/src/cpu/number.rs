@@ -79,6 +79,7 @@ pub(super) trait Float:
     fn ln(self) -> Self;
     fn sqrt(self) -> Self;
     fn abs(self) -> Self;
+    fn copysign(self, sign: Self) -> Self;
     /// Not vectorised.
     fn sin(self) -> Self;
     /// Not vectorised.
@@ -133,6 +134,7 @@ macro_rules! float {
 
         impl Float for $type {
             forward!(sqrt() => $type::sqrt, abs() => $type::abs, powf(y) => $type::powf);
+            forward!(copysign(sign) => $type::copysign);
             forward!(sin() => $type::sin, cos() => $type::cos, $($own)+);
         }
     };

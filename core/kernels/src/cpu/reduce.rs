@@ -51,6 +51,18 @@ pub(super) fn reduce<T: Number>(cpu: &Cpu, op: Reduction, x: &Array, out: &Array
     })
 }
 
+pub(super) fn normalizers(cpu: &Cpu, x: &Array, out: &Array) -> Result<()> {
+    cpu.threads.split(x.shape[0], x.shape[1], |rows| {
+        for row in rows {
+            let [most, log_sum] = split_log_sum_exp(Matrix::of(x, &[]).row(row));
+            let pair = [most, if most == f64::INFINITY { f64::NAN } else { log_sum }];
+            // SAFETY: threads write disjoint rows of `out`.
+            unsafe { Matrix::of(out, &[]).row(row).store(&pair) };
+        }
+        Ok(())
+    })
+}
+
 pub(super) fn cumsum<T: Number>(cpu: &Cpu, x: &Array, out: &Array) -> Result<()> {
     let (outer, n, inner) = (x.shape[0], x.shape[1], x.shape[2]);
     cpu.threads.split(outer * inner, n, |range| {
@@ -137,23 +149,38 @@ fn fold_long_line<T: Number>(cpu: &Cpu, op: Reduction, line: Line) -> Result<T::
 
 fn fold_line<T: Number>(op: Reduction, line: Line, block: &mut Block<T>) -> T::Wide {
     match op {
-        Reduction::LogSumExp if T::DTYPE == DType::F32 => Number::of(log_sum_exp::<f32>(line)),
-        Reduction::LogSumExp => Number::of(log_sum_exp::<f64>(line)),
+        Reduction::LogSumExp => Number::of(split_log_sum_exp(line).iter().sum::<f64>()),
         _ => pieces(0..line.len(), BLOCK).fold(identity(op), |total, piece| {
             let x = line.part(piece.clone()).read(block.first(piece.len()));
             let part = match op {
-                Reduction::Max => vectorized!(simd::maximum(x)),
-                Reduction::Min => vectorized!(simd::minimum(x)),
-                Reduction::SumOfSquares => vectorized!(simd::dot(x, x)),
-                _ => vectorized!(simd::sum(x)),
+                Reduction::Max => Number::of(vectorized!(simd::maximum(x))),
+                Reduction::Min => Number::of(vectorized!(simd::minimum(x))),
+                Reduction::Sum => Number::of(vectorized!(simd::sum(x))),
+                _ => sum_of_squares(x),
             };
-            merge(op, total, Number::of(part))
+            merge(op, total, part)
         }),
     }
 }
 
+/// Only a block that overflows is worth the wider arithmetic.
+fn sum_of_squares<T: Number>(x: &[T]) -> T::Wide {
+    let narrow = vectorized!(simd::dot(x, x));
+    if narrow != T::HIGHEST {
+        return Number::of(narrow);
+    }
+    x.iter().map(|&x| T::Wide::of(x)).fold(T::Wide::ZERO, |total, x| total.plus(x.times(x)))
+}
+
+/// The largest element, and the log-sum-exp of the elements less that.
+fn split_log_sum_exp(line: Line) -> [f64; 2] {
+    let (most, total) =
+        if line.dtype() == DType::F64 { sum_exp::<f64>(line) } else { sum_exp::<f32>(line) };
+    [most, total.ln()]
+}
+
 /// In one pass over memory: the sum so far is rescaled whenever a larger element turns up.
-fn log_sum_exp<T: Float>(line: Line) -> f64 {
+fn sum_exp<T: Float>(line: Line) -> (f64, f64) {
     let (mut block, mut weights) = (Block::<T>::new(), Block::<T>::new());
     let (mut most, mut total) = (T::LOWEST, 0.0);
     for piece in pieces(0..line.len(), BLOCK) {
@@ -177,7 +204,7 @@ fn log_sum_exp<T: Float>(line: Line) -> f64 {
             simd::sum(weights)
         }));
     }
-    f64::of(most) + total.ln()
+    (f64::of(most), total)
 }
 
 /// Folds one more row into the totals of its columns.
@@ -186,7 +213,7 @@ fn fold_into<T: Number>(op: Reduction, x: &[T], totals: &mut [T::Wide]) {
     match op {
         Reduction::Max => vectorized!(pairs.for_each(|(total, x)| *total = total.larger(x))),
         Reduction::Min => vectorized!(pairs.for_each(|(total, x)| *total = total.smaller(x))),
-        Reduction::SumOfSquares => {
+        Reduction::SumOfSquares | Reduction::WideSumOfSquares => {
             vectorized!(pairs.for_each(|(total, x)| *total = total.plus(x.times(x))));
         }
         _ => vectorized!(pairs.for_each(|(total, x)| *total = total.plus(x))),
@@ -195,7 +222,7 @@ fn fold_into<T: Number>(op: Reduction, x: &[T], totals: &mut [T::Wide]) {
 
 fn identity<T: Number>(op: Reduction) -> T {
     match op {
-        Reduction::Sum | Reduction::SumOfSquares => T::ZERO,
+        Reduction::Sum | Reduction::SumOfSquares | Reduction::WideSumOfSquares => T::ZERO,
         Reduction::Max | Reduction::LogSumExp => T::LOWEST,
         Reduction::Min => T::HIGHEST,
     }
@@ -204,7 +231,7 @@ fn identity<T: Number>(op: Reduction) -> T {
 /// Combines the results for two sets of elements.
 fn merge<T: Number>(op: Reduction, x: T, y: T) -> T {
     match op {
-        Reduction::Sum | Reduction::SumOfSquares => x.plus(y),
+        Reduction::Sum | Reduction::SumOfSquares | Reduction::WideSumOfSquares => x.plus(y),
         Reduction::Max => x.larger(y),
         Reduction::Min => x.smaller(y),
         Reduction::LogSumExp => {

@@ -88,7 +88,12 @@ fn fold<T: Copy>(
 
 #[inline(always)]
 pub(super) fn sum<T: Number>(x: &[T]) -> T {
-    fold([x, x], T::ZERO, |total, x, _| total.plus(x), T::plus)
+    sum_by(x, |x| x)
+}
+
+#[inline(always)]
+pub(super) fn sum_by<T: Number>(x: &[T], term: impl Fn(T) -> T) -> T {
+    fold([x, x], T::ZERO, |total, x, _| total.plus(term(x)), T::plus)
 }
 
 #[inline(always)]

@@ -58,6 +58,22 @@ impl<T: Pod> Block<T> {
     }
 }
 
+/// Makes a block's values what they would be once stored as `dtype`, which widens to `T`.
+pub(super) fn round<T: Number>(values: &mut [T], dtype: DType) {
+    if dtype == T::DTYPE {
+        return;
+    }
+    let floats: &mut [f32] = bytemuck::cast_slice_mut(values);
+    if dtype == DType::BF16 {
+        let rounded = |x: f32| f32::from_bits(u32::from(bf16::from_f32(x).to_bits()) << 16);
+        return vectorized!(floats.iter_mut().for_each(|x| *x = rounded(*x)));
+    }
+    let mut block = Block::<f16>::new();
+    let halves = block.first(floats.len());
+    halves.convert_from_f32_slice(floats);
+    halves.convert_to_f32_slice(floats);
+}
+
 impl<'a> Line<'a> {
     /// # Safety
     /// The line's elements, from `offset` elements past the array's first, are in the array.
@@ -80,6 +96,10 @@ impl<'a> Line<'a> {
 
     pub(super) fn len(self) -> usize {
         self.len
+    }
+
+    pub(super) fn dtype(self) -> DType {
+        self.dtype
     }
 
     pub(super) fn stride(self) -> isize {

@@ -91,6 +91,10 @@ impl Backend for Gpu {
         reduce::reduce(self, op, x, out)
     }
 
+    fn normalizers(&self, x: &Array, out: &Array) -> Result<()> {
+        reduce::normalizers(self, x, out)
+    }
+
     fn cumsum(&self, x: &Array, out: &Array) -> Result<()> {
         reduce::cumsum(self, x, out)
     }
@@ -179,8 +183,9 @@ impl Backend for Gpu {
         step: &AdamW,
         grad: &Array,
         grad_scale: &Array,
+        count: &Array,
         state: [&Array; 3],
     ) -> Result<()> {
-        fused::adamw(self, step, grad, grad_scale, state)
+        fused::adamw(self, step, grad, grad_scale, count, state)
     }
 }

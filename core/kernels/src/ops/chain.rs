@@ -3,7 +3,8 @@
 use crate::error::ensure;
 use crate::{Array, Binary, Result, Unary};
 
-/// A formula, whose value is that of its last link. With 16-bit floats, only that is rounded.
+/// A formula, whose value is that of its last link. With 16-bit floats, each function's value
+/// is rounded, as that of a kernel of its own would be. Constants are not.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Chain(pub Vec<Link>);
 

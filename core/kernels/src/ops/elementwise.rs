@@ -7,9 +7,11 @@ use crate::{Array, DType, Result};
 pub enum Unary {
     Neg,
     Abs,
-    /// -1, 0 or 1. NaN stays NaN.
+    /// -1, 0 or 1. NaN and both zeros give 0.
     Sign,
-    /// NaN stays NaN.
+    /// The zero with the element's sign, which adds to the element without changing it.
+    SignedZero,
+    /// NaN and -0 stay as they are.
     Relu,
     Exp,
     Log,
@@ -91,10 +93,12 @@ impl Array {
     }
 
     /// Applies `op` to each pair of elements of two arrays that broadcast to `shape`.
-    /// `tag` marks any [`Fault`](crate::Fault).
+    /// One may be `f32` beside 16-bit floats, which decide the result's dtype. `tag` marks any
+    /// [`Fault`](crate::Fault).
     pub fn binary(mut self, op: Binary, mut y: Array, shape: &[usize], tag: u32) -> Result<Array> {
-        let Some(dtype) = op.result(self.dtype) else {
-            return Err(crate::Error::Invalid(format!("{op:?} is not defined on {self:?}")));
+        let Some(dtype) = self.dtype.narrower(y.dtype).and_then(|dtype| op.result(dtype)) else {
+            let message = format!("{op:?} is not defined on {self:?} and {y:?}");
+            return Err(crate::Error::Invalid(message));
         };
         let reusable = |x: &mut Array| x.dtype == dtype && x.shape() == shape && x.is_writable();
         let out = if reusable(&mut self) {
@@ -109,7 +113,7 @@ impl Array {
                 *operand = operand.broadcast_to(shape)?;
             }
         }
-        self.expect(&y, self.dtype, shape)?;
+        self.expect(&y, y.dtype, shape)?;
         if !out.is_empty() {
             self.backend().binary(op, &self, &y, tag, &out)?;
         }

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use crate::error::ensure;
 use crate::{Array, DType, Result};
 
 /// Scales each row to unit variance: `(x - mean) / sqrt(variance + eps) * weight + bias`.
@@ -25,15 +24,6 @@ pub struct AdamW {
     pub eps: f64,
     /// The parameter is first multiplied by `1 - lr * weight_decay`.
     pub weight_decay: f64,
-    /// Counts from 1.
-    pub step: u64,
-}
-
-impl AdamW {
-    /// What each moment is divided by, to undo its start from zero.
-    pub fn bias_corrections(&self) -> [f64; 2] {
-        self.betas.map(|beta| 1.0 - beta.powf(self.step as f64))
-    }
 }
 
 impl Array {
@@ -65,13 +55,13 @@ impl Array {
     }
 
     /// For logits whose last dimension has the classes from `first_class` on, gives
-    /// `(exp(logit - log_sum) - [class == label]) * scale`. The three others have one element for
-    /// each row: `i64` labels, and `f32` log sums and scales.
+    /// `(softmax - [class == label]) * scale`. For each row there is an `i64` label, the `f32`
+    /// [`normalizers`](Array::normalizers) of all its classes, and an `f32` scale.
     pub fn cross_entropy_grad(
         self,
         first_class: usize,
         labels: &Array,
-        log_sums: &Array,
+        normalizers: &Array,
         scales: &Array,
     ) -> Result<Array> {
         self.expect_fusable()?;
@@ -79,7 +69,7 @@ impl Array {
         drop(self);
         let row_shape = &shape[..shape.len() - 1];
         logits.expect(labels, DType::I64, row_shape)?;
-        logits.expect(log_sums, DType::F32, row_shape)?;
+        logits.expect(normalizers, DType::F32, &[row_shape, &[2]].concat())?;
         logits.expect(scales, DType::F32, row_shape)?;
         if logits.is_empty() {
             return logits.reshape(&shape);
@@ -94,15 +84,24 @@ impl Array {
             let padded = [rows, logits.strides[0] as usize];
             Array::scratch(logits.device(), logits.dtype, &padded)?.narrow(1, 0..classes)?
         };
-        let per_row = [labels.flatten()?, log_sums.flatten()?, scales.flatten()?];
+        let per_row = [labels.flatten()?, normalizers.flatten()?, scales.flatten()?];
         logits.backend().cross_entropy_grad(first_class, &logits, per_row.each_ref(), &out)?;
         out.reshape(&shape)
     }
 
     /// Takes this array, times the one element of `scale`, as the gradient, and updates the
     /// parameter and its first and second moments. All are `f32`. A scale of NaN changes nothing.
-    pub fn adamw(&self, step: &AdamW, scale: &Array, state: [Array; 3]) -> Result<[Array; 3]> {
-        ensure!(step.step > 0, "AdamW counts its steps from 1");
+    ///
+    /// `count` is the `i64` number of the step, from 1. It stays on the device because it depends
+    /// on which steps were skipped.
+    pub fn adamw(
+        &self,
+        step: &AdamW,
+        scale: &Array,
+        count: &Array,
+        state: [Array; 3],
+    ) -> Result<[Array; 3]> {
+        self.expect(count, DType::I64, &[])?;
         self.expect(scale, DType::F32, &[])?;
         for array in state.iter().chain([self]) {
             self.expect(array, DType::F32, &self.shape)?;
@@ -110,7 +109,7 @@ impl Array {
         let [parameter, first, second] = state.map(Array::into_writable);
         let state = [parameter?, first?, second?];
         if !self.is_empty() {
-            self.backend().adamw(step, &self.contiguous()?, scale, state.each_ref())?;
+            self.backend().adamw(step, &self.contiguous()?, scale, count, state.each_ref())?;
         }
         Ok(state)
     }

@@ -3,8 +3,9 @@ use crate::{Array, DType, Result};
 
 /// Says which part of a longer dimension an array holds.
 ///
-/// An index in `0..total` that falls outside the array's part is somebody else's: it reads as
-/// zero and writes nothing. Any other index does the same, and is a [`Fault`](crate::Fault).
+/// An index in `0..total` that falls outside the array's part is somebody else's: it writes
+/// nothing, and reads as -0, the one zero that adds to any element without changing it. Any other
+/// index does the same, and is a [`Fault`](crate::Fault).
 #[derive(Debug, Clone, Copy)]
 pub struct Window {
     /// The index that the array's first element has in the whole dimension.

@@ -12,6 +12,8 @@ pub enum Reduction {
     Min,
     /// Of floats.
     SumOfSquares,
+    /// The same as `f64`, which no square of a narrower float overflows.
+    WideSumOfSquares,
     /// Of floats, without overflow. If the largest element is infinite, that is the result.
     LogSumExp,
 }
@@ -22,6 +24,7 @@ impl Reduction {
         match self {
             Reduction::Max | Reduction::Min => Some(dtype),
             Reduction::Sum => (dtype != DType::Bool).then_some(dtype.widened()),
+            Reduction::WideSumOfSquares => dtype.is_float().then_some(DType::F64),
             _ => dtype.is_float().then_some(dtype.widened()),
         }
     }
@@ -30,7 +33,9 @@ impl Reduction {
     fn identity(self, dtype: DType) -> Scalar {
         match self {
             Reduction::Max if dtype == DType::Bool => Scalar::Int(0),
-            Reduction::Sum | Reduction::SumOfSquares => Scalar::Int(0),
+            Reduction::Sum | Reduction::SumOfSquares | Reduction::WideSumOfSquares => {
+                Scalar::Int(0)
+            }
             Reduction::Max | Reduction::LogSumExp => Scalar::Float(f64::NEG_INFINITY),
             Reduction::Min => Scalar::Float(f64::INFINITY),
         }
@@ -58,6 +63,20 @@ impl Array {
         let x = self.permute(&[outer, dims, inner].concat())?.reshape(&merged)?;
         let out_shape = [merged[0], merged[2]];
         x.compute(dtype, &out_shape, |backend, out| backend.reduce(op, &x, out))?.reshape(&shape)
+    }
+
+    /// For each row of floats, its largest element and `log(sum(exp(x - largest)))`, along a last
+    /// dimension of 2. Their sum is the log-sum-exp, in which a large offset would round the
+    /// second away. That is NaN if the largest is +∞.
+    pub fn normalizers(&self) -> Result<Array> {
+        ensure!(self.dtype.is_float(), "a softmax is not defined on {self:?}");
+        let (x, dtype, mut shape) = (self.rows()?, self.dtype.widened(), self.shape.clone());
+        shape[self.ndim() - 1] = 2;
+        if x.is_empty() {
+            return Array::full(x.device(), dtype, &shape, Scalar::Float(f64::NEG_INFINITY));
+        }
+        x.compute(dtype, &[x.shape[0], 2], |backend, out| backend.normalizers(&x, out))?
+            .reshape(&shape)
     }
 
     /// The running sums along one dimension, each including its own element.

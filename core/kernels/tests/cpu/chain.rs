@@ -18,13 +18,13 @@ fn around(function: Link) -> Chain {
     ])
 }
 
-/// One kernel for each link, with no rounding to 16 bits between them.
+/// One kernel for each link, with constants that are not rounded to 16 bits.
 fn link_by_link(chain: &Chain, inputs: &[Array], shape: &[usize]) -> Vec<f64> {
     let (device, dtype) = (inputs[0].device(), inputs[0].dtype().widened());
     let mut all: Vec<Array> = Vec::new();
     for link in &chain.0 {
         let value = match *link {
-            Input(input) => inputs[input].clone().cast(dtype).unwrap(),
+            Input(input) => inputs[input].clone(),
             Constant(number) => array(device, dtype, &[number], &[]),
             Link::Unary(op, x) => all[x].clone().unary(op).unwrap(),
             Link::Binary(op, x, y) => all[x].clone().binary(op, all[y].clone(), shape, 0).unwrap(),

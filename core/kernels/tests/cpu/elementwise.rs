@@ -4,8 +4,10 @@ use oarlock_kernels::{Array, DType, Fault};
 
 use crate::support::*;
 
-const UNARY: [Unary; 15] =
-    [Neg, Abs, Sign, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin, Cos, Not];
+const UNARY: [Unary; 16] = [
+    Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin, Cos,
+    Not,
+];
 const BINARY: [Binary; 18] = [
     Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad, Lt, Le, Gt, Ge, Eq, Ne,
     And, Or,
@@ -18,10 +20,11 @@ fn gelu_argument(x: f64) -> f64 {
 
 fn unary(op: Unary, x: f64) -> f64 {
     match op {
+        Sign => f64::from(x > 0.0) - f64::from(x < 0.0),
+        SignedZero => 0f64.copysign(x),
         _ if x.is_nan() => x,
         Neg => -x,
         Abs => x.abs(),
-        Sign => f64::from(x > 0.0) - f64::from(x < 0.0),
         Relu => x.max(0.0),
         Exp => x.exp(),
         Log => x.ln(),

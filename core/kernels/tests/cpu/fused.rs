@@ -52,7 +52,8 @@ fn the_gradient_of_cross_entropy_matches() {
         let scales = sample(&device, DType::F32, &[rows], 2);
         let cases = FUSABLE.map(|dtype| layouts(&device, dtype, &[rows, classes], 1));
         for logits in cases.into_iter().flatten() {
-            let log_sums = logits.reduce(Reduction::LogSumExp, &[1]).unwrap();
+            let log_sums = logits.cast(DType::F64).unwrap().reduce(Reduction::LogSumExp, &[1]);
+            let (log_sums, normalizers) = (log_sums.unwrap(), logits.normalizers().unwrap());
             let (x, sums, factors) = (values(&logits), values(&log_sums), values(&scales));
             let slope = |at: usize| {
                 let (row, class) = (at / classes, (at % classes + 7) as i64);
@@ -60,7 +61,7 @@ fn the_gradient_of_cross_entropy_matches() {
             };
             let expected: Vec<f64> = (0..x.len()).map(slope).collect();
             let grad =
-                |x: Array| x.cross_entropy_grad(7, &label_array, &log_sums, &scales).unwrap();
+                |x: Array| x.cross_entropy_grad(7, &label_array, &normalizers, &scales).unwrap();
             assert_close(&grad(logits.clone()), &expected, 2.0, "shared logits");
             assert_close(&grad(logits), &expected, 2.0, "logits in place");
         }
@@ -80,8 +81,10 @@ fn adamw_matches_over_several_steps() {
                 let [first, second] = [0.9f64, 0.95].map(|beta| 1.0 - beta.powi(step as i32));
                 p[i] = p[i] * 0.98 - 0.1 * (m[i] / first) / ((v[i] / second).sqrt() + 1e-3);
             }
-            let adamw = AdamW { lr: 0.1, betas: [0.9, 0.95], eps: 1e-3, weight_decay: 0.2, step };
-            state = grad.adamw(&adamw, &array(&device, DType::F32, &[0.5], &[]), state).unwrap();
+            let adamw = AdamW { lr: 0.1, betas: [0.9, 0.95], eps: 1e-3, weight_decay: 0.2 };
+            let [scale, count] = [(DType::F32, 0.5), (DType::I64, step as f64)]
+                .map(|(dtype, value)| array(&device, dtype, &[value], &[]));
+            state = grad.adamw(&adamw, &scale, &count, state).unwrap();
         }
         for (array, expected) in state.iter().zip([p, m, v]) {
             assert_close(array, &expected, 4.0, "AdamW");

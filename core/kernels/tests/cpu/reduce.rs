@@ -13,7 +13,7 @@ fn fold(op: Reduction, x: &[f64]) -> f64 {
         Sum => x.iter().sum(),
         Max => most,
         Min => x.iter().copied().fold(INF, f64::min),
-        SumOfSquares => x.iter().map(|x| x * x).sum(),
+        SumOfSquares | WideSumOfSquares => x.iter().map(|x| x * x).sum(),
         LogSumExp if most.is_infinite() => most,
         LogSumExp => most + x.iter().map(|x| (x - most).exp()).sum::<f64>().ln(),
     }

@@ -8,8 +8,10 @@ const SHAPE: [usize; 3] = [3, 5, 37];
 #[test]
 fn unary_functions() {
     use Unary::*;
-    let ops =
-        [Neg, Abs, Sign, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin, Cos, Not];
+    let ops = [
+        Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin,
+        Cos, Not,
+    ];
     suite(|suite| {
         for (op, dtype) in pairs(&ops, DType::ALL).into_iter().filter(|(op, x)| op.accepts(*x)) {
             let what = format!("{op:?} {dtype}");
@@ -26,6 +28,18 @@ fn unary_functions() {
 fn arithmetic() {
     use Binary::*;
     binary_functions(&[Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad]);
+}
+
+#[test]
+fn an_f32_beside_16_bit_floats() {
+    suite(|suite| {
+        for (op, dtype) in pairs(&[Binary::Sub, Binary::Div], &[DType::F16, DType::BF16]) {
+            suite.check_all(&format!("{op:?} {dtype}"), Exactly, |on| {
+                let (x, wide) = (sample(on, dtype, &SHAPE, 1)?, sample(on, DType::F32, &[], 2)?);
+                Ok([x.clone().binary(op, wide.clone(), &SHAPE, 0)?, wide.binary(op, x, &SHAPE, 0)?])
+            });
+        }
+    });
 }
 
 #[test]

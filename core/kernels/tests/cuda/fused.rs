@@ -56,8 +56,9 @@ fn cross_entropy_gradient() {
                     let _shared = (!in_place).then(|| logits.clone());
                     let labels = [5, 4, 4 + classes as i64, 14, -100, 5 + (1 << 32)];
                     let labels = array(on, DType::I64, &[6], |row| labels[row])?;
-                    let per_row = |seed| sample(on, DType::F32, &[6], seed);
-                    logits.cross_entropy_grad(5, &labels, &per_row(2)?, &per_row(3)?)
+                    let (normalizers, scales) =
+                        (logits.normalizers()?, sample(on, DType::F32, &[6], 3)?);
+                    logits.cross_entropy_grad(5, &labels, &normalizers, &scales)
                 });
             }
         }
@@ -68,12 +69,17 @@ fn cross_entropy_gradient() {
 fn adamw() {
     suite(|suite| {
         for (count, step) in pairs(&[1, 768, 4099], &[1, 50]) {
-            let adamw = AdamW { lr: 0.1, betas: [0.9, 0.95], eps: 1e-2, weight_decay: 0.2, step };
+            let adamw = AdamW { lr: 0.1, betas: [0.9, 0.95], eps: 1e-2, weight_decay: 0.2 };
             suite.check_all(&format!("{count} elements, step {step}"), Roundings(8.), |on| {
                 let floats = |seed| sample(on, DType::F32, &[count], seed);
                 let grad = Layout::Unaligned.sample(on, DType::F32, &[count], 1)?;
                 let state = [floats(2)?, floats(3)?, floats(4)?.unary(Unary::Abs)?];
-                grad.adamw(&adamw, &sample(on, DType::F32, &[], 5)?, state)
+                grad.adamw(
+                    &adamw,
+                    &sample(on, DType::F32, &[], 5)?,
+                    &array(on, DType::I64, &[], |_| step)?,
+                    state,
+                )
             });
         }
     });
@@ -81,12 +87,17 @@ fn adamw() {
 
 #[test]
 fn adamw_with_a_scale_of_nan() {
-    let adamw = AdamW { lr: 0.1, betas: [0.9, 0.95], eps: 1e-2, weight_decay: 0.2, step: 1 };
+    let adamw = AdamW { lr: 0.1, betas: [0.9, 0.95], eps: 1e-2, weight_decay: 0.2 };
     suite(|suite| {
         suite.check_all("nothing changes", Exactly, |on| {
             let floats = |seed| sample(on, DType::F32, &[4099], seed);
             let state = [floats(2)?, floats(3)?, floats(4)?];
-            floats(1)?.adamw(&adamw, &array(on, DType::F32, &[], |_| f64::NAN)?, state)
+            floats(1)?.adamw(
+                &adamw,
+                &array(on, DType::F32, &[], |_| f64::NAN)?,
+                &array(on, DType::I64, &[], |_| 1)?,
+                state,
+            )
         });
     });
 }

@@ -1,7 +1,7 @@
 use oarlock_kernels::{DType, Reduction};
 
 use crate::support::Within::{Exactly, Roundings};
-use crate::support::{Layout, array, edges, pairs, sample, suite};
+use crate::support::{FLOATS, Layout, array, edges, pairs, sample, suite};
 
 #[test]
 fn sums() {
@@ -11,6 +11,30 @@ fn sums() {
 #[test]
 fn extremes() {
     reductions(&[Reduction::Max, Reduction::Min, Reduction::LogSumExp]);
+}
+
+#[test]
+fn wide_sums_of_squares() {
+    suite(|suite| {
+        for (dtype, shape) in pairs(&FLOATS, &[[3, 701, 1], [2, 9, 43], [1, 70001, 1]]) {
+            // Powers of two add up exactly, and these overflow once squared.
+            let unit = if dtype == DType::F16 { 1024. } else { 2f64.powi(70) };
+            suite.check(&format!("{dtype}{shape:?}"), Exactly, |on| {
+                let x = array(on, dtype, &shape, |at| unit * (at % 3) as f64)?;
+                x.reduce(Reduction::WideSumOfSquares, &[1])
+            });
+        }
+    });
+}
+
+#[test]
+fn normalizers() {
+    suite(|suite| {
+        for ((dtype, n), layout) in pairs(&pairs(&FLOATS, &[1, 37, 5003]), &Layout::ALL) {
+            let case = |on: &_| layout.sample(on, dtype, &[3, n], 1)?.normalizers();
+            suite.check(&format!("{dtype} {n} {layout:?}"), Roundings(16.), case);
+        }
+    });
 }
 
 fn reductions(ops: &[Reduction]) {

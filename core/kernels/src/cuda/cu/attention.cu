@@ -132,10 +132,55 @@ KERNEL attention_dots(Problem p, i64 rows, Heads<const T> ys, Heads<const T> dys
     if (row < rows && threadIdx.x == 0) dots[row] = dot.value;
 }
 
+// A query's probabilities are exp((score - offset) * scale - log_sum).
+struct Normalizer {
+    f32 offset, log_sum;
+};
+
 template <class T> struct Saved {
     Heads<const T> q, k, v, dy;
-    const f32 *log_sums, *dots;
+    Normalizer* normalizers;
+    const f32* dots;
 };
+
+// A larger log-sum-exp is rounded too coarsely to give back the probabilities.
+constexpr f32 LARGEST_LOG_SUM = 64;
+
+// A block takes a tile of queries. Unless one of their `log_sums` is large, those serve as they
+// are. Otherwise it finds each query's largest score, and sums again below that.
+template <class T> KERNEL attention_normalizers(Problem p, Saved<T> saved, const f32* log_sums) {
+    __shared__ Shared shared;
+    Assignment mine(p, p.queries);
+    if (mine.feature > 0) return;
+    i64 head = mine.matrix, query = mine.token, first = head * p.queries + query;
+    auto q = p.of(saved.q, head, p.queries).from(query, 0), k = p.of(saved.k, head, p.keys);
+    bool is_large = false;
+    for (int row = 0; row < minimum<i64>(TILE, q.rows); row++)
+        is_large |= fabs(log_sums[first + row]) > LARGEST_LOG_SUM;
+
+    auto for_scores = [&](auto visit) {
+        for (i64 key = 0; is_large && key < p.seen_by(query + TILE - 1); key += TILE) {
+            Patch<f32> scores = shared.product(q, k.from(key, 0).transposed());
+            for_patch([&](int i, int j, int row, int column) {
+                if (key + column < p.seen_by(query + row)) visit(i, scores.at[i][j]);
+            });
+        }
+    };
+    Several<Largest, PATCH> largest;
+    for (Largest& start : largest.at) start.value = lowest<f32>();
+    for_scores([&](int i, f32 score) { largest.at[i].merge({score}); });
+    largest = across_row(largest);
+    Several<Total<f32>, PATCH> sums = {};
+    for_scores([&](int i, f32 score) {
+        sums.at[i].value += exp((score - largest.at[i].value) * (f32)p.scale);
+    });
+    sums = across_row(sums);
+    for_patch([&](int i, int, int row, int column) {
+        if (column > 0 || row >= q.rows) return;
+        Normalizer again = {largest.at[i].value, log(sums.at[i].value)};
+        saved.normalizers[first + row] = is_large ? again : Normalizer{0, log_sums[first + row]};
+    });
+}
 
 // One tile of probabilities after dropout, and of the gradient of the unscaled scores.
 struct Recomputed {
@@ -154,7 +199,8 @@ struct Recomputed {
         for_patch([&](int i, int j, int row, int column) {
             bool seen = query + row < p.queries && key + column < p.seen_by(query + row);
             i64 at = head * p.queries + minimum(query + row, p.queries - 1);
-            f32 probability = exp(weights.at[i][j] * (f32)p.scale - saved.log_sums[at]);
+            Normalizer by = saved.normalizers[at];
+            f32 probability = exp((weights.at[i][j] - by.offset) * (f32)p.scale - by.log_sum);
             f32 slope = probability * (slopes.at[i][j] * kept.at[i][j] - saved.dots[at]);
             weights.at[i][j] = seen ? probability * kept.at[i][j] : 0;
             slopes.at[i][j] = seen ? slope * (f32)p.scale : 0;

@@ -27,8 +27,9 @@ struct Lookup {
     }
 };
 
-// A thread writes one pack along inner, in one access if whole rows are taken.
-template <class T> KERNEL gather(Lookup lookup, Cube<const T> source, T* out) {
+// A thread writes one pack along inner, in one access if whole rows are taken. `absent` has the
+// bits of an element that is not here.
+template <class T> KERNEL gather(Lookup lookup, Cube<const T> source, u64 absent, T* out) {
     i64 packs = ceil_div(lookup.inner, PACK<T>), row = thread_in_grid() / packs;
     i64 outer = row / lookup.m, middle = row % lookup.m, inner = thread_in_grid() % packs * PACK<T>;
     if (outer >= lookup.outer) return;
@@ -36,12 +37,12 @@ template <class T> KERNEL gather(Lookup lookup, Cube<const T> source, T* out) {
     Pack<T> pack;
     if (lookup.indices.strides[2] == 0) {
         i64 place = lookup.find(outer, middle, 0);
-        pack =
-            Pack<T>::load(source.at(outer, place, inner), source.strides[2], place < 0 ? 0 : left);
+        pack = Pack<T>::load(source.at(outer, place, inner), source.strides[2],
+                             place < 0 ? 0 : left, (T)absent);
     } else {
         pack = Pack<T>::of([&](int i) {
             i64 place = i < left ? lookup.find(outer, middle, inner + i) : -1;
-            return place < 0 ? T() : *source.at(outer, place, inner + i);
+            return place < 0 ? (T)absent : *source.at(outer, place, inner + i);
         });
     }
     pack.store(out + row * lookup.inner + inner, 1, left);

@@ -90,7 +90,11 @@ template <class A> A absolute(A x) {
     if constexpr (is_float<A>) return fabs(x);
     else return x > 0 ? x : negate(x);
 }
-template <class A> A sign(A x) { return x != x ? x : (A)(x > 0 ? 1 : x == 0 ? 0 : -1); }
+template <class A> A sign(A x) { return (A)(x > 0 ? 1 : x == 0 || x != x ? 0 : -1); }
+template <class A> A signed_zero(A x) {
+    if constexpr (same<A, f64>) return bit_cast<f64>(bit_cast<u64>(x) >> 63 << 63);
+    else return bit_cast<f32>(bit_cast<u32>(x) >> 31 << 31);
+}
 
 template <class T> Wide<T> sigmoid(Wide<T> x) {
     if constexpr (is_half<T>) return __fdividef(1, 1 + __expf(-x));

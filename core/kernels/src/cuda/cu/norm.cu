@@ -6,6 +6,14 @@ struct NormShape {
     f64 eps;
 };
 
+// A row's mean, as one of its elements and the mean of the differences from that. Far from zero,
+// the rounding of one number would pass for a deviation.
+struct Mean {
+    f32 pivot, rest;
+
+    f32 deviation(f32 x) const { return x - pivot - rest; }
+};
+
 // One thread's packs of one row. It keeps HELD of them in registers, so memory is read once. HELD
 // is 0 for rows too wide for that, which each pass reads again. WHOLE says that every pack is full
 // and aligned, which spares all checks. Elements past the width read as zero.
@@ -50,18 +58,21 @@ template <class T, int HELD, bool WHOLE> struct Row {
     }
 
     // Calls `visit(turn, i, element - mean)` for each element, with zero past the width.
-    template <class F> void for_deviations(f32 mean, F visit) const {
+    template <class F> void for_deviations(Mean mean, F visit) const {
         for_turns([&](int turn) {
             Pack<T> pack = (*this)[turn];
 #pragma unroll
-            for (int i = 0; i < N; i++) visit(turn, i, i < left(turn) ? pack[i] - mean : 0);
+            for (int i = 0; i < N; i++)
+                visit(turn, i, i < left(turn) ? mean.deviation(pack[i]) : 0);
         });
     }
 
-    f32 sum() const {
+    // `share` is one over the width.
+    Mean mean(f32 share) const {
+        f32 pivot = widen(*start);
         Total<f32> total = {};
-        for_deviations(0, [&](int, int, f32 element) { total.value += element; });
-        return across_row(total).value;
+        for_deviations({pivot, 0}, [&](int, int, f32 difference) { total.value += difference; });
+        return {pivot, across_row(total).value * share};
     }
 };
 
@@ -69,7 +80,8 @@ template <class R, class T = typename R::Element>
 KERNEL norm(NormShape shape, const T* xs, const T* weight, const T* bias, T* out) {
     i64 row = (i64)blockIdx.x * blockDim.y + threadIdx.y;
     R x(xs, row, shape);
-    f32 share = 1.0f / shape.width, mean = shape.centered ? x.sum() * share : 0;
+    f32 share = 1.0f / shape.width;
+    Mean mean = shape.centered ? x.mean(share) : Mean();
     Total<f32> squares = {};
     x.for_deviations(mean,
                      [&](int, int, f32 deviation) { squares.value += deviation * deviation; });
@@ -77,7 +89,10 @@ KERNEL norm(NormShape shape, const T* xs, const T* weight, const T* bias, T* out
     if (row >= shape.rows) return;
     x.for_turns([&](int turn) {
         Pack<T> pack = x[turn], w = x.read(weight, turn), b = bias ? x.read(bias, turn) : Pack<T>();
-        auto y = [&](int i) { return (pack[i] - mean) * scale * w[i] + b[i]; };
+        // Adding +0 would turn -0 into it.
+        auto y = [&](int i) {
+            return mean.deviation(pack[i]) * scale * w[i] + (bias ? b[i] : -0.0f);
+        };
         x.write(out + row * shape.width, turn, Pack<T>::rounding(y));
     });
 }
@@ -103,7 +118,7 @@ KERNEL norm_grad(NormShape shape, const T* xs, const T* weight, const T* dys, T*
         R x = next_x, dy = next_dy;
         // The next row loads while this one is summed.
         next_x = R(xs, row + step, shape), next_dy = R(dys, row + step, shape);
-        f32 mean = shape.centered ? x.sum() * share : 0;
+        Mean mean = shape.centered ? x.mean(share) : Mean();
         Several<Total<f32>, 3> sums = {};
         x.for_deviations(mean, [&](int turn, int i, f32 deviation) {
             f32 slope = dy[turn][i] * w[turn][i];
@@ -120,7 +135,7 @@ KERNEL norm_grad(NormShape shape, const T* xs, const T* weight, const T* dys, T*
         x.for_turns([&](int turn) {
             Pack<T> pack = x[turn], upstream = dy[turn], gains = w[turn];
             x.write(dx + row * shape.width, turn, Pack<T>::rounding([&](int i) {
-                        f32 normed = (pack[i] - mean) * scale;
+                        f32 normed = mean.deviation(pack[i]) * scale;
                         dweight[R::slot(turn)].at[i].value += upstream[i] * normed;
                         dbias[R::slot(turn)].at[i].value += upstream[i];
                         return scale * (upstream[i] * gains[i] - mean_slope - normed * projection);

@@ -23,6 +23,15 @@ template <class T> struct SumOfSquares : Sum<T> {
     }
 };
 
+template <class T> struct WideSumOfSquares : Sum<f64> {
+    template <int N, class Values> static WideSumOfSquares of(const Values& x) {
+        WideSumOfSquares sum = {};
+#pragma unroll
+        for (int i = 0; i < N; i++) sum.value += (f64)x[i] * x[i];
+        return sum;
+    }
+};
+
 template <class T, bool LARGEST> struct Extreme {
     Wide<T> value;
 
@@ -75,25 +84,46 @@ struct Extent {
     i64 parts, part_length;
 };
 
-// For any strides, and fastest if the one along n is 1. Each row of a block folds one part of one
-// line, and each thread has two packs in flight.
-template <class Fold, class T, class Out> KERNEL reduce_rows(Extent e, const T* x, Out* out) {
+// The fold of elements `start` to `end` of a line, by a row of a block. Each thread has two packs
+// in flight. The whole block must call this.
+template <class Fold, class T> Fold fold_line(const T* x, i64 stride, i64 start, i64 end) {
     constexpr int N = PACK<T>;
-    i64 result = (i64)blockIdx.x * blockDim.y + threadIdx.y;
-    i64 inner = result % e.inner, part = result / e.inner % e.parts,
-        outer = result / e.inner / e.parts;
-    i64 end = outer < e.outer ? minimum(e.n, (part + 1) * e.part_length) : 0, step = blockDim.x * N;
-    x += outer * e.outer_stride + inner * e.inner_stride;
+    i64 step = blockDim.x * N;
     T padding = convert<T>(Fold::neutral());
     Fold fold = empty_fold<Fold>();
-    for (i64 at = part * e.part_length + threadIdx.x * N; at < end; at += 2 * step) {
-        auto first = Pack<T>::load(x + at * e.stride, e.stride, end - at, padding);
-        auto second = Pack<T>::load(x + (at + step) * e.stride, e.stride, end - at - step, padding);
+    for (i64 at = start + threadIdx.x * N; at < end; at += 2 * step) {
+        auto first = Pack<T>::load(x + at * stride, stride, end - at, padding);
+        auto second = Pack<T>::load(x + (at + step) * stride, stride, end - at - step, padding);
         fold.merge(Fold::template of<N>(first));
         fold.merge(Fold::template of<N>(second));
     }
-    fold = across_row(fold);
+    return across_row(fold);
+}
+
+// For any strides, and fastest if the one along n is 1. Each row of a block folds one part of one
+// line.
+template <class Fold, class T, class Out> KERNEL reduce_rows(Extent e, const T* x, Out* out) {
+    i64 result = (i64)blockIdx.x * blockDim.y + threadIdx.y;
+    i64 inner = result % e.inner, part = result / e.inner % e.parts,
+        outer = result / e.inner / e.parts;
+    i64 end = outer < e.outer ? minimum(e.n, (part + 1) * e.part_length) : 0;
+    x += outer * e.outer_stride + inner * e.inner_stride;
+    Fold fold = fold_line<Fold>(x, e.stride, part * e.part_length, end);
     if (threadIdx.x == 0 && outer < e.outer) out[result] = convert<Out>(fold.result());
+}
+
+struct Lines {
+    i64 count, n, line_stride, stride;
+};
+
+// Each row of a block takes one whole line, and writes the two terms of its log-sum-exp.
+template <class T> KERNEL normalizers(Lines lines, const T* x, Wide<T>* out) {
+    i64 line = (i64)blockIdx.x * blockDim.y + threadIdx.y, end = line < lines.count ? lines.n : 0;
+    auto fold = fold_line<LogSumExp<T>>(x + line * lines.line_stride, lines.stride, 0, end);
+    if (threadIdx.x > 0 || line >= lines.count) return;
+    bool overflows = fold.largest == highest<Wide<T>>();
+    out[2 * line] = fold.largest;
+    out[2 * line + 1] = overflows ? fold.largest - fold.largest : log(fold.sum);
 }
 
 // For a stride of 1 along inner. Each column of a block folds one part of a pack

@@ -33,16 +33,22 @@ pub(crate) fn backward(
 ) -> Result<()> {
     let (problem, rows) = (Problem::new(attention, qkv), log_sums.len());
     let dots = Array::scratch(y.device(), DType::F32, &[rows])?;
-    let per_query = [log_sums.address(), dots.address()];
+    let normalizers = Array::scratch(y.device(), DType::F32, &[rows, 2])?;
+    let per_query = [normalizers.address(), dots.address()];
     let saved = Saved { qkv: qkv.map(heads), dy: heads(dy), per_query };
     let [dq, dk, dv] = out.map(heads);
-    let [of_dots, of_queries, of_keys] =
-        ["attention_dots", "attention_query_grad", "attention_key_grad"]
+    let [of_dots, of_normalizers, of_queries, of_keys] =
+        ["attention_dots", "attention_normalizers", "attention_query_grad", "attention_key_grad"]
             .map(|name| kernel(name, y.dtype));
     let grid = Grid::of_rows(rows, WARP);
     // SAFETY: the problem has the arrays' sizes, and each array comes with its strides.
     unsafe {
         gpu.launch(&of_dots, grid, parameters![problem, rows, heads(y), saved.dy, dots.address()])?;
+        gpu.launch(
+            &of_normalizers,
+            tiles(out[0]),
+            parameters![problem, saved, log_sums.address()],
+        )?;
         gpu.launch(&of_queries, tiles(out[0]), parameters![problem, saved, dq])?;
         gpu.launch(&of_keys, tiles(out[1]), parameters![problem, saved, dk, dv])
     }

@@ -61,7 +61,7 @@ fn catalog() -> Vec<Kernel> {
         kernels.extend([index::gather_kernel(dtype), reduce::top_k_kernel(dtype)]);
         for by_columns in [false, true] {
             use Reduction::*;
-            for op in [Sum, Max, Min, SumOfSquares, LogSumExp] {
+            for op in [Sum, Max, Min, SumOfSquares, WideSumOfSquares, LogSumExp] {
                 kernels.extend(
                     op.result(dtype).map(|to| reduce::reduce_kernel(op, by_columns, dtype, to)),
                 );
@@ -70,6 +70,7 @@ fn catalog() -> Vec<Kernel> {
                 kernels.push(reduce::reduce_kernel(Sum, by_columns, DType::F32, dtype));
             }
         }
+        kernels.extend(dtype.is_float().then(|| reduce::normalizers_kernel(dtype)));
         if dtype != DType::Bool {
             kernels.extend(
                 [index::scatter_add_kernel, reduce::cumsum_kernel, matmul::kernel]
@@ -84,7 +85,7 @@ fn catalog() -> Vec<Kernel> {
                     ["norm", "norm_grad"].map(|name| norm::kernel(name, dtype, held, whole)),
                 );
             }
-            let parts = ["", "_dots", "_query_grad", "_key_grad"];
+            let parts = ["", "_dots", "_normalizers", "_query_grad", "_key_grad"];
             kernels.extend(parts.map(|part| attention::kernel(&format!("attention{part}"), dtype)));
         }
     }
@@ -95,8 +96,10 @@ fn catalog() -> Vec<Kernel> {
 
 fn formulas() -> Vec<Formula> {
     use {Binary::*, Unary::*};
-    let unary =
-        [Neg, Abs, Sign, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin, Cos, Not];
+    let unary = [
+        Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin,
+        Cos, Not,
+    ];
     let arithmetic = [Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad];
     let mut formulas = vec![Formula::iota()];
     formulas.extend(
@@ -118,7 +121,11 @@ fn formulas() -> Vec<Formula> {
             unary.iter().filter(|op| op.accepts(dtype)).map(|&op| Formula::unary(op, dtype)),
         );
         for op in arithmetic.into_iter().chain([Lt, Le, Gt, Ge, Eq, Ne, And, Or]) {
-            formulas.extend(op.result(dtype).map(|result| Formula::binary(op, dtype, result)));
+            formulas.extend(op.result(dtype).map(|result| Formula::binary(op, [dtype; 2], result)));
+        }
+        if dtype.widened() != dtype {
+            let mixed = [[dtype, DType::F32], [DType::F32, dtype]];
+            formulas.extend(mixed.map(|operands| Formula::binary(Div, operands, dtype)));
         }
     }
     formulas

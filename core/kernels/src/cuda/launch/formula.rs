@@ -89,8 +89,8 @@ impl Formula {
         Formula::new(unary(op), &[Number(dtype)], Number(dtype))
     }
 
-    pub(super) fn binary(op: Binary, operands: DType, result: DType) -> Formula {
-        Formula::new(binary(op), &[Number(operands); 2], Number(result))
+    pub(super) fn binary(op: Binary, operands: [DType; 2], result: DType) -> Formula {
+        Formula::new(binary(op), &operands.map(Number), Number(result))
     }
 
     /// Each link is a variable, and each function a lambda that gives its operands the usual names.
@@ -105,7 +105,10 @@ impl Formula {
                     format!("[](Wide<T> x0, Wide<T> x1) {{ return {}; }}(v{x}, v{y})", binary(op))
                 }
             };
-            let _ = write!(body, "Wide<T> v{index} = {value}; ");
+            let _ = match link {
+                Link::Input(_) | Link::Constant(_) => write!(body, "Wide<T> v{index} = {value}; "),
+                _ => write!(body, "Wide<T> v{index} = widen(convert<T>({value})); "),
+            };
         }
         let expression = format!("[&] {{ {body}return v{}; }}()", chain.0.len() - 1);
         Formula::new(&expression, &vec![Number(dtype); inputs], Number(dtype))
@@ -134,7 +137,8 @@ fn unary(op: Unary) -> &'static str {
         Unary::Neg => "negate(x0)",
         Unary::Abs => "absolute(x0)",
         Unary::Sign => "sign(x0)",
-        Unary::Relu => "maximum<Wide<T>>(x0, 0)",
+        Unary::SignedZero => "signed_zero(x0)",
+        Unary::Relu => "maximum<Wide<T>>(0, x0)",
         Unary::Exp => "exp(x0)",
         Unary::Log => "log(x0)",
         Unary::Sqrt => "sqrt(x0)",

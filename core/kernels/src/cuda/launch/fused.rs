@@ -20,10 +20,10 @@ pub(crate) fn cross_entropy_grad(
     let shape = [rows, classes, logits.strides[0] as usize, first_class];
     let grid = Grid::of_threads(rows * classes.div_ceil(pack(out.dtype)));
     let kernel = cross_entropy_grad_kernel(out.dtype);
-    let ([labels, log_sums, scales], [x, y]) =
+    let ([labels, normalizers, scales], [x, y]) =
         (per_row.map(Array::address), [logits, out].map(Array::address));
-    // SAFETY: the logits and the result have this shape, and the others an element for each row.
-    unsafe { gpu.launch(&kernel, grid, parameters![shape, x, labels, log_sums, scales, y]) }
+    // SAFETY: the logits and the result have this shape, and the others its number of rows.
+    unsafe { gpu.launch(&kernel, grid, parameters![shape, x, labels, normalizers, scales, y]) }
 }
 
 pub(crate) fn adamw(
@@ -31,20 +31,23 @@ pub(crate) fn adamw(
     step: &AdamW,
     grad: &Array,
     grad_scale: &Array,
+    count: &Array,
     state: [&Array; 3],
 ) -> Result<()> {
-    let (AdamW { lr, betas: [beta1, beta2], eps, .. }, corrections) =
-        (*step, step.bias_corrections());
-    let (decay, step_size) = (1. - lr * step.weight_decay, lr / corrections[0]);
-    let root_correction = corrections[1].sqrt().recip();
-    let factors = [beta1, 1. - beta1, beta2, 1. - beta2, decay, step_size, root_correction, eps]
+    let AdamW { lr, betas: [beta1, beta2], eps, weight_decay } = *step;
+    let decay = 1. - lr * weight_decay;
+    let factors = [beta1, 1. - beta1, beta1.ln(), beta2, 1. - beta2, beta2.ln(), decay, lr, eps]
         .map(|factor| factor as f32);
-    let (count, [grads, scale]) = (grad.len(), [grad, grad_scale].map(Array::address));
+    let (len, [grads, scale, count]) = (grad.len(), [grad, grad_scale, count].map(Array::address));
     let [values, first, second] = state.map(Array::address);
-    let (kernel, grid) = (adamw_kernel(), Grid::of_threads(count.div_ceil(pack(DType::F32))));
-    // SAFETY: all but the scale are `count` contiguous floats.
+    let (kernel, grid) = (adamw_kernel(), Grid::of_threads(len.div_ceil(pack(DType::F32))));
+    // SAFETY: all but the scale and the count are `len` contiguous floats.
     unsafe {
-        gpu.launch(&kernel, grid, parameters![factors, count, grads, scale, values, first, second])
+        gpu.launch(
+            &kernel,
+            grid,
+            parameters![factors, len, grads, scale, count, values, first, second],
+        )
     }
 }
 

@@ -23,8 +23,11 @@ pub(crate) fn gather(
     let [outer, m, inner] = lookup.shape;
     let grid = Grid::of_threads(outer * m * inner.div_ceil(pack(out.dtype)));
     let kernel = gather_kernel(out.dtype);
+    let minus_zero = u64::from(out.dtype.is_float()) << (8 * out.dtype.size() - 1);
     // SAFETY: the kernel checks each index against the size of `source`.
-    unsafe { gpu.launch(&kernel, grid, parameters![lookup, cube(source), out.address()]) }
+    unsafe {
+        gpu.launch(&kernel, grid, parameters![lookup, cube(source), minus_zero, out.address()])
+    }
 }
 
 pub(crate) fn scatter_add(

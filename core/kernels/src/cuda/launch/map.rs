@@ -50,7 +50,8 @@ pub(crate) fn unary(gpu: &Gpu, op: Unary, x: &Array, out: &Array) -> Result<()> 
 
 pub(crate) fn binary(gpu: &Gpu, op: Binary, xy: [&Array; 2], tag: u32, out: &Array) -> Result<()> {
     let constants = Constants { faults: gpu.faults(tag), ..Constants::default() };
-    run(gpu, &Formula::binary(op, xy[0].dtype, out.dtype), xy.map(Operand::from), constants, out)
+    let formula = Formula::binary(op, xy.map(Array::dtype), out.dtype);
+    run(gpu, &formula, xy.map(Operand::from), constants, out)
 }
 
 pub(crate) fn chain(gpu: &Gpu, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()> {

@@ -25,7 +25,7 @@ pub(crate) fn reduce(gpu: &Gpu, op: Reduction, x: &Array, out: &Array) -> Result
         let width = inner.div_ceil(pack).next_power_of_two().min(THREADS / tallest);
         (width, THREADS / width)
     } else {
-        let width = n.div_ceil(2 * pack).next_power_of_two().min(THREADS);
+        let width = threads_for_line(n, x.dtype);
         (width, width * pack)
     };
     let grid = |parts: usize| match by_columns {
@@ -52,9 +52,25 @@ pub(crate) fn reduce(gpu: &Gpu, op: Reduction, x: &Array, out: &Array) -> Result
     }?;
     match op {
         _ if parts == 1 => Ok(()),
-        Reduction::SumOfSquares => reduce(gpu, Reduction::Sum, &results, out),
+        Reduction::SumOfSquares | Reduction::WideSumOfSquares => {
+            reduce(gpu, Reduction::Sum, &results, out)
+        }
         _ => reduce(gpu, op, &results, out),
     }
+}
+
+pub(crate) fn normalizers(gpu: &Gpu, x: &Array, out: &Array) -> Result<()> {
+    let (rows, n) = (x.shape[0], x.shape[1]);
+    let lines = [rows, n, x.strides[0] as usize, x.strides[1] as usize];
+    let (kernel, grid) =
+        (normalizers_kernel(x.dtype), Grid::of_rows(rows, threads_for_line(n, x.dtype)));
+    // SAFETY: the lines are those of `x`, and `out` has two elements for each.
+    unsafe { gpu.launch(&kernel, grid, parameters![lines, x.address(), out.address()]) }
+}
+
+/// How many threads share a line in `fold_line`.
+fn threads_for_line(n: usize, dtype: DType) -> usize {
+    n.div_ceil(2 * pack(dtype)).next_power_of_two().min(THREADS)
 }
 
 pub(crate) fn cumsum(gpu: &Gpu, x: &Array, out: &Array) -> Result<()> {
@@ -77,6 +93,10 @@ pub(crate) fn top_k(gpu: &Gpu, x: &Array, out: &Array) -> Result<()> {
 pub(super) fn reduce_kernel(op: Reduction, by_columns: bool, from: DType, to: DType) -> Kernel {
     let by = if by_columns { "columns" } else { "rows" };
     Kernel::new(&REDUCE, format!("reduce_{by}<{op:?}<{from}>, {from}, {to}>"))
+}
+
+pub(super) fn normalizers_kernel(dtype: DType) -> Kernel {
+    Kernel::new(&REDUCE, format!("normalizers<{dtype}>"))
 }
 
 pub(super) fn cumsum_kernel(dtype: DType) -> Kernel {

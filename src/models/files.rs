@@ -107,6 +107,11 @@ impl ModelFiles {
         Ok(matches!(self.place, Place::Hub(_)) || self.own_weights()?.is_some())
     }
 
+    /// Whether there is an adapter that [`weights`](Self::weights) leaves out.
+    pub(crate) fn skips_adapter(&self) -> bool {
+        self.is_lenient && matches!(self.find_if_at_hand(ADAPTER_CONFIG), Ok(Some(_)))
+    }
+
     /// Whether there are two forms of the weights, of which the shards are not read.
     pub(crate) fn hides_shards(&self) -> bool {
         let Place::Folder(folder) = &self.place else { return false };

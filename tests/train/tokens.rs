@@ -173,7 +173,12 @@ fn the_end_token_that_is_taught_is_one_at_which_the_export_stops() {
 #[test]
 fn a_tokenizer_that_cannot_be_honoured_is_refused_by_name() {
     let pairs = json!({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": [], "dropout": 0.1}});
+    let start = [json!({"SpecialToken": {"id": "<s>", "type_id": 0}})];
+    let template =
+        json!({"type": "TemplateProcessing", "single": start, "pair": [], "special_tokens": {}});
+    let unfilled = json!({"model": pairs["model"], "post_processor": template});
     let cases = [
+        (json!({"tokenizer.json": unfilled}), "its `post_processor` does not define"),
         (
             json!({"tokenizer_config.json": {"tokenizer_class": "T5Tokenizer"}}),
             "T5Tokenizer is not",

@@ -215,6 +215,24 @@ fn an_adapter_that_cannot_be_merged_is_refused_by_name() {
 }
 
 #[test]
+fn a_run_that_began_without_the_adapter_and_the_stored_head_resumes_without_them() {
+    let job = Job::new(1);
+    let want = job.train("--steps 3 --parallel data");
+    job.train("--steps 1 --parallel data --checkpoint-dir run");
+    let manifest = fs::read_to_string(job.path("run/step-1/manifest.json")).unwrap();
+    let older = manifest.split_once(',').unwrap().1.replace("\"read_whole\"", "\"unknown\"");
+    let checksum = crc32fast::hash(older.as_bytes());
+    job.write("run/step-1/manifest.json", format!("{{\"crc32\":\"{checksum:08x}\",{older}"));
+
+    write_adapter(&job, "transformer.h.0.mlp.c_fc", [96, 24], json!({}));
+    edit(&job, |tensors| drop(tensors.insert(HEAD.into(), wavy(&[131, 24]))));
+    let said = warnings(&job, "--steps 2 --parallel data --checkpoint-dir run");
+    assert!(said.contains("without the model's adapter") && said.contains(HEAD), "{said}");
+    let last = job.train("--steps 3 --parallel data --checkpoint-dir run");
+    assert_same(&last, &want[2..], 1e-6, "after two resumptions");
+}
+
+#[test]
 fn a_model_of_absurd_size_is_refused_before_it_is_planned() {
     let cases = [
         (Job::new(1), "n_layer", 1e9, "`n_layer` (1000000000) is past the limit of 1024"),

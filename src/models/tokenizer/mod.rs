@@ -6,7 +6,7 @@ mod class;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 use tokenizers::ModelWrapper;
 use tokenizers::models::bpe::BPE;
 
@@ -34,12 +34,14 @@ struct Base {
     fingerprint: u64,
 }
 
-/// What `tokenizer.json` says of single tokens.
+/// What `tokenizer.json` says of single tokens, and the template that places some of them.
 #[derive(Deserialize)]
 struct Listed {
     #[serde(default)]
     added_tokens: Vec<Token>,
     padding: Option<Fields>,
+    #[serde(default)]
+    post_processor: Value,
 }
 
 /// A JSON file beside the vocabulary. One that is absent has no fields.
@@ -147,9 +149,13 @@ impl Base {
     fn find(files: &ModelFiles) -> Result<Option<Base>> {
         if let Some(path) = files.find_if_at_hand(DEFINITION)? {
             let text = read_text(&path, LARGEST_TABLE)?;
+            let inner = text.parse().map_err(|error| damaged(&path, error))?;
+            let listed: Listed =
+                serde_json::from_str(&text).map_err(|it| damaged(&path, it.into()))?;
+            check_template(&listed.post_processor).map_err(|error| damaged(&path, error))?;
             return Ok(Some(Base {
-                inner: text.parse().map_err(|error| damaged(&path, error))?,
-                listed: serde_json::from_str(&text).map_err(|it| damaged(&path, it.into()))?,
+                inner,
+                listed: Some(listed),
                 mentions_byte_level: text.contains("\"ByteLevel\""),
                 fingerprint: fingerprint(text),
                 path,
@@ -188,6 +194,19 @@ fn byte_pairs([vocabulary, merges]: &[String; 2]) -> tokenizers::Result<BPE> {
     let merges = lines.map(merge).collect::<Result<_, String>>()?;
     let vocabulary: tokenizers::models::bpe::Vocab = serde_json::from_str(vocabulary)?;
     BPE::builder().vocab_and_merges(vocabulary, merges).build()
+}
+
+/// The `tokenizers` crate reads a template with a piece that it cannot fill, and then panics.
+fn check_template(processor: &Value) -> tokenizers::Result<()> {
+    let elements = |name| processor[name].as_array().into_iter().flatten();
+    let is_known = |piece: &&Value| match piece["SpecialToken"]["id"].as_str() {
+        Some(name) => processor["special_tokens"].get(name).is_some(),
+        None => piece["Sequence"]["id"] == "A",
+    };
+    match elements("single").find(|piece| !is_known(piece)) {
+        Some(piece) => Err(format!("its `post_processor` does not define {piece}").into()),
+        None => elements("processors").try_for_each(check_template),
+    }
 }
 
 /// The tokens that the template of `tokenizer.json` puts before a text, and after it.

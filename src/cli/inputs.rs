@@ -21,12 +21,7 @@ pub(super) fn tokens(
     files: &ModelFiles,
     config: &ModelConfig,
 ) -> Result<Tokens> {
-    let mut corpus = Corpus::new(paths);
-    corpus.fields = match (&options.text_field, &options.pair_fields) {
-        (Some(text), _) => RecordFields::Text(text.clone()),
-        (_, Some([prompt, completion])) => RecordFields::Pair(prompt.clone(), completion.clone()),
-        (None, None) => RecordFields::Usual,
-    };
+    let mut corpus = corpus(paths, options);
     let (vocabulary, mut tokenizer) = (config.vocabulary(), None);
     if corpus.has_text()? {
         tokenizer = checked_tokenizer(options, files, vocabulary)?;
@@ -56,6 +51,16 @@ pub(super) fn tokens(
         );
     }
     tokens.check_vocabulary(vocabulary).map(|()| tokens)
+}
+
+pub(super) fn corpus(paths: &[PathBuf], options: &Options) -> Corpus {
+    let mut corpus = Corpus::new(paths);
+    corpus.fields = match (&options.text_field, &options.pair_fields) {
+        (Some(text), _) => RecordFields::Text(text.clone()),
+        (_, Some([prompt, completion])) => RecordFields::Pair(prompt.clone(), completion.clone()),
+        (None, None) => RecordFields::Usual,
+    };
+    corpus
 }
 
 /// `None` stands for bytes, which mean nothing to weights that were trained on other tokens.

@@ -45,6 +45,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let tokens = inputs::tokens(&world, &options.data, options, &files, &config)?;
     let (rows, token_count, data) =
         (options.batch.get(), tokens.count(), inputs::describe(&tokens));
+    let digest = tokens.digest();
     let batches = Batches::new(tokens, rows, seq, (!options.no_shuffle).then_some(order_key))?;
     inputs::warn_of_long_pairs(&world, "--data", &batches)?;
     let validation = Validation::new(&world, options, &files, &config, seq)?;
@@ -69,7 +70,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let mut state = State { model, optimizer };
     let done = recovery.resume(&mut state, |start| {
         let pretrained = weights.as_ref().map(|_| &start.model);
-        Record::new(options, &files, pretrained, (&batches, token_count), (mesh, &planned))
+        Record::new(options, &files, pretrained, (&batches, token_count, digest), (mesh, &planned))
     })?;
     if world.rank() == 0 {
         save_options(options, &recovery, resolved, seq, validation.as_ref())?;

@@ -36,6 +36,9 @@ pub struct Corpus {
     pub other_ends: Vec<u32>,
     /// Where tokenized text is kept: by default `OARLOCK_CACHE`, or else `~/.cache/oarlock`.
     pub cache: PathBuf,
+    /// Whether to double start and end tokens, and to cut off start tokens, as Oarlock 0.1 did. Its
+    /// checkpoints know their data only so.
+    pub(crate) as_released: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Hash)]
@@ -60,6 +63,7 @@ impl Corpus {
             fields: RecordFields::default(),
             end_of_text: None,
             other_ends: Vec::new(),
+            as_released: false,
             cache: cache.map_or_else(|| user_cache().join("oarlock"), PathBuf::from),
         }
     }
@@ -97,9 +101,15 @@ impl Corpus {
         let (paths, formats): (Vec<&Path>, Vec<Format>) =
             files.iter().map(|(path, format)| (&**path, *format)).unzip();
         let (end, other_ends) = (self.end_of_text, &self.other_ends);
-        let rules = Rules { tokenizer, fields: &self.fields, end, other_ends };
+        let rules = Rules {
+            tokenizer,
+            fields: &self.fields,
+            end,
+            other_ends,
+            as_released: self.as_released,
+        };
         let tokenizing = (tokenizer.map(|it| it.fingerprint), &self.fields, end, other_ends);
-        let settings = fingerprint((ENCODING_VERSION, formats, tokenizing));
+        let settings = fingerprint((ENCODING_VERSION, formats, tokenizing, self.as_released));
         let encode = |file: &File, sources: &Sources| {
             let largest = end.max(tokenizer.map(Tokenizer::largest_token)).unwrap_or(0);
             let mut writer = Writer::new(file, largest, &self.cache)?;

@@ -38,6 +38,7 @@ pub(super) struct Rules<'a> {
     pub fields: &'a RecordFields,
     pub end: Option<u32>,
     pub other_ends: &'a [u32],
+    pub as_released: bool,
 }
 
 enum Piece {
@@ -125,6 +126,7 @@ impl<'a> Encoder<'a> {
             match piece {
                 Piece::End => tokens.extend(rules.missing_end(&self.tail)),
                 Piece::Text(_, 1..) => {}
+                _ if rules.as_released => {}
                 // Where one token both ends and starts texts, one of it stands between two.
                 _ if !pairs
                     && tokens.first().is_some_and(|&first| {
@@ -186,7 +188,8 @@ impl Rules<'_> {
     /// Encoded as one text, as the model will meet it. A token across the join counts.
     fn pair(&self, prompt: &str, completion: &str) -> Result<Encoded, String> {
         let mut tokens = self.started(&format!("{prompt}{completion}"))?;
-        let opening = self.tokenizer.map_or(0, |tokenizer| tokenizer.opening(&tokens));
+        let opening =
+            self.tokenizer.filter(|_| !self.as_released).map_or(0, |it| it.opening(&tokens));
         let given = common_prefix(&self.started(prompt)?, &tokens);
         tokens.extend(self.missing_end(&tokens[given..]));
         match given.max(1) {
@@ -196,7 +199,13 @@ impl Rules<'_> {
     }
 
     fn started(&self, text: &str) -> Result<Vec<u32>, String> {
-        let tokens = self.tokenizer.map_or_else(|| Ok(bytes(text)), |it| it.encode_prompt(text));
+        let tokens = match self.tokenizer {
+            Some(it) if self.as_released => {
+                it.encode(text).map(|rest| [&*it.start, &rest].concat())
+            }
+            Some(it) => it.encode_prompt(text),
+            None => Ok(bytes(text)),
+        };
         tokens.map_err(|error| error.to_string())
     }
 
@@ -207,7 +216,7 @@ impl Rules<'_> {
             None => tokens.is_empty(),
         };
         let tail = last(text);
-        let own = tail.iter().rposition(|&token| self.is_end(token));
+        let own = tail.iter().rposition(|&token| self.is_end(token) && !self.as_released);
         self.end.filter(|_| !own.is_some_and(|position| is_blank(&tail[position + 1..])))
     }
 

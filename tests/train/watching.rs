@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::{Command, Output};
 
-use crate::job::{Job, assert_same, fixture, pytorch};
+use crate::job::{Job, assert_fails, assert_same, fixture, parse, pytorch};
 
 #[test]
 fn validation_is_the_mean_over_all_its_tokens_and_leaves_training_alone() {
@@ -55,6 +55,32 @@ fn event_files_have_checksummed_records_of_each_step() {
         assert!(event[5..].starts_with(&loss), "{event:?}");
     }
     job.fails("--tensorboard corpus.txt", 1, "corpus.txt: cannot write the events");
+}
+
+#[test]
+fn a_failing_or_torn_metrics_file_costs_neither_the_run_nor_a_record() {
+    let job = Job::new(1);
+    let output = job.command("--steps 3 --metrics /dev/full --export out").output().unwrap();
+    assert_fails(&output, 0, "warning: /dev/full: cannot write the metrics");
+    assert!(job.path("out/model.safetensors").exists());
+
+    let whole = r#"{"step":7,"loss":1.0,"grad_norm":1.0}"#;
+    for before in [format!("{whole}\n{}", &whole[..14]), format!("{whole}\n\0\0"), whole.into()] {
+        job.write("metrics.jsonl", before);
+        assert!(job.command("--steps 1").output().unwrap().status.success());
+        let text = fs::read_to_string(job.path("metrics.jsonl")).unwrap();
+        assert_eq!(Vec::from_iter(text.lines().map(|it| parse(it.as_bytes())[0].step)), [7, 1]);
+    }
+}
+
+#[test]
+fn a_run_goes_on_when_nobody_reads_its_output() {
+    let (job, (reader, writer)) = (Job::new(1), std::io::pipe().unwrap());
+    drop(reader);
+    let mut command = job.program(env!("CARGO_BIN_EXE_oarlock"));
+    command.args("train --model model --data corpus.txt --steps 3 --export out".split(' '));
+    assert!(command.stdout(writer.try_clone().unwrap()).stderr(writer).status().unwrap().success());
+    assert!(job.path("out/model.safetensors").exists());
 }
 
 fn train(job: &Job, folder: &str, arguments: &str) -> Output {

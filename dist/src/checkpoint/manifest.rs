@@ -30,9 +30,11 @@ pub(super) struct Manifest {
     format: String,
     version: u64,
     pub step: u64,
-    /// How many checkpoints its job kept. Those of Oarlock 0.1 lack this, and the values.
+    /// How many checkpoints its job kept.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub keep: Option<NonZeroUsize>,
     pub metadata: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub values: Option<Values>,
     pub files: BTreeMap<String, StoredFile>,
     pub tensors: BTreeMap<String, StoredTensor>,
@@ -75,9 +77,9 @@ impl Manifest {
     /// A manifest with no files or pieces yet.
     pub fn new(
         step: u64,
-        keep: NonZeroUsize,
+        keep: Option<NonZeroUsize>,
         metadata: Value,
-        values: Values,
+        values: Option<Values>,
         leaves: &[(String, &Tensor)],
     ) -> Manifest {
         let tensors = leaves.iter().map(|(path, leaf)| {
@@ -85,8 +87,16 @@ impl Manifest {
             (path.clone(), StoredTensor { dtype, shape, pieces: Vec::new() })
         });
         let (files, tensors) = (BTreeMap::new(), tensors.collect());
-        let (format, keep, values) = (FORMAT.into(), Some(keep), Some(values));
-        Manifest { format, version: VERSION, step, keep, metadata, values, files, tensors }
+        Manifest {
+            format: FORMAT.into(),
+            version: VERSION,
+            step,
+            keep,
+            metadata,
+            values,
+            files,
+            tensors,
+        }
     }
 
     /// Reads and checks the manifest of the checkpoint in `folder`.

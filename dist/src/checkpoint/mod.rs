@@ -72,12 +72,13 @@ impl Checkpoints {
     pub fn open(world: &World, directory: impl AsRef<Path>) -> Result<Checkpoints> {
         let (ranks, path) = (Ranks::of(world), directory.as_ref());
         let directory = Directory::claim(ranks, path)?;
+        let unclaimed = ranks.ask_first(|| directory::list(path))?;
         Ok(Checkpoints {
             pending: None,
             world: world.clone(),
-            unclaimed: ranks.ask_first(|| directory::list(path))?,
+            retention: Retention::new(&directory, &unclaimed),
             directory,
-            retention: Retention::default(),
+            unclaimed,
             damaged: Vec::new(),
             last_step: None,
         })
@@ -91,11 +92,10 @@ impl Checkpoints {
         self
     }
 
-    /// Tells how many were kept by a job whose checkpoints do not say so. It is not believed if
-    /// there are more.
+    /// Tells how many were kept by a job whose checkpoints do not say so.
     #[doc(hidden)]
     pub fn assume_kept(mut self, count: Option<NonZeroUsize>) -> Checkpoints {
-        self.retention.assumed = count.filter(|count| self.unclaimed.len() <= count.get());
+        self.retention.assume(count);
         self
     }
 
@@ -156,7 +156,7 @@ impl Checkpoints {
             directory: self.directory.clone(),
             manifest: manifest::Manifest::new(
                 step,
-                self.retention.count(),
+                self.retention.recorded(),
                 metadata,
                 values,
                 &tree.leaves(),

@@ -14,7 +14,8 @@ use crate::host::failure;
 pub(super) struct Values(Vec<BTreeMap<String, Value>>);
 
 impl Values {
-    pub fn of(ranks: Ranks, tree: &impl Tree) -> Result<Values> {
+    /// `None` if the tree has none.
+    pub fn of(ranks: Ranks, tree: &impl Tree) -> Result<Option<Values>> {
         let (mut own, mut fault) = (BTreeMap::new(), None);
         tree.clone().visit_host_values("", &mut |path, value| match value.stored() {
             Some(stored) if !own.contains_key(path) => {
@@ -32,7 +33,8 @@ impl Values {
             all.truncate(1);
         }
         let all = all.iter().map(|values| serde_json::from_slice(values).map_err(failure));
-        all.collect::<Result<_>>().map(Values)
+        let all = Values(all.collect::<Result<_>>()?);
+        Ok(all.0.iter().any(|values| !values.is_empty()).then_some(all))
     }
 
     /// Gives `tree` the values below `prefix`, or says how they do not fit it. Unless `needs_all`,

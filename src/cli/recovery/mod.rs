@@ -1,6 +1,7 @@
 //! Saving a run as it goes, resuming it, and stopping it on request.
 
 mod record;
+mod released;
 
 use std::fmt::Display;
 use std::io::Write;
@@ -16,6 +17,7 @@ use crate::errors::{in_file, invalid};
 use crate::optim::{AdamW, global_norm};
 use crate::{Checkpoint, Checkpoints, Error, ErrorKind, Result, StopRequest, World};
 pub(super) use record::Record;
+use record::Tokenizing;
 
 #[derive(Args)]
 pub(super) struct RecoveryOptions {
@@ -43,6 +45,8 @@ pub(super) struct Recovery<'a> {
     /// From the first step on. Before that, a signal may end the job at once.
     stop: Option<StopRequest>,
     was_finished: bool,
+    /// Whether the folder of `--export` held a model at the start.
+    had_export: bool,
     stopped_at: Option<u64>,
 }
 
@@ -70,6 +74,10 @@ impl Recovery<'_> {
             record: None,
             stop: None,
             was_finished: false,
+            had_export: options
+                .export
+                .as_ref()
+                .is_some_and(|it| it.join("model.safetensors").exists()),
             stopped_at: None,
         })
     }
@@ -171,14 +179,20 @@ impl Recovery<'_> {
              --checkpoint-dir can be resumed"
         ));
         // An unfinished model must not replace one that may be finished.
-        let is_taken = folder.join("config.json").exists();
-        Ok(Some(if is_taken { folder.join(format!("step-{step}")) } else { folder.clone() }))
+        let mut folder = folder.clone();
+        if self.had_export {
+            folder = folder.canonicalize().unwrap_or(folder);
+            folder.as_mut_os_string().push(format!("-step-{step}"));
+        }
+        Ok(Some(folder))
     }
 
     /// Fails unless this run continues the checkpoint's, and says what has changed.
     fn go_on_from(&mut self, checkpoint: &Checkpoint, record: &Record) -> Result<()> {
         let (path, saved) = (checkpoint.path(), checkpoint.metadata()?);
-        record.check_continues(&saved).map_err(|cause| in_file(path, cause))?;
+        let as_released = || released::outline(&self.world, self.options, record.seq()).ok();
+        let tokenizing =
+            record.check_continues(&saved, as_released).map_err(|cause| in_file(path, cause))?;
         let (path, last) = (path.display(), self.options.steps.get());
         if checkpoint.step() > last {
             return Err(invalid(format!("{path} is already past --steps {last}")));
@@ -199,6 +213,12 @@ impl Recovery<'_> {
                 "{path} is the end of the run, so the new options were not used{changes}; to train \
                  with them, raise --steps, or give a new run its own --checkpoint-dir"
             )),
+        }
+        if tokenizing == Tokenizing::Corrected && !self.was_finished {
+            self.note(
+                "tokenizing has been corrected since that was saved: the files are the same, and \
+                 the run goes on with the corrected tokens",
+            );
         }
         Ok(())
     }

@@ -47,11 +47,23 @@ pub(in crate::cli) struct Model {
 struct Data {
     source: String,
     tokens: usize,
+    /// Of all the tokens, in hex. Oarlock 0.1 did not store it.
+    digest: Option<String>,
     first_batch_crc32: u32,
     batch: usize,
     seq: usize,
     shuffle: bool,
     next_batch: u64,
+}
+
+/// All that Oarlock 0.1 knew of its data: the count of tokens, and the first batch's checksum.
+pub(super) type Outline = (usize, u32);
+
+/// How the same files become tokens now, beside how they did for a checkpoint.
+#[derive(PartialEq)]
+pub(super) enum Tokenizing {
+    Same,
+    Corrected,
 }
 
 /// Fields of `config.json` that say only where it came from.
@@ -63,7 +75,7 @@ impl Record {
         options: &Options,
         files: &ModelFiles,
         pretrained: Option<&impl Tree>,
-        (batches, tokens): (&Batches, usize),
+        (batches, tokens, digest): (&Batches, usize, u64),
         (mesh, planned): (&Mesh, &Planned),
     ) -> Result<Record> {
         let first = batches.get(0, &mesh.replicated())?.inputs;
@@ -97,6 +109,7 @@ impl Record {
                 source: Vec::from_iter(options.data.iter().map(|it| it.to_string_lossy()))
                     .join(" "),
                 tokens,
+                digest: Some(format!("{digest:016x}")),
                 batch: first.shape()[0],
                 seq: first.shape()[1],
                 first_batch_crc32: checksum(&[first])?,
@@ -114,7 +127,12 @@ impl Record {
     }
 
     /// Fails unless this run has the model of the one that was saved, and its sequence of batches.
-    pub(super) fn check_continues(&self, saved: &Record) -> Result<(), String> {
+    /// `as_released` reads this run's data as Oarlock 0.1 did.
+    pub(super) fn check_continues(
+        &self,
+        saved: &Record,
+        as_released: impl FnOnce() -> Option<Outline>,
+    ) -> Result<Tokenizing, String> {
         if let Some(difference) = self.model.difference(&saved.model) {
             let source = &saved.model.source;
             return Err(format!(
@@ -128,17 +146,35 @@ impl Record {
             (own.seq == data.seq, format!("use --seq {}", data.seq)),
             (self.seed == saved.seed, format!("use --seed {}", saved.seed)),
             (own.shuffle == data.shuffle, shuffle.into()),
-            (
-                (own.tokens, own.first_batch_crc32) == (data.tokens, data.first_batch_crc32),
-                format!("use the {} tokens that {} had", data.tokens, data.source),
-            ),
         ];
-        match remedies.into_iter().find(|(same, _)| !same) {
-            Some((_, remedy)) => Err(format!(
-                "resuming would lose the run's place in its data: {remedy}, or {ELSEWHERE}"
-            )),
-            None => Ok(()),
+        let lost = |remedy: &str| {
+            format!("resuming would lose the run's place in its data: {remedy}, or {ELSEWHERE}")
+        };
+        if let Some((_, remedy)) = remedies.iter().find(|(same, _)| !same) {
+            return Err(lost(remedy));
         }
+        let other_data = || {
+            let Data { tokens, source, .. } = data;
+            lost(&format!(
+                "the data, its order or the tokenizer has changed; use the {tokens} tokens that \
+                 {source} had"
+            ))
+        };
+        match &data.digest {
+            Some(_) if (own.tokens, &own.digest) == (data.tokens, &data.digest) => {
+                Ok(Tokenizing::Same)
+            }
+            None if !is_reordered(&own.source, &data.source) => match data.outline() {
+                saved if saved == own.outline() => Ok(Tokenizing::Same),
+                saved if Some(saved) == as_released() => Ok(Tokenizing::Corrected),
+                _ => Err(other_data()),
+            },
+            _ => Err(other_data()),
+        }
+    }
+
+    pub(super) fn seq(&self) -> usize {
+        self.data.seq
     }
 
     pub(super) fn has_option(&self, name: &str) -> bool {
@@ -189,6 +225,24 @@ impl Model {
     }
 }
 
+impl Data {
+    fn outline(&self) -> Outline {
+        (self.tokens, self.first_batch_crc32)
+    }
+}
+
+/// Whether two values of `--data` have the same names in another order.
+fn is_reordered(own: &str, saved: &str) -> bool {
+    let names =
+        |source| Vec::from_iter(str::split(source, ' ').map(|it| Path::new(it).file_name()));
+    let (mut own, mut saved) = (names(own), names(saved));
+    own != saved && {
+        own.sort();
+        saved.sort();
+        own == saved
+    }
+}
+
 /// Enough of a weight to tell it from another, at little cost.
 fn corner(weight: &Tensor) -> Result<Tensor> {
     let mut sizes = weight.shape().iter().zip(0..);
@@ -196,7 +250,7 @@ fn corner(weight: &Tensor) -> Result<Tensor> {
 }
 
 /// The same in any layout and on any device.
-fn checksum(tensors: &[Tensor]) -> Result<u32> {
+pub(super) fn checksum(tensors: &[Tensor]) -> Result<u32> {
     let mut hasher = crc32fast::Hasher::new();
     for tensor in tensors {
         tensor.to_vec::<f64>()?.iter().for_each(|value| hasher.update(&value.to_le_bytes()));

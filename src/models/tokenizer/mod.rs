@@ -2,6 +2,7 @@
 
 mod added;
 mod class;
+mod released;
 
 use std::path::{Path, PathBuf};
 

@@ -31,6 +31,49 @@ fn the_last_checkpoints_are_kept_and_only_our_own_leftovers_go() {
     assert_eq!(names(&folder), [".lock", "step-10", "step-11", "step-12", "step-best"]);
 }
 
+/// Resumes, and saves at each of these steps.
+fn go_on(folder: &TempDir, keep: Option<usize>, steps: &[u64]) {
+    on_mesh(&[2], |mesh| {
+        let opened = Checkpoints::open(mesh.world(), folder)?;
+        let mut checkpoints =
+            keep.and_then(NonZeroUsize::new).into_iter().fold(opened, Checkpoints::keep);
+        checkpoints.resume(&mut state(mesh, 0)?)?;
+        steps.iter().try_for_each(|&step| checkpoints.save(step, &state(mesh, step)?, &step))?;
+        checkpoints.wait()
+    });
+}
+
+#[test]
+fn a_job_keeps_as_many_as_the_one_that_it_resumes_unless_told_otherwise() {
+    let folder = TempDir::new().unwrap();
+    go_on(&folder, Some(4), &[1, 2]);
+    go_on(&folder, None, &[3]);
+    go_on(&folder, None, &[4, 5]);
+    assert_eq!(names(&folder), [".lock", "step-2", "step-3", "step-4", "step-5"]);
+    go_on(&folder, Some(2), &[6]);
+    assert_eq!(names(&folder), [".lock", "step-5", "step-6"]);
+}
+
+#[test]
+fn what_no_save_wrote_is_neither_deleted_nor_counted() {
+    let (folder, elsewhere) = (saved(&[3, 4]), saved(&[2]));
+    let path = |name: &str| folder.path().join(name);
+    let others = [".unfinished-notes", "step-1", "step-3", "step-6", "step-7", "step-99"];
+    for name in others {
+        fs::create_dir_all(path(name)).unwrap();
+        fs::write(path(name).join("notes"), "").unwrap();
+    }
+    std::os::unix::fs::symlink(elsewhere.path().join("step-2"), path("step-2")).unwrap();
+    fs::rename(saved(&[0]).path().join("step-0"), path("step-00")).unwrap();
+    go_on(&folder, Some(2), &[5, 7]);
+    for name in others.map(|name| name.replace('7', "7~")) {
+        assert_eq!(names(path(&name)), ["notes"]);
+    }
+    let is_whole = |name| path(name).join("manifest.json").exists();
+    assert!(["step-00", "step-2", "step-5", "step-7"].map(is_whole) == [true; 4]);
+    assert!(!path("step-4").exists());
+}
+
 #[test]
 fn a_save_commits_with_no_further_call() {
     let folder = TempDir::new().unwrap();

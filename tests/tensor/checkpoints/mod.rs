@@ -2,6 +2,7 @@
 
 mod damage;
 mod directory;
+mod host_values;
 mod manifests;
 mod values;
 

@@ -1,6 +1,7 @@
 //! `--checkpoint-dir`: a run that is stopped in any way goes on as if it had not been.
 
 mod faults;
+mod keeping;
 mod refusals;
 
 use std::fs;

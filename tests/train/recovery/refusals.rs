@@ -14,6 +14,8 @@ fn another_sequence_of_batches_is_refused() {
     job.train(&format!("{SAVING} --steps 4"));
     let mut corpus = fixture("corpus.txt");
     job.write("longer.txt", [&corpus[..], b"more"].concat());
+    let middle = corpus.len() / 2;
+    job.write("edited.txt", [&corpus[..middle], b"#", &corpus[middle + 1..]].concat());
     corpus.reverse();
     job.write("other.txt", corpus);
     for (option, remedy) in [
@@ -21,6 +23,7 @@ fn another_sequence_of_batches_is_refused() {
         ("--seq 12", "place in its data: use --seq 13"),
         ("--seed 1", "place in its data: use --seed 0"),
         ("--data longer.txt", "tokens that corpus.txt had"),
+        ("--data edited.txt", "tokens that corpus.txt had"),
         ("--data other.txt", "tokens that corpus.txt had"),
     ] {
         job.fails(&format!("{SAVING} {option}"), 1, remedy);

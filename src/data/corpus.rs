@@ -36,8 +36,8 @@ pub struct Corpus {
     pub other_ends: Vec<u32>,
     /// Where tokenized text is kept: by default `OARLOCK_CACHE`, or else `~/.cache/oarlock`.
     pub cache: PathBuf,
-    /// Whether to double start and end tokens, and to cut off start tokens, as Oarlock 0.1 did. Its
-    /// checkpoints know their data only so.
+    /// Whether to double start and end tokens, to cut off start tokens, and to read any `.bin` as
+    /// `u16`, as Oarlock 0.1 did. Its checkpoints know their data only so.
     pub(crate) as_released: bool,
 }
 
@@ -87,7 +87,8 @@ impl Corpus {
             let (path, format) = &group[0];
             parts.push(match *format {
                 Format::Text | Format::JsonLines => self.encoded(group, tokenizer)?,
-                Format::Tokens(kind) => {
+                Format::Tokens(mut kind) => {
+                    kind.width = kind.width.or(self.as_released.then_some(2));
                     let part = kind.open(path, &self.cache)?;
                     // A compressed file's tokens are not at its path.
                     if parts.len() < KEPT_OPEN || kind.compressed { part } else { part.closed() }

@@ -230,6 +230,16 @@ fn a_cache_that_other_tools_filled_serves_offline_and_when_the_hub_is_shut() {
 }
 
 #[test]
+fn a_downloader_that_is_stopped_is_not_waited_for() {
+    let (job, _) = job_with(|_| None);
+    let locks = job.path("home/hub/.locks/models--lab--tiny");
+    fs::create_dir_all(&locks).unwrap();
+    let held = fs::File::create(locks.join(hash(WEIGHTS) + ".lock")).unwrap();
+    held.lock().unwrap();
+    train(&job);
+}
+
+#[test]
 fn a_hub_that_never_answers_is_given_up_on() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let mut job = job_at(&format!("http://{}", silent.local_addr().unwrap()));

@@ -7,6 +7,7 @@
 mod client;
 mod failure;
 mod partial;
+mod turn;
 mod variables;
 
 use std::fs::{self, File};
@@ -23,6 +24,7 @@ use crate::progress;
 use client::{Client, Description};
 use failure::{Failure, Retries};
 use partial::Partials;
+use turn::Turn;
 
 /// Every model has this file, so the hub's answer for it tells the commit.
 const CONFIG: &str = crate::models::files::CONFIG;
@@ -123,11 +125,8 @@ impl Downloader {
         let template = "{prefix} [{bar:24}] {bytes}/{total_bytes}, {eta} left";
         let bar = progress::bar(file.size.unwrap_or(0), template);
         let bar = bar.unwrap_or_else(ProgressBar::hidden).with_prefix(file.name.clone());
-        // It only saves work: each process writes to a file of its own.
-        let lock = create(&partials.lock_path());
-        if let Ok(lock) = &lock {
-            let _ = progress::wait_for_lock(lock, &bar, || partials.longest());
-        }
+        let position = || partials.longest().inspect(|&length| bar.set_position(length));
+        let _turn = Turn::take(&partials.lock_path(), position);
         if path.exists() {
             return Ok(());
         }

@@ -12,6 +12,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use oarlock_core::{Error, ErrorKind, Result};
+use tempfile::NamedTempFile;
 
 use super::directory::{self, Directory};
 use super::manifest::{self, Manifest};
@@ -99,9 +100,10 @@ fn write(draft: &Path, rank: usize, pieces: Vec<HeldPiece>) -> Result<()> {
     let path = draft.join(&name);
     let write = || -> io::Result<()> {
         let written = (!pieces.is_empty()).then(|| shard::write(draft, name, pieces));
-        let unfinished = draft.join(rank.to_string());
-        fs::write(&unfinished, serde_json::to_vec(&written.transpose()?)?)?;
-        fs::rename(unfinished, receipt(draft, rank))
+        let text = serde_json::to_vec(&written.transpose()?)?;
+        let mut unfinished = NamedTempFile::new_in(draft)?;
+        unfinished.write_all(&text)?;
+        Ok(unfinished.into_temp_path().persist(receipt(draft, rank))?)
     };
     write().map_err(|cause| fault(&path, cause))
 }

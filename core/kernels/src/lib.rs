@@ -16,7 +16,7 @@ mod phantom;
 mod view;
 
 pub use array::{Array, Dims};
-pub use cpu::trim_heap;
+pub use cpu::{MemoryPool, memory_pools, trim_heap};
 pub use device::{Device, Fault, MemoryUse};
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, Result};

@@ -7,7 +7,7 @@ use std::sync::Mutex;
 use bytemuck::Pod;
 
 use super::arena::Arena;
-use super::{NAME, lock};
+use super::{NAME, lock, memory};
 use crate::{Error, MemoryUse, Result};
 
 /// Every buffer starts on a cache line and takes whole ones.
@@ -96,7 +96,7 @@ impl State {
     }
 
     fn capacity(&mut self) -> usize {
-        *self.capacity.get_or_insert_with(host_capacity)
+        *self.capacity.get_or_insert_with(|| memory::least(|pool| pool.total_bytes))
     }
 }
 
@@ -122,25 +122,6 @@ pub fn trim_heap() {
     unsafe {
         libc::malloc_trim(0);
     }
-}
-
-/// What the host could give without swapping, within a container's limit.
-pub(super) fn free_on_host() -> usize {
-    let report = std::fs::read_to_string("/proc/meminfo").unwrap_or_default();
-    let available = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"));
-    let kibibytes = available.and_then(|it| it.trim().strip_suffix(" kB")?.parse::<usize>().ok());
-    kibibytes.map_or(usize::MAX, |it| it << 10).min(host_capacity())
-}
-
-/// The host's physical memory, or a container's limit if that is less.
-fn host_capacity() -> usize {
-    // SAFETY: `sysconf` has no preconditions.
-    let ask = |name| usize::try_from(unsafe { libc::sysconf(name) }).unwrap_or(usize::MAX);
-    let physical = ask(libc::_SC_PHYS_PAGES).saturating_mul(ask(libc::_SC_PAGESIZE));
-    ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
-        .iter()
-        .filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok())
-        .fold(physical.min(isize::MAX as usize / 2), usize::min)
 }
 
 impl<T> Deref for Scratch<'_, T> {

@@ -14,6 +14,7 @@ mod fused;
 mod index;
 mod math;
 mod matmul;
+mod memory;
 mod number;
 mod random;
 mod reduce;
@@ -28,6 +29,7 @@ use std::sync::{Arc, Mutex};
 
 use self::allocator::Allocator;
 pub use self::allocator::trim_heap;
+pub use self::memory::{MemoryPool, memory_pools};
 use self::number::with_number;
 use self::threads::Threads;
 use crate::backend::Backend;
@@ -82,7 +84,7 @@ impl Backend for Cpu {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        Ok(allocator::free_on_host())
+        Ok(memory::least(|pool| pool.free_bytes))
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {

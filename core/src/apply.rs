@@ -1,6 +1,7 @@
 //! The one path that every op takes: check types, choose placements, reshard, and then run it
 //! or add it to a graph.
 
+use std::any::Any;
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -12,7 +13,8 @@ use crate::error::{Site, ensure};
 use crate::graph::Action;
 use crate::late::Late;
 use crate::layout::{Layout, Placements, Spec};
-use crate::ops::{Local, Op, late_attributes};
+use crate::ops::{CustomOp, Local, Op, late_attributes};
+use crate::progress::Working;
 use crate::shape::Type;
 use crate::spmd::overflow::Guard;
 use crate::spmd::solver::{Given, solve};
@@ -225,6 +227,11 @@ pub(crate) fn compute(
     }
     let world = mesh.world();
     let _span = tracing::trace_span!("kernel", name = op.name(), line = %world.site()).entered();
+    let may_communicate = world.size() > 1 && !op.is_pointwise_within(results[0].ty.dtype);
+    let tensors = specs.iter().chain(results).map(|spec| &**spec);
+    let _subject = may_communicate.then(|| world.concern(|it| it.and_tensors(tensors)));
+    // A user's function may be stuck, so only the ops within it show progress.
+    let _working = (!(op as &dyn Any).is::<CustomOp>()).then(Working::start);
     let local = Local { mesh, operands: &specs, results };
     let pieces = match guard {
         Some(guard) => guard.run(op, &local, pieces)?,

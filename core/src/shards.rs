@@ -49,6 +49,8 @@ impl Layout {
                 );
             }
             let pieces = operands.iter().map(|operand| operand.piece()).collect::<Result<_>>()?;
+            let _subject =
+                self.mesh.world().concern(|it| it.and_tensors(specs.iter().map(|it| &**it)));
             let piece = Shards::run(&self.mesh, &specs, pieces, function)?;
             let ty = self.joined_type(&Type::new(piece.dtype(), piece.shape()), piece.len())?;
             let before = operands.first().map_or(self.placements(), |first| first.placements());

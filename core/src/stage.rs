@@ -95,6 +95,7 @@ impl Tensor {
 /// exchange, so two neighbours may send to each other at once.
 pub(crate) fn send(tensors: Vec<Tensor>, meshes: &[&Mesh]) -> Result<Vec<Tensor>> {
     let (first, whole) = (tensors[0].spec.clone(), meshes[0].whole());
+    let _subject = whole.world().concern(|it| it.and_tensors(tensors.iter().map(|it| &*it.spec)));
     let (mut results, mut sends, mut receives, mut awaited) =
         (Vec::new(), Vec::new(), Vec::new(), Vec::new());
     for (tensor, &to) in tensors.into_iter().zip(meshes) {

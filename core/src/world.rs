@@ -3,7 +3,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::JoinHandle;
 
-use oarlock_kernels::{Device, MemoryUse};
+use oarlock_kernels::{Array, Device, Element, MemoryUse};
 
 use crate::error::Site;
 use crate::faults::Suspect;
@@ -26,6 +26,8 @@ struct Shared {
     nodes_recorded: AtomicU64,
     /// How many values a phantom has been asked for, which it does not have.
     guesses: AtomicU64,
+    /// What transfers are about at present.
+    subject: AtomicU64,
     call: Mutex<Option<Call>>,
     suspects: Mutex<Vec<Suspect>>,
     watch: Mutex<Watch>,
@@ -62,6 +64,7 @@ impl World {
             bytes_received: AtomicU64::new(0),
             nodes_recorded: AtomicU64::new(0),
             guesses: AtomicU64::new(0),
+            subject: AtomicU64::new(0),
             call: Mutex::default(),
             suspects: Mutex::default(),
             watch: Mutex::default(),
@@ -113,6 +116,23 @@ impl World {
         self.0.device.memory_use()
     }
 
+    /// Every rank's list, in rank order. Their lengths may differ. It does not count as traffic.
+    #[doc(hidden)]
+    pub fn gather_lists<T: Element>(&self, own: &[T], site: Site) -> Result<Vec<Vec<T>>> {
+        let lengths = self.concatenated(&[own.len() as i64], &vec![1; self.size()], site)?;
+        let lengths = Vec::from_iter(lengths.into_iter().map(|length| length as usize));
+        let mut all = self.concatenated(own, &lengths, site)?.into_iter();
+        Ok(lengths.iter().map(|&length| all.by_ref().take(length).collect()).collect())
+    }
+
+    fn concatenated<T: Element>(&self, own: &[T], lengths: &[usize], site: Site) -> Result<Vec<T>> {
+        if lengths.iter().all(|&length| length == 0) {
+            return Ok(Vec::new());
+        }
+        let own = Array::from_slice(self.device(), own, &[own.len()])?;
+        Ok(self.communicator().all_gather(&own, lengths, site)?.to_vec()?)
+    }
+
     #[doc(hidden)]
     pub fn communicator(&self) -> &Arc<dyn Communicator> {
         &self.0.communicator
@@ -142,6 +162,10 @@ impl World {
 
     pub(crate) fn guesses(&self) -> u64 {
         self.0.guesses.load(Relaxed)
+    }
+
+    pub(crate) fn subject_cell(&self) -> &AtomicU64 {
+        &self.0.subject
     }
 
     pub(crate) fn current_call(&self) -> Option<Call> {

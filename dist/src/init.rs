@@ -35,6 +35,9 @@ pub fn init(device: Device) -> Result<World> {
     }
     let cpu = oarlock_kernels::Device::cpu(rank::threads().map_err(invalid)?)?;
     let hosts = host::Group::world(join(device)?, cpu.clone(), timeout);
+    if hosts.members().len() > 1 || rank::launched_as().map_err(invalid)?.is_some() {
+        hosts.start_pulse(timeout)?;
+    }
     match device {
         Device::Cpu => Ok(World::new(cpu, Arc::new(hosts))),
         Device::Cuda => nccl::join(hosts, timeout),
@@ -114,18 +117,7 @@ fn join_launcher(mut membership: Membership, device: Device) -> Result<Box<dyn L
 /// `reason` is why MPI is needed.
 #[cfg(feature = "mpi")]
 fn join_mpi(reason: &str, tasks: usize) -> Result<Box<dyn Link>> {
-    // With `launch`, this comes after its own limit, which names the rank.
-    let limit = rank::timeout().map_err(failure)?.saturating_add(rank::STARTING_TIME);
-    let (starting, started) = std::sync::mpsc::channel::<()>();
-    let watchdog = move || {
-        if started.recv_timeout(limit) == Err(std::sync::mpsc::RecvTimeoutError::Timeout) {
-            eprintln!("error: MPI has not started after {limit:?}: a rank is absent or cut off");
-            std::process::exit(1);
-        }
-    };
-    std::thread::Builder::new().spawn(watchdog).map_err(failure)?;
-    let link = host::mpi::link()?;
-    drop(starting);
+    let link = host::mpi::link(rank::timeout().map_err(failure)?)?;
     if link.size() != tasks {
         return Err(failure(format_args!(
             "{reason}, but MPI joined {} of {tasks}: use the mpirun of the MPI that this program \

@@ -7,13 +7,15 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
 use std::{env, thread};
 
 use rustix::process::{self as os, Pid, Signal, WaitOptions};
 
+use crate::activity::Descendants;
 use crate::control::{self, Ending, Order, Report, Role, Start, Stream};
-use crate::rank::{THREADS, cores};
+use crate::rank::{Patience, THREADS, cores};
 use crate::{net, process, signals};
 
 /// The hidden option that makes `launch` a keeper. Its value is a rank, or [`RANK_FROM_MPI`].
@@ -45,6 +47,7 @@ pub(crate) fn run(rank: &OsStr) -> io::Result<()> {
             .inspect_err(note)
     };
     os::set_child_subreaper(Some(os::getpid()))?;
+    let patience = Patience::of_last_resort(start.timeout);
     let mut child = match spawn(start, launcher) {
         Ok(child) => child,
         Err(cause) => {
@@ -55,19 +58,24 @@ pub(crate) fn run(rank: &OsStr) -> io::Result<()> {
     // A scheduler signals every process of a job. The rank decides what follows, not its keeper.
     signals::FORWARDED.into_iter().for_each(process::ignore);
 
-    let (pid, reaped) = (Pid::from_child(&child), AtomicBool::new(false));
+    let rank =
+        &Rank { pid: Pid::from_child(&child), reaped: false.into(), straggles: false.into() };
     thread::scope(|scope| {
-        scope.spawn(|| note(&obey(orders, pid, &reaped)));
+        scope.spawn(|| note(&obey(orders, rank)));
+        let (running, ended) = mpsc::channel();
+        let watchdog = scope.spawn(move || watch(rank, patience, &ended));
         let ending = thread::scope(|relays| {
             let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
             relays.spawn(|| stdout.map(|pipe| relay(pipe, Stream::Stdout, &report)));
             relays.spawn(|| stderr.map(|pipe| relay(pipe, Stream::Stderr, &report)));
-            let ending = wait(pid);
-            reaped.store(true, Ordering::SeqCst);
+            let ending = wait(rank.pid);
+            rank.reaped.store(true, Ordering::SeqCst);
+            drop(running);
             // This also closes every other copy of the pipes, which ends the relays.
             process::kill_descendants();
             ending
         });
+        let ending = watchdog.join().ok().flatten().unwrap_or(ending);
         // With the launcher gone there is nobody to tell.
         let _ = report(Report::Ended(ending));
     });
@@ -90,25 +98,53 @@ fn spawn(start: Start, launcher: SocketAddr) -> io::Result<Child> {
     command.spawn().map_err(crate::context(program.display()))
 }
 
-/// Passes the launcher's signals to the rank's process group, and kills it if the launcher goes.
-/// Returns how that showed.
-fn obey(mut orders: TcpStream, rank: Pid, reaped: &AtomicBool) -> io::Error {
-    let send = |signal| {
-        // A rank that has made a group of its own still gets it.
-        if !reaped.load(Ordering::SeqCst) && os::kill_process_group(rank, signal).is_err() {
-            let _ = os::kill_process(rank, signal);
+struct Rank {
+    pid: Pid,
+    reaped: AtomicBool,
+    /// The launcher's latest [`Order::Straggles`].
+    straggles: AtomicBool,
+}
+
+impl Rank {
+    /// Signals its process group. A rank that has made a group of its own still gets it.
+    fn send(&self, signal: Signal) {
+        if !self.reaped.load(Ordering::SeqCst) && os::kill_process_group(self.pid, signal).is_err()
+        {
+            let _ = os::kill_process(self.pid, signal);
         }
-    };
+    }
+}
+
+/// Carries out the launcher's orders, and kills the rank if the launcher goes. Returns how that showed.
+fn obey(mut orders: TcpStream, rank: &Rank) -> io::Error {
     loop {
         match control::read(&mut orders) {
-            Ok(Order::Signal(number)) => Signal::from_named_raw(number).into_iter().for_each(send),
+            Ok(Order::Signal(number)) => {
+                Signal::from_named_raw(number).into_iter().for_each(|signal| rank.send(signal))
+            }
+            Ok(Order::Straggles(straggles)) => rank.straggles.store(straggles, Ordering::SeqCst),
             Ok(_) => {}
             Err(cause) => {
-                send(Signal::KILL);
+                rank.send(Signal::KILL);
                 return cause;
             }
         }
     }
+}
+
+/// Kills a rank that stays stopped, or idle as a straggler, and returns why. Neither could say so
+/// itself, and there may be no peer left to wait for it.
+fn watch(rank: &Rank, mut patience: Patience, ended: &Receiver<()>) -> Option<Ending> {
+    let mut processes = Descendants::default();
+    while ended.recv_timeout(patience.interval()) == Err(RecvTimeoutError::Timeout) {
+        let (has_worked, was_stopped) = (processes.have_worked(), processes.any_is_stopped());
+        let is_suspect = was_stopped || rank.straggles.load(Ordering::SeqCst);
+        if patience.runs_out(has_worked || !is_suspect) {
+            rank.send(Signal::KILL);
+            return Some(Ending::Stalled { was_stopped });
+        }
+    }
+    None
 }
 
 fn relay(

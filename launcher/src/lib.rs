@@ -10,6 +10,7 @@
 //! the launcher or `mpirun` started the keepers. A rank that calls `init` connects too, through
 //! [`rank::Membership`]. With `--nnodes`, each host has a launcher, and they share their news.
 
+pub mod activity;
 mod control;
 mod door;
 mod environment;
@@ -19,6 +20,7 @@ mod net;
 mod nodes;
 mod options;
 mod output;
+mod patience;
 mod peers;
 mod port;
 mod process;
@@ -28,6 +30,7 @@ mod signals;
 mod starter;
 mod stop;
 mod supervisor;
+mod torchrun;
 pub mod trace;
 
 use std::process::ExitCode;

@@ -35,6 +35,8 @@ pub(crate) struct Terms {
     nnodes: usize,
     nproc: usize,
     max_restarts: usize,
+    /// A checksum of `--rdzv-id`.
+    job: u32,
 }
 
 /// This launcher's lines to the others. A job with one launcher has none.
@@ -113,7 +115,9 @@ async fn gather(options: &Options, secret: &Secret) -> io::Result<BTreeMap<usize
             net::expect_answers(&stream, stream.peer_addr()?.ip(), limit)?;
             let terms: Terms = control::read_async(&mut stream, HELLO_BYTES).await?;
             let (own, earlier) = (Terms::of(options), streams.insert(node, stream));
-            if terms != own {
+            if terms.job != own.job {
+                return Err(control::invalid(format!("nodes 0 and {node} differ in --rdzv-id")));
+            } else if terms != own {
                 return Err(control::invalid(format!(
                     "node {node} has {terms}, but node 0 has {own}"
                 )));
@@ -162,13 +166,18 @@ async fn join(options: &Options, secret: &Secret) -> io::Result<TcpStream> {
 
 impl Terms {
     fn of(options: &Options) -> Terms {
-        Terms { nnodes: options.nnodes, nproc: options.nproc, max_restarts: options.max_restarts }
+        Terms {
+            nnodes: options.nnodes,
+            nproc: options.nproc,
+            max_restarts: options.max_restarts,
+            job: crc32fast::hash(options.torchrun.rdzv_id.as_bytes()),
+        }
     }
 }
 
 impl std::fmt::Display for Terms {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Terms { nnodes, nproc, max_restarts } = self;
+        let Terms { nnodes, nproc, max_restarts, .. } = self;
         write!(f, "--nnodes {nnodes} --nproc {nproc} --max-restarts {max_restarts}")
     }
 }

@@ -11,6 +11,7 @@ use clap::{CommandFactory, Parser, ValueEnum};
 
 use crate::door::{SECRET, Secret};
 use crate::rank::{DEFAULT_TIMEOUT, NODES_NEED_GPUS, cores, parse_count, parse_seconds};
+use crate::torchrun::{self, Torchrun};
 use crate::{GpusFor, hosts};
 
 /// Starts the ranks of a job, passes on their output, and ends them all when one fails.
@@ -18,12 +19,15 @@ use crate::{GpusFor, hosts};
 #[command(
     name = "launch",
     version,
+    infer_long_args = true,
+    args_override_self = true,
     override_usage = "launch --nproc N [OPTIONS] PROGRAM [ARGS]...\n       \
                       launch --nproc N [OPTIONS] --example NAME [-- ARGS...]"
 )]
 pub(crate) struct Options {
-    /// Ranks on each host; `auto` is one for each GPU, or else for each core
-    #[arg(long = "nproc", value_name = "N", value_parser = parse_ranks)]
+    /// Ranks on each host; `gpu` is one for each GPU, `cpu` for each core, and `auto` the first if
+    /// there are GPUs
+    #[arg(long = "nproc", value_name = "N", default_value = "1", value_parser = parse_ranks)]
     #[arg(visible_alias = "nproc-per-node", alias = "nproc_per_node")]
     ranks: Ranks,
 
@@ -52,7 +56,7 @@ pub(crate) struct Options {
     pub mpirun_args: Vec<OsString>,
 
     /// GPU hosts that each run `launch` with the same OARLOCK_SECRET, and need no MPI
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = parse_count)]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = torchrun::parse_nodes)]
     pub nnodes: usize,
 
     /// This host's place among the --nnodes, from 0
@@ -60,7 +64,7 @@ pub(crate) struct Options {
     node_rank: Option<usize>,
 
     /// The name or address of node 0
-    #[arg(long, value_name = "A", alias = "master_addr")]
+    #[arg(long, value_name = "A", alias = "master_addr", value_parser = torchrun::parse_host)]
     pub master_addr: Option<String>,
 
     /// The port on which the nodes meet, and the ranks' MASTER_PORT [default with --nnodes: 29500]
@@ -77,15 +81,15 @@ pub(crate) struct Options {
     pub features: Vec<String>,
 
     /// Start all ranks again after a failure, up to K times
-    #[arg(long, value_name = "K", default_value_t = 0)]
+    #[arg(long, value_name = "K", alias = "max_restarts", default_value_t = 0)]
     pub max_restarts: usize,
 
-    /// How long ranks may wait for one that makes no progress [default: 600]
+    /// How long a rank may make no progress [default: 600]
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     timeout: Option<Duration>,
 
     /// Also write each rank's output to DIR/rank-N.log
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", alias = "log_dir")]
     pub log_dir: Option<PathBuf>,
 
     /// Write all ranks' kernels and transfers to FILE, as one timeline that Perfetto opens
@@ -99,6 +103,9 @@ pub(crate) struct Options {
     /// Any executable, looked for beside `launch` and then on PATH, and its arguments
     #[arg(value_name = "PROGRAM", trailing_var_arg = true, required_unless_present = "example")]
     pub command: Vec<OsString>,
+
+    #[command(flatten)]
+    pub torchrun: Torchrun,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
@@ -116,6 +123,8 @@ pub(crate) enum Backend {
 #[derive(Clone, Copy)]
 enum Ranks {
     Auto,
+    Cores,
+    Gpus,
     Exactly(usize),
 }
 
@@ -126,7 +135,15 @@ const MAX_NODES: usize = 4096;
 impl Options {
     /// Exits with a usage error if the options do not fit together.
     pub(crate) fn from_command_line() -> Options {
-        let options = Options::parse();
+        let mut options = Options::try_parse().unwrap_or_else(|error| {
+            let refusal = torchrun::refusal(&error);
+            refusal
+                .map_or(error, |it| Options::command().error(ErrorKind::UnknownArgument, it))
+                .exit()
+        });
+        if let Some((host, port)) = options.torchrun.master() {
+            (options.master_addr, options.master_port) = (Some(host), port);
+        }
         if let Some(message) = options.conflict() {
             Options::command().error(ErrorKind::ArgumentConflict, message).exit();
         }
@@ -140,6 +157,7 @@ impl Options {
         let rules = [
             (self.hosts.iter().enumerate().any(is_repeated), "--hosts names a host twice"),
             (self.nnodes > MAX_NODES, "--nnodes is too large"),
+            ((has_hosts || has_nodes) && self.torchrun.standalone, "--standalone is for one host"),
             (has_hosts && has_nodes, "--nnodes cannot be used with --hosts or --hostfile"),
             (
                 (has_hosts || has_nodes) && self.backend == Backend::Shm,
@@ -151,7 +169,7 @@ impl Options {
             ),
             (
                 has_nodes && (self.node_rank.is_none() || self.master_addr.is_none()),
-                "--nnodes needs --node-rank and --master-addr",
+                "--nnodes needs --node-rank and --master-addr, or --node-rank and --rdzv-endpoint",
             ),
             (self.node() >= self.nnodes, "--node-rank must be less than --nnodes"),
             ((has_hosts || has_nodes) && self.trace.is_some(), "--trace works on one host only"),
@@ -170,7 +188,10 @@ impl Options {
         }
         self.nproc = match (self.ranks, self.backend) {
             (Ranks::Exactly(ranks), _) => ranks,
-            (Ranks::Auto, Backend::Shm) => cores(),
+            (Ranks::Gpus, _) => {
+                gpus_for(1).map_err(|lack| io::Error::other(format!("--nproc gpu: {lack}")))?
+            }
+            (Ranks::Cores, _) | (Ranks::Auto, Backend::Shm) => cores(),
             (Ranks::Auto, _) => gpus_for(1).unwrap_or_else(|_| cores()),
         };
         if self.nnodes > 1 {
@@ -228,11 +249,13 @@ impl Options {
 }
 
 fn parse_ranks(text: &str) -> Result<Ranks, String> {
-    if text == "auto" {
-        return Ok(Ranks::Auto);
+    match text {
+        "auto" => Ok(Ranks::Auto),
+        "cpu" => Ok(Ranks::Cores),
+        "gpu" => Ok(Ranks::Gpus),
+        _ => (parse_count(text).ok())
+            .filter(|&ranks| ranks <= MAX_RANKS)
+            .map(Ranks::Exactly)
+            .ok_or(format!("expected `auto`, `cpu`, `gpu` or a number from 1 to {MAX_RANKS}")),
     }
-    (parse_count(text).ok())
-        .filter(|&ranks| ranks <= MAX_RANKS)
-        .map(Ranks::Exactly)
-        .ok_or(format!("expected `auto` or a number from 1 to {MAX_RANKS}"))
 }

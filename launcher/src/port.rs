@@ -32,6 +32,8 @@ pub(crate) enum Event {
     Ended(usize, Ending),
     /// The process that watched for a request to stop has ended, which its rank may outlast.
     Unwatched(usize),
+    /// The process that joined has ended, which its rank may outlast.
+    Left(usize),
 }
 
 #[derive(Clone)]
@@ -98,7 +100,10 @@ impl Desk {
         let _ = self.events.send(match role {
             Role::Keeper => Event::Ended(rank, self.relay(rank, reader).await),
             Role::Rank => {
-                Event::Listening(rank, control::read_async(&mut reader, HELLO_BYTES).await?)
+                while let Ok(address) = control::read_async(&mut reader, HELLO_BYTES).await {
+                    let _ = self.events.send(Event::Listening(rank, address));
+                }
+                Event::Left(rank)
             }
             Role::Watcher => {
                 let _ = control::read_async::<()>(&mut reader, 0).await;

@@ -5,7 +5,8 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{fs, io, thread};
 
-use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::process::{self, Signal, WaitOptions};
+use sysinfo::{Process, ProcessRefreshKind, RefreshKind, System};
 
 /// Has the kernel kill the command's process when the thread that spawns it ends.
 pub(crate) fn die_with_parent(command: &mut Command) {
@@ -34,7 +35,8 @@ pub(crate) fn kill_descendants() {
 }
 
 pub(crate) fn kill_children(parent: u32) {
-    children(parent).for_each(|child| _ = process::kill_process(child, Signal::KILL));
+    let all = all();
+    all.iter().flat_map(|all| children(all, parent)).for_each(|child| _ = child.kill());
 }
 
 pub(crate) fn ignore(signal: Signal) {
@@ -56,13 +58,24 @@ pub(crate) fn is_ignored(signal: Signal) -> bool {
         .is_some_and(|mask| mask >> (signal.as_raw() - 1) & 1 == 1)
 }
 
-fn children(parent: u32) -> impl Iterator<Item = Pid> {
-    let parent = parent.to_string();
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(move |entry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // The fields are: id, name in brackets, state, parent.
-        let after_name = stat.rsplit(|&byte| byte == b')').next()?;
-        (str::from_utf8(after_name).ok()?.split_whitespace().nth(1)? == parent).then_some(pid)
-    })
+/// The host's processes as they are now.
+pub(crate) fn all() -> Option<System> {
+    let details = ProcessRefreshKind::nothing().without_tasks().with_cpu();
+    System::new_with_specifics(RefreshKind::nothing().with_processes(details)).ok()
+}
+
+pub(crate) fn children(all: &System, parent: u32) -> impl Iterator<Item = &Process> {
+    all.processes().values().filter(move |it| it.parent() == Some(sysinfo::Pid::from_u32(parent)))
+}
+
+/// The processor time of this process, less that of this thread. `/proc` rounds both to 10 ms.
+pub(crate) fn time_of_other_threads() -> Duration {
+    let read = |clock| {
+        let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+        // SAFETY: the pointer is to a live local.
+        unsafe { libc::clock_gettime(clock, &mut time) };
+        Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+    };
+    let own = read(libc::CLOCK_THREAD_CPUTIME_ID);
+    read(libc::CLOCK_PROCESS_CPUTIME_ID).saturating_sub(own)
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, io};
@@ -25,13 +24,9 @@ fn look_up(name: &OsStr) -> io::Result<PathBuf> {
         return Ok(name.into());
     }
     let beside = env::current_exe().ok().and_then(|launch| launch.parent().map(Path::to_owned));
-    let path = env::var_os("PATH").unwrap_or_default();
-    let is_executable = |path: &PathBuf| {
-        path.metadata().is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
-    };
-    let mut candidates =
-        beside.into_iter().chain(env::split_paths(&path)).map(|dir| dir.join(name));
-    candidates.find(is_executable).ok_or_else(|| {
+    let folders = [beside.map(PathBuf::into_os_string), env::var_os("PATH")];
+    let found = folders.into_iter().find_map(|it| which::which_in_global(name, it).ok()?.next());
+    found.ok_or_else(|| {
         io::Error::other(format!("no program `{}` is beside launch or on PATH", name.display()))
     })
 }

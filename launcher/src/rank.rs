@@ -9,6 +9,7 @@ use std::{env, thread};
 use bincode::{Decode, Encode};
 
 use crate::control::{self, Order, Role};
+pub use crate::patience::{Patience, pulse_interval};
 use crate::peers;
 
 /// How long ranks wait for one that makes no progress, unless told otherwise.
@@ -118,7 +119,7 @@ pub fn cores() -> usize {
 }
 
 /// This process's rank, if `launch` started it.
-pub(crate) fn launched_as() -> io::Result<Option<usize>> {
+pub fn launched_as() -> io::Result<Option<usize>> {
     if env::var_os(control::ADDRESS).is_none() {
         return Ok(None);
     }

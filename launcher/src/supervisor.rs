@@ -77,6 +77,10 @@ struct Job<'a> {
 struct Rank {
     keeper: Option<OwnedWriteHalf>,
     member: Option<OwnedWriteHalf>,
+    /// Whether the process that joined has ended.
+    has_left: bool,
+    /// What its keeper was last told.
+    straggles: bool,
     watchers: Vec<OwnedWriteHalf>,
     address: Option<SocketAddr>,
     ending: Option<Ending>,
@@ -134,6 +138,7 @@ impl<'a> Job<'a> {
         self.plan(self.options.timeout().saturating_add(STARTING_TIME), Step::CountKeepers);
         let mut broken = None;
         while broken.is_none() && self.ranks.iter().any(|rank| rank.ending.is_none()) {
+            self.mark_stragglers().await;
             let due = self.schedule.last().map(|(time, _)| *time);
             tokio::select! {
                 Some(event) = port.events.recv() => self.handle(event, &starter.transport).await,
@@ -188,6 +193,7 @@ impl<'a> Job<'a> {
             }
             Event::Connected(Role::Node | Role::Peer, ..) => {}
             Event::Unwatched(rank) => self.ranks[rank].watchers.clear(),
+            Event::Left(rank) => self.ranks[rank].has_left = true,
             Event::Listening(rank, address) => {
                 self.share(News::Listening(rank, address), None).await
             }
@@ -266,6 +272,19 @@ impl<'a> Job<'a> {
         let welcome = Order::Welcome { size, transport: transport.clone() };
         tell(&mut member, [welcome].into_iter().chain(exited.map(Order::Exited))).await;
         self.ranks[rank].member = Some(member);
+    }
+
+    /// A process that has joined watches its own progress. Any other is left to its keeper.
+    async fn mark_stragglers(&mut self) {
+        let one_has_finished = self.ranks.iter().any(|it| it.ending == Some(Ending::Status(0)));
+        for rank in self.ranks.iter_mut().filter(|rank| rank.ending.is_none()) {
+            let straggles = one_has_finished && (rank.member.is_none() || rank.has_left);
+            if let Some(keeper) = &mut rank.keeper
+                && std::mem::replace(&mut rank.straggles, straggles) != straggles
+            {
+                tell(keeper, [Order::Straggles(straggles)]).await;
+            }
+        }
     }
 
     /// Names the first rank that has not done what `step` expects of it by now.

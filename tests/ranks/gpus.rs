@@ -169,7 +169,7 @@ pub fn gpus() -> Option<usize> {
     gpus_for(1).inspect_err(skip).ok()
 }
 
-fn on_gpus(backend: &str, ranks: usize, options: &[&str]) -> Option<Command> {
+pub fn on_gpus(backend: &str, ranks: usize, options: &[&str]) -> Option<Command> {
     let mut job = launch_self(backend, ranks, options);
     if ranks > gpus()? {
         job.env(SHARE, "1");

@@ -44,6 +44,25 @@ fn ranks_get_their_environment_and_all_but_the_first_a_prefix() {
 }
 
 #[test]
+fn the_spellings_of_torchrun_are_taken() {
+    let cores = thread::available_parallelism().unwrap();
+    for (options, expected) in [
+        ("--standalone --nnodes=1:1 --max_restarts 1 --no_python", "1 127.0.0.1:".to_owned()),
+        ("--nproc_per_node cpu --nnode 1 --node_rank 0", format!("{cores} 127.0.0.1:")),
+        ("--nproc-per-node 2 --master_addr [::1] --master_port 7", "2 ::1:7".into()),
+        ("--rdzv_backend c10d --rdzv_id 5 --rdzv_endpoint localhost", "1 localhost:29400".into()),
+        ("--rdzv-endpoint=[::1]:7 --master-port 8", "1 ::1:7".into()),
+        ("--rdzv-endpoint localhost:0", "1 localhost:".into()),
+    ] {
+        let job =
+            run(bare(options).args(["sh", "-c", "echo $WORLD_SIZE $MASTER_ADDR:$MASTER_PORT"]));
+        let is_taken =
+            job.stdout.lines().any(|it| it.starts_with(&expected) && !it.ends_with(":0"));
+        assert!(is_taken && job.status == Some(0), "{options}: {job:#?}");
+    }
+}
+
+#[test]
 fn arguments_arrive_unchanged() {
     for backend in BACKENDS {
         let mut command = launch(backend, 1, &[]);
@@ -218,7 +237,13 @@ fn every_spelling_of_nproc_works_and_programs_are_found_beside_launch() {
 #[test]
 fn bad_command_lines_get_one_message() {
     for (arguments, status, message) in [
-        ("true", 2, "not provided"),
+        ("--nproc xpu true", 2, "`cpu`, `gpu`"),
+        ("--nnodes 1:4 true", 2, "not elastic"),
+        ("--standalone --nnodes 2 true", 2, "--standalone is for one host"),
+        ("--rdzv_backend etcd true", 2, "possible values"),
+        ("--rdzv-endpoint a:b true", 2, "HOST:PORT"),
+        ("--monitor_interval=5 true", 2, "does not have torchrun's --monitor_interval"),
+        ("-m name", 2, "does not have torchrun's -m"),
         ("--nproc 2", 2, "not provided"),
         ("--nproc 0 true", 2, "a number from 1"),
         ("--nproc 2 --threads 0 true", 2, "above 0"),

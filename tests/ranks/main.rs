@@ -9,5 +9,7 @@ mod hosts;
 mod launch;
 mod network;
 mod nodes;
+mod progress;
 mod stop;
+mod subjects;
 mod trace;

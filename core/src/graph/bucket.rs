@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{Action, Block, Node, Typed, Value};
 use crate::layout::Spec;
 use crate::spmd::bucket::Summation;
+use crate::spmd::subject::Subject;
 
 /// A larger value is worth a collective of its own, which needs no copy.
 const SMALL_BYTES: usize = 256 << 10;
@@ -80,7 +81,9 @@ impl Pass<'_> {
             pending.iter().map(|it| it.value).collect(),
             results,
         ));
-        self.nodes.push(moves[0].beside(Action::Sum { overlaps: true }, operands, pending));
+        let calls = moves.iter().filter_map(|node| node.call);
+        let lines = calls.fold(Subject::default(), |lines, call| lines.and_line(call.site));
+        self.nodes.push(moves[0].beside(Action::Sum { overlaps: true, lines }, operands, pending));
     }
 
     /// Completes the sums of which a result is needed.
@@ -102,8 +105,8 @@ impl Pass<'_> {
                     (sum.action, sum.results) = (Action::Move { transient: false }, wait.results);
                     continue;
                 }
-                Some(sum) => sum.action = Action::Sum { overlaps: false },
-                None => {}
+                Some(Node { action: Action::Sum { overlaps, .. }, .. }) => *overlaps = false,
+                _ => {}
             }
             self.nodes.push(wait);
         }

@@ -166,6 +166,7 @@ impl World {
         operands: &[Tensor],
         results: Vec<Spec>,
     ) -> Result<Vec<Tensor>> {
+        crate::progress::report_progress();
         let task = self.scopes().task;
         let mut node = node(self, action, self.values_of(operands)?, Vec::new());
         self.in_frame(|frame| {

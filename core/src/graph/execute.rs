@@ -114,7 +114,8 @@ impl Machine<'_> {
             Action::Loop { test, body } => self.repeat(node, test, body, operands),
             Action::Branch(arms) => self.block(&arms[operands[0].integer()? as usize], Vec::new()),
             Action::Call(block) => self.block(block, operands),
-            Action::Sum { overlaps } => {
+            Action::Sum { overlaps, lines } => {
+                let _subject = self.world.concern(|it| it.and_subject(*lines));
                 let sums = Sums::start(operands, specs(&node.results), *overlaps)?;
                 self.sums.push_back((node.results[0].value, sums));
                 Ok(Vec::new())

@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use super::execute::Program;
 use super::simplify::{Merging, simplify};
 use super::{Block, Node, Value, bucket, fuse, hoist, prune, schedule};
+use crate::progress::Working;
 
 impl Program {
     pub fn lower(mut block: Block) -> Program {
+        let _working = Working::start();
         simplify(&mut block, Merging::Repeats);
         prune::prune(&mut block);
         block.for_each_block(&mut hoist::hoist);

@@ -30,6 +30,7 @@ use crate::Tensor;
 use crate::layout::Spec;
 use crate::ops::Op;
 use crate::routine::Routine;
+use crate::spmd::subject::Subject;
 use crate::spmd::watch::Policy;
 use crate::world::Call;
 
@@ -106,6 +107,8 @@ pub(crate) enum Action {
     /// alone, and if it `overlaps`, other nodes stand before that.
     Sum {
         overlaps: bool,
+        /// Those of all its terms, which ranks compare.
+        lines: Subject,
     },
     /// Gives what a `Sum` has summed.
     Wait,

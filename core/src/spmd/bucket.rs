@@ -53,6 +53,8 @@ impl Sums {
             [only] => only.spec.ty.clone(),
             _ => Type::new(dtype, [terms.iter().map(|term| term.shape().numel()).sum()]),
         };
+        let specs = terms.iter().map(|term| &term.spec).chain(&results).map(|spec| &**spec);
+        let _subject = mesh.world().concern(|it| it.and_tensors(specs));
         let pieces = terms.into_iter().map(Tensor::into_piece).collect::<Result<Vec<_>>>()?;
         let (parts, counts) = match scatters {
             true => by_rank(&mesh, axis, &pieces, &results)

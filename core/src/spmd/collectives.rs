@@ -4,6 +4,7 @@ use std::sync::mpsc::{Receiver, channel};
 
 use oarlock_kernels::{Array, DType};
 
+use super::subject::Subject;
 use super::{Combine, Communicator, Site};
 use crate::{Error, ErrorKind, Mesh, Result, World};
 
@@ -39,7 +40,8 @@ impl Mesh {
         // Let go of the buffer, so that the fold can happen in place.
         drop(array);
         let (kind, bytes) = sum_traffic(line, &flat, None);
-        let total = self.transfer(kind, bytes, |site| line.all_reduce(flat, combine, site))?;
+        let total =
+            self.transfer(line, kind, bytes, |site| line.all_reduce(flat, combine, site))?;
         Ok(total.reshape(&shape)?)
     }
 
@@ -51,7 +53,7 @@ impl Mesh {
         counts: &[usize],
     ) -> Result<Array> {
         let (kind, bytes) = sum_traffic(line, flat, Some(counts));
-        self.transfer(kind, bytes, |site| line.reduce_scatter(flat, counts, site))
+        self.transfer(line, kind, bytes, |site| line.reduce_scatter(flat, counts, site))
     }
 
     /// Starts an all-reduce of a vector along `axis`, or with `counts` a reduce-scatter. If it
@@ -66,11 +68,12 @@ impl Mesh {
         let line = self.shared_line(axis).expect("plans skip axes of one rank");
         let (kind, bytes) = sum_traffic(&*line, &flat, counts.as_deref());
         let apart = overlaps && line.gains_from_thread();
+        let group = line.clone();
         let sum = move |site| match counts {
-            Some(counts) => line.reduce_scatter(&flat, &counts, site),
-            None => line.all_reduce(flat, Combine::Sum, site),
+            Some(counts) => group.reduce_scatter(&flat, &counts, site),
+            None => group.all_reduce(flat, Combine::Sum, site),
         };
-        self.transfer(kind, bytes, |site| {
+        self.transfer(&*line, kind, bytes, |site| {
             if !apart {
                 return sum(site).map(Arriving::Here);
             }
@@ -91,7 +94,7 @@ impl Mesh {
         counts: &[usize],
     ) -> Result<Array> {
         let (flat, bytes) = (piece.flatten()?, from_others(line, counts, piece.dtype()));
-        self.transfer("all_gather", bytes, |site| line.all_gather(&flat, counts, site))
+        self.transfer(line, "all_gather", bytes, |site| line.all_gather(&flat, counts, site))
     }
 
     /// Sends each rank its piece, and returns a vector from each.
@@ -103,7 +106,7 @@ impl Mesh {
     ) -> Result<Vec<Array>> {
         let bytes = from_others(line, counts, pieces[0].dtype());
         let flat = pieces.iter().map(Array::flatten).collect::<Result<Vec<_>, _>>()?;
-        self.transfer("all_to_all", bytes, |site| line.all_to_all(&flat, counts, site))
+        self.transfer(line, "all_to_all", bytes, |site| line.all_to_all(&flat, counts, site))
     }
 
     /// Sends and receives vectors between any ranks of the mesh. A rank that does neither may ask
@@ -122,13 +125,18 @@ impl Mesh {
             return Ok(Vec::new());
         }
         let bytes = receives.iter().map(|(_, count)| count * dtype.size()).sum();
-        let everyone = self.world().communicator();
+        let (world, everyone) = (self.world(), &**self.world().communicator());
         let sends = Vec::from_iter(
             sends.iter().map(|(rank, flat)| (self.rank_in_job(*rank), flat.clone())),
         );
         let receives =
             Vec::from_iter(receives.iter().map(|&(rank, count)| (self.rank_in_job(rank), count)));
-        self.transfer("exchange", bytes, |site| everyone.exchange(dtype, &sends, &receives, site))
+        // A back end does not compare the lines of a send and its receive.
+        let line = world.current_call().map(|call| call.site);
+        let _subject = world.concern(|it| line.into_iter().fold(it, Subject::and_line));
+        self.transfer(everyone, "exchange", bytes, |site| {
+            everyone.exchange(dtype, &sends, &receives, site)
+        })
     }
 
     /// Gives the ranks along `axis` the array of the one at `root`.
@@ -138,7 +146,7 @@ impl Mesh {
         let receives = line.rank() != root || self.world().device().is_phantom();
         let (flat, bytes) = (array.flatten()?, if receives { array.bytes() } else { 0 });
         Ok(self
-            .transfer("broadcast", bytes, |site| line.broadcast(flat, root, site))?
+            .transfer(line, "broadcast", bytes, |site| line.broadcast(flat, root, site))?
             .reshape(array.shape())?)
     }
 
@@ -155,6 +163,7 @@ impl Mesh {
 
     fn transfer<T>(
         &self,
+        group: &dyn Communicator,
         kind: &'static str,
         bytes: usize,
         run: impl FnOnce(Site) -> Result<T>,
@@ -164,6 +173,7 @@ impl Mesh {
         world.finish_background();
         let _span = tracing::trace_span!("transfer", name = kind, bytes, line = %site).entered();
         world.count_received(bytes);
+        group.set_subject(world.subject().digest());
         run(site)
     }
 }

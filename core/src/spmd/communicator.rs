@@ -39,6 +39,10 @@ pub trait Communicator: Send + Sync {
         false
     }
 
+    /// Adds a digest of global shapes and placements to the signature of the group's next call.
+    /// Ranks that pass equally many elements of different tensors then disagree.
+    fn set_subject(&self, _digest: u32) {}
+
     /// Cuts the group into disjoint sub-groups. Every rank calls this, with the ranks of the
     /// sub-group that it joins, in the order that they take there.
     fn split(&self, members: &[usize], site: Site) -> Result<Arc<dyn Communicator>>;

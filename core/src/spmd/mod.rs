@@ -12,6 +12,7 @@ pub(crate) mod reshard;
 pub(crate) mod route;
 pub(crate) mod rule;
 pub(crate) mod solver;
+pub(crate) mod subject;
 pub(crate) mod watch;
 
 pub use crate::error::Site;

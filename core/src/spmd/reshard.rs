@@ -70,6 +70,7 @@ pub(crate) fn reshard(spec: &Spec, local: Array, to: &[Placement]) -> Result<Arr
             isolate(local, &region(before), &region(after), (0..before.len()).any(silent))
         }
     };
+    let _subject = mesh.world().concern(|it| it.and_tensor(spec).and_placements(to));
     plan(mesh.sizes(), &spec.layout.placements, to).iter().try_fold(local, |local, stage| {
         let moved = run(local, stage)?;
         mesh.world().list_transfers(&spec.ty, &stage.1, &stage.2);

@@ -6,6 +6,7 @@ use std::ops::Range;
 use oarlock_kernels::{Array, Dims, Scalar};
 use smallvec::SmallVec;
 
+use super::subject::Subject;
 use crate::layout::{Region, Spec, extents, intersection, region_at, volume};
 use crate::mesh::all_coordinates;
 use crate::{Mesh, Placement, Result};
@@ -51,6 +52,13 @@ impl Route {
 
     pub fn reversed(self) -> Route {
         Route { from: self.to, to: self.from, ..self }
+    }
+
+    /// Ranks that roll or slice by other amounts may still send equally much.
+    fn add_to(subject: Subject, route: &Route) -> Subject {
+        let subject = subject.and(route.from.tensor).and(route.to.tensor).and_sizes(&route.extents);
+        let lanes = route.from.lanes.iter().chain(&route.to.lanes);
+        lanes.fold(subject, |subject, lane| subject.and(lane.first).and(lane.step as usize))
     }
 
     /// The route's elements that start within `source` and end within `target`, if any.
@@ -213,6 +221,7 @@ fn fetch<'a>(
     let crosses = |route: &Route| {
         route.crosses(mesh, &sources[route.from.tensor].0, &targets[route.to.tensor])
     };
+    let _subject = mesh.world().concern(|it| routes.iter().fold(it, Route::add_to));
     let received = mesh.exchange(dtype, &sends, &receives, || routes.iter().any(crosses))?;
     for ((end, part), flat) in awaited.into_iter().zip(received) {
         let elements = flat.reshape(&extents(&part))?;

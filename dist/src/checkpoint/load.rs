@@ -6,6 +6,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use oarlock_core::progress::Working;
 use oarlock_core::{
     DType, Element, Error, ErrorKind, Layout, Result, Shape, Tensor, Tree, World, join_path,
 };
@@ -164,6 +165,15 @@ impl Checkpoint {
             own.try_for_each(|(name, stored)| shard::check(&path.join(name), stored))?;
             Ok(manifest)
         }))?;
+        // Each rank reads its own path, which on another host may hold a stale copy.
+        let checksum =
+            crc32fast::hash(&serde_json::to_vec(&manifest).map_err(|it| fault(&path, it))?);
+        let all = ranks.gather(&[i64::from(checksum)])?;
+        if let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) {
+            let message =
+                format!("ranks disagree on the checkpoint: rank {rank} has another than rank 0");
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
         Ok(Checkpoint { world, path, manifest })
     }
 
@@ -197,6 +207,7 @@ impl Checkpoint {
 
     /// It does not communicate.
     fn read(&self, path: &str, layout: &Layout) -> Result<Tensor> {
+        let _working = Working::start();
         let stored = self.stored(path)?;
         with_element!(stored.dtype, T => layout.from_fn::<T>(&stored.shape[..], |region| {
             self.elements(path, &self.bytes(path, stored, region)?)

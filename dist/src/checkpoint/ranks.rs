@@ -4,7 +4,6 @@ use std::panic::Location;
 
 use oarlock_core::spmd::Site;
 use oarlock_core::{Element, Error, ErrorKind, Result, World};
-use oarlock_kernels::Array;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -58,17 +57,6 @@ impl Ranks<'_> {
 
     /// Every rank's list, in rank order. Their lengths may differ.
     pub fn gather<T: Element>(self, own: &[T]) -> Result<Vec<Vec<T>>> {
-        let lengths = self.concat(&[own.len() as i64], &vec![1; self.world.size()])?;
-        let lengths = Vec::from_iter(lengths.into_iter().map(|length| length as usize));
-        let mut all = self.concat(own, &lengths)?.into_iter();
-        Ok(lengths.iter().map(|&length| all.by_ref().take(length).collect()).collect())
-    }
-
-    fn concat<T: Element>(self, own: &[T], lengths: &[usize]) -> Result<Vec<T>> {
-        if lengths.iter().all(|&length| length == 0) {
-            return Ok(Vec::new());
-        }
-        let own = Array::from_slice(self.world.device(), own, &[own.len()])?;
-        Ok(self.world.communicator().all_gather(&own, lengths, self.site)?.to_vec()?)
+        self.world.gather_lists(own, self.site)
     }
 }

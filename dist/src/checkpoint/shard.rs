@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use oarlock_core::progress::Working;
 use oarlock_core::{DType, Result};
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::{Deserialize, Serialize};
@@ -28,6 +29,7 @@ pub(super) struct Written {
 
 /// Lets go of each piece once it is written.
 pub(super) fn write(folder: &Path, name: String, mut held: Vec<HeldPiece>) -> io::Result<Written> {
+    let _working = Working::start();
     // With the widest elements first, all are aligned.
     held.sort_by_key(|piece| Reverse(piece.dtype.size()));
     let header = header(&held)?;

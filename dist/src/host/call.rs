@@ -2,9 +2,11 @@
 //!
 //! Ranks here are those of the whole job.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use oarlock_core::{Error, Result};
+use oarlock_core::{Error, Result, progress};
+use oarlock_launcher::rank::{Patience, pulse_interval};
 use smallvec::SmallVec;
 
 use super::fold::Fold;
@@ -15,7 +17,7 @@ use super::{Link, failure};
 /// A short list with one entry for each peer.
 pub(crate) type PerPeer<T> = SmallVec<[T; 8]>;
 
-/// How long a rank waits before it posts a notice, and then between looks for a circle.
+/// How long a rank waits before it posts a notice, and then between looks at the others'.
 const LOOK: Duration = Duration::from_millis(500);
 
 /// A rank's link, which all of its groups share.
@@ -24,6 +26,7 @@ pub(super) struct Endpoint {
     timeout: Duration,
     /// The packets so far, for each peer and [`Way`].
     packets: Vec<[u64; 2]>,
+    pace: Pace,
     /// A call that fails leaves the streams in mid-message, so every later one fails alike.
     broken: Option<Error>,
 }
@@ -34,6 +37,30 @@ pub(super) struct Call<'a> {
     timeout: Duration,
     signature: Signature,
     packets: &'a mut [[u64; 2]],
+    pace: &'a mut Pace,
+}
+
+/// What a rank tells its peers of its progress.
+struct Pace {
+    /// The calls and waits that have ended.
+    moves: u64,
+    posted: Instant,
+}
+
+impl Pace {
+    fn progress(&self) -> u64 {
+        self.moves + progress::count()
+    }
+
+    fn post(&mut self, link: &mut dyn Link, notice: Notice) -> Result<()> {
+        self.posted = Instant::now();
+        link.post_notice(notice.with_progress(self.progress()).words())
+    }
+
+    fn post_blank(&mut self, link: &mut dyn Link) -> Result<()> {
+        let blank = Notice::blank(link.size());
+        self.post(link, blank)
+    }
 }
 
 /// Bytes to or from a peer. Even an empty message takes one packet.
@@ -46,7 +73,19 @@ pub(super) struct Message<Bytes> {
 
 impl Endpoint {
     pub(super) fn new(link: Box<dyn Link>, timeout: Duration) -> Endpoint {
-        Endpoint { packets: vec![[0; 2]; link.size()], link, timeout, broken: None }
+        let pace = Pace { moves: 0, posted: Instant::now() };
+        Endpoint { packets: vec![[0; 2]; link.size()], link, timeout, pace, broken: None }
+    }
+
+    /// Rises while this rank makes progress.
+    pub(super) fn progress(&self) -> u64 {
+        self.pace.progress()
+    }
+
+    /// Tells the peers of it, between calls.
+    pub(super) fn announce(&mut self) -> Result<()> {
+        // After a failure, the notice that stands helps the peers to explain theirs.
+        if self.broken.is_some() { Ok(()) } else { self.pace.post_blank(&mut *self.link) }
     }
 
     /// Runs `body`, then sees its packets to `peers` on their way.
@@ -64,12 +103,14 @@ impl Endpoint {
             timeout: self.timeout,
             signature,
             packets: &mut self.packets,
+            pace: &mut self.pace,
         };
         let result = body(&mut call).and_then(|()| {
             peers
                 .iter()
                 .try_for_each(|&peer| call.wait(peer, Way::Out, |link| link.is_flushed(peer)))
         });
+        self.pace.moves += 1;
         self.broken = result.as_ref().err().cloned();
         result
     }
@@ -81,11 +122,32 @@ struct Stall {
     since: Option<Instant>,
     /// A peer that had left before the last try, which therefore saw all that it sent.
     gone: Option<usize>,
-    /// When this rank last read the notices, having posted its own.
-    looked: Option<Instant>,
-    /// What it found. A circle counts once it is seen twice, since MPI may yet complete a send
-    /// with no help from its receiver.
+    /// Once it has lasted long enough for this rank to post its notice.
+    watch: Option<Watch>,
+}
+
+/// What a stalled rank has learnt from the notices.
+struct Watch {
+    looked: Instant,
+    patience: Patience,
+    progress: BTreeMap<usize, u64>,
+    /// A circle counts once it is seen twice, since MPI may yet complete a send with no help from
+    /// its receiver.
     circle: Option<Chain>,
+}
+
+impl Watch {
+    /// Whether none of the ranks that hold this one up has made progress for too long.
+    fn is_overdue(&mut self, progress: BTreeMap<usize, u64>) -> bool {
+        let mut has_risen = false;
+        for (rank, now) in progress {
+            // A notice that is being rewritten, or has yet to come, reads as zero.
+            let highest = self.progress.entry(rank).or_insert(now);
+            has_risen |= now > *highest;
+            *highest = now.max(*highest);
+        }
+        self.patience.runs_out(has_risen)
+    }
 }
 
 impl Call<'_> {
@@ -203,8 +265,9 @@ impl Call<'_> {
 
     /// Withdraws the notice of a wait that is over.
     fn resume(&mut self, stall: Stall) -> Result<()> {
-        match stall.looked {
-            Some(_) => self.link.post_notice(&vec![0; notice::words(self.link.size())]),
+        self.pace.moves += u64::from(stall.since.is_some());
+        match stall.watch {
+            Some(_) => self.pace.post_blank(self.link),
             None => Ok(()),
         }
     }
@@ -225,26 +288,55 @@ impl Call<'_> {
         }
         let now = Instant::now();
         let since = *stall.since.get_or_insert(now);
-        let notice = || Notice::new(call, self.packets, awaited);
-        if now - since >= self.timeout {
-            let ((peer, _), limit) = (awaited[0], self.timeout);
-            let beyond = Survey::new(self.link, notice()).trace(peer)?;
+        let looked = stall.watch.as_ref().map_or(since, |watch| watch.looked);
+        if now - looked >= LOOK.min(self.timeout / 4) {
+            self.look(stall, awaited)?;
+        }
+        if now.saturating_duration_since(self.pace.posted) >= pulse_interval(self.timeout) {
+            let notice = match stall.watch {
+                Some(_) => self.notice(awaited),
+                None => Notice::blank(self.link.size()),
+            };
+            self.pace.post(self.link, notice)?;
+        }
+        self.link.idle(now - since)
+    }
+
+    fn notice(&self, awaited: &[(usize, Way)]) -> Notice {
+        Notice::new(&self.signature, self.packets, awaited).with_progress(self.pace.progress())
+    }
+
+    /// Fails if the notices show that a wait will never end, or no progress toward its end.
+    fn look(&mut self, stall: &mut Stall, awaited: &[(usize, Way)]) -> Result<()> {
+        let (me, limit, notice) = (self.link.rank(), self.timeout, self.notice(awaited));
+        if stall.watch.is_none() {
+            self.pace.post(self.link, notice.clone())?;
+        }
+        let looked = Instant::now();
+        let watch = stall.watch.get_or_insert_with(|| Watch {
+            looked,
+            patience: Patience::new(limit),
+            progress: BTreeMap::new(),
+            circle: None,
+        });
+        watch.looked = looked;
+        let mut survey = Survey::new(self.link, notice);
+        if watch.is_overdue(survey.progress()?) {
+            let ((peer, _), call) = (awaited[0], &self.signature);
+            let beyond = survey.trace(peer)?;
             return Err(failure(format_args!(
                 "rank {me} timed out after {limit:?} waiting for rank {peer} in {call}{beyond}"
             )));
         }
-        if now - stall.looked.unwrap_or(since) >= LOOK.min(self.timeout / 4) {
-            if stall.looked.replace(now).is_none() {
-                self.link.post_notice(notice().words())?;
+        match survey.circle()? {
+            Some(circle) if watch.circle.as_ref() == Some(&circle) => {
+                Err(failure(notice::describe(&circle)))
             }
-            match Survey::new(self.link, notice()).circle()? {
-                Some(circle) if stall.circle.as_ref() == Some(&circle) => {
-                    return Err(failure(notice::describe(&circle)));
-                }
-                circle => stall.circle = circle,
+            circle => {
+                watch.circle = circle;
+                Ok(())
             }
         }
-        self.link.idle(now - since)
     }
 }
 

@@ -4,7 +4,7 @@
 //! disagreement. Each element crosses between two ranks at most twice, whatever their number.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use oarlock_kernels::{Array, DType, Device};
 use super::arguments::{Arguments, ensure};
 use super::call::{Call, Endpoint, Message, PerPeer};
 use super::signature::{Kind, Signature, digest};
-use super::{Link, failure, fold};
+use super::{Link, failure, fold, pulse};
 
 /// Below this many bytes sent by a rank, an all-reduce saves a step by sending all to everyone.
 const ONE_STEP_BYTES: usize = 32 << 10;
@@ -29,6 +29,8 @@ pub(crate) struct Group {
     rank: usize,
     id: u32,
     collectives: AtomicU64,
+    /// Of the next call.
+    subject: AtomicU32,
 }
 
 impl Group {
@@ -42,7 +44,13 @@ impl Group {
             id: digest(&members),
             members,
             collectives: AtomicU64::new(0),
+            subject: AtomicU32::new(0),
         }
+    }
+
+    /// From now on, this process tells its peers of its progress, and ends itself if it hangs.
+    pub(crate) fn start_pulse(&self, timeout: Duration) -> Result<()> {
+        pulse::start(self.endpoint.clone(), self.members[self.rank], timeout)
     }
 
     /// Each member's rank in the job.
@@ -74,6 +82,7 @@ impl Group {
             members,
             rank,
             collectives: AtomicU64::new(0),
+            subject: AtomicU32::new(0),
         })
     }
 
@@ -140,7 +149,9 @@ impl Group {
             Kind::Exchange => 0,
             _ => self.collectives.fetch_add(1, Ordering::Relaxed) + 1,
         };
-        Signature::new(kind, self.id, dtype).with_elements(elements).at(sequence, site)
+        let subject = self.subject.swap(0, Ordering::Relaxed);
+        let signature = Signature::new(kind, self.id, dtype).with_subject(subject);
+        signature.with_elements(elements).at(sequence, site)
     }
 
     fn call(&self, signature: Signature, body: impl FnOnce(&mut Call) -> Result<()>) -> Result<()> {
@@ -175,6 +186,10 @@ impl Communicator for Group {
 
     fn size(&self) -> usize {
         self.members.len()
+    }
+
+    fn set_subject(&self, digest: u32) {
+        self.subject.store(digest, Ordering::Relaxed);
     }
 
     /// Sends nothing: ranks that disagree on the members find out in their first collective.

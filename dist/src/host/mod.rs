@@ -11,10 +11,12 @@ mod group;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
 mod notice;
+mod pulse;
 pub(crate) mod shm;
 mod signature;
 pub(crate) mod tcp;
 
+use std::ffi::c_int;
 use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
@@ -71,7 +73,7 @@ pub(crate) trait Link: Send {
 }
 
 /// The group of all the job's ranks, for arrays on a host `device`. A wait for a peer ends in an
-/// error after `timeout`.
+/// error once that has made no progress for `timeout`.
 pub(crate) fn communicator(
     link: Box<dyn Link>,
     device: &Device,
@@ -83,4 +85,15 @@ pub(crate) fn communicator(
 /// An error after which the job cannot go on.
 pub(crate) fn failure(message: impl Display) -> Error {
     Error::new(ErrorKind::Transport, message)
+}
+
+/// The last resort, for a rank that is stuck where no error can reach it.
+pub(crate) fn exit(error: &Error) -> ! {
+    unsafe extern "C" {
+        // Unlike `exit`, it skips the handlers of CUDA and MPI, which may wait.
+        safe fn _exit(status: c_int) -> !;
+    }
+    // A stuck thread may hold the lock that `eprintln!` takes.
+    let _ = rustix::io::write(std::io::stderr(), format!("error: {error}\n").as_bytes());
+    _exit(1)
 }

@@ -1,4 +1,4 @@
-//! What a rank that has waited long tells the others, and what they can conclude from it.
+//! What a rank tells the others of its progress and its waits, and what they conclude from it.
 //!
 //! Ranks that wait for each other in different groups never meet a packet with the wrong signature.
 //! So each posts its call, whom it awaits, and how many packets it has sent to and taken from every
@@ -15,10 +15,18 @@ use super::signature::Signature;
 
 const SIGNATURE_WORDS: usize = size_of::<Signature>() / size_of::<u64>();
 
-/// A signature, then a word for each peer and [`Way`]: twice the packets so far, plus one if the
-/// rank waits to move another. All zeros says that it is not waiting.
-#[derive(Clone, PartialEq)]
+/// A signature. Then a word for each peer and [`Way`]: twice the packets so far, plus one if the
+/// rank waits to move another. Last, a number that rises with the rank's progress. All else is
+/// zero if it is not waiting.
+#[derive(Clone)]
 pub(super) struct Notice(Vec<u64>);
+
+/// Whether they tell of the same wait.
+impl PartialEq for Notice {
+    fn eq(&self, other: &Notice) -> bool {
+        self.0[..self.0.len() - 1] == other.0[..other.0.len() - 1]
+    }
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Way {
@@ -31,7 +39,7 @@ pub(super) type Chain = Vec<(usize, Notice)>;
 
 /// The length of a notice in a job of this many ranks.
 pub(super) fn words(ranks: usize) -> usize {
-    SIGNATURE_WORDS + 2 * ranks
+    SIGNATURE_WORDS + 2 * ranks + 1
 }
 
 impl Notice {
@@ -39,9 +47,24 @@ impl Notice {
     pub(super) fn new(call: &Signature, packets: &[[u64; 2]], awaited: &[(usize, Way)]) -> Notice {
         let call = bytemuck::cast::<_, [u64; SIGNATURE_WORDS]>(*call);
         let counts = packets.as_flattened().iter().map(|count| 2 * count);
-        let mut words = Vec::from_iter(call.into_iter().chain(counts));
+        let mut words = Vec::from_iter(call.into_iter().chain(counts).chain([0]));
         awaited.iter().for_each(|&(peer, way)| words[Notice::index(peer, way)] |= 1);
         Notice(words)
+    }
+
+    /// That of a rank that is not waiting.
+    pub(super) fn blank(ranks: usize) -> Notice {
+        Notice(vec![0; words(ranks)])
+    }
+
+    pub(super) fn with_progress(mut self, progress: u64) -> Notice {
+        self.0.pop();
+        self.0.push(progress);
+        self
+    }
+
+    fn progress(&self) -> u64 {
+        self.0[self.0.len() - 1]
     }
 
     pub(super) fn words(&self) -> &[u64] {
@@ -79,6 +102,18 @@ pub(super) struct Survey<'a> {
 impl Survey<'_> {
     pub(super) fn new(link: &mut dyn Link, own: Notice) -> Survey<'_> {
         Survey { notices: [(link.rank(), own)].into(), link }
+    }
+
+    /// The progress of this rank, of those that it waits for, and of those that they do in turn.
+    pub(super) fn progress(&mut self) -> Result<BTreeMap<usize, u64>> {
+        let (mut found, mut unseen) = (BTreeMap::new(), vec![self.link.rank()]);
+        while let Some(rank) = unseen.pop() {
+            let notice = self.read(rank)?;
+            if found.insert(rank, notice.progress()).is_none() {
+                unseen.extend(notice.awaited());
+            }
+        }
+        Ok(found)
     }
 
     /// A circle that holds this rank up, from its lowest rank on.
@@ -123,16 +158,19 @@ impl Survey<'_> {
         Ok(text)
     }
 
+    fn read(&mut self, rank: usize) -> Result<&Notice> {
+        if !self.notices.contains_key(&rank) {
+            let mut notice = Notice::blank(self.link.size());
+            self.link.read_notice(rank, &mut notice.0)?;
+            self.notices.insert(rank, notice);
+        }
+        Ok(&self.notices[&rank])
+    }
+
     /// The peers that must end a wait of their own before `rank` can end its.
     fn holders(&mut self, rank: usize) -> Result<Vec<usize>> {
         let mut peers = Vec::from_iter(self.notices[&rank].awaited());
-        for &peer in &peers {
-            if !self.notices.contains_key(&peer) {
-                let mut notice = Notice(vec![0; words(self.link.size())]);
-                self.link.read_notice(peer, &mut notice.0)?;
-                self.notices.insert(peer, notice);
-            }
-        }
+        peers.iter().try_for_each(|&peer| self.read(peer).map(drop))?;
         let window = self.link.window();
         peers.retain(|&peer| {
             holds_up((peer, &self.notices[&peer]), (rank, &self.notices[&rank]), window)

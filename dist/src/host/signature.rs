@@ -20,6 +20,8 @@ pub(crate) struct Signature {
     group: u32,
     /// Digest of the root or the counts.
     layout: u32,
+    /// Digest of the global shapes and placements of the tensors.
+    subject: u32,
     line: u32,
     column: u32,
     kind: u16,
@@ -57,7 +59,7 @@ const KIND_NAMES: [&str; 10] = [
 ];
 
 /// With a link's own 16 bytes, a signature fills two cache lines.
-const FILE_BYTES: usize = 76;
+const FILE_BYTES: usize = 72;
 
 impl Kind {
     pub(crate) fn all_reduce(combine: Combine) -> Kind {
@@ -85,8 +87,16 @@ impl Signature {
     /// Whether two ranks are in the same call. A send and its receive may be on different lines.
     pub(super) fn matches(&self, other: &Signature) -> bool {
         let what = |it: &Self| (it.sequence, it.elements, it.group, it.layout, it.kind, it.dtype);
-        let site = |it: &Self| (it.line, it.column, it.file);
-        what(self) == what(other) && (self.sequence == 0 || site(self) == site(other))
+        (what(self), self.subject) == (what(other), other.subject)
+            && (self.sequence == 0 || self.site() == other.site())
+    }
+
+    fn site(&self) -> (u32, u32, &[u8]) {
+        (self.line, self.column, &self.file)
+    }
+
+    pub(super) fn with_subject(self, subject: u32) -> Signature {
+        Signature { subject, ..self }
     }
 
     pub(super) fn with_elements(self, elements: usize) -> Signature {
@@ -105,6 +115,8 @@ impl Signature {
             ", in another group of ranks"
         } else if a.sequence != b.sequence && a.sequence.min(b.sequence) > 0 {
             &format!(" (collectives {} and {} of their group)", a.sequence, b.sequence)
+        } else if a.subject != b.subject && (a.kind, a.site()) == (b.kind, b.site()) {
+            ", for tensors of other shapes or placements, or other parts of them"
         } else if a.layout != b.layout && (a.kind, a.elements) == (b.kind, b.elements) {
             if a.kind == Kind::Broadcast as u16 { ", from another root" } else { ", cut otherwise" }
         } else {

@@ -119,6 +119,10 @@ impl Communicator for Group {
         self.hosts.size()
     }
 
+    fn set_subject(&self, digest: u32) {
+        self.hosts.set_subject(digest);
+    }
+
     fn split(&self, members: &[usize], _site: Site) -> Result<Arc<dyn Communicator>> {
         Ok(Arc::new(Group {
             hosts: self.hosts.sub_group(members)?,

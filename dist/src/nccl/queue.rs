@@ -5,7 +5,6 @@
 //! once they touch its results.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
@@ -18,7 +17,7 @@ use oarlock_kernels::cuda::{Arrival, Event, Gpu, Stream};
 use oarlock_kernels::{Array, Device};
 
 use super::api::{Comm, Id, Op};
-use crate::host::failure;
+use crate::host::{exit, failure};
 
 /// How often the watchdog looks.
 const ROUND: Duration = Duration::from_millis(50);
@@ -253,14 +252,4 @@ impl State {
 
 fn gpu(device: &Device) -> &Gpu {
     Gpu::of(device).expect("a queue is started on a GPU")
-}
-
-/// The last resort, for a rank that is stuck where no error can reach it.
-fn exit(error: &Error) -> ! {
-    unsafe extern "C" {
-        // Unlike `exit`, it skips CUDA's handlers, which would wait for the GPU.
-        safe fn _exit(status: c_int) -> !;
-    }
-    eprintln!("error: {error}");
-    _exit(1)
 }

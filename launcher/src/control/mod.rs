@@ -53,6 +53,8 @@ pub(crate) enum Order {
     Noted,
     /// To a watcher.
     Stop,
+    /// To a keeper: whether another rank has finished, and nothing in this one watches its progress.
+    Straggles(bool),
 }
 
 #[derive(Debug, Clone, Encode, Decode)]
@@ -85,6 +87,10 @@ pub(crate) enum Ending {
     NotStarted(String),
     /// What reported for the rank is out of reach, for this reason.
     Lost(String),
+    /// Its keeper killed it, once it had done nothing for too long.
+    Stalled {
+        was_stopped: bool,
+    },
 }
 
 impl Ending {
@@ -109,7 +115,7 @@ impl Ending {
             Ending::Status(status) => *status,
             Ending::Signal(signal) => signal.saturating_add(128),
             Ending::NotStarted(_) => 126,
-            Ending::Lost(_) => 1,
+            Ending::Lost(_) | Ending::Stalled { .. } => 1,
         }
     }
 }

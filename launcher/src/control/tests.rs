@@ -47,7 +47,7 @@ fn messages() -> impl Strategy<Value = (Vec<u8>, Reader)> {
             case(News::Ended(number, Ending::Lost(text))),
             case(News::Listening(number, address)),
             (case(hello).0, reread::<Hello>),
-            (case([number; 3]).0, reread::<Terms>),
+            (case(([number; 3], 7_u32)).0, reread::<Terms>),
         ];
         which.get(&all).clone()
     })

@@ -136,6 +136,12 @@ impl<'a> Printer<'a> {
             Ending::Signal(signal) => {
                 format!("rank {rank} was killed by {}", signals::name(*signal))
             }
+            Ending::Stalled { was_stopped: true } => {
+                format!("rank {rank} timed out: it has been stopped for longer than --timeout")
+            }
+            Ending::Stalled { was_stopped: false } => {
+                format!("rank {rank} timed out: others have finished, and it makes no progress")
+            }
             Ending::NotStarted(cause) => format!("cannot start {cause}"),
             Ending::Lost(cause) => format!("lost rank {rank}: {cause}"),
         };

@@ -14,6 +14,8 @@ pub(super) struct Board {
     rank: usize,
     /// The latest from each rank, or nothing.
     notices: Vec<Vec<u64>>,
+    /// How many have come from each rank.
+    counts: Vec<u64>,
     arriving: Option<Transfer>,
     leaving: Vec<Transfer>,
 }
@@ -41,6 +43,7 @@ impl Board {
             comm,
             rank,
             notices: vec![Vec::new(); size],
+            counts: vec![0; size],
             arriving: None,
             leaving: Vec::new(),
         })
@@ -68,6 +71,10 @@ impl Board {
         Ok(())
     }
 
+    pub(super) fn count_from(&mut self, peer: usize) -> Result<u64> {
+        self.tend().map(|()| self.counts[peer])
+    }
+
     /// Frees the notices that have left, and takes in those that have come.
     pub(super) fn tend(&mut self) -> Result<()> {
         for Transfer { requests, .. } in &mut self.leaving {
@@ -82,6 +89,7 @@ impl Board {
                 self.arriving = Some(transfer);
                 break;
             };
+            self.counts[status.MPI_SOURCE as usize] += 1;
             self.notices[status.MPI_SOURCE as usize] = ManuallyDrop::into_inner(transfer.words);
         }
         Ok(())
@@ -90,7 +98,7 @@ impl Board {
     fn next_arrival(&mut self) -> Result<Option<Transfer>> {
         // SAFETY: this constant never changes.
         let anyone = unsafe { ffi::RSMPI_ANY_SOURCE };
-        if self.arriving.is_some() || probe(anyone, self.comm)?.is_none() {
+        if self.arriving.is_some() || probe(anyone, 0, self.comm)?.is_none() {
             return Ok(self.arriving.take());
         }
         let mut words = ManuallyDrop::new(vec![0; notice::words(self.notices.len())]);

@@ -3,19 +3,22 @@
 //! MPI's own collectives cannot time out, check a signature or promise the same bits on every rank.
 //! Packets also keep every count far below MPI's limit of 2^31.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::mem::MaybeUninit;
-use std::sync::{Mutex, PoisonError};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use std::{ptr, slice, thread};
+use std::{slice, thread};
 
 use mpi::topology::{Communicator, SimpleCommunicator};
 use mpi::{Threading, ffi};
 use oarlock_core::Result;
+use oarlock_launcher::rank::STARTING_TIME;
 
 use super::signature::Signature;
 use super::{Link, failure};
 use board::Board;
+use exit::Departure;
 
 const PACKET: c_int = 0;
 /// The tag of the last message from a rank that exits with success.
@@ -40,7 +43,7 @@ struct MpiLink {
     packet_bytes: usize,
     outgoing: Vec<Slot>,
     incoming: Vec<Slot>,
-    board: Board,
+    board: Arc<Mutex<Board>>,
     sends: u64,
 }
 
@@ -63,11 +66,6 @@ enum State {
 // from any one thread at a time.
 unsafe impl Send for Slot {}
 
-unsafe extern "C" {
-    /// As `atexit`, but the handler learns the exit status.
-    fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
-}
-
 /// Calls an MPI function. The caller argues for the safety of its arguments.
 macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
@@ -75,11 +73,13 @@ macro_rules! call {
     };
 }
 
-// After the macro, which it uses.
+// After the macro, which they use.
 mod board;
+mod exit;
 
 /// Starts MPI, which a process can do once.
-pub(crate) fn link() -> Result<Box<dyn Link>> {
+pub(crate) fn link(timeout: Duration) -> Result<Box<dyn Link>> {
+    let _deadline = deadline(timeout, "started")?;
     let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
         .ok_or_else(|| failure("MPI has been started in this process before: call init once"))?;
     // Dropping it would finalize, and so wait for peers that may be waiting for this rank.
@@ -87,11 +87,8 @@ pub(crate) fn link() -> Result<Box<dyn Link>> {
     if threading < Threading::Serialized {
         return Err(failure("this MPI library was built without support for threads"));
     }
-    // SAFETY: MPI is running, and the handler ignores its argument.
-    unsafe {
-        call!(MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, ffi::RSMPI_ERRORS_RETURN))?;
-        on_exit(leave, ptr::null_mut());
-    }
+    // SAFETY: MPI is running.
+    unsafe { call!(MPI_Comm_set_errhandler(ffi::RSMPI_COMM_WORLD, ffi::RSMPI_ERRORS_RETURN))? };
     let world = SimpleCommunicator::world();
     let (rank, size) = (world.rank() as usize, world.size() as usize);
     let share = (ROUND_BYTES / size).next_multiple_of(size_of::<u64>());
@@ -101,7 +98,8 @@ pub(crate) fn link() -> Result<Box<dyn Link>> {
         Slot { memory: words.leak().as_mut_ptr().cast(), state: State::Empty }
     };
     let slots = || (0..size).map(slot).collect();
-    let board = Board::new(rank, size)?;
+    let board = Arc::new(Mutex::new(Board::new(rank, size)?));
+    Departure { rank, size, board: board.clone(), timeout }.schedule();
     Ok(Box::new(MpiLink {
         rank,
         packet_bytes,
@@ -112,29 +110,27 @@ pub(crate) fn link() -> Result<Box<dyn Link>> {
     }))
 }
 
-/// After a success, tells the peers and finalizes. After a panic or an error it does neither, and
-/// whatever started the job ends the other ranks.
-extern "C" fn leave(status: c_int, _: *mut c_void) {
-    if status != 0 {
-        return;
-    }
-    let mut finalized = FINALIZED.lock().unwrap_or_else(PoisonError::into_inner);
-    *finalized = true;
-    let world = SimpleCommunicator::world();
-    // SAFETY: the lock keeps other threads out of MPI, and the messages are empty.
-    unsafe {
-        for peer in (0..world.size()).filter(|&peer| peer != world.rank()) {
-            let (bytes, all) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD);
-            let mut request = ffi::RSMPI_REQUEST_NULL;
-            ffi::MPI_Isend(ptr::null(), 0, bytes, peer, FAREWELL, all, &mut request);
-            ffi::MPI_Request_free(&mut request);
+/// Ends the process unless the result is dropped in time. MPI's start and end cannot be called off.
+fn deadline(timeout: Duration, what: &'static str) -> Result<mpsc::Sender<()>> {
+    // With `launch`, this comes after its own limit, which names the rank.
+    let (limit, (pending, done)) = (timeout.saturating_add(STARTING_TIME), mpsc::channel());
+    let watchdog = move || {
+        if done.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
+            super::exit(&failure(format_args!(
+                "MPI has not {what} after {limit:?}: a rank is absent or cut off"
+            )));
         }
-        ffi::MPI_Finalize();
-    }
+    };
+    thread::Builder::new().spawn(watchdog).map_err(failure)?;
+    Ok(pending)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn checked(name: &str, function: impl FnOnce() -> c_int) -> Result<()> {
-    let finalized = FINALIZED.lock().unwrap_or_else(PoisonError::into_inner);
+    let finalized = lock(&FINALIZED);
     if *finalized {
         return Err(failure("the process is exiting"));
     }
@@ -162,15 +158,16 @@ fn test(request: &mut ffi::MPI_Request) -> Result<Option<ffi::MPI_Status>> {
 
 /// The status of the earliest message from the peer that no receive has matched.
 fn next_from(peer: usize) -> Result<Option<ffi::MPI_Status>> {
-    // SAFETY: this constant never changes.
-    probe(peer as c_int, unsafe { ffi::RSMPI_COMM_WORLD })
+    // SAFETY: these constants never change.
+    let (any_tag, all) = unsafe { (ffi::RSMPI_ANY_TAG, ffi::RSMPI_COMM_WORLD) };
+    probe(peer as c_int, any_tag, all)
 }
 
-fn probe(source: c_int, comm: ffi::MPI_Comm) -> Result<Option<ffi::MPI_Status>> {
+fn probe(source: c_int, tag: c_int, comm: ffi::MPI_Comm) -> Result<Option<ffi::MPI_Status>> {
     let (mut found, mut status) = (0, MaybeUninit::zeroed());
     // SAFETY: the pointers are to live locals, and a status is plain integers.
     unsafe {
-        call!(MPI_Iprobe(source, ffi::RSMPI_ANY_TAG, comm, &mut found, status.as_mut_ptr()))?;
+        call!(MPI_Iprobe(source, tag, comm, &mut found, status.as_mut_ptr()))?;
         Ok((found != 0).then(|| status.assume_init()))
     }
 }
@@ -205,7 +202,7 @@ impl Link for MpiLink {
         // A rank that is always the last to arrive reads no notices, which would pile up.
         self.sends += 1;
         if self.sends.is_multiple_of(256) {
-            self.board.tend()?;
+            lock(&self.board).tend()?;
         }
         let Slot { memory, state } = &mut self.outgoing[to];
         let count = (HEADER_BYTES + payload.len()) as c_int;
@@ -278,11 +275,11 @@ impl Link for MpiLink {
     }
 
     fn post_notice(&mut self, words: &[u64]) -> Result<()> {
-        self.board.post(words)
+        lock(&self.board).post(words)
     }
 
     fn read_notice(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
-        self.board.read(peer, words)
+        lock(&self.board).read(peer, words)
     }
 
     fn idle(&mut self, waited: Duration) -> Result<()> {

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use oarlock_core::Placement::{self, Replicate};
+use oarlock_core::progress::Working;
 use oarlock_core::sketch::{Flow, Probes};
 use oarlock_core::{Error, ErrorKind, Result, World};
 
@@ -36,6 +37,7 @@ pub const RESERVE_UNIT: u64 = 4 << 20;
 
 /// The fastest plan that fits the memory limit, or an error with the least memory that would do.
 pub fn choose(workload: &dyn Workload, request: &Request) -> Result<Blueprint> {
+    let _working = Working::start();
     let chosen = fastest_that_fits(workload, request);
     // What the search took would count against the limit for the whole run.
     oarlock_kernels::trim_heap();

@@ -1,0 +1,48 @@
+//! A thread that tells a rank's peers of its progress while it is busy with other things, and ends
+//! a rank that hangs where no peer waits for it.
+
+use std::sync::{Arc, Mutex, TryLockError};
+use std::thread;
+use std::time::Duration;
+
+use oarlock_core::Result;
+use oarlock_core::progress::{self, Working};
+use oarlock_launcher::activity::{Descendants, Threads};
+use oarlock_launcher::rank::Patience;
+
+use super::call::Endpoint;
+use super::{exit, failure};
+
+/// Runs until the process ends, since a rank can hang after it has dropped its world.
+pub(super) fn start(endpoint: Arc<Mutex<Endpoint>>, rank: usize, timeout: Duration) -> Result<()> {
+    let beat = move || {
+        let (mut threads, mut descendants) = (Threads::watch(), Descendants::default());
+        let (mut patience, mut last) = (Patience::of_last_resort(timeout), None);
+        loop {
+            thread::sleep(patience.interval());
+            let is_busy = threads.have_worked();
+            let progress = match endpoint.try_lock() {
+                Ok(mut endpoint) => {
+                    if is_busy && Working::is_under_way() {
+                        progress::report_progress();
+                    }
+                    // The rank's next call meets whatever is wrong with the link.
+                    let _ = endpoint.announce();
+                    Some(endpoint.progress())
+                }
+                // A call has a time-out of its own, and tells the peers itself.
+                Err(TryLockError::WouldBlock) => None,
+                Err(TryLockError::Poisoned(_)) => Some(progress::count()),
+            };
+            let has_moved = std::mem::replace(&mut last, progress) != progress || last.is_none();
+            // While it holds nobody up, a rank may be busy in code of its own for any time.
+            if patience.runs_out(has_moved || is_busy || descendants.have_worked()) {
+                exit(&failure(format_args!(
+                    "rank {rank} timed out: it has made no progress for more than {timeout:?}"
+                )));
+            }
+        }
+    };
+    let thread = thread::Builder::new().name("oarlock-pulse".into()).spawn(beat);
+    thread.map(drop).map_err(|cause| failure(format_args!("cannot start a thread: {cause}")))
+}

@@ -1,6 +1,5 @@
-use std::fs::{File, TryLockError};
-use std::time::Duration;
-use std::{io, thread};
+use std::fs::File;
+use std::io;
 
 use console::Term;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle, TermLike};
@@ -13,24 +12,6 @@ pub(crate) fn bar(length: u64, template: &str) -> Option<ProgressBar> {
         let bar = ProgressBar::with_draw_target(Some(length), target);
         bar.with_style(style).with_finish(ProgressFinish::AndClear)
     })
-}
-
-/// Takes the lock on `file`. While another process has it, `bar` shows how far that one is.
-pub(crate) fn wait_for_lock(
-    file: &File,
-    bar: &ProgressBar,
-    position: impl Fn() -> Option<u64>,
-) -> io::Result<()> {
-    loop {
-        match file.try_lock() {
-            Ok(()) => break,
-            Err(TryLockError::Error(error)) => return Err(error),
-            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_millis(50)),
-        }
-        position().into_iter().for_each(|position| bar.set_position(position));
-    }
-    bar.reset();
-    Ok(())
 }
 
 /// Standard error, with the width of the terminal. Under `launch` it is a pipe, which has none.

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 
+use super::agreement::Terms;
 use super::options::Stored;
 use super::pretrained;
 use super::recovery::Record;
@@ -27,8 +28,10 @@ pub(super) struct Options {
     dtype: Stored,
 }
 
-pub(super) fn run(options: &Options) -> Result<()> {
+pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
     let world = crate::init(Device::Cpu)?;
+    // Each rank holds its own model against the checkpoint, which they compare in opening it.
+    Terms::of_command("export", resolved, &["model"]).agree(&world)?;
     let checkpoint = Checkpoint::open(&world, &options.checkpoint)?;
     let saved = checkpoint.metadata::<Record>()?.model;
     let source = options.model.clone().unwrap_or_else(|| saved.locate(checkpoint.path()));

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::json;
 
+use super::agreement::Terms;
 use super::inputs::BYTE_VOCABULARY;
 use super::options::{Precision, Processor, non_negative, positive};
 use super::pretrained;
@@ -61,8 +62,9 @@ pub(super) struct Options {
     dtype: Precision,
 }
 
-pub(super) fn run(options: &Options) -> Result<()> {
+pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
     let world = crate::init(options.device.into())?;
+    Terms::of_command("generate", resolved, &["max-new-tokens"]).agree(&world)?;
     let files = ModelFiles::open(&options.model)?;
     let mut config = ModelConfig::read(&files)?;
     let (positions, vocabulary) = (config.positions(), config.vocabulary());
@@ -75,12 +77,19 @@ pub(super) fn run(options: &Options) -> Result<()> {
     let mut generation =
         Generation::for_model(&files, &config, options.max_new_tokens.unwrap_or(usual))?;
     generation.decoding = options.decoding();
+    (Terms::default().and_config(&files)?)
+        .and("the prompt's tokens", format_args!("{prompt:?}"))
+        .and("--max-new-tokens", generation.max_new_tokens)
+        .and("the tokens that end a text", format_args!("{:?}", generation.end_of_text))
+        .and("the decoding", format_args!("{:?}", generation.decoding))
+        .agree(&world)?;
     // Before the weights, so that a mistake shows before a long download.
     generation.check(&prompt, positions, vocabulary)?;
 
     let weights = pretrained::weights(&world, &files, &mut config)?.ok_or_else(|| {
         in_file(&options.model, "there are no weights; `oarlock train --export` writes some")
     })?;
+    Terms::default().and_weights(&world, Some(&weights))?.agree(&world)?;
     if world.rank() == 0 && tokenizer.is_none() && vocabulary > BYTE_VOCABULARY {
         warn(format_args!("the model has {vocabulary} tokens but no tokenizer, so text is bytes"));
     }

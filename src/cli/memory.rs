@@ -2,7 +2,7 @@
 
 use indicatif::HumanBytes;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, World, host};
 
 /// A weight, its gradient and AdamW's two moments, all `f32`.
 const BYTES_FOR_A_PARAMETER: f64 = 16.0;
@@ -10,29 +10,29 @@ const BYTES_FOR_A_PARAMETER: f64 = 16.0;
 /// Refuses a model that cannot fit even without its activations. Ranks would take their memory a
 /// little at a time, until the system killed one of them. With no `axes`, any plan may follow.
 pub(super) fn check_room(
+    world: &World,
     parameters: f64,
     axes: Option<&[(String, usize)]>,
-    ranks: usize,
 ) -> Result<()> {
-    let Some(capacity) = crate::host::total_bytes() else { return Ok(()) };
-    let ranks_here = std::env::var("LOCAL_WORLD_SIZE").ok().and_then(|it| it.parse().ok());
     let replicas = axes.into_iter().flatten().find(|(name, _)| name == "data").map_or(1, |it| it.1);
-    let shards = ranks / replicas;
-    let copies = ranks_here.unwrap_or(1.0) / shards as f64;
-    let needed = parameters * BYTES_FOR_A_PARAMETER * copies;
-    if needed <= capacity as f64 {
-        return Ok(());
-    }
-    let would_fit_sharded = needed / copies <= capacity as f64;
+    let least_share = parameters * BYTES_FOR_A_PARAMETER / world.size() as f64;
+    let pools = host::shared_memory(world)?;
+    let lacking = |share: f64| {
+        let full =
+            pools.iter().filter(|(pool, ranks)| share * *ranks as f64 > pool.total_bytes as f64);
+        full.min_by_key(|(pool, _)| pool.total_bytes)
+    };
+    let share = least_share * replicas as f64;
+    let Some((pool, ranks)) = lacking(share) else { return Ok(()) };
     let mesh =
         axes.map(|axes| Vec::from_iter(axes.iter().map(|(name, size)| format!("{name}={size}"))));
     let place = mesh.map_or_else(String::new, |mesh| format!(" on the mesh {}", mesh.join(",")));
     let message = format!(
-        "training {parameters} parameters{place} takes at least {} of memory, but this \
-         host has {}{}",
-        HumanBytes(needed as u64),
-        HumanBytes(capacity),
-        if would_fit_sharded { "; try --parallel fsdp" } else { "" }
+        "training {parameters} parameters{place} takes at least {} of memory, but {} {}{}",
+        HumanBytes((share * *ranks as f64) as u64),
+        if pool.group.is_some() { "the job's control group allows" } else { "this host has" },
+        HumanBytes(pool.total_bytes),
+        if lacking(least_share).is_none() { "; try --parallel fsdp" } else { "" }
     );
     Err(Error::new(ErrorKind::Device, message))
 }

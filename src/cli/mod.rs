@@ -1,5 +1,6 @@
 //! The `oarlock` command.
 
+mod agreement;
 mod export;
 mod generate;
 mod inputs;
@@ -21,6 +22,7 @@ mod validation;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
+use oarlock_core::progress::Working;
 
 /// Distributed auto-parallel training. Run it alone, or under `launch`, `mpirun` or `srun`.
 #[derive(Parser)]
@@ -41,11 +43,13 @@ enum Command {
 /// Runs the command line of this process.
 pub fn main() -> ExitCode {
     let (command, resolved) = parse();
+    // No command has a loop that could go on for ever.
+    let _working = Working::start();
     let outcome = match command {
         Command::Train(options) => train::run(&options, resolved),
         Command::Plan(options) => plan::run(&options),
-        Command::Generate(options) => generate::run(&options),
-        Command::Export(options) => export::run(&options),
+        Command::Generate(options) => generate::run(&options, &resolved),
+        Command::Export(options) => export::run(&options, &resolved),
         Command::Doctor => {
             report::say(oarlock_dist::doctor().trim_end());
             Ok(())

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use oarlock_dist::plan::{Axis, Blueprint, Placements};
 use oarlock_dist::planner::{Request, choose, complete};
@@ -191,18 +192,33 @@ fn axes(text: &str) -> Result<Axes, String> {
 
 /// `KB`, `MB` and so on are powers of 1000, and `KiB`, `MiB` or a bare `K`, `M` powers of 1024.
 fn size(text: &str) -> Result<u64, String> {
-    let malformed = || format!("`{text}` is not a size, such as 1500MiB or 80GB");
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.trim().to_lowercase();
-    let factor = match unit.split_at_checked(1) {
-        None | Some(("b", "")) => 1.0,
-        Some((prefix, rest)) => {
-            let power = "kmgt".find(prefix).ok_or_else(malformed)? as i32 + 1;
-            let base =
-                [("b", 1000f64), ("ib", 1024.0), ("", 1024.0)].into_iter().find(|it| it.0 == rest);
-            base.ok_or_else(malformed)?.1.powi(power)
+    let words = text.trim().trim_start_matches('+').replace(char::is_whitespace, " ");
+    // To `bytesize`, a bare letter is a power of 1000.
+    let is_bare = words.to_lowercase().ends_with(['k', 'm', 'g', 't', 'p']);
+    let size = if is_bare { words + "iB" } else { words }.parse().map(|ByteSize(bytes)| bytes);
+    (size.ok().filter(|bytes| (1..1_000_000_000_000_000_000).contains(bytes)))
+        .ok_or_else(|| format!("`{text}` is not a size, such as 1500MiB or 80GB"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::size;
+
+    #[test]
+    fn a_bare_letter_is_a_power_of_1024() {
+        let sizes = [
+            ("7", 7),
+            ("7.9 b", 7),
+            ("2K", 2048),
+            (" +1.5 m ", 3 << 19),
+            (".5GiB", 1 << 29),
+            ("3.kb", 3000),
+            ("80\u{a0}GB", 80_000_000_000),
+            ("1t", 1 << 40),
+        ];
+        sizes.into_iter().for_each(|(text, bytes)| assert_eq!(size(text), Ok(bytes), "{text}"));
+        for text in ["", "0", "0.5", "-1G", "G", "1e9", "1 G B", "1x", "9999999T"] {
+            assert!(size(text).is_err(), "{text}");
         }
-    };
-    let bytes = number.trim().parse::<f64>().map_err(|_| malformed())? * factor;
-    (1.0..1e18).contains(&bytes).then_some(bytes as u64).ok_or_else(malformed)
+    }
 }

@@ -4,6 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::Path;
 use std::time::Instant;
 
+use super::agreement::Terms;
 use super::inputs;
 use super::memory::check_room;
 use super::options::{Decay, Options, Processor};
@@ -25,6 +26,7 @@ const DEFAULT_SEQ: usize = 128;
 pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let world = crate::init(options.device.into())?;
     let axes = options.placement.axes(world.size())?;
+    terms_of(options, &resolved, axes.as_deref()).agree(&world)?;
     let [weights_key, order_key, dropout_key] = Key::new(options.seed).split();
 
     // The quick checks come first, so that a mistake shows before a long download.
@@ -34,15 +36,17 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
         config.set_dropout(probability);
     }
     let seq = options.seq.map_or(DEFAULT_SEQ.min(config.positions()), NonZeroUsize::get);
+    Terms::default().and_config(&files)?.and("--seq", seq).agree(&world)?;
     checked_seq(seq, config.positions())?;
     if let Processor::Cpu = options.device {
-        check_room(config.parameters(), axes.as_deref(), world.size())?;
+        check_room(&world, config.parameters(), axes.as_deref())?;
     }
     let mut recovery = Recovery::open(&world, options)?;
     let export_to =
         |folder: &Path| Export::new(&world, &files, folder, options.export_dtype.into());
     let export = options.export.as_deref().map(export_to).transpose()?;
     let tokens = inputs::tokens(&world, &options.data, options, &files, &config)?;
+    Terms::default().and_tokens("--data", &tokens).agree(&world)?;
     let (rows, token_count, data) =
         (options.batch.get(), tokens.count(), inputs::describe(&tokens));
     let digest = tokens.digest();
@@ -53,9 +57,11 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
 
     let dtype = DType::from(options.dtype);
     let weights = pretrained::weights(&world, &files, &mut config)?;
+    Terms::default().and_weights(&world, weights.as_ref())?.agree(&world)?;
     let planned = Planned::new(&world, options, &config, [rows, seq])?;
     let plan = Plan::from_blueprint(&world, planned.blueprint.clone())?;
     let mesh = plan.mesh();
+    Terms::default().and_fields("the plan", "", &planned.blueprint.to_value()).agree(&world)?;
     let model = match &weights {
         Some(weights) => pretrained::load(&plan, weights, &config)?,
         None => LanguageModel::new(&Params::random(&plan, weights_key), &config)?,
@@ -115,6 +121,18 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
         reporter.show(format_args!("exported to {}", folder.display()));
     }
     Ok(())
+}
+
+/// The options, by what they mean. Those with a default that depends on files are compared later.
+fn terms_of(options: &Options, resolved: &toml::Table, axes: Option<&[(String, usize)]>) -> Terms {
+    let set_apart =
+        ["seq", "val-every", "val-batches", "warmup", "parallel", "mesh", "memory-limit"];
+    let axis = |(name, size): &(String, usize)| format!("{name}={size}");
+    let mesh = axes.map(|axes| Vec::from_iter(axes.iter().map(axis)).join(","));
+    Terms::of_command("train", resolved, &set_apart)
+        .and("--warmup", options.warmup())
+        .and("--parallel or --mesh", mesh.as_deref().unwrap_or("auto"))
+        .and_any("--memory-limit", options.placement.memory_limit)
 }
 
 pub(super) fn checked_seq(seq: usize, positions: usize) -> Result<usize> {

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU64;
 
+use super::agreement::Terms;
 use super::inputs;
 use super::options::Options;
 use crate::data::Batches;
@@ -31,10 +32,11 @@ impl Validation {
             return Ok(None);
         }
         let tokens = inputs::tokens(world, &options.val_data, options, files, config)?;
+        let terms = Terms::default().and_tokens("--val-data", &tokens);
         let batches = Batches::padded(tokens, options.batch.get(), seq)?;
         inputs::warn_of_long_pairs(world, "--val-data", &batches)?;
         let last_step = options.steps.get();
-        Ok(Some(Validation {
+        let it = Validation {
             count: options
                 .val_batches
                 .map_or(DEFAULT_BATCHES, NonZeroU64::get)
@@ -42,7 +44,9 @@ impl Validation {
             every: options.val_every.map_or(last_step.div_ceil(10), NonZeroU64::get),
             batches,
             last_step,
-        }))
+        };
+        terms.and("--val-batches", it.count).and("--val-every", it.every).agree(world)?;
+        Ok(Some(it))
     }
 
     /// If it is due once so many steps are done, the mean over the counted tokens, without dropout.

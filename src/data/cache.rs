@@ -1,27 +1,32 @@
 //! Files that one process makes while any others wait, and that later runs use again.
 
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
 use std::io::{self, Read};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use indicatif::ProgressBar;
+use oarlock_core::progress::Working;
+use tempfile::NamedTempFile;
 
+use super::lock::Lock;
 use super::text::fingerprint;
 use crate::errors::in_file;
-use crate::{Error, Result, progress};
+use crate::{Error, Result, host, progress, report_progress};
 
 /// A cache file starts with two `u64`: a fingerprint of its sources' sizes and times, and its length.
 pub(super) const HEADER_BYTES: u64 = 16;
 /// Sources of fewer bytes than this are quicker to read again than to keep.
 const WORTH_KEEPING: u64 = 1 << 16;
 
+/// Ends the name of a file that is being made, after its key, its maker's host and process, and more.
+const INCOMPLETE: &str = ".incomplete";
+/// No maker leaves its file alone for this long.
+const ABANDONED: Duration = Duration::from_secs(24 * 60 * 60);
+
 /// Opens the sources of a cache file that is being made, and shows how far they have been read.
-pub(super) struct Sources {
-    bar: ProgressBar,
-    /// Carries the position to the processes that wait.
-    lock: Option<File>,
-}
+pub(super) struct Sources(ProgressBar);
 
 /// The file that `make` writes, after the header, from `sources` as `settings` say. There is one
 /// for each list of sources and settings, which is made anew when a source has changed.
@@ -31,6 +36,7 @@ pub(super) fn get(
     settings: u64,
     make: impl FnOnce(&File, &Sources) -> Result<()>,
 ) -> Result<File> {
+    let _working = Working::start();
     let describe = |path: &&Path| {
         let found = || Ok::<_, io::Error>((path.canonicalize()?, path.metadata()?));
         let (path, it) = found().map_err(|error| in_file(path, error))?;
@@ -42,11 +48,11 @@ pub(super) fn get(
     if bytes < WORTH_KEEPING {
         let file =
             tempfile::tempfile().map_err(|error| unwritable(&std::env::temp_dir(), error))?;
-        return make(&file, &Sources { bar: ProgressBar::hidden(), lock: None }).map(|()| file);
+        return make(&file, &Sources(ProgressBar::hidden())).map(|()| file);
     }
 
-    let path =
-        folder.join(format!("{:016x}", fingerprint((env!("CARGO_PKG_VERSION"), paths, settings))));
+    let key = format!("{:016x}", fingerprint((env!("CARGO_PKG_VERSION"), paths, settings)));
+    let path = folder.join(&key);
     if let Some(file) = current(&path, stamp) {
         return Ok(file);
     }
@@ -54,26 +60,56 @@ pub(super) fn get(
     let template = "tokenizing [{bar:24}] {bytes}/{total_bytes}, {eta} left";
     let bar = progress::bar(bytes, template).unwrap_or_else(ProgressBar::hidden);
     fs::create_dir_all(folder).map_err(failed)?;
-    let lock = open(&path.with_extension("lock")).map_err(failed)?;
-    progress::wait_for_lock(&lock, &bar, || word(&lock, 0)).map_err(failed)?;
+    let lock =
+        Lock::take(path.with_extension("lock"), &bar).map_err(|error| match error.kind() {
+            io::ErrorKind::TimedOut => in_file(folder, error),
+            _ => failed(error),
+        })?;
     if let Some(file) = current(&path, stamp) {
         return Ok(file);
     }
 
-    // With one name, a killed process leaves nothing that the next does not replace.
-    let partial = path.with_extension("incomplete");
-    let (file, sources) = (open(&partial).map_err(failed)?, Sources { bar, lock: Some(lock) });
-    let finish = || {
-        let header = [stamp, file.metadata()?.len()].map(u64::to_le_bytes);
-        file.write_all_at(header.as_flattened(), 0)?;
-        file.sync_all()?;
-        fs::rename(&partial, &path)
+    // Others may be making it too, where locks do not reach them. So each has a file of its own.
+    let host = format!("{:016x}", fingerprint(host::name()));
+    remove_abandoned(folder, &key, &host);
+    let partial = tempfile::Builder::new()
+        .prefix(&format!("{key}.{host}.{}.", std::process::id()))
+        .suffix(INCOMPLETE)
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder)
+        .map_err(failed)?;
+    let work = || {
+        make(partial.as_file(), &Sources(bar.clone()))?;
+        publish(partial, &path, stamp).map_err(failed)
     };
-    (file.set_len(0).map_err(failed))
-        .and_then(|()| make(&file, &sources))
-        .and_then(|()| finish().map_err(failed))
-        .inspect_err(|_| drop(fs::remove_file(&partial)))?;
-    Ok(file)
+    match lock {
+        Some(lock) => lock.during(&bar, work),
+        None => work(),
+    }
+}
+
+fn publish(partial: NamedTempFile, path: &Path, stamp: u64) -> io::Result<File> {
+    let file = partial.as_file();
+    let header = [stamp, file.metadata()?.len()].map(u64::to_le_bytes);
+    file.write_all_at(header.as_flattened(), 0)?;
+    file.sync_all()?;
+    // NFS would take a file that is replaced away from the other hosts that read it.
+    current(path, stamp).map_or_else(|| Ok(partial.persist(path)?), Ok)
+}
+
+/// Removes what killed processes have left. Whether one on another host lives cannot be seen.
+fn remove_abandoned(folder: &Path, key: &str, host: &str) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let Some(stem) = name.strip_suffix(INCOMPLETE) else { continue };
+        let has_ended = matches!(Vec::from_iter(stem.split('.'))[..], [_, place, process, _]
+            if place == host && !Path::new("/proc").join(process).exists());
+        let age = entry.metadata().ok().and_then(|it| it.modified().ok()?.elapsed().ok());
+        if stem.starts_with(key) && (has_ended || age.is_some_and(|age| age > ABANDONED)) {
+            // It only takes up room.
+            let _ = fs::remove_file(entry.path());
+        }
+    }
 }
 
 pub(super) fn unwritable(folder: &Path, error: io::Error) -> Error {
@@ -91,10 +127,6 @@ fn current(path: &Path, stamp: u64) -> Option<File> {
     (word(&file, 0)? == stamp && word(&file, 8)? == file.metadata().ok()?.len()).then_some(file)
 }
 
-fn open(path: &Path) -> io::Result<File> {
-    File::options().read(true).write(true).create(true).truncate(false).open(path)
-}
-
 impl Sources {
     pub fn open(&self, path: &Path) -> Result<impl Read + '_> {
         Ok(Counted(super::open_file(path).map_err(|error| in_file(path, error))?, self))
@@ -105,12 +137,9 @@ struct Counted<'a>(File, &'a Sources);
 
 impl Read for Counted<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let (count, Sources { bar, lock }) = (self.0.read(buffer)?, self.1);
+        let (count, Sources(bar)) = (self.0.read(buffer)?, self.1);
         bar.inc(count as u64);
-        if let Some(lock) = lock {
-            // Only a display depends on it.
-            let _ = lock.write_all_at(&bar.position().to_le_bytes(), 0);
-        }
+        report_progress();
         Ok(count)
     }
 }

@@ -23,6 +23,7 @@ mod cache;
 mod corpus;
 mod encoder;
 mod files;
+mod lock;
 mod records;
 mod summary;
 mod text;

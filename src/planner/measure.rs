@@ -9,7 +9,7 @@ use oarlock_kernels::Array;
 use oarlock_launcher::rank::cores;
 
 use crate::data::user_cache;
-use crate::host::resident_bytes;
+use crate::host::{self, resident_bytes};
 use crate::{Cluster, Combine, DType, Mesh, Result, Shard, World};
 
 /// The seconds of a product in each dtype, of a byte, of a kernel, and of each link's latency and
@@ -33,7 +33,10 @@ pub(crate) fn measured(world: &World) -> Result<Cluster> {
         let taken =
             (resident_bytes() + STILL_TO_COME).next_multiple_of(RESERVE_UNIT).max(RESERVED_ON_CPU);
         // Ranks that are threads share one process, whose size says nothing of theirs.
-        let own = if std::env::var_os("RANK").is_some() || world.size() == 1 {
+        let own = if std::env::var_os("RANK").is_some()
+            || world.backend() == "mpi"
+            || world.size() == 1
+        {
             taken
         } else {
             RESERVED_ON_CPU
@@ -98,15 +101,17 @@ pub(crate) fn typical(world: &World) -> Cluster {
 
 /// The least that any rank may count on. Ranks on one host's processors share its memory.
 pub(crate) fn free_bytes(world: &World) -> Result<u64> {
-    let sharers = if world.device().is_host() { ranks_on_host(world)? } else { 1 };
-    let own = (world.device().free_bytes()? / sharers) as f64;
+    let own = match world.device().is_host() {
+        true => (host::shared_memory(world)?.iter())
+            .map(|(pool, ranks)| pool.free_bytes / *ranks as u64)
+            .fold(i64::MAX as u64, u64::min) as f64,
+        false => world.device().free_bytes()? as f64,
+    };
     Ok(-largest(world, &[-own])?[0] as u64)
 }
 
 fn ranks_on_host(world: &World) -> Result<usize> {
-    let names = ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE"];
-    let own = names.iter().find_map(|name| std::env::var(name).ok()?.parse::<usize>().ok());
-    let most = largest(world, &[own.unwrap_or(world.size()) as f64])?[0] as usize;
+    let most = largest(world, &[host::ranks(world)? as f64])?[0] as usize;
     Ok((1..=most.max(1)).rfind(|&it| world.size().is_multiple_of(it)).unwrap_or(1))
 }
 

@@ -1,5 +1,6 @@
 //! Training: the `oarlock train` command in real processes, and its parts on threads.
 
+mod agreement;
 mod corpus;
 mod data;
 mod explain;

@@ -16,8 +16,8 @@ use super::step::State;
 use crate::errors::{in_file, invalid};
 use crate::optim::{AdamW, global_norm};
 use crate::{Checkpoint, Checkpoints, Error, ErrorKind, Result, StopRequest, World};
-pub(super) use record::Record;
 use record::Tokenizing;
+pub(super) use record::{PROVENANCE, Record};
 
 #[derive(Args)]
 pub(super) struct RecoveryOptions {

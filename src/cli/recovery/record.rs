@@ -67,7 +67,7 @@ pub(super) enum Tokenizing {
 }
 
 /// Fields of `config.json` that say only where it came from.
-const PROVENANCE: [&str; 2] = ["_name_or_path", "transformers_version"];
+pub(in crate::cli) const PROVENANCE: [&str; 2] = ["_name_or_path", "transformers_version"];
 const ELSEWHERE: &str = "give a new run its own --checkpoint-dir";
 
 impl Record {

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::Path;
 
+use oarlock_core::progress::Working;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, Value, json};
@@ -81,6 +82,7 @@ impl Export {
     /// Writes the model from whatever layout it has, gathering one tensor at a time.
     /// The folder changes only once every file is whole.
     pub fn write(&self, model: &LanguageModel) -> Result<()> {
+        let _working = Working::start();
         let leaves = model.leaves();
         if leaves.iter().any(|(_, leaf)| leaf.mesh().world().rank() != 0) {
             return leaves.iter().try_for_each(|(_, leaf)| gather(leaf).map(drop));

@@ -13,7 +13,7 @@ use crate::{Result, Shape, Tensor};
 
 #[derive(Debug)]
 pub(in crate::models) struct Adapter {
-    part: Part,
+    pub(super) part: Part,
     /// The names of the factors A and B, by the path of the weight that they change.
     factors: BTreeMap<String, [String; 2]>,
     settings: Lora,
@@ -95,6 +95,11 @@ impl Lora {
 }
 
 impl Adapter {
+    pub fn scaling(&self) -> String {
+        let Lora { alpha, rank_stabilized, .. } = &self.settings;
+        format!("`lora_alpha` {alpha} and `use_rslora` {rank_stabilized}")
+    }
+
     pub fn open(path: PathBuf, settings: Lora) -> Result<Adapter> {
         let (part, mut factors) = (Part::open(path)?, BTreeMap::new());
         for name in part.names() {

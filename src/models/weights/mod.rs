@@ -4,8 +4,11 @@ mod adapter;
 mod part;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
+
+use oarlock_core::progress::Working;
 
 use crate::errors::{in_file, invalid};
 use crate::{Error, Layout, Result, Shape, Tensor, Tree};
@@ -51,6 +54,7 @@ impl Weights {
 
     /// Reads a tensor as `f32`. `shape` may split the dimensions that it has in the file.
     pub(crate) fn load(&self, path: &str, shape: &Shape, layout: &Layout) -> Result<Tensor> {
+        let _working = Working::start();
         let Some(stored) = self.find(path) else {
             return Err(self.lacks(path));
         };
@@ -111,6 +115,17 @@ impl Weights {
     /// The file of the adapter that is merged into them.
     pub(crate) fn adapter(&self) -> Option<&Path> {
         self.adapter.as_ref().map(Adapter::path)
+    }
+
+    /// What scales the adapter, which its file does not say.
+    pub(crate) fn adapter_scaling(&self) -> Option<String> {
+        self.adapter.as_ref().map(Adapter::scaling)
+    }
+
+    /// All that are read, the adapter's last.
+    pub(crate) fn files(&self) -> impl Iterator<Item = (&Path, &File)> {
+        let parts = self.parts.iter().chain(self.adapter.as_ref().map(|it| &it.part));
+        parts.map(|part| (&*part.path, &part.file))
     }
 
     pub(super) fn with_adapter(self, adapter: Option<Adapter>) -> Weights {

@@ -15,7 +15,7 @@ use crate::{Error, Layout, Result, Shape, Tensor, bf16, f16};
 #[derive(Debug)]
 pub(super) struct Part {
     pub path: PathBuf,
-    file: File,
+    pub file: File,
     tensors: Metadata,
     data_start: u64,
 }

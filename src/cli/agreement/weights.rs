@@ -1,0 +1,66 @@
+//! Whether the ranks' files of weights hold the same bytes.
+//!
+//! A rank loads only its own shards, so its tensors say nothing of a peer's. Where all ranks have
+//! opened the very same files, nothing is read. Otherwise the ranks of each copy share one reading.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::Path;
+
+use super::{Terms, gather};
+use crate::errors::in_file;
+use crate::models::Weights;
+use crate::{Result, World};
+
+const BLOCK_BYTES: u64 = 1 << 20;
+
+impl Terms {
+    /// `None` stands for random weights. Every rank must call it.
+    pub fn and_weights(self, world: &World, weights: Option<&Weights>) -> Result<Terms> {
+        const NAME: &str = "the model's weights";
+        let terms = self.and_any("the model's adapter", weights.and_then(Weights::adapter_scaling));
+        let files = Vec::from_iter(weights.into_iter().flat_map(Weights::files));
+        let own: Vec<_> = files.iter().map(identity).collect::<Result<_>>()?;
+        let all = gather(world, &own)?;
+        if all.iter().all(|theirs| *theirs == own) {
+            return Ok(terms);
+        }
+        let readers = Vec::from_iter((0..all.len()).filter(|&rank| all[rank] == own));
+        let place = readers.partition_point(|&rank| rank < world.rank());
+        let read = |&(path, file): &(&Path, &File)| {
+            checksum(file, place, readers.len()).map_err(|error| in_file(path, error))
+        };
+        let shares = gather(world, &files.iter().map(read).collect::<Result<Vec<_>>>()?)?;
+        let mut hasher = crc32fast::Hasher::new();
+        for file in 0..files.len() {
+            let whole = readers.iter().fold(0, |whole, &rank| whole ^ shares[rank][file]);
+            hasher.update(&whole.to_le_bytes());
+        }
+        Ok(match weights {
+            Some(_) => {
+                terms.and(NAME, format!("files with the checksum {:08x}", hasher.finalize()))
+            }
+            None => terms.and(NAME, "random ones"),
+        })
+    }
+}
+
+/// The same on all hosts that share a file. No copy has both its inode and its time of change.
+fn identity(&(path, file): &(&Path, &File)) -> Result<(u64, u64, [i64; 4])> {
+    let it = file.metadata().map_err(|error| in_file(path, error))?;
+    Ok((it.ino(), it.len(), [it.mtime(), it.mtime_nsec(), it.ctime(), it.ctime_nsec()]))
+}
+
+/// Of one reader's blocks. The exclusive or over all readers does not depend on their number.
+fn checksum(file: &File, place: usize, readers: usize) -> io::Result<u64> {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let (length, mut block, mut total) = (file.metadata()?.len(), Vec::new(), 0);
+    for index in (0..length.div_ceil(BLOCK_BYTES)).skip(place).step_by(readers) {
+        block.resize(BLOCK_BYTES.min(length - index * BLOCK_BYTES) as usize, 0);
+        file.read_exact_at(&mut block, index * BLOCK_BYTES)?;
+        // The product keeps like changes to two blocks, or their swap, from cancelling out.
+        total ^= (index << 32 | u64::from(crc32fast::hash(&block))).wrapping_mul(ODD);
+    }
+    Ok(total)
+}

@@ -75,6 +75,8 @@ fn a_rank_reads_only_the_blocks_of_its_own_part() {
         checkpoints.wait()
     });
     on_mesh(&[4], |mesh| {
+        // The first large buffer makes the allocator read the limits on memory.
+        counting(&mesh.replicated(), [1 << 12], 0)?;
         let (checkpoint, before) = (Checkpoint::open(mesh.world(), &folder)?, bytes_read());
         checkpoint.tensor("", &mesh.place([Shard(0)]))?;
         assert_eq!(((bytes_read() - before) >> 10, mesh.world().bytes_received()), (1024, 0));

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 
 use super::agreement::Terms;
+use super::memory::{LOADING, check_room};
 use super::options::Stored;
 use super::pretrained;
 use super::recovery::Record;
@@ -47,6 +48,7 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
         let message = format!("the checkpoint belongs to another model: {difference}");
         return Err(advise(in_file(&source, message)));
     }
+    check_room(&world, LOADING, config.parameters(), None)?;
     let export = Export::new(&world, &files, &options.folder, options.dtype.into())?;
     pretrained::warn_of_unknown_files(&world, &files);
 

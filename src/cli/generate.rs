@@ -9,6 +9,7 @@ use serde_json::json;
 
 use super::agreement::Terms;
 use super::inputs::BYTE_VOCABULARY;
+use super::memory::{LOADING, check_room};
 use super::options::{Precision, Processor, non_negative, positive};
 use super::pretrained;
 use super::report::warn;
@@ -85,6 +86,9 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
         .agree(&world)?;
     // Before the weights, so that a mistake shows before a long download.
     generation.check(&prompt, positions, vocabulary)?;
+    if let Processor::Cpu = options.device {
+        check_room(&world, LOADING, config.parameters(), None)?;
+    }
 
     let weights = pretrained::weights(&world, &files, &mut config)?.ok_or_else(|| {
         in_file(&options.model, "there are no weights; `oarlock train --export` writes some")

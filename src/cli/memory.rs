@@ -4,18 +4,22 @@ use indicatif::HumanBytes;
 
 use crate::{Error, ErrorKind, Result, World, host};
 
+/// What is done with a model, and the bytes that each parameter takes for that.
+type Use = (&'static str, f64);
 /// A weight, its gradient and AdamW's two moments, all `f32`.
-const BYTES_FOR_A_PARAMETER: f64 = 16.0;
+pub(super) const TRAINING: Use = ("training", 16.0);
+pub(super) const LOADING: Use = ("loading", 4.0);
 
 /// Refuses a model that cannot fit even without its activations. Ranks would take their memory a
 /// little at a time, until the system killed one of them. With no `axes`, any plan may follow.
 pub(super) fn check_room(
     world: &World,
+    (doing, bytes_each): Use,
     parameters: f64,
     axes: Option<&[(String, usize)]>,
 ) -> Result<()> {
     let replicas = axes.into_iter().flatten().find(|(name, _)| name == "data").map_or(1, |it| it.1);
-    let least_share = parameters * BYTES_FOR_A_PARAMETER / world.size() as f64;
+    let least_share = parameters * bytes_each / world.size() as f64;
     let pools = host::shared_memory(world)?;
     let lacking = |share: f64| {
         let full =
@@ -28,7 +32,7 @@ pub(super) fn check_room(
         axes.map(|axes| Vec::from_iter(axes.iter().map(|(name, size)| format!("{name}={size}"))));
     let place = mesh.map_or_else(String::new, |mesh| format!(" on the mesh {}", mesh.join(",")));
     let message = format!(
-        "training {parameters} parameters{place} takes at least {} of memory, but {} {}{}",
+        "{doing} {parameters} parameters{place} takes at least {} of memory, but {} {}{}",
         HumanBytes((share * *ranks as f64) as u64),
         if pool.group.is_some() { "the job's control group allows" } else { "this host has" },
         HumanBytes(pool.total_bytes),

@@ -1,6 +1,7 @@
 //! Opening and loading the model that a command starts from, with a word on all that is left out.
 
 use std::fmt::Display;
+use std::panic::Location;
 
 use serde_json::Value;
 
@@ -8,7 +9,7 @@ use super::options::Options;
 use super::report::warn;
 use crate::models::{LanguageModel, ModelConfig, ModelFiles, Weights};
 use crate::nn::Params;
-use crate::{Checkpoint, Plan, Result, World};
+use crate::{Checkpoint, Error, ErrorKind, Plan, Result, World};
 
 /// The files of `--model`. A run that resumes reads them as it did when it started.
 pub(super) fn files(world: &World, options: &Options) -> Result<ModelFiles> {
@@ -64,9 +65,15 @@ pub(super) fn weights(
     Ok(Some(weights))
 }
 
-/// A fault in the shards of one rank is an error on all.
+/// Each rank reads only its own shards, and a fault in any of them is the same error on all.
 pub(super) fn load(plan: &Plan, weights: &Weights, config: &ModelConfig) -> Result<LanguageModel> {
-    LanguageModel::new(&Params::stored(plan, weights), config)
+    let outcome = LanguageModel::new(&Params::stored(plan, weights), config);
+    let own = outcome.as_ref().err().map(Error::to_string).unwrap_or_default();
+    let all = plan.mesh().world().gather_lists(own.as_bytes(), Location::caller())?;
+    match all.iter().find(|message| !message.is_empty()) {
+        Some(first) => Err(Error::new(ErrorKind::Input, String::from_utf8_lossy(first))),
+        None => outcome,
+    }
 }
 
 pub(super) fn remark(world: &World, message: impl Display) {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::agreement::Terms;
 use super::inputs;
-use super::memory::check_room;
+use super::memory::{TRAINING, check_room};
 use super::options::{Decay, Options, Processor};
 use super::planned::Planned;
 use super::pretrained;
@@ -39,7 +39,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     Terms::default().and_config(&files)?.and("--seq", seq).agree(&world)?;
     checked_seq(seq, config.positions())?;
     if let Processor::Cpu = options.device {
-        check_room(&world, config.parameters(), axes.as_deref())?;
+        check_room(&world, TRAINING, config.parameters(), axes.as_deref())?;
     }
     let mut recovery = Recovery::open(&world, options)?;
     let export_to =

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use super::files::{CONFIG, GENERATION_CONFIG};
+use super::names::{CONFIG, GENERATION_CONFIG};
 use super::{ModelConfig, ModelFiles};
 use crate::Result;
 use crate::data::Tokenizer;

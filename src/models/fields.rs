@@ -19,7 +19,7 @@ impl Fields {
         self.only("is_causal", &[json!(true)])?;
         self.only("pruned_heads", &[json!({})])?;
         self.only("add_cross_attention", &[json!(false)])?;
-        self.only("transformers_weights", &[json!(super::files::WEIGHTS)])?;
+        self.only("transformers_weights", &[json!(super::names::WEIGHTS)])?;
         self.without(&[
             "quantization_config",
             "auto_map",

@@ -1,7 +1,6 @@
-//! Which files make up a model, and where they are.
+//! Finding a model's files, in a folder or on the hub.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -9,6 +8,10 @@ use serde::de::DeserializeOwned;
 
 use super::fields::Fields;
 use super::hub::{Presence, Repository};
+use super::names::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, COMPANIONS, CONFIG, GENERATION_CONFIG, TEMPLATE, TEMPLATES,
+    TOKENIZER_CONFIG, WEIGHTS, WEIGHTS_INDEX, is_adapter, is_companion, names_in, suggests_weights,
+};
 use super::weights::{Adapter, Lora};
 use super::{ModelConfig, Weights, tokenizer};
 use crate::Result;
@@ -31,44 +34,6 @@ enum Place {
     Folder(PathBuf),
     Hub(Box<Repository>),
 }
-
-pub(super) const CONFIG: &str = "config.json";
-pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(super) const WEIGHTS: &str = "model.safetensors";
-const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
-/// A file that ends so, in a folder with no weights that can be read, means that some were meant.
-const WEIGHT_ENDINGS: [&str; 9] = [
-    ".safetensors",
-    "model.bin",
-    ".index.json",
-    ".h5",
-    ".msgpack",
-    ".gguf",
-    ".onnx",
-    ".pt",
-    ".pth",
-];
-pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
-const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
-const TEMPLATE: &str = "chat_template.jinja";
-/// The folder of the chat templates that have names.
-pub(super) const TEMPLATES: &str = "additional_chat_templates";
-/// With the named templates, all that belongs to a model besides its configuration and weights.
-const COMPANIONS: [&str; 13] = [
-    GENERATION_CONFIG,
-    tokenizer::SETTINGS,
-    TEMPLATE,
-    "chat_template.json",
-    "tokenizer.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "tokenizer.model",
-    "tekken.json",
-    "tiktoken.model",
-    "spiece.model",
-];
 
 impl ModelFiles {
     /// Takes `model` as a folder if there is one, and else as a hub id.
@@ -132,7 +97,7 @@ impl ModelFiles {
     pub(crate) fn out_of_reach(&self) -> Vec<&'static str> {
         let Place::Hub(repository) = &self.place else { return Vec::new() };
         let is_unknown = |name: &&str| matches!(repository.look_up(name), Ok(Presence::Unknown(_)));
-        [tokenizer::SETTINGS, GENERATION_CONFIG, TEMPLATE].into_iter().filter(is_unknown).collect()
+        [TOKENIZER_CONFIG, GENERATION_CONFIG, TEMPLATE].into_iter().filter(is_unknown).collect()
     }
 
     /// The fields of `config.json`, as they are.
@@ -224,11 +189,7 @@ impl ModelFiles {
         let Place::Folder(folder) = &self.place else {
             return Weights::open([self.require(WEIGHTS)?]).map(Some);
         };
-        let was_meant = |name: &String| {
-            [WEIGHTS, "pytorch_model"].iter().any(|start| name.starts_with(start))
-                || WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending))
-        };
-        match names_in(folder, "")?.into_iter().find(was_meant) {
+        match names_in(folder, "")?.into_iter().find(|name| suggests_weights(name)) {
             Some(name) => Err(in_file(
                 folder,
                 format!("there is no {WEIGHTS}, and {name} cannot stand in for it"),
@@ -268,29 +229,6 @@ impl ModelFiles {
 
 const LONE_ADAPTER: &str = "this adapter comes without its model; put its files in a folder with \
                             those of the model that it was trained on";
-
-pub(super) fn is_companion(name: &str) -> bool {
-    COMPANIONS.contains(&name)
-        || Path::new(name).parent() == Some(TEMPLATES.as_ref()) && name.ends_with(".jinja")
-}
-
-pub(super) fn is_adapter(name: &str) -> bool {
-    [ADAPTER_CONFIG, ADAPTER_WEIGHTS, "adapter_model.bin"].contains(&name)
-}
-
-/// What lies in a folder below `top`, by its path from `top`, in order. The folder may be absent.
-pub(super) fn names_in(top: &Path, folder: &str) -> Result<Vec<String>> {
-    let path = top.join(folder);
-    let entries = match path.read_dir() {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Vec::new()),
-        entries => entries.and_then(Iterator::collect::<Result<Vec<_>, _>>),
-    };
-    let entries = entries.map_err(|error| in_file(&path, error))?;
-    let name = |entry: &std::fs::DirEntry| Path::new(folder).join(entry.file_name());
-    let mut names = Vec::from_iter(entries.iter().map(|it| name(it).display().to_string()));
-    names.sort();
-    Ok(names)
-}
 
 pub(super) fn read_json<T: DeserializeOwned>(path: &Path, limit: u64) -> Result<T> {
     serde_json::from_str(&read_text(path, limit)?)

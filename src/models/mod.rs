@@ -10,6 +10,7 @@ pub mod gpt2;
 mod hub;
 mod language;
 pub mod llama;
+mod names;
 mod tokenizer;
 mod weights;
 

@@ -241,7 +241,8 @@ fn a_model_of_absurd_size_is_refused_before_it_is_planned() {
     ];
     for (job, field, size, cause) in cases {
         job.configure(field, size as u64);
-        for command in ["plan --batch 4 --seq 8 --ranks 2 --cluster h100", "generate --prompt a"] {
+        let plan = "plan --batch 4 --seq 8 --ranks 2 --cluster h100";
+        for (command, cause) in [(plan, cause), ("generate --prompt a", "takes at least")] {
             let mut program = job.program(env!("CARGO_BIN_EXE_oarlock"));
             program.args(command.split(' ')).args(["--model", "model"]);
             assert_fails(&program.output().unwrap(), 1, cause);

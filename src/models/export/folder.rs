@@ -5,7 +5,7 @@ use std::io::{self, BufWriter};
 use std::path::{Path, PathBuf};
 
 use crate::errors::in_file;
-use crate::models::files::{CONFIG, TEMPLATES, WEIGHTS, is_adapter, is_companion, names_in};
+use crate::models::names::{CONFIG, TEMPLATES, is_adapter, is_companion, is_weights, names_in};
 use crate::{Error, Result};
 
 #[derive(Debug)]
@@ -102,21 +102,6 @@ impl Draft<'_> {
         }
         fs::remove_dir_all(&draft).map_err(|error| cannot_write(&draft, error))
     }
-}
-
-/// Whether `save_pretrained` gives this name to weights, to a shard of them or to their index.
-fn is_weights(name: &str) -> bool {
-    let is_shard = |middle: &str| match Vec::from_iter(middle.split('-'))[..] {
-        ["", index, "of", count] => index.parse::<u32>().is_ok() && count.parse::<u32>().is_ok(),
-        _ => middle.is_empty(),
-    };
-    let name = name.strip_suffix(".index.json").unwrap_or(name);
-    [WEIGHTS, "pytorch_model.bin"].iter().filter_map(|whole| whole.split_once('.')).any(
-        |(stem, ending)| {
-            let middle = || name.strip_prefix(stem)?.strip_suffix(ending)?.strip_suffix('.');
-            middle().is_some_and(is_shard)
-        },
-    )
 }
 
 fn cannot_write(path: &Path, error: io::Error) -> Error {

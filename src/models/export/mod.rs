@@ -11,7 +11,8 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::{Map, Value, json};
 
-use super::files::{CONFIG, WEIGHTS, is_adapter, read_json};
+use super::files::read_json;
+use super::names::{CONFIG, WEIGHTS, is_adapter};
 use super::{Ends, HEAD, LanguageModel, ModelConfig, ModelFiles};
 use crate::data::{LARGEST_SETTINGS, LARGEST_TABLE, read_bytes};
 use crate::errors::{in_file, invalid};

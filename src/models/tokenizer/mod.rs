@@ -13,6 +13,7 @@ use tokenizers::models::bpe::BPE;
 
 use super::ModelFiles;
 use super::fields::Fields;
+use super::names::TOKENIZER_CONFIG;
 use crate::Result;
 use crate::data::{LARGEST_TABLE, Tokenizer, fingerprint, read_text};
 use crate::errors::in_file;
@@ -20,7 +21,6 @@ use added::{AddedTokens, Token};
 use class::Class;
 
 const DEFINITION: &str = "tokenizer.json";
-pub(super) const SETTINGS: &str = "tokenizer_config.json";
 /// Vocabularies that only other libraries read.
 const OTHER_FORMS: [&str; 5] =
     ["tokenizer.model", "tekken.json", "tiktoken.model", "spiece.model", "vocab.txt"];
@@ -66,12 +66,13 @@ fn alone(base: Base) -> Result<Tokenizer> {
 
 fn with_side_files(files: &ModelFiles, base: Base) -> Result<Tokenizer> {
     let [settings, special, added] =
-        [SETTINGS, "special_tokens_map.json", "added_tokens.json"].map(|it| side_file(files, it));
+        [TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"]
+            .map(|it| side_file(files, it));
     let (settings, special, added) = (settings?, special?, added?);
     let config = files.config(|fields| Ok(fields.clone()))?;
     let class = Class::choose(&settings.fields, &config, base.mentions_byte_level)
         .and_then(|class| check(&settings.fields, &config).map(|()| class))
-        .map_err(|message| in_file(&base.path.with_file_name(SETTINGS), message))?;
+        .map_err(|message| in_file(&base.path.with_file_name(TOKENIZER_CONFIG), message))?;
     assemble(base, class, [settings, special, added])
 }
 
@@ -94,7 +95,7 @@ fn assemble(
     let failed = |error| damaged(&base.path, error);
     let mut inner = match (class, base.inner.get_model()) {
         (Class::Generic | Class::Llama | Class::CodeLlama, _) if base.listed.is_none() => {
-            return Err(in_file(&base.path, format!("{WITHOUT_A_CLASS} in {SETTINGS}")));
+            return Err(in_file(&base.path, format!("{WITHOUT_A_CLASS} in {TOKENIZER_CONFIG}")));
         }
         (Class::Generic, ModelWrapper::BPE(pairs)) if pairs.dropout.is_some_and(|it| it > 0.0) => {
             return Err(in_file(&base.path, "`dropout` is not supported: it makes tokens random"));

@@ -27,7 +27,7 @@ use partial::Partials;
 use turn::Turn;
 
 /// Every model has this file, so the hub's answer for it tells the commit.
-const CONFIG: &str = crate::models::files::CONFIG;
+const CONFIG: &str = crate::models::names::CONFIG;
 
 #[derive(Debug)]
 pub(super) struct Downloader {

@@ -51,6 +51,8 @@ impl World {
         }
         let own = self.device().take_fault()?.map_or([-1, 0], |it| [it.tag.into(), it.value]);
         let all = self.share(&own)?;
+        // A phantom has no values, so none is wrong.
+        let all = if self.device().is_phantom() { Vec::new() } else { all };
         let flagged = all.chunks(2).filter(|fault| fault[0] >= 0).min_by_key(|fault| fault[0]);
         let Some(&[tag, value]) = flagged else { return Ok(()) };
         let suspect = suspects.get(tag as usize).ok_or_else(|| {

@@ -2,6 +2,7 @@ use oarlock_kernels::philox;
 
 use crate::apply::composite;
 use crate::late::{Binder, Late};
+use crate::sketch::RowRange;
 use crate::{Int, Mesh, Result, Tensor};
 
 /// Selects a sequence of random numbers.
@@ -15,8 +16,8 @@ pub struct Key {
     /// Stands for the numbers that it was varied by, or is zero. Deriving leaves it alone, so a
     /// graph may learn it late.
     variation: Late,
-    /// Tensors that are drawn are taken as the rows of a larger one from this one on.
-    pub(crate) first_row: usize,
+    /// In a micro-batch, a tensor that is drawn is these rows of that of the whole batch.
+    pub(crate) rows: Option<RowRange>,
 }
 
 /// Flipped into a key for each way of deriving, so that derived keys are unrelated to each other
@@ -30,7 +31,7 @@ const LOOP: u64 = 0x27D4_EB2F_1656_67C5;
 impl Key {
     /// The key for a seed.
     pub fn new(seed: u64) -> Key {
-        Key { path: seed, variation: Late::Known(0), first_row: 0 }
+        Key { path: seed, variation: Late::Known(0), rows: None }
     }
 
     /// `N` independent keys.
@@ -59,12 +60,6 @@ impl Key {
         })
     }
 
-    /// For a part of a batch: what is drawn continues along its first dimension from row `first`.
-    #[doc(hidden)]
-    pub fn for_rows_from(self, first: usize) -> Key {
-        Key { first_row: self.first_row + first, ..self }
-    }
-
     /// 64 random bits on the host. They do not change with [`varied`](Key::varied), or in a loop.
     pub fn bits(self) -> u64 {
         mix(self.path, 0)
@@ -83,6 +78,10 @@ impl Key {
             })?,
         };
         Ok(Key { variation, ..self })
+    }
+
+    pub(crate) fn on_rows(self, rows: RowRange) -> Key {
+        Key { rows: Some(rows), ..self }
     }
 
     pub(crate) fn bound(self, bind: &mut Binder) -> Result<Key> {

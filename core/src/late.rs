@@ -13,6 +13,7 @@ use crate::graph::Value;
 use crate::layout::Spec;
 use crate::routine::{Routine, perform};
 use crate::shape::Type;
+use crate::sketch::RowRange;
 use crate::tensor::Data;
 use crate::{DType, Error, Mesh, Result, Shape, Tensor};
 
@@ -139,6 +140,12 @@ impl Extents {
     /// These with `sizes` in place of one dimension.
     pub(crate) fn replacing(&self, dim: usize, sizes: &[Late]) -> Extents {
         self[..dim].iter().chain(sizes).chain(&self[dim + 1..]).copied().collect()
+    }
+
+    /// Those of a micro-batch. The size of the dimension that has the rows is known.
+    pub(crate) fn on_rows(&self, rows: RowRange) -> Extents {
+        let dim = rows.along.dim;
+        self.replacing(dim, &[Late::size(rows.shortened(self.outline()[dim]))])
     }
 
     /// The sizes to which both broadcast.

@@ -31,7 +31,7 @@ mod tree;
 mod world;
 
 pub use array::TensorArray;
-pub use autodiff::{accumulate_gradients, grad, value_and_grad};
+pub use autodiff::{Accumulation, grad, value_and_grad};
 pub use control::{cond, scan, switch, while_loop};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use crate::autodiff::{Derivative, Recording};
 use crate::graph::Action;
 use crate::layout::Spec;
-use crate::{Result, Tensor};
+use crate::{Error, Result, Tensor};
 
 /// `Debug` shows all attributes, so two routines that print alike compute alike.
 pub(crate) trait Routine: Derivative + Debug {
@@ -29,6 +29,29 @@ pub(crate) trait Routine: Derivative + Debug {
     fn has_effect(&self) -> bool {
         false
     }
+
+    /// What its results have of its operands, which tells whether it can run on a micro-batch.
+    fn passes(&self) -> Passes {
+        Passes::Nothing
+    }
+
+    /// The error that it always ends with, if it does.
+    fn failure(&self) -> Option<&Error> {
+        None
+    }
+}
+
+/// What a routine does with the elements of its operands.
+#[derive(Clone, Copy)]
+pub(crate) enum Passes {
+    /// Nothing that it could do to a part of them alone.
+    Nothing,
+    /// Its results do not depend on them.
+    NoElements,
+    /// It hands on the elements or items of these operands, or their sums, where they lie.
+    Operands(&'static [usize]),
+    /// It hands on the items of an array along a new dimension.
+    Stacked { axis: isize },
 }
 
 /// Runs or records a routine with one result.

@@ -10,6 +10,7 @@ use crate::error::ensure;
 use crate::faults::Hazard;
 use crate::layout::Spec;
 use crate::shape::Type;
+use crate::sketch::RowRange;
 use crate::spmd::{Combine, Communicator};
 use crate::{DType, Error, Layout, Mesh, Placement, Result, Shape, Tensor};
 
@@ -21,6 +22,8 @@ use crate::{DType, Error, Layout, Mesh, Placement, Result, Shape, Tensor};
 pub struct Shards<'a> {
     mesh: &'a Mesh,
     operands: &'a [Arc<Spec>],
+    /// In a micro-batch, the rows that each operand has.
+    rows: &'a [Option<RowRange>],
     local: Layout,
     pieces: Vec<Tensor>,
 }
@@ -51,7 +54,7 @@ impl Layout {
             let pieces = operands.iter().map(|operand| operand.piece()).collect::<Result<_>>()?;
             let _subject =
                 self.mesh.world().concern(|it| it.and_tensors(specs.iter().map(|it| &**it)));
-            let piece = Shards::run(&self.mesh, &specs, pieces, function)?;
+            let piece = Shards::run(&self.mesh, &specs, &[], pieces, function)?;
             let ty = self.joined_type(&Type::new(piece.dtype(), piece.shape()), piece.len())?;
             let before = operands.first().map_or(self.placements(), |first| first.placements());
             let moved = specs.first().map_or(&ty, |first| &first.ty);
@@ -67,9 +70,15 @@ impl Shards<'_> {
         &self.local
     }
 
-    /// The global indices of this rank's piece of an operand, along each dimension.
+    /// The global indices of this rank's piece of an operand, along each dimension. In a
+    /// micro-batch, they are still those of the whole batch.
     pub fn region(&self, operand: usize) -> Vec<Range<usize>> {
-        self.operands[operand].region().into_vec()
+        let mut region = self.operands[operand].region().into_vec();
+        if let Some(Some(rows)) = self.rows.get(operand) {
+            let range = &mut region[rows.along.dim];
+            *range = range.start + rows.start()..range.end + rows.start();
+        }
+        region
     }
 
     /// How an operand lies on the mesh.
@@ -120,13 +129,14 @@ impl Shards<'_> {
     pub(crate) fn run(
         mesh: &Mesh,
         operands: &[Arc<Spec>],
+        rows: &[Option<RowRange>],
         pieces: Vec<Array>,
         function: impl FnOnce(&Shards) -> Result<Tensor>,
     ) -> Result<Array> {
         // Ranks may run different ops from here on, so all their faults share this one tag.
         mesh.world().fault_tag(Hazard::Local);
         let local = Mesh::alone(mesh.world()).replicated();
-        let mut shards = Shards { mesh, operands, local, pieces: Vec::new() };
+        let mut shards = Shards { mesh, operands, rows, local, pieces: Vec::new() };
         shards.pieces = pieces.into_iter().map(|piece| shards.wrap(piece)).collect();
         shards.unwrap(&mesh.world().allow_transfers(|| function(&shards))?)
     }

@@ -12,7 +12,7 @@ use crate::error::ensure;
 use crate::graph::Action;
 use crate::layout::Spec;
 use crate::tensor::Data;
-use crate::{Mesh, Placement, Result, Tensor};
+use crate::{Layout, Mesh, Placement, Result, Tensor};
 
 /// Where a mesh lies in a whole one.
 #[derive(Clone, PartialEq)]
@@ -67,6 +67,15 @@ impl Tensor {
         composite("to_mesh", &[self], || {
             mesh.world().allow_transfers(|| self.clone().sent_to(mesh))
         })
+    }
+
+    /// Brings it to a layout, which may be on another stage. The items of an array stay where they
+    /// are, until they are read.
+    pub(crate) fn laid_out(self, layout: &Layout) -> Result<Tensor> {
+        match self.spec.ty.is_array() {
+            true => Ok(self),
+            false => self.sent_to(&layout.mesh)?.moved(&layout.placements),
+        }
     }
 
     /// Its derivative is one, so it keeps its origin.

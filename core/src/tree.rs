@@ -111,7 +111,7 @@ impl<T: Tree> Skeleton<T> {
         }
         self.0.leaves().into_iter().zip(other.leaves()).find_map(|((path, own), (_, other))| {
             let kind = |it: &Tensor| (it.dtype(), it.spec.ty.depth);
-            let what = match (kind(own) == kind(other), own.mesh() == other.mesh()) {
+            let what = match (kind(own) == kind(other), own.mesh().is_kin(other.mesh())) {
                 (true, true) => return None,
                 (true, false) => "mesh",
                 (false, _) => "dtype",

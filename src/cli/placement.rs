@@ -11,7 +11,7 @@ use oarlock_dist::planner::{Request, choose, complete};
 use super::options::positive;
 use crate::data::Batch;
 use crate::errors::{in_file, invalid};
-use crate::models::{LanguageModel, ModelConfig};
+use crate::models::{LanguageModel, ModelConfig, axis_kind};
 use crate::nn::Params;
 use crate::planner::Training;
 use crate::{
@@ -127,7 +127,7 @@ impl PlacementOptions {
             config.plan(&World::phantom(0, ranks).mesh(axes)?)?.blueprint(&step.model);
         (blueprint.micro_batches, blueprint.schedule) = (wanted.unwrap_or(1), self.schedule());
         if blueprint.stages() > 1 {
-            let shares_rows = |axis: &&Axis| ["data", "fsdp"].contains(&&*axis.name);
+            let shares_rows = |axis: &&Axis| ["data", "fsdp"].contains(&axis_kind(&axis.name));
             let sharers: usize =
                 blueprint.mesh.iter().filter(shares_rows).map(|axis| axis.size).product();
             blueprint.micro_batches =
@@ -179,7 +179,7 @@ fn axes(text: &str) -> Result<Axes, String> {
         let (name, size) =
             axis.split_once('=').ok_or(format!("`{axis}` is not of the form name=size"))?;
         let (name, size) = (name.trim(), size.trim());
-        if !PLAIN.contains(&name) {
+        if !PLAIN.contains(&axis_kind(name)) {
             return Err(format!("the axis `{name}` is not one of {}", PLAIN.join(", ")));
         }
         if axes.iter().any(|(known, _)| known == name) {

@@ -94,7 +94,7 @@ impl ModelConfig {
         })
     }
 
-    /// The plan for a mesh whose axes are named `data`, `fsdp` or `tensor`, in any mix and order.
+    /// The plan for a mesh whose axes are named `data`, `fsdp`, `tensor` or `pipeline`, in any mix.
     pub fn plan(&self, mesh: &Mesh) -> Result<Plan> {
         match self {
             ModelConfig::Gpt2(config) => gpt2::plan(mesh, config),

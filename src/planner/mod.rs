@@ -69,8 +69,8 @@ impl Planner {
         Planner { mesh: Some(axes.collect()), ..self }
     }
 
-    /// Keeps to so many micro-batches, or chooses their number if it is `None`. It chooses more
-    /// than one only if it can tell from the ops that the rows of a batch are independent.
+    /// Keeps to so many micro-batches, or chooses their number if it is `None`. There can be more
+    /// than one only if the ops show that the rows of a batch are independent.
     pub fn micro_batches(self, count: Option<usize>, schedule: PipelineSchedule) -> Planner {
         Planner { micro_batches: count, schedule, ..self }
     }

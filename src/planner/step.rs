@@ -66,22 +66,12 @@ impl<M: Tree, B: Tree> Workload for Training<'_, M, B> {
         self.batch.leaves().len()
     }
 
-    fn sketch(&self, mesh: &Mesh, rows: Option<usize>) -> Result<Sketch> {
+    fn sketch(&self, mesh: &Mesh) -> Result<Sketch> {
         let computed = |_: &str, leaf: &Tensor| {
             if leaf.dtype().is_float() { leaf.cast(self.dtype) } else { Ok(leaf.clone()) }
         };
-        let cut = |_: &str, leaf: &Tensor| match rows {
-            Some(rows) => leaf.layout().zeros([&[rows], &leaf.shape()[1..]].concat(), leaf.dtype()),
-            None => Ok(leaf.clone()),
-        };
-        sketch(
-            mesh,
-            &self.model.map_leaves(computed)?,
-            &self.batch.map_leaves(cut)?,
-            // As in a later micro-batch, which shows what is drawn from this key.
-            Key::new(0).for_rows_from(1),
-            self.loss,
-        )
+        let model = self.model.map_leaves(computed)?;
+        sketch(Sketch::capture, mesh, (&model, &self.batch, Key::new(0)), self.loss)
     }
 
     fn rehearse(

@@ -6,7 +6,7 @@ use crate::Placement::{self, Replicate, Shard};
 use crate::autodiff::{Backward, Derivative, Gradients, Saves};
 use crate::error::ensure;
 use crate::layout::{Layout, Spec};
-use crate::routine::{Routine, perform};
+use crate::routine::{Passes, Routine, perform};
 use crate::shape::{Form, Type, resolve_axis};
 use crate::{Result, Shape, Tensor, concat, stack};
 
@@ -53,6 +53,10 @@ impl Routine for Join {
 
     fn attributes(&self) -> String {
         self.axis.to_string()
+    }
+
+    fn passes(&self) -> Passes {
+        if self.stacks { Passes::Stacked { axis: self.axis } } else { Passes::Operands(&[0]) }
     }
 
     fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {

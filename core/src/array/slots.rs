@@ -8,7 +8,7 @@ use crate::autodiff::{Backward, Derivative, Gradients, Saves};
 use crate::error::ensure;
 use crate::late::{Late, integer};
 use crate::layout::Spec;
-use crate::routine::{Routine, perform};
+use crate::routine::{Passes, Routine, perform};
 use crate::shape::{Form, Type};
 use crate::{Error, Result, Tensor};
 
@@ -46,6 +46,10 @@ struct Read;
 impl Routine for Read {
     fn name(&self) -> &'static str {
         "array.read"
+    }
+
+    fn passes(&self) -> Passes {
+        Passes::Operands(&[0, 2])
     }
 
     fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
@@ -90,20 +94,19 @@ impl Routine for Write {
         "array.write"
     }
 
+    fn passes(&self) -> Passes {
+        Passes::Operands(&[0, 1])
+    }
+
     fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
         let (array, item) = (operands[0], operands[1]);
         let fits = array.ty.dtype == item.ty.dtype && array.ty.depth == item.ty.depth + 1;
         ensure!(fits, "an array of {} cannot hold {}", array.ty.dtype, item.ty);
-        ensure!(array.layout.mesh == item.layout.mesh, "the item is on another mesh");
+        ensure!(array.layout.mesh.is_kin(&item.layout.mesh), "the item is on another mesh");
         Ok(vec![array.merged(&item.collected())])
     }
 
     fn evaluate(&self, mut operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        // Every rank knows a late attribute, so a stage may keep one that was read elsewhere.
-        if operands[1].number().is_some() && operands[1].mesh().is_kin(operands[0].mesh()) {
-            let (ty, layout) = (operands[1].spec.ty.clone(), operands[0].mesh().replicated());
-            operands[1].spec = Spec { ty, layout }.into();
-        }
         let spec = self.infer(&[&operands[0].spec, &operands[1].spec])?.swap_remove(0);
         let index = operands[2].integer()?;
         ensure!((0..=Items::LAST_INDEX).contains(&index), "no array has a slot {index}");
@@ -154,6 +157,10 @@ impl Routine for Edit {
             Edit::Cut => "array.slice",
             Edit::Paste => "array.paste",
         }
+    }
+
+    fn passes(&self) -> Passes {
+        Passes::Operands(&[0])
     }
 
     fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
@@ -210,6 +217,10 @@ impl Routine for Add {
         "array.add"
     }
 
+    fn passes(&self) -> Passes {
+        Passes::Operands(&[0, 1])
+    }
+
     fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
         // A replicated item takes any other placements for free.
         let yields = operands[1].layout == operands[1].layout.mesh.replicated();
@@ -245,6 +256,10 @@ impl Routine for Fill {
         "array.fill"
     }
 
+    fn passes(&self) -> Passes {
+        Passes::Operands(&[0, 1])
+    }
+
     fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
         let (gradient, array) = (operands[0], operands[1]);
         let alike = |ty: &Type| ty.form == Form::Shaped && ty.ndim() == array.ty.ndim();
@@ -278,6 +293,10 @@ impl Derivative for Length {}
 impl Routine for Length {
     fn name(&self) -> &'static str {
         "array.length"
+    }
+
+    fn passes(&self) -> Passes {
+        Passes::NoElements
     }
 
     fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {

@@ -8,7 +8,7 @@ mod inner;
 mod sums;
 mod tape;
 
-pub use accumulate::accumulate_gradients;
+pub use accumulate::Accumulation;
 pub(crate) use backward::{Backward, Gradients, Order, pullback, unplaced_gradients};
 pub(crate) use history::{Carried, Question};
 pub(crate) use inner::{Inner, Run, scattered};

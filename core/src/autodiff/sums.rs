@@ -42,7 +42,9 @@ impl Sums {
     /// Takes the total, on the mesh of the tensor whose gradient it is.
     pub fn take(&mut self, slot: Slot) -> Result<Option<Tensor>> {
         let Some((mesh, parts)) = self.0.remove(&slot) else { return Ok(None) };
-        let mut parts = parts.into_iter().map(|part| part.sent_to(&mesh));
+        let sent =
+            |part: Tensor| if part.spec.ty.is_array() { Ok(part) } else { part.sent_to(&mesh) };
+        let mut parts = parts.into_iter().map(sent);
         let Some(first) = parts.next() else { return Ok(None) };
         parts.try_fold(first?, |total, part| array::add(total, part?)).map(Some)
     }

@@ -210,6 +210,11 @@ impl Node {
 impl Tensor {
     /// The same value with a node of its own, so that a gradient for it counts only its own uses.
     pub(crate) fn watched(&self) -> Tensor {
+        self.watched_as(self.spec.clone())
+    }
+
+    /// [`watched`](Tensor::watched), with a gradient that is summed in the dtype of `spec`.
+    pub(super) fn watched_as(&self, spec: Arc<Spec>) -> Tensor {
         if !self.dtype().is_float() {
             return self.clone();
         }
@@ -218,8 +223,8 @@ impl Tensor {
             step: Step::Watch,
             call: None,
             origins: vec![self.origin.clone()],
-            operands: vec![self.spec.clone()],
-            results: vec![self.spec.clone()],
+            operands: vec![spec.clone()],
+            results: vec![spec],
             divided: SmallVec::new(),
             saved: Vec::new(),
         });

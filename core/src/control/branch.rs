@@ -63,7 +63,7 @@ pub(super) fn choose(
         let mut results = paths.iter().enumerate().map(reconcile).collect::<Result<Vec<_>>>()?;
         let (count, mut inner) = (results.len(), Inner::new(mesh));
         for (frame, outcome) in frames.iter_mut().zip(outcomes) {
-            let place = |(it, spec): (Tensor, &Spec)| it.moved(&spec.layout.placements);
+            let place = |(it, spec): (Tensor, &Spec)| it.laid_out(&spec.layout);
             let placed: Vec<Tensor> = match outcome {
                 Ok(it) => {
                     world.within(frame, || it.into_iter().zip(&results).map(place).collect())?
@@ -102,7 +102,8 @@ pub(crate) fn wrapped(residuals: &[Tensor], has_run: bool) -> Result<Vec<Tensor>
     residuals.iter().map(wrap).collect()
 }
 
-/// The spec of a result of all arms. It lies as in the arm to which the others move most cheaply.
+/// The spec of a result of all arms. It lies on the latest of their stages, as in the arm to which
+/// the others move most cheaply.
 fn reconciled(arms: &[&Spec]) -> Option<Spec> {
     let cost = |to: &&&Spec| {
         let (mesh, to) = (to.layout.mesh.sizes(), &to.layout.placements);
@@ -113,7 +114,11 @@ fn reconciled(arms: &[&Spec]) -> Option<Spec> {
     let any = arms.iter().try_fold(arms[0].outline(), |spec, arm| spec.widened(arm))?;
     match any.ty.is_array() {
         true => Some(any),
-        false => Some(Spec { layout: arms.iter().min_by_key(cost)?.layout.clone(), ..any }),
+        false => {
+            let latest = arms.iter().map(|arm| arm.layout.mesh.stage_index()).max()?;
+            let there = arms.iter().filter(|arm| arm.layout.mesh.stage_index() == latest);
+            Some(Spec { layout: there.min_by_key(cost)?.layout.clone(), ..any })
+        }
     }
 }
 
@@ -160,6 +165,10 @@ impl Routine for Failure {
 
     fn evaluate(&self, _: Vec<Tensor>) -> Result<Vec<Tensor>> {
         Err(self.0.clone())
+    }
+
+    fn failure(&self) -> Option<&Error> {
+        Some(&self.0)
     }
 
     fn has_effect(&self) -> bool {

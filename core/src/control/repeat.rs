@@ -121,7 +121,7 @@ impl Loop<'_> {
         site.attribute(&subject, || {
             let placed = |mut tensors: Vec<Tensor>| -> Result<Vec<Tensor>> {
                 for (tensor, spec) in tensors.iter_mut().zip(&specs) {
-                    *tensor = tensor.clone().moved(&spec.layout.placements)?;
+                    *tensor = tensor.clone().laid_out(&spec.layout)?;
                 }
                 Ok(tensors)
             };

@@ -8,7 +8,7 @@ use crate::autodiff::{Derivative, Question, Slot};
 use crate::late::{Late, integer};
 use crate::layout::Spec;
 use crate::ops::Op;
-use crate::routine::Routine;
+use crate::routine::{Passes, Routine};
 use crate::tensor::Data;
 use crate::{Error, Result, Shape, Tensor, World};
 
@@ -297,6 +297,10 @@ impl Routine for SizeOf {
 
     fn attributes(&self) -> String {
         self.0.to_string()
+    }
+
+    fn passes(&self) -> Passes {
+        Passes::NoElements
     }
 
     fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {

@@ -16,6 +16,9 @@ use crate::{Result, Tensor, World};
 /// How often a loop is taken to run, where that depends on values that a plan cannot know.
 pub(crate) const ASSUMED_TRIPS: usize = 8;
 
+/// A loop whose test has come from such a value may never end.
+const MOST_GUESSED_TRIPS: i64 = 1 << 12;
+
 type Observer<'a> = &'a mut dyn FnMut(&Node, Option<usize>);
 
 /// A graph whose values are numbered from zero, and whose nodes say when each is last needed.
@@ -77,6 +80,9 @@ impl Machine<'_> {
             let _call = node.call.map(|call| self.world.enter(call));
             let results = self.world.with_policy(node.policy, || self.node(node));
             let results = results
+                .or_else(|error| {
+                    self.stand_ins(node).filter(|_| error.can_wait()).unwrap_or(Err(error))
+                })
                 .map_err(|error| node.call.iter().fold(error, |error, call| call.blame(error)))?;
             self.store(&node.results, results);
             self.forget(&node.releases);
@@ -124,6 +130,19 @@ impl Machine<'_> {
         }
     }
 
+    /// Once a phantom has made up a value, an error may come from that alone, as when a made-up size
+    /// is zero. So the run goes on with results of the right types, which count as made up too.
+    fn stand_ins(&self, node: &Node) -> Option<Result<Vec<Tensor>>> {
+        let stand_in = |Typed { spec, .. }: &Typed| match spec.ty.is_array() {
+            true => Ok(array::empty(spec.outline())),
+            false => spec.layout.zeros(spec.ty.shape.assuming(1), spec.ty.dtype),
+        };
+        (self.world.guesses() > 0).then(|| {
+            self.world.count_read();
+            node.results.iter().map(stand_in).collect()
+        })
+    }
+
     fn repeat(
         &mut self,
         node: &Node,
@@ -138,11 +157,12 @@ impl Machine<'_> {
             variables.insert(0, Late::Known(trips).tensor(mesh));
             let guesses = self.world.guesses();
             let goes_on = self.block(test, variables.clone())?[0].integer()? != 0;
-            if !(if self.world.guesses() == guesses {
-                goes_on
-            } else {
-                trips < ASSUMED_TRIPS as i64
-            }) {
+            let goes_on = match self.world.guesses() {
+                0 => goes_on,
+                so_far if so_far == guesses => goes_on && trips < MOST_GUESSED_TRIPS,
+                _ => trips < ASSUMED_TRIPS as i64,
+            };
+            if !goes_on {
                 break;
             }
             variables = self.block(body, variables)?;
@@ -180,13 +200,12 @@ fn specs(results: &[Typed]) -> Vec<Arc<Spec>> {
     results.iter().map(|result| result.spec.clone()).collect()
 }
 
-/// Moves results to the placements that the rest of the graph was solved for.
+/// Moves results to the layouts that the rest of the graph was solved for.
 fn as_promised(results: Vec<Tensor>, node: &Node) -> Result<Vec<Tensor>> {
-    let place =
-        |(result, promise): (Tensor, &Typed)| match *result.mesh() == promise.spec.layout.mesh {
-            true => result.moved(&promise.spec.layout.placements),
-            // A number on the host serves any mesh.
-            false => Ok(result),
-        };
+    let place = |(result, promise): (Tensor, &Typed)| match result.number() {
+        // A number on the host serves any mesh.
+        Some(_) if *result.mesh() != promise.spec.layout.mesh => Ok(result),
+        _ => result.laid_out(&promise.spec.layout),
+    };
     results.into_iter().zip(&node.results).map(place).collect()
 }

@@ -26,13 +26,13 @@ pub use rehearse::{Phase, Spent, rehearse};
 pub(crate) use schedule::Task;
 pub use schedule::{PipelineSchedule, Timetable};
 
-use crate::Tensor;
 use crate::layout::Spec;
 use crate::ops::Op;
 use crate::routine::Routine;
 use crate::spmd::subject::Subject;
 use crate::spmd::watch::Policy;
 use crate::world::Call;
+use crate::{Error, Tensor};
 
 /// Names a parameter of a block, or a result of a node. Lowering numbers them from zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -140,6 +140,12 @@ impl Node {
         self.blocks().flat_map(Block::free_values).collect()
     }
 
+    /// Its operands, without the numbers that an op's attributes wait for.
+    pub fn tensor_operands(&self) -> &[Value] {
+        let late = if let Action::Kernel { late, .. } = self.action { late } else { 0 };
+        &self.operands[..self.operands.len() - late]
+    }
+
     /// Its operands, and what its blocks borrow.
     pub fn uses(&self) -> impl Iterator<Item = Value> {
         self.operands.iter().copied().chain(self.borrowed())
@@ -170,6 +176,14 @@ impl Block {
     /// Its parameters and the results of its own nodes.
     pub fn defined(&self) -> impl Iterator<Item = &Typed> {
         self.params.iter().chain(self.nodes.iter().flat_map(|node| &node.results))
+    }
+
+    /// The error that it ends with, if it is an arm whose ops cannot take their operands.
+    pub fn failure(&self) -> Option<&Error> {
+        self.nodes.iter().find_map(|node| match &node.action {
+            Action::Routine(routine) => routine.failure(),
+            _ => None,
+        })
     }
 
     /// The values of the blocks around it that it uses.

@@ -49,8 +49,9 @@ impl Timetable {
 }
 
 impl Node {
+    /// A loop or a branch may have results on several, and counts to the latest.
     pub(super) fn stage(&self) -> Option<usize> {
-        self.results.first()?.spec.layout.mesh.stage_index()
+        self.results.iter().filter_map(|it| it.spec.layout.mesh.stage_index()).max()
     }
 }
 

@@ -27,7 +27,8 @@ impl Tensor {
         let value = value.beside(self, "assign")?;
         let new = composite("assign", &[self, &value], || {
             same_dtype(&[&self.spec.ty, &value.spec.ty])?;
-            ensure!(value.mesh() == self.mesh(), "the value is on another mesh");
+            ensure!(value.mesh().is_kin(self.mesh()), "the value is on another mesh");
+            let value = value.clone().sent_to(self.mesh())?;
             let new = value.broadcast_to(self.extents())?.settled(self.placements())?;
             Ok(Tensor { compute: self.compute.clone(), ..new })
         })?;
@@ -52,7 +53,7 @@ impl Tensor {
         let (world, specs) = (old.layout.mesh.world(), [&*old, &*value.spec].into_iter());
         attribute(world, "assign_slice", specs, || {
             same_dtype(&[&old.ty, &value.spec.ty])?;
-            ensure!(value.mesh() == self.mesh(), "the value is on another mesh");
+            ensure!(value.mesh().is_kin(self.mesh()), "the value is on another mesh");
             let op = Overwrite {
                 dim: self.shape().dim_of(axis)?,
                 bounds: (range.start_bound().cloned(), range.end_bound().cloned()),
@@ -90,6 +91,10 @@ impl Overwrite {
 impl Op for Overwrite {
     fn name(&self) -> &'static str {
         "assign_slice"
+    }
+
+    fn reads_position(&self, _: &[&Type], dim: usize, _: usize) -> bool {
+        dim == self.dim
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

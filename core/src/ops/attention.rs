@@ -11,6 +11,7 @@ use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
 use crate::late::{Binder, Late};
 use crate::shape::Type;
+use crate::sketch::RowRange;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
 use crate::{DType, Error, Key, Result, Shape, Tensor};
@@ -115,6 +116,10 @@ impl Op for Attention {
         Ok(Some(Arc::new(self.with_key(|key| key.bound(bind))?)))
     }
 
+    fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(self.with_key(|key| Ok(key.on_rows(rows))).ok()?))
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         same_float_dtype(operands)?;
         self.dropout.as_ref().map(Dropout::check).transpose()?;
@@ -189,6 +194,14 @@ impl Op for AttentionGrad {
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(AttentionGrad(self.0.with_key(|key| key.bound(bind))?))))
+    }
+
+    fn key(&self) -> Option<Key> {
+        self.0.key()
+    }
+
+    fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(AttentionGrad(self.0.with_key(|key| Ok(key.on_rows(rows))).ok()?)))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

@@ -10,6 +10,7 @@ use crate::apply::{apply_on, attribute};
 use crate::late::{Binder, Extents};
 use crate::layout::Placements;
 use crate::shape::Type;
+use crate::sketch::RowRange;
 use crate::spmd::rule::Rule;
 use crate::{DType, Element, Int, Key, Layout, Result, Sizes, Tensor};
 
@@ -127,13 +128,6 @@ impl Op for Create {
         }
     }
 
-    fn meaning(&self) -> String {
-        match self.contents {
-            Contents::Constant(_) | Contents::Random(..) => format!("{:?}", self.contents),
-            Contents::Indices | Contents::Shuffled(_) => format!("{self:?}"),
-        }
-    }
-
     fn key(&self) -> Option<Key> {
         if let Contents::Random(_, key) = self.contents { Some(key) } else { None }
     }
@@ -142,6 +136,16 @@ impl Op for Create {
         let (sizes, contents) =
             (self.sizes.bound(bind)?, self.contents.with_key(|key| key.bound(bind))?);
         Ok(Some(Arc::new(Create { sizes, contents, placements: self.placements.clone(), ..*self })))
+    }
+
+    fn reads_position(&self, _: &[&Type], _: usize, _: usize) -> bool {
+        matches!(self.contents, Contents::Indices | Contents::Shuffled(_))
+    }
+
+    fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
+        let contents = self.contents.with_key(|key| Ok(key.on_rows(rows))).ok()?;
+        let (sizes, placements) = (self.sizes.on_rows(rows), self.placements.clone());
+        Some(Arc::new(Create { sizes, contents, placements, ..*self }))
     }
 
     fn infer(&self, _: &[&Type]) -> Result<Vec<Type>> {

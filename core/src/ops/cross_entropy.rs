@@ -80,6 +80,10 @@ impl Op for CrossEntropy {
         operands[0].ty.shape.last().map(|&classes| Hazard::Label { classes })
     }
 
+    fn reads_position(&self, operands: &[&Type], dim: usize, _: usize) -> bool {
+        dim + 1 == operands[0].ndim()
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         check_labels(operands[0], operands[1])?;
         Ok(vec![Type::new(operands[2].dtype, &operands[2].shape[..operands[1].ndim()])])
@@ -133,6 +137,10 @@ struct CrossEntropyGrad;
 impl Op for CrossEntropyGrad {
     fn name(&self) -> &'static str {
         "cross_entropy_grad"
+    }
+
+    fn reads_position(&self, operands: &[&Type], dim: usize, _: usize) -> bool {
+        dim + 1 == operands[0].ndim()
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

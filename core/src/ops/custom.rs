@@ -12,6 +12,7 @@ use crate::apply::apply;
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
 use crate::shape::{Type, agreed};
+use crate::sketch::RowRange;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
 use crate::{DType, Error, Result, Shape, Shards, Tensor};
@@ -35,6 +36,8 @@ pub struct CustomOp {
     linear: Vec<Vec<usize>>,
     function: Arc<Function>,
     gradient: Option<Arc<Gradient>>,
+    /// In a micro-batch, the rows that each operand has.
+    rows: Vec<Option<RowRange>>,
 }
 
 type Function = dyn Fn(&Shards) -> Result<Tensor> + Send + Sync;
@@ -48,7 +51,15 @@ impl CustomOp {
         function: impl Fn(&Shards) -> Result<Tensor> + Send + Sync + 'static,
     ) -> CustomOp {
         let (signature, function) = (signature.to_owned(), Arc::new(function));
-        CustomOp { name, signature, dtype: None, linear: Vec::new(), function, gradient: None }
+        CustomOp {
+            name,
+            signature,
+            dtype: None,
+            linear: Vec::new(),
+            function,
+            gradient: None,
+            rows: Vec::new(),
+        }
     }
 
     /// Sets the dtype of the result, which is otherwise that of the first operand.
@@ -92,7 +103,8 @@ impl CustomOp {
 /// Clones of one op print alike.
 impl fmt::Debug for CustomOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} at {:p}", self.name, self.signature, self.function)
+        write!(f, "{}: {} at {:p}", self.name, self.signature, self.function)?;
+        self.rows.iter().flatten().try_for_each(|rows| write!(f, " on {rows:?}"))
     }
 }
 
@@ -105,6 +117,34 @@ enum Label {
 }
 
 impl CustomOp {
+    pub(crate) fn on_rows(&self, rows: Vec<Option<RowRange>>) -> CustomOp {
+        CustomOp { rows, ..self.clone() }
+    }
+
+    pub(crate) fn has_gradient(&self) -> bool {
+        self.gradient.is_some()
+    }
+
+    /// Calls the gradient, which it must have, and checks what that gives.
+    pub(crate) fn gradients(
+        &self,
+        operands: &[Tensor],
+        result: &Tensor,
+        cotangent: &Tensor,
+    ) -> Result<Gradients> {
+        let (gradient, count) = (self.gradient.as_ref().expect("it has one"), operands.len());
+        let gradients = gradient(operands, result, cotangent)?;
+        ensure!(gradients.len() == count, "it gave {} gradients, not {count}", gradients.len());
+        for (gradient, operand) in gradients.iter().zip(operands) {
+            if let Some(gradient) = gradient {
+                let fits = gradient.shape().agreed(operand.shape()).is_some()
+                    && gradient.mesh().is_kin(operand.mesh());
+                ensure!(fits, "it gave {gradient:?} for the operand {operand:?}");
+            }
+        }
+        Ok(gradients)
+    }
+
     /// The labels of each operand, and then of the result.
     fn labels(&self, operands: &[&Type]) -> Result<Vec<Vec<Label>>> {
         let signature = &self.signature;
@@ -133,11 +173,6 @@ impl CustomOp {
 impl Op for CustomOp {
     fn name(&self) -> &'static str {
         self.name
-    }
-
-    /// A loss may make its function anew at each call, at another address.
-    fn meaning(&self) -> String {
-        format!("{}: {}", self.name, self.signature)
     }
 
     fn may_fault(&self) -> bool {
@@ -183,7 +218,7 @@ impl Op for CustomOp {
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let piece = Shards::run(local.mesh, local.operands, operands, &*self.function)?;
+        let piece = Shards::run(local.mesh, local.operands, &self.rows, operands, &*self.function)?;
         let due = Type::new(local.results[0].ty.dtype, &*local.results[0].local_shape());
         let given = Type::new(piece.dtype(), piece.shape());
         ensure!(given == due, "its function gave a piece of {given}, not {due}");
@@ -195,19 +230,8 @@ impl Op for CustomOp {
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        let missing = || Error::invalid("the op was defined without one");
-        let (gradient, count) =
-            (self.gradient.as_ref().ok_or_else(missing)?, backward.operands.len());
+        ensure!(self.has_gradient(), "the op was defined without one");
         let operands = backward.saved_operands()?;
-        let gradients = gradient(&operands, &backward.result(0)?, &backward.cotangent(0)?)?;
-        ensure!(gradients.len() == count, "it gave {} gradients, not {count}", gradients.len());
-        for (gradient, operand) in gradients.iter().zip(&operands) {
-            if let Some(gradient) = gradient {
-                let fits = gradient.shape().agreed(operand.shape()).is_some()
-                    && gradient.mesh() == operand.mesh();
-                ensure!(fits, "it gave {gradient:?} for the operand {operand:?}");
-            }
-        }
-        Ok(gradients)
+        self.gradients(&operands, &backward.result(0)?, &backward.cotangent(0)?)
     }
 }

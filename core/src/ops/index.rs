@@ -120,6 +120,10 @@ impl Op for Gather {
         Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
     }
 
+    fn reads_position(&self, _: &[&Type], dim: usize, _: usize) -> bool {
+        dim == self.0.dim
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         let shape = self.0.values_shape(&operands[0].shape, &operands[1].shape);
         Ok(vec![Type::new(operands[0].dtype, shape)])
@@ -180,6 +184,10 @@ impl Op for ScatterAdd {
 
     fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
         Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
+    }
+
+    fn reads_position(&self, _: &[&Type], dim: usize, _: usize) -> bool {
+        dim == self.0.dim
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

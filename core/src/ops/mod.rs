@@ -43,6 +43,7 @@ use crate::graph::Value;
 use crate::late::{Binder, Late};
 use crate::layout::Spec;
 use crate::shape::Type;
+use crate::sketch::RowRange;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
 use crate::{DType, Error, Key, Mesh, Placement, Result, Tensor};
@@ -55,11 +56,6 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
     /// What a printed graph shows after the name.
     fn attributes(&self) -> String {
         String::new()
-    }
-
-    /// All its attributes, but for sizes that only say how many elements get the same treatment.
-    fn meaning(&self) -> String {
-        format!("{self:?}")
     }
 
     /// The key from which it draws a random number for each element, if it does.
@@ -77,6 +73,34 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>>;
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule;
+
+    /// Whether what it does to an element depends on where that lies within a run of `period`,
+    /// along a dimension of the first operand, or of the result if it has none. Ranks can still
+    /// divide such a dimension, since they know their indices and communicate. Micro-batches cannot.
+    fn reads_position(&self, _operands: &[&Type], _dim: usize, _period: usize) -> bool {
+        false
+    }
+
+    /// If its attributes have sizes, indices or a key, the op that gives these rows of its first
+    /// result. The operands are those of the whole batch.
+    fn on_rows(&self, _operands: &[&Type], _rows: RowRange) -> Option<Arc<dyn Op>> {
+        None
+    }
+
+    /// Whether it gives its operand's elements in the same order, with other sizes.
+    fn is_reshape(&self) -> bool {
+        false
+    }
+
+    /// Whether it gives the values of an operand of this dtype, up to rounding.
+    fn keeps_values(&self, _dtype: DType) -> bool {
+        false
+    }
+
+    /// Whether it puts in a constant, which only one term of a partial result may have.
+    fn fills(&self) -> bool {
+        false
+    }
 
     /// Whether operands of this dtype give one result of it, under [`Rule::elementwise`].
     fn is_pointwise_within(&self, _dtype: DType) -> bool {

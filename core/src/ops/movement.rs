@@ -7,6 +7,7 @@ use oarlock_kernels::Dims;
 use crate::error::ensure;
 use crate::late::{Binder, Late};
 use crate::shape::{agreed, resolve_axis};
+use crate::sketch::RowRange;
 use crate::spmd::route::{Lane, Route};
 use crate::{Error, Mesh, Result, Shape};
 
@@ -89,6 +90,45 @@ impl Movement {
             _ => {}
         }
         Ok(movement)
+    }
+
+    /// Whether it moves elements `along` a dimension in other than whole runs of `period`.
+    pub fn reads_position(&self, operands: &[Shape], along: usize, period: usize) -> bool {
+        let splits_a_run = |sizes: &[usize]| sizes.iter().any(|size| size % period != 0);
+        match *self {
+            Movement::Concat { .. } => {
+                splits_a_run(&Vec::from_iter(operands.iter().map(|it| it[along])))
+            }
+            Movement::Split { dim, ref sizes } => dim == along && splits_a_run(sizes),
+            Movement::Slice { dim, bounds, step } if dim == along => {
+                step > 1 || splits_a_run(&<[usize; 2]>::from(clamped(bounds, operands[0][dim])))
+            }
+            Movement::Slice { .. } => false,
+            Movement::Pad { dim, .. } => dim == along,
+            Movement::Flip { ref dims } => dims.contains(&along),
+            Movement::Roll { ref shifts, carries } => {
+                carries || shifts.iter().any(|&(dim, _)| dim == along)
+            }
+        }
+    }
+
+    /// The same for some rows of an operand of this shape.
+    pub fn on_rows(&self, operand: &Shape, rows: RowRange) -> Movement {
+        match *self {
+            Movement::Split { dim, ref sizes } if dim == rows.along.dim => {
+                Movement::Split { dim, sizes: sizes.iter().map(|&it| rows.shortened(it)).collect() }
+            }
+            Movement::Slice { dim, bounds, step } if dim == rows.along.dim => {
+                let [first, end] = <[usize; 2]>::from(clamped(bounds, operand[dim]))
+                    .map(|it| rows.shortened(it) as isize);
+                Movement::Slice {
+                    dim,
+                    bounds: (Bound::Included(first), Bound::Excluded(end)),
+                    step,
+                }
+            }
+            _ => self.clone(),
+        }
     }
 
     /// Checks the operands, whose sizes may be unknown.

@@ -11,6 +11,7 @@ use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
 use crate::late::Binder;
 use crate::shape::Type;
+use crate::sketch::RowRange;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
 use crate::{Key, Result, Tensor};
@@ -71,6 +72,10 @@ impl Op for Dropout {
         Ok(Some(Arc::new(Dropout { key: self.key.bound(bind)?, ..*self })))
     }
 
+    fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Dropout { key: self.key.on_rows(rows), ..*self }))
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         self.check()?;
         same_float_dtype(operands)?;
@@ -97,10 +102,14 @@ impl Op for Dropout {
 
 /// Numbers the elements of a piece by their row-major positions in the whole tensor.
 pub(super) fn stream(key: Key, shape: &[usize], region: &[Range<usize>]) -> Result<Stream> {
+    let (mut shape, mut starts) =
+        (Dims::from(shape), Dims::from_iter(region.iter().map(|it| it.start)));
+    if let Some(rows @ RowRange { along, total, .. }) = key.rows {
+        shape[along.dim] = total * along.inner;
+        starts[along.dim] += rows.start();
+    }
     let strides: Dims = (0..shape.len()).map(|dim| shape[dim + 1..].iter().product()).collect();
-    let origin: usize =
-        region.iter().zip(&strides).map(|(range, stride)| range.start * stride).sum();
-    let origin = origin + key.first_row * strides.first().unwrap_or(&0);
+    let origin: usize = starts.iter().zip(&strides).map(|(start, stride)| start * stride).sum();
     Ok(Stream { key: key.seed()?, origin: origin as u64, strides })
 }
 

@@ -15,9 +15,10 @@ use crate::error::ensure;
 use crate::int::{known_ints, late_ints};
 use crate::late::{Binder, Extents, Late};
 use crate::shape::{Type, agreed, resolve_axis};
+use crate::sketch::RowRange;
 use crate::spmd::route::{Route, Tiling, deliver};
 use crate::spmd::rule::{Destination, Rule, factors};
-use crate::{Element, Error, Int, Ints, Placement, Result, Tensor};
+use crate::{Element, Error, Int, Ints, Placement, Result, Shape, Tensor};
 
 /// Joins tensors along an existing axis. They have one dtype, and the same sizes off the axis.
 #[doc(alias("cat", "concatenate"))]
@@ -200,6 +201,14 @@ impl Rearrange {
         Rearrange { movement, fill: Scalar::Int(0), back_to: None, destinations: Vec::new() }
     }
 
+    /// The shapes from which the movement starts when it runs forward.
+    fn forward_operands(&self, operands: &[&Type]) -> Vec<Shape> {
+        match &self.back_to {
+            Some(sizes) => sizes.iter().map(Extents::outline).collect(),
+            None => operands.iter().map(|it| it.shape.clone()).collect(),
+        }
+    }
+
     fn routes(&self, local: &Local) -> Result<Vec<Route>> {
         let sources = if self.back_to.is_some() { local.results } else { local.operands };
         let routes =
@@ -227,6 +236,22 @@ impl Op for Rearrange {
             self.back_to.as_ref().map(|all| all.iter().map(|it| it.bound(bind)).collect());
         let (back_to, destinations) = (back_to.transpose()?, self.destinations.clone());
         Ok(Some(Arc::new(Rearrange { movement, back_to, destinations, ..*self })))
+    }
+
+    fn fills(&self) -> bool {
+        self.fill.to_f64() != 0.0
+    }
+
+    fn reads_position(&self, operands: &[&Type], dim: usize, period: usize) -> bool {
+        let shapes = self.forward_operands(operands);
+        self.movement.reads_position(&shapes, dim, period)
+    }
+
+    fn on_rows(&self, operands: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
+        let movement = self.movement.on_rows(&self.forward_operands(operands)[0], rows);
+        let back_to =
+            self.back_to.as_ref().map(|all| all.iter().map(|it| it.on_rows(rows)).collect());
+        Some(Arc::new(Rearrange { movement, back_to, destinations: Vec::new(), ..*self }))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

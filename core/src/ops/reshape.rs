@@ -12,6 +12,7 @@ use crate::error::ensure;
 use crate::int::{known_ints, late_ints};
 use crate::late::{Binder, Extents, Late};
 use crate::shape::{Type, agreed, resolve_axis};
+use crate::sketch::RowRange;
 use crate::spmd::regroup::{Group, crosses, has_inner_shard, regroup};
 use crate::spmd::rule::{Destination, Factors, Rule, factors};
 use crate::{Ints, Result, Shape, Sizes, Tensor};
@@ -182,16 +183,20 @@ impl Op for Reshape {
         "reshape"
     }
 
-    fn meaning(&self) -> String {
-        self.name().to_owned()
-    }
-
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(Reshape {
             sizes: self.sizes.bound(bind)?,
             destinations: self.destinations.clone(),
             ..*self
         })))
+    }
+
+    fn is_reshape(&self) -> bool {
+        true
+    }
+
+    fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Reshape::new(self.sizes.on_rows(rows), self.unit)))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
@@ -275,12 +280,12 @@ impl Op for Broadcast {
         "broadcast_to"
     }
 
-    fn meaning(&self) -> String {
-        self.name().to_owned()
-    }
-
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(Broadcast(self.0.bound(bind)?))))
+    }
+
+    fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Broadcast(self.0.on_rows(rows))))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

@@ -84,6 +84,10 @@ impl Op for Cumsum {
         format!("{}{}", self.dim, if self.from_end { ", from the end" } else { "" })
     }
 
+    fn reads_position(&self, _: &[&Type], dim: usize, _: usize) -> bool {
+        dim == self.dim
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         Ok(vec![operands[0].clone()])
     }

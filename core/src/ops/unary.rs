@@ -170,6 +170,10 @@ impl Op for Cast {
         "cast"
     }
 
+    fn keeps_values(&self, from: DType) -> bool {
+        self.0.is_float() || (from.is_integer() && self.0 == DType::I64)
+    }
+
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         Ok(vec![Type { dtype: self.0, ..operands[0].clone() }])
     }
@@ -200,6 +204,10 @@ enum Identity {
 impl Op for Identity {
     fn name(&self) -> &'static str {
         "reshard"
+    }
+
+    fn keeps_values(&self, _: DType) -> bool {
+        true
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

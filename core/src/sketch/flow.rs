@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Sketch, is_detach, is_directed, name};
+use super::directive::{is_directed, name};
+use super::{MicroBatch, Sketch, is_detach};
 use crate::autodiff::Saves;
 use crate::graph::{ASSUMED_TRIPS, Action, Block, Node, Typed, Value};
 use crate::ops::Op;
@@ -20,12 +21,8 @@ pub struct Flow {
     /// Pairs of data of which the second takes its elements from the first, with no op between:
     /// into and around a loop, out of a branch, through an array.
     pub handovers: Vec<[usize; 2]>,
-    /// What the function gives. `None` is a value from outside it.
-    pub results: Vec<Option<usize>>,
     /// How many segments there are.
     pub segments: usize,
-    /// Whether it has a loop, a branch or an array, which no pipeline can cut.
-    pub stays_on_one_stage: bool,
 }
 
 /// A tensor, or the items of an array.
@@ -37,15 +34,6 @@ pub struct Datum {
     pub shape: Shape,
     /// Whether it depends on no input, so that every rank can have it for free.
     pub is_constant: bool,
-    /// Its value, if it is a number that the host knows.
-    pub number: Option<f64>,
-    /// Equal if ops made them that do the same to each element, whatever the sizes. Empty if no op
-    /// made it.
-    pub meaning: String,
-    /// If its op draws random numbers, the row that their key starts from.
-    pub drawn_from_row: Option<usize>,
-    /// The data that its op's attributes wait for, such as a shift or what varies a key.
-    pub attributes: Vec<usize>,
     /// Whether it gets a gradient.
     pub is_tracked: bool,
     /// How often it is made in one call.
@@ -73,10 +61,16 @@ pub struct Operation {
 type Kernel = (Arc<dyn Op>, Vec<Type>, Vec<Type>);
 
 impl Sketch {
-    /// Lists its ops, also those within loops and branches.
-    pub fn flow(&self) -> Flow {
-        let flow = Flow { segments: self.segments.len(), ..Flow::default() };
-        let mut lister = Lister { flow, indices: BTreeMap::new(), segment: usize::MAX, repeats: 1 };
+    /// Lists its ops, also those within loops and branches, on the whole batch or on a part.
+    pub fn flow(&self, micro_batch: Option<MicroBatch>) -> Flow {
+        let mut lister = Lister {
+            sketch: self,
+            micro_batch,
+            flow: Flow { segments: self.segments.len(), ..Flow::default() },
+            indices: BTreeMap::new(),
+            segment: usize::MAX,
+            repeats: 1,
+        };
         for (index, input) in self.block.params.iter().enumerate() {
             lister.define(input, false, index < self.parameters);
         }
@@ -84,36 +78,32 @@ impl Sketch {
             lister.segment = segment;
             self.block.nodes[range.clone()].iter().for_each(|node| lister.node(node));
         }
-        lister.flow.results =
-            self.block.results.iter().map(|it| lister.indices.get(it).copied()).collect();
         let unused = lister.flow.data.iter_mut().filter(|datum| datum.segment == usize::MAX);
         unused.for_each(|datum| datum.segment = 0);
         lister.flow
     }
 }
 
-struct Lister {
+struct Lister<'a> {
+    sketch: &'a Sketch,
+    micro_batch: Option<MicroBatch<'a>>,
     flow: Flow,
     indices: BTreeMap<Value, usize>,
     segment: usize,
     repeats: usize,
 }
 
-impl Lister {
+impl Lister<'_> {
     fn define(&mut self, typed: &Typed, is_constant: bool, is_tracked: bool) -> usize {
-        let (Type { dtype, shape, .. }, Lister { segment, repeats, .. }) = (&typed.spec.ty, &*self);
-        let is_tracked = is_tracked && dtype.is_float();
+        let own = self.micro_batch.as_ref().map(|it| it.type_of(typed.value, &typed.spec.ty));
+        let Type { dtype, shape, .. } = own.as_ref().unwrap_or(&typed.spec.ty);
         let datum = Datum {
             dtype: *dtype,
             shape: shape.typical(),
             is_constant,
-            number: None,
-            meaning: String::new(),
-            drawn_from_row: None,
-            attributes: Vec::new(),
-            is_tracked,
-            repeats: *repeats,
-            segment: *segment,
+            is_tracked: is_tracked && dtype.is_float(),
+            repeats: self.repeats,
+            segment: self.segment,
         };
         self.flow.data.push(datum);
         self.indices.insert(typed.value, self.flow.data.len() - 1);
@@ -146,12 +136,9 @@ impl Lister {
             node.results.iter().any(|it| it.spec.layout != it.spec.layout.mesh.replicated());
         let is_constant = !is_pinned && uses.iter().all(|&it| self.flow.data[it].is_constant);
         let is_tracked = !is_detach(node) && uses.iter().any(|&it| self.flow.data[it].is_tracked);
-        if let Action::Move { .. } = node.action {
+        if let Action::Move { .. } | Action::Send = node.action {
             return self.indices.extend(node.values().zip(uses));
         }
-        let is_control = matches!(node.action, Action::Loop { .. } | Action::Branch(_));
-        self.flow.stays_on_one_stage |=
-            is_control || node.results.iter().any(|it| it.spec.ty.is_array());
         let outer = self.repeats;
         if let Action::Loop { .. } = node.action {
             self.repeats = outer.saturating_mul(ASSUMED_TRIPS);
@@ -163,17 +150,6 @@ impl Lister {
             self.flow.operations.push(operation);
         }
         match &node.action {
-            Action::Constant(tensor) => {
-                self.flow.data[results[0]].number = tensor.number().map(|it| it.to_f64());
-            }
-            Action::Kernel { op, late, .. } => {
-                let attributes = node.operands.iter().rev().take(*late);
-                let datum = &mut self.flow.data[results[0]];
-                datum.attributes =
-                    attributes.filter_map(|it| self.indices.get(it).copied()).collect();
-                datum.meaning = op.meaning();
-                datum.drawn_from_row = op.key().map(|key| key.first_row);
-            }
             Action::Loop { test, body } => {
                 node.operands
                     .iter()
@@ -210,16 +186,9 @@ impl Lister {
             kernel: None,
         };
         match &node.action {
-            Action::Kernel { op, late, .. } => {
-                let operands =
-                    node.operands[..node.operands.len() - late].iter().map(|&it| self.used(it));
+            Action::Kernel { op, .. } => {
+                let operands = node.tensor_operands().iter().map(|&it| self.used(it));
                 let operands: Vec<usize> = operands.collect::<Option<_>>().unwrap_or_default();
-                let types =
-                    |data: &[usize]| {
-                        Vec::from_iter(data.iter().map(|&it| {
-                            Type::new(self.flow.data[it].dtype, &self.flow.data[it].shape)
-                        }))
-                    };
                 let tracked =
                     Vec::from_iter(operands.iter().map(|&it| self.flow.data[it].is_tracked));
                 let keeps = |index: usize| match op.saves() {
@@ -233,12 +202,11 @@ impl Lister {
                 operation.saves = (0..operands.len() + results.len())
                     .map(|it| keeps(it) && tracked.contains(&true))
                     .collect();
-                let (given, made) = (types(&operands), types(&results));
-                let shown = Vec::from_iter(given.iter().chain(&made).map(Type::to_string));
-                let pins = &node.results[0].spec.layout.placements;
-                operation.signature =
-                    format!("{name} {} {shown:?} {tracked:?} {pins:?}", op.attributes());
-                operation.kernel = (!operands.is_empty()).then(|| (op.clone(), given, made));
+                if !operands.is_empty() {
+                    let kernel = self.kernel(node, op, &results);
+                    operation.signature = signature(node, &kernel, &tracked);
+                    operation.kernel = Some(kernel);
+                }
                 operation.operands = operands;
             }
             Action::Loop { .. } => results.truncate(node.operands.len()),
@@ -246,4 +214,27 @@ impl Lister {
         }
         Operation { results, ..operation }
     }
+
+    fn kernel(&self, node: &Node, op: &Arc<dyn Op>, results: &[usize]) -> Kernel {
+        let whole = self.sketch.operand_types(node);
+        let operand = |(index, ty): (usize, &&Type)| {
+            let own = self.micro_batch.as_ref().map(|it| it.type_of_operand(node, index, ty));
+            Type::new(ty.dtype, own.as_ref().unwrap_or(ty).shape.typical())
+        };
+        let result = |&it: &usize| Type::new(self.flow.data[it].dtype, &self.flow.data[it].shape);
+        (
+            self.micro_batch.as_ref().map_or_else(|| op.clone(), |it| it.op(node, op, &whole)),
+            whole.iter().enumerate().map(operand).collect(),
+            results.iter().map(result).collect(),
+        )
+    }
+}
+
+/// It has the op's rule, since two custom ops may share a name.
+fn signature(node: &Node, (op, operands, results): &Kernel, tracked: &[bool]) -> String {
+    let types = Vec::from_iter(operands.iter().chain(results).map(Type::to_string));
+    let rule = op.rule(&Vec::from_iter(operands), results);
+    let rule = (rule.operands, rule.results, rule.linear);
+    let pins = &node.results[0].spec.layout.placements;
+    format!("{} {} {types:?} {rule:?} {tracked:?} {pins:?}", op.name(), op.attributes())
 }

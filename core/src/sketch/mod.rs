@@ -4,25 +4,34 @@
 //! A sketch is cut into *segments*, at the places where one activation is all that passes on.
 //! Pipeline stages and recomputation go by whole segments.
 
+mod directive;
 mod flow;
 mod probe;
 mod replay;
+mod rows;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use directive::Directive;
 pub use flow::{Datum, Flow, Operation};
 pub use probe::{Probes, Strategy};
-pub use replay::Directive;
+pub(crate) use rows::RowRange;
+pub use rows::{Cut, MicroBatch};
 
 use crate::autodiff::Derivative;
 use crate::graph::{Action, Block, Frame, Node, Value, prune};
+use crate::late::integer;
 use crate::layout::Spec;
-use crate::routine::Routine;
-use crate::{Mesh, Result, Tensor};
+use crate::routine::{Passes, Routine};
+use crate::shape::Type;
+use crate::{DType, Mesh, Result, Tensor};
 
-/// A function of tensors, captured with all its inputs replicated.
+/// What a sketch is made of. It is called once.
+pub type Function<'a> = &'a mut dyn FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>;
+
+/// A function of tensors, captured as a graph whose ops can be placed anew.
 pub struct Sketch {
     mesh: Mesh,
     block: Block,
@@ -30,21 +39,39 @@ pub struct Sketch {
     parameters: usize,
     /// Ranges of the block's nodes.
     segments: Vec<Range<usize>>,
+    /// Those of its values, and of the values of a graph around it that it uses.
+    specs: BTreeMap<Value, Arc<Spec>>,
 }
 
 impl Sketch {
-    /// Captures `function` on `mesh`, for inputs with the dtypes and shapes of these.
+    /// Captures `function` for inputs with the dtypes and shapes of these, replicated on `mesh`.
+    /// Its ops then do not depend on any plan.
     pub fn capture(
         mesh: &Mesh,
         parameters: &[Tensor],
         others: &[Tensor],
-        function: &dyn Fn(Vec<Tensor>) -> Result<Vec<Tensor>>,
+        function: Function,
+    ) -> Result<Sketch> {
+        let replicated = |it: &Tensor| {
+            Tensor::absent(Spec { ty: it.spec.ty.outline(), layout: mesh.replicated() }.into())
+        };
+        let [parameters, others] =
+            [parameters, others].map(|it| Vec::from_iter(it.iter().map(replicated)));
+        Sketch::capture_as_placed(mesh, &parameters, &others, function)
+    }
+
+    /// Captures `function` for inputs that also lie as these do.
+    pub fn capture_as_placed(
+        mesh: &Mesh,
+        parameters: &[Tensor],
+        others: &[Tensor],
+        function: Function,
     ) -> Result<Sketch> {
         let (world, mut frame) = (mesh.world(), Frame::new(mesh.world()));
         frame.is_sketch = true;
         world.within(&mut frame, || {
             let input = |it: &Tensor| {
-                world.parameter(Spec { ty: it.spec.ty.outline(), layout: mesh.replicated() })
+                Ok(Tensor { compute: it.compute.clone(), ..world.parameter(it.spec.outline())? })
             };
             let inputs = parameters
                 .iter()
@@ -54,8 +81,24 @@ impl Sketch {
         })?;
         let mut block = frame.block;
         prune(&mut block);
+        let outer =
+            |value| world.captured(value).map_or_else(|_| integer(mesh).into(), |it| it.spec);
+        let mut specs =
+            BTreeMap::from_iter(block.free_values().into_iter().map(|it| (it, outer(it))));
+        block.for_each_block(&mut |it| {
+            specs.extend(it.defined().map(|it| (it.value, it.spec.clone())))
+        });
         let segments = segments(&block, parameters.len());
-        Ok(Sketch { mesh: mesh.clone(), block, parameters: parameters.len(), segments })
+        Ok(Sketch { mesh: mesh.clone(), block, parameters: parameters.len(), segments, specs })
+    }
+
+    /// Whether any of its values has this dtype.
+    pub fn has(&self, dtype: DType) -> bool {
+        self.specs.values().any(|spec| spec.ty.dtype == dtype)
+    }
+
+    fn operand_types(&self, node: &Node) -> Vec<&Type> {
+        node.tensor_operands().iter().map(|value| &self.specs[value].ty).collect()
     }
 }
 
@@ -102,23 +145,6 @@ fn last_uses(block: &Block) -> BTreeMap<Value, usize> {
     last_use
 }
 
-/// Whether a plan has a [`Directive`] for the node.
-fn is_directed(node: &Node) -> bool {
-    match &node.action {
-        Action::Kernel { late, .. } => node.operands.len() > *late,
-        Action::Loop { .. } | Action::Branch(_) => true,
-        _ => false,
-    }
-}
-
-fn name(node: &Node) -> &'static str {
-    match &node.action {
-        Action::Kernel { op, .. } => op.name(),
-        Action::Loop { .. } => "while",
-        _ => "branch",
-    }
-}
-
 /// Marks where a sketch's gradient stops, which the graph alone does not show.
 #[derive(Debug)]
 pub(crate) struct Detach;
@@ -145,6 +171,10 @@ impl Routine for Detach {
 
     fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
         Ok(operands)
+    }
+
+    fn passes(&self) -> Passes {
+        Passes::Operands(&[0])
     }
 }
 

@@ -112,6 +112,29 @@ fn events(
     Ok([forward, spent()])
 }
 
+/// Whether an op makes a transfer of its own when its operands are sharded on these dimensions,
+/// along every axis of a mesh like this one.
+pub(super) fn communicates(
+    op: &Arc<dyn Op>,
+    operands: &[&Type],
+    dims: &[Option<usize>],
+    like: &Mesh,
+) -> bool {
+    let axes = like.names().len();
+    let world = World::phantom(0, 1 << axes);
+    let run = || {
+        let mesh = world.mesh(like.names().iter().map(|name| (name, 2)))?;
+        let operand = |(ty, dim): (&&Type, &Option<usize>)| {
+            let placements = vec![dim.map_or(Replicate, Shard); axes];
+            blank(&mesh, &Type::new(ty.dtype, ty.shape.typical()), &placements)
+        };
+        apply_on(&mesh, op.clone(), operands.iter().zip(dims).map(operand).collect::<Result<_>>()?)
+    };
+    // It may fail on values that are not there, but only what it has sent by then matters.
+    let _ = run();
+    world.device().take_events().iter().any(|event| matches!(event, Event::Transfer { .. }))
+}
+
 fn blank(mesh: &Mesh, ty: &Type, placements: &[Placement]) -> Result<Tensor> {
     let spec = Spec { ty: ty.clone(), layout: mesh.place(placements) };
     let piece = Array::scratch(mesh.world().device(), ty.dtype, &spec.local_shape())?;

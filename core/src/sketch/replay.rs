@@ -2,51 +2,36 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Sketch, is_detach, is_directed, last_uses, name};
+use super::{Directive, MicroBatch, Sketch, is_detach, last_uses};
 use crate::apply::{apply_on, latest_mesh};
-use crate::graph::{Action, Block, Node, Value};
+use crate::error::ensure;
+use crate::graph::{Action, Block, Node, Typed, Value};
 use crate::late::Late;
+use crate::layout::Spec;
 use crate::ops::with_late_numbers;
 use crate::routine::perform_all;
 use crate::{Placement, Result, Tensor, array, recompute, switch, while_loop};
 
-/// The placements that a plan gives one op, loop or branch.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Directive {
-    /// Its name.
-    pub op: String,
-    /// Where an op's operands go before it runs.
-    pub operands: Vec<Vec<Placement>>,
-    /// Where its results go after it, or where a loop keeps its variables.
-    pub results: Vec<Vec<Placement>>,
-}
-
 type Tensors = BTreeMap<Value, Tensor>;
 
 impl Sketch {
-    /// Gives the function's results. The segments in `recomputed` keep nothing for the gradient.
-    ///
-    /// The directives only say where things lie. If they are for other ops than these, each op
-    /// chooses for itself.
+    /// Gives the function's results, or a micro-batch's terms of them. The directives only say where
+    /// things lie. The segments in `recomputed` keep nothing for the gradient.
     pub fn replay(
         &self,
         inputs: Vec<Tensor>,
         directives: &[Directive],
         recomputed: &[usize],
+        micro_batch: Option<MicroBatch>,
     ) -> Result<Vec<Tensor>> {
-        let mut directed = Vec::new();
-        list_directed(&self.block, &mut directed);
-        let fits = directed.len() == directives.len()
-            && directed.iter().zip(directives).all(|(node, directive)| name(node) == directive.op);
-        let firsts =
-            directed.iter().filter(|_| fits).map(|node| node.results.first().map(|it| it.value));
-        let player = Player {
-            sketch: self,
-            directives: firsts
-                .zip(directives)
-                .filter_map(|(value, it)| Some((value?, it)))
-                .collect(),
-        };
+        let count = self.segments.len();
+        for segment in recomputed {
+            ensure!(
+                *segment < count,
+                "plan: it recomputes segment {segment}, but the loss has {count}"
+            );
+        }
+        let player = Player { sketch: self, directives: self.directed(directives)?, micro_batch };
 
         let mut last_use = last_uses(&self.block);
         last_use.extend(self.block.results.iter().map(|&value| (value, usize::MAX)));
@@ -81,14 +66,11 @@ impl Sketch {
             };
             tensors.extend(outputs.iter().copied().zip(results));
         }
-        Ok(player.look_up(&self.block.results, &tensors))
-    }
-}
-
-fn list_directed<'a>(block: &'a Block, list: &mut Vec<&'a Node>) {
-    for node in &block.nodes {
-        list.extend(is_directed(node).then_some(node));
-        node.blocks().for_each(|block| list_directed(block, list));
+        let results = player.look_up(&self.block.results, &tensors);
+        match &player.micro_batch {
+            Some(micro_batch) => micro_batch.results(&self.block.results, results),
+            None => Ok(results),
+        }
     }
 }
 
@@ -96,6 +78,7 @@ struct Player<'a> {
     sketch: &'a Sketch,
     /// By the first result of their nodes.
     directives: BTreeMap<Value, &'a Directive>,
+    micro_batch: Option<MicroBatch<'a>>,
 }
 
 impl Player<'_> {
@@ -117,10 +100,28 @@ impl Player<'_> {
         arguments: Vec<Tensor>,
         around: &Tensors,
     ) -> Result<Vec<Tensor>> {
+        if let Some(error) = block.failure() {
+            return Err(error.clone());
+        }
         let mut tensors = around.clone();
         tensors.extend(block.params.iter().map(|it| it.value).zip(arguments));
         block.nodes.iter().try_for_each(|node| self.node(node, &mut tensors))?;
         Ok(self.look_up(&block.results, &tensors))
+    }
+
+    /// Plays a block whose results become those of its node.
+    fn giving_block(
+        &self,
+        node: &Node,
+        block: &Block,
+        arguments: Vec<Tensor>,
+        around: &Tensors,
+    ) -> Result<Vec<Tensor>> {
+        let results = self.block(block, arguments, around)?;
+        match &self.micro_batch {
+            Some(micro_batch) => micro_batch.results_of_block(node, &block.results, results),
+            None => Ok(results),
+        }
     }
 
     fn node(&self, node: &Node, tensors: &mut Tensors) -> Result<()> {
@@ -130,31 +131,45 @@ impl Player<'_> {
             directive.map_or((&[][..], &[][..]), |it| (&it.operands, &it.results));
         let mut operands = self.look_up(&node.operands, tensors);
         let _call = node.call.map(|call| world.enter(call));
+        if let Some(micro_batch) = &self.micro_batch {
+            operands = micro_batch.operands(node, operands)?;
+        }
         let results = world.with_policy(node.policy, || match &node.action {
             Action::Constant(tensor) => Ok(vec![Tensor::clone(tensor)]),
             Action::Kernel { op, late, .. } => {
                 let op = with_late_numbers(op, operands.drain(operands.len() - late..))?;
-                let mesh = latest_mesh(&operands).unwrap_or(mesh).clone();
+                let mesh =
+                    latest_mesh(&operands).unwrap_or(&node.results[0].spec.layout.mesh).clone();
                 let operands =
                     operands.into_iter().map(|it| it.sent_to(&mesh)).collect::<Result<_>>()?;
-                placed(apply_on(&mesh, op, placed(operands, before)?)?, after)
+                let operands = placed(operands, before)?;
+                let apply = |op, operands| apply_on(&mesh, op, operands);
+                let results = match &self.micro_batch {
+                    Some(it) => {
+                        it.apply(node, &op, &self.sketch.operand_types(node), operands, apply)
+                    }
+                    None => apply(op, operands),
+                };
+                placed(results?, after)
             }
             Action::Routine(_) if is_detach(node) => Ok(vec![operands[0].detach()]),
             Action::Routine(routine) => perform_all(routine.clone(), operands),
             Action::Loop { test, body } => {
                 let count = operands.len();
                 let arrays = node.results[count..body.results.len()].iter();
+                let empty = |it: &Typed| {
+                    let own =
+                        self.micro_batch.as_ref().map(|part| part.type_of(it.value, &it.spec.ty));
+                    let ty = own.unwrap_or_else(|| it.spec.ty.outline());
+                    array::empty(Spec { ty, layout: it.spec.layout.clone() })
+                };
                 let mut variables = vec![Late::Known(0).tensor(mesh)];
-                variables.extend(
-                    placed(operands, after)?
-                        .into_iter()
-                        .chain(arrays.map(|it| array::empty(it.spec.outline()))),
-                );
+                variables.extend(placed(operands, after)?.into_iter().chain(arrays.map(empty)));
                 let goes_on =
                     |all: &Vec<Tensor>| self.block(test, all[..=count].to_vec(), tensors)?[0].ne(0);
                 let step = |mut all: Vec<Tensor>| {
                     let (arrays, trips) = (all.split_off(count + 1), all[0].clone());
-                    let mut next = placed(self.block(body, all, tensors)?, after)?;
+                    let mut next = placed(self.giving_block(node, body, all, tensors)?, after)?;
                     for (item, array) in next[count..].iter_mut().zip(arrays) {
                         *item = array::write(&array, Late::held_by(&trips)?, item)?;
                     }
@@ -168,11 +183,14 @@ impl Player<'_> {
                 let (last, cases) = (arms.len() - 1, Vec::from_iter(0..arms.len() as i64 - 1));
                 let arm = |case: Option<i64>| &arms[case.map_or(last, |it| it as usize)];
                 switch(&operands[0], &cases, |case| {
-                    placed(self.block(arm(case), Vec::new(), tensors)?, after)
+                    placed(self.giving_block(node, arm(case), Vec::new(), tensors)?, after)
                 })
             }
             Action::Call(block) => {
                 recompute(&Late::Known(0).tensor(mesh), |_| self.block(block, operands, tensors))
+            }
+            Action::Send if node.call.is_some_and(|call| call.op == "to_mesh") => {
+                Ok(vec![operands.swap_remove(0).sent_to(&node.results[0].spec.layout.mesh)?])
             }
             // The ops say where their operands go.
             _ => Ok(operands),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::apply::composite;
 use crate::autodiff::Derivative;
 use crate::layout::Spec;
-use crate::routine::{Routine, perform_all};
+use crate::routine::{Passes, Routine, perform_all};
 use crate::{Result, Tensor};
 
 impl Tensor {
@@ -39,6 +39,10 @@ impl Routine for Print {
 
     fn attributes(&self) -> String {
         format!("{:?}", self.0)
+    }
+
+    fn passes(&self) -> Passes {
+        Passes::NoElements
     }
 
     fn infer(&self, _: &[&Spec]) -> Result<Vec<Spec>> {

@@ -180,6 +180,14 @@ impl Blueprint {
         self.mesh.iter().position(|axis| Some(&axis.name) == self.pipeline.as_ref())
     }
 
+    /// Whether an axis has the stages, or anything is not replicated along it.
+    pub(crate) fn uses(&self, axis: usize) -> bool {
+        let parameters = self.parameters.values().flat_map(|it| [&it.stored, &it.compute]);
+        let ops = self.ops.iter().flat_map(|it| it.operands.iter().chain(&it.results));
+        self.pipeline_axis() == Some(axis)
+            || parameters.chain(ops).chain([&self.batch]).any(|it| it.0[axis] != Replicate)
+    }
+
     pub(crate) fn directives(&self) -> Vec<Directive> {
         let all = |lists: &[Placements]| lists.iter().map(|it| it.0.clone()).collect();
         let directive = |it: &Op| Directive {

@@ -20,7 +20,7 @@ pub use step::{Loss, rows_of, sketch};
 #[derive(Debug, Clone)]
 pub struct Plan {
     pub(crate) mesh: Mesh,
-    /// One for each mesh axis. They place the parameters that the blueprint does not name.
+    /// One for each mesh axis. They place parameters along the axes that the blueprint leaves idle.
     pub(crate) roles: Vec<Role>,
     pub(crate) blueprint: Arc<Blueprint>,
     /// Those of the pipeline, or else the mesh itself.
@@ -82,14 +82,15 @@ impl Plan {
     ///
     /// An op runs on the latest stage of its operands. A weight that a later stage uses too is sent
     /// there once a step.
-    pub fn pipeline(mut self, axis: &str, stages: &[(&str, usize)]) -> Result<Plan> {
+    pub fn pipeline(self, axis: &str, stages: &[(&str, usize)]) -> Result<Plan> {
         stages.iter().try_for_each(|&(_, stage)| self.mesh.stage(axis, stage).map(drop))?;
         if self.blueprint.pipeline.is_some() {
             return Err(invalid("there is a pipeline already".to_owned()));
         }
-        Arc::make_mut(&mut self.blueprint).pipeline = Some(axis.to_owned());
         let stages = stages.iter().map(|&(pattern, stage)| (pattern.to_owned(), stage));
-        self.assign(axis, Role::Pipeline(stages.collect()))?.with_stages()
+        let mut plan = self.assign(axis, Role::Pipeline(stages.collect()))?;
+        Arc::make_mut(&mut plan.blueprint).pipeline = Some(axis.to_owned());
+        plan.with_stages()
     }
 
     /// Has [`value_and_grad`](Plan::value_and_grad) take the batch in so many parts, in the order
@@ -106,6 +107,7 @@ impl Plan {
     /// Writes the plan for this model as JSON, which may be edited. Rank 0 writes, and others do
     /// nothing.
     pub fn save(&self, model: &impl Tree, path: impl AsRef<Path>) -> Result<()> {
+        self.check(model)?;
         match self.mesh.world().rank() {
             0 => self.blueprint(model).write(path.as_ref()),
             _ => Ok(()),
@@ -162,26 +164,34 @@ impl Plan {
 
     /// Moves each leaf of a model to its [`stored`](Plan::stored) layout.
     pub fn store<T: Tree>(&self, model: &T) -> Result<T> {
-        model.map_leaves(|path, leaf| {
-            let layout = self.stored(path, leaf.shape());
-            leaf.to_mesh(layout.mesh())?.reshard(layout.placements())
+        self.check(model)?;
+        model.map_leaves(|path, leaf| match self.stored(path, leaf.shape()) {
+            layout if layout == *leaf.layout() => Ok(leaf.clone()),
+            layout => leaf.to_mesh(layout.mesh())?.reshard(layout.placements()),
         })
     }
 
-    /// The model as its forward pass should see it, with float parameters in `dtype`.
+    /// The model as its forward pass should see it, with float parameters in `dtype`. A parameter
+    /// that does not lie where it is stored goes there first.
     /// Call it inside the function that is differentiated.
     pub fn compute<T: Tree>(&self, model: &T, dtype: DType) -> Result<T> {
+        self.store(model)?.map_leaves(|path, leaf| {
+            let dtype = if leaf.dtype().is_float() { dtype } else { leaf.dtype() };
+            match self.parameter(path, leaf.shape()) {
+                Parameter { compute, held: true, .. } => leaf.held_as(dtype, &compute.0),
+                Parameter { compute, .. } => leaf.computed_as(dtype, compute.0),
+            }
+        })
+    }
+
+    /// Fails if any part of the plan would be ignored for this model.
+    fn check(&self, model: &impl Tree) -> Result<()> {
         let paths = Vec::from_iter(model.leaves().into_iter().map(|(path, _)| path));
         for role in &self.roles {
-            let (entries, fits): (_, fn(&str, &str) -> bool) = match role {
-                Role::Tensor(shards) => (shards, matches),
-                Role::Pipeline(stages) => (stages, starts),
-                _ => continue,
-            };
-            if let Some((pattern, _)) =
-                entries.iter().find(|it| !paths.iter().any(|path| fits(&it.0, path)))
-            {
-                return Err(invalid(format!("no parameter's path matches `{pattern}`")));
+            match role {
+                Role::Tensor(shards) => check_patterns(shards, &paths, matches)?,
+                Role::Pipeline(stages) => check_patterns(stages, &paths, starts)?,
+                _ => {}
             }
         }
         let named = &self.blueprint.parameters;
@@ -195,41 +205,36 @@ impl Plan {
         {
             return Err(invalid(format!("it is for another model, which has `{path}`")));
         }
-        model.map_leaves(|path, leaf| {
-            let dtype = if leaf.dtype().is_float() { dtype } else { leaf.dtype() };
-            match self.parameter(path, leaf.shape()) {
-                Parameter { compute, held: true, .. } => leaf.held_as(dtype, &compute.0),
-                Parameter { compute, .. } => leaf.computed_as(dtype, compute.0),
-            }
-        })
+        Ok(())
     }
 
+    /// The roles apply to the axes that the blueprint leaves idle.
     fn parameter(&self, path: &str, shape: &[usize]) -> Parameter {
-        if let Some(parameter) = self.blueprint.parameters.get(path) {
-            return parameter.clone();
-        }
-        let (mut compute, mut stage) = (vec![Replicate; self.roles.len()], 0);
-        for (placement, role) in compute.iter_mut().zip(&self.roles) {
+        let mut parameter = self.blueprint.parameters.get(path).cloned().unwrap_or_else(|| {
+            let replicated = Placements(vec![Replicate; self.roles.len()]);
+            Parameter { stored: replicated.clone(), compute: replicated, held: false, stage: 0 }
+        });
+        let Parameter { stored: Placements(stored), compute: Placements(compute), stage, .. } =
+            &mut parameter;
+        for (axis, role) in self.roles.iter().enumerate() {
             match role {
                 Role::Tensor(shards) => {
-                    *placement = shards
-                        .iter()
-                        .find(|it| matches(&it.0, path))
-                        .map_or(Replicate, |it| Shard(it.1))
+                    let dim = shards.iter().find(|it| matches(&it.0, path));
+                    compute[axis] = dim.map_or(Replicate, |it| Shard(it.1));
+                    stored[axis] = compute[axis];
                 }
                 Role::Pipeline(stages) => {
-                    stage = stages.iter().find(|it| starts(&it.0, path)).map_or(0, |it| it.1)
+                    *stage = stages.iter().find(|it| starts(&it.0, path)).map_or(0, |it| it.1)
                 }
                 _ => {}
             }
         }
-        let mut stored = compute.clone();
         for (axis, &ranks) in self.mesh.sizes().iter().enumerate() {
             if self.roles[axis] == Role::Fsdp {
-                stored[axis] = storage_dim(shape, &stored, ranks).map_or(Replicate, Shard);
+                stored[axis] = storage_dim(shape, stored, ranks).map_or(Replicate, Shard);
             }
         }
-        Parameter { stored: Placements(stored), compute: Placements(compute), held: false, stage }
+        parameter
     }
 
     fn with_stages(mut self) -> Result<Plan> {
@@ -245,8 +250,13 @@ impl Plan {
     fn assign(mut self, name: &str, role: Role) -> Result<Plan> {
         let axis = (self.mesh.names().iter().position(|known| known == name))
             .ok_or_else(|| invalid(format!("the mesh {} has no axis `{name}`", self.mesh)))?;
-        if self.roles[axis] != Role::Idle {
+        if self.roles[axis] != Role::Idle || self.blueprint.uses(axis) {
             return Err(invalid(format!("the axis `{name}` is already in use")));
+        }
+        if !self.blueprint.ops.is_empty() && !matches!(role, Role::Pipeline(_)) {
+            return Err(invalid(format!(
+                "it has placed every op, so a new use of the axis `{name}` would have no effect"
+            )));
         }
         if let Role::Data | Role::Fsdp = role {
             Arc::make_mut(&mut self.blueprint).batch.0[axis] = Shard(0);
@@ -268,6 +278,29 @@ pub(crate) fn storage_dim(
         let lopsided = size.next_multiple_of(ranks) - size > size / 16;
         (placements.contains(&Shard(dim)), lopsided.then_some(std::cmp::Reverse(size)))
     })
+}
+
+/// A path takes the first entry that it fits. So an entry must fit some path, and must not lose all
+/// its paths to earlier entries that say otherwise.
+pub(crate) fn check_patterns<T: PartialEq>(
+    entries: &[(String, T)],
+    paths: &[String],
+    fits: fn(&str, &str) -> bool,
+) -> Result<()> {
+    for (pattern, wanted) in entries {
+        let mut winners = (paths.iter().filter(|path| fits(pattern, path)))
+            .filter_map(|path| entries.iter().find(|entry| fits(&entry.0, path)))
+            .peekable();
+        let Some(&(first, _)) = winners.peek() else {
+            return Err(invalid(format!("no parameter's path matches `{pattern}`")));
+        };
+        if !winners.any(|(_, given)| given == wanted) {
+            return Err(invalid(format!(
+                "`{pattern}` has no effect, since `{first}` matches first; put it before that"
+            )));
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn matches(pattern: &str, path: &str) -> bool {

@@ -2,21 +2,22 @@
 
 use std::ops::Range;
 
-use oarlock_core::sketch::Sketch;
-use oarlock_core::{DType, Key, Mesh, Result, Tensor, Timetable, Tree, accumulate_gradients};
+use oarlock_core::sketch::{Function, Sketch};
+use oarlock_core::{Accumulation, DType, Key, Mesh, Result, Shape, Tensor, Timetable, Tree};
 
 use super::{Plan, invalid};
 
-/// From a model, some rows of a batch and a key, the sum of their losses and how many there are.
+/// From a model, a batch and a key, the sum of the losses and how many there are.
 pub type Loss<'a, M, B> = &'a dyn Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>;
 
 impl Plan {
     /// The mean loss of a batch, and its gradient for each parameter in the layout that stores it.
     ///
     /// `loss` gives two scalars: a sum of losses, and how many it has summed. It sees the model as
-    /// [`compute`](Plan::compute) gives it, and one micro-batch at a time: a range of the first
-    /// dimension of each tensor in `batch`. Its rows must then not depend on each other. What it
-    /// draws from the key continues along the first dimension, so the cut does not change the result.
+    /// [`compute`](Plan::compute) gives it, and the whole batch, whose rows are its first dimension.
+    ///
+    /// With micro-batches, the loss is captured once, and its ops then run on a range of rows at a
+    /// time, with the same random numbers. If rows depend on each other, the error names the op.
     ///
     /// The stages of a pipeline work at once only in a compiled function.
     #[track_caller]
@@ -28,50 +29,61 @@ impl Plan {
         dtype: DType,
         loss: impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
     ) -> Result<(Tensor, M)> {
-        let parts = self.micro_batches_of(batch)?;
+        let (model, parts) = (self.store(model)?, self.micro_batches_of(batch)?);
         let (schedule, stages) = (self.blueprint.schedule, self.blueprint.stages());
         let timetable = Timetable { schedule, stages, micro_batches: parts.len() };
         let (directives, recomputed) = (self.blueprint.directives(), &self.blueprint.recompute);
-        let of_part = |model: &M, index: usize| {
-            let (rows, first_row) = &parts[index];
-            let key = key.for_rows_from(*first_row);
-            if directives.is_empty() && recomputed.is_empty() {
-                return loss(model, rows, key);
-            }
-            let sketch = sketch(&self.mesh, model, rows, key, &loss)?;
-            let inputs =
-                model.leaves().into_iter().chain(rows.leaves()).map(|(_, leaf)| leaf.clone());
-            let results = sketch.replay(inputs.collect(), &directives, recomputed)?;
+        let accumulation = Accumulation::new(&model, timetable)?;
+        let model = self.compute(accumulation.model(), dtype)?;
+        let is_directed = !(directives.is_empty() && recomputed.is_empty());
+        if parts.len() == 1 && !is_directed {
+            return accumulation.run(false, move |_| loss(&model, batch, key));
+        }
+
+        // A plan's ops and segments are those of a sketch in which nothing is placed.
+        let capture = if is_directed { Sketch::capture } else { Sketch::capture_as_placed };
+        let sketch = sketch(capture, &self.mesh, (&model, batch, key), &loss)?;
+        let cut =
+            rows_of(batch).filter(|_| parts.len() > 1).map(|it| sketch.cut(it)).transpose()?;
+        accumulation.run(sketch.has(DType::F16), move |index| {
+            let (part, rows) = &parts[index];
+            let inputs = [leaves(&model), leaves(part)].concat();
+            let micro_batch = cut.as_ref().map(|cut| cut.micro_batch(rows.clone()));
+            let results = sketch.replay(inputs, &directives, recomputed, micro_batch)?;
             Ok((results[0].clone(), results[1].clone()))
-        };
-        accumulate_gradients(model, timetable, &|model| self.compute(model, dtype), &of_part)
+        })
     }
 
-    /// The batch in as many parts as the plan has micro-batches, each with the number of its first
-    /// row. They lie as [`batch`](Plan::batch) says.
+    /// The batch in as many parts as the plan has micro-batches, each with its rows. They lie as
+    /// [`batch`](Plan::batch) says. A tensor that has another first size is in every part.
     #[doc(hidden)]
     #[track_caller]
-    pub fn micro_batches_of<B: Tree>(&self, batch: &B) -> Result<Vec<(B, usize)>> {
-        let count = self.blueprint.micro_batches;
+    pub fn micro_batches_of<B: Tree>(&self, batch: &B) -> Result<Vec<(B, Range<usize>)>> {
+        let (count, rows) = (self.blueprint.micro_batches, rows_of(batch));
         if count == 1 {
-            return Ok(vec![(batch.clone(), 0)]);
+            return Ok(vec![(batch.clone(), 0..rows.unwrap_or(0))]);
         }
-        let rows = rows_of(batch).ok_or_else(|| {
-            invalid("micro-batches need a batch whose tensors have one known number of rows".into())
+        let rows = rows.ok_or_else(|| {
+            invalid("micro-batches need a batch with a known number of rows".into())
         })?;
         if count > rows {
             return Err(invalid(format!("{rows} rows are too few for {count} micro-batches")));
         }
+        let has_rows = |leaf: &Tensor| leaf.shape().first() == Some(&rows);
         // Each part has rows of every shard, so it is cheapest to gather the inputs once.
-        let whole =
-            batch.map_leaves(|_, leaf| leaf.reshard(self.mesh.replicated().placements()))?;
+        let whole = batch.map_leaves(|_, leaf| match has_rows(leaf) {
+            true => leaf.reshard(self.mesh.replicated().placements()),
+            false => Ok(leaf.clone()),
+        })?;
         let part = |index: usize| {
-            let start = |index: usize| (index * rows).div_ceil(count) as isize;
-            let range: Range<isize> = start(index)..start(index + 1);
-            let cut = |_: &str, leaf: &Tensor| {
-                leaf.slice(0, range.clone())?.reshard(self.batch().placements())
+            let [start, end] = [index, index + 1].map(|it| (it * rows).div_ceil(count));
+            let cut = |_: &str, leaf: &Tensor| match has_rows(leaf) {
+                true => {
+                    leaf.slice(0, start as isize..end as isize)?.reshard(self.batch().placements())
+                }
+                false => Ok(leaf.clone()),
             };
-            Ok((whole.map_leaves(cut)?, range.start as usize))
+            Ok((whole.map_leaves(cut)?, start..end))
         };
         match self.is_abridged {
             true => [0, 1, count - 1].into_iter().map(part).collect(),
@@ -80,29 +92,30 @@ impl Plan {
     }
 }
 
-/// The first size of all its tensors, if they agree on one.
+/// The first size of the first tensor that has any, if that is known.
 pub fn rows_of(batch: &impl Tree) -> Option<usize> {
-    let leaves = batch.leaves();
-    let mut rows =
-        leaves.iter().map(|(_, leaf)| leaf.shape().first().filter(|_| leaf.shape().is_known()));
-    let first = rows.next()?;
-    first.copied().filter(|_| rows.all(|rows| rows == first))
+    let first = batch.leaves().into_iter().find_map(|(_, leaf)| leaf.shape().first().copied());
+    first.filter(|&rows| rows != Shape::UNKNOWN)
 }
+
+/// One of the ways to make a [`Sketch`].
+type Capture = fn(&Mesh, &[Tensor], &[Tensor], Function) -> Result<Sketch>;
 
 /// The loss of a model whose parameters have the dtype in which they are computed.
 pub fn sketch<M: Tree, B: Tree>(
+    capture: Capture,
     mesh: &Mesh,
-    model: &M,
-    batch: &B,
-    key: Key,
+    (model, batch, key): (&M, &B, Key),
     loss: Loss<M, B>,
 ) -> Result<Sketch> {
-    let [parameters, others] = [model.leaves(), batch.leaves()]
-        .map(|it| Vec::from_iter(it.into_iter().map(|it| it.1.clone())));
-    Sketch::capture(mesh, &parameters, &others, &|inputs| {
+    capture(mesh, &leaves(model), &leaves(batch), &mut |inputs| {
         let mut inputs = inputs.into_iter();
         let mut next = |_: &str, _: &Tensor| Ok(inputs.next().expect("each leaf is an input"));
         let (sum, count) = loss(&model.map_leaves(&mut next)?, &batch.map_leaves(&mut next)?, key)?;
         Ok(vec![sum, count])
     })
+}
+
+fn leaves(tree: &impl Tree) -> Vec<Tensor> {
+    tree.leaves().into_iter().map(|(_, leaf)| leaf.clone()).collect()
 }

@@ -10,7 +10,6 @@ mod eliminate;
 mod predict;
 mod prices;
 mod problem;
-mod rows;
 mod search;
 #[cfg(test)]
 mod tests;
@@ -29,7 +28,7 @@ use crate::plan::{Axis, Blueprint, Plan};
 
 /// A training step, whatever its types.
 pub trait Workload {
-    /// Those of a batch, if its tensors agree on a number.
+    /// Those of a batch, if it has any.
     fn rows(&self) -> Option<usize>;
 
     /// The paths of the model's tensors.
@@ -38,8 +37,8 @@ pub trait Workload {
     /// The number of tensors in a batch.
     fn inputs(&self) -> usize;
 
-    /// The loss of so many rows, or of the whole batch, on a phantom mesh.
-    fn sketch(&self, mesh: &Mesh, rows: Option<usize>) -> Result<Sketch>;
+    /// The loss of the whole batch, on a phantom mesh.
+    fn sketch(&self, mesh: &Mesh) -> Result<Sketch>;
 
     /// The whole step, under a plan on a phantom mesh.
     fn rehearse(

@@ -16,7 +16,9 @@ fn flow(axes: usize, shapes: &[&[usize]], function: Function) -> Flow {
     let tensors = shapes.iter().map(|&shape| mesh.replicated().zeros(shape, DType::F32).unwrap());
     let tensors = Vec::from_iter(tensors);
     let (parameters, input) = tensors.split_at(shapes.len() - 1);
-    Sketch::capture(&mesh, parameters, input, &|all| Ok(vec![function(&all)?])).unwrap().flow()
+    Sketch::capture(&mesh, parameters, input, &mut |all| Ok(vec![function(&all)?]))
+        .unwrap()
+        .flow(None)
 }
 
 fn with_problem(

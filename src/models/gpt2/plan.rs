@@ -1,8 +1,8 @@
 use super::Config;
-use crate::models::plan_by_axis_names;
+use crate::models::plan::{layer_paths, plan_by_axis_names};
 use crate::{Mesh, Plan, Result};
 
-/// The plan for a mesh whose axes are named `data`, `fsdp` or `tensor`, in any mix and order.
+/// The plan for a mesh whose axes are named `data`, `fsdp`, `tensor` or `pipeline`, in any mix.
 pub fn plan(mesh: &Mesh, config: &Config) -> Result<Plan> {
     // Attention is cut by heads, the MLP by its hidden columns, and the tables by vocabulary.
     let mut shards = vec![
@@ -15,5 +15,6 @@ pub fn plan(mesh: &Mesh, config: &Config) -> Result<Plan> {
         ("h.*.mlp.c_proj.weight", 0),
     ];
     shards.extend((!config.tied).then_some(("lm_head.weight", 0)));
-    plan_by_axis_names(mesh, &shards)
+    let ending = if config.tied { &["ln_f"][..] } else { &["ln_f", "lm_head"] };
+    plan_by_axis_names(mesh, &shards, &layer_paths("h", config.layers, ending))
 }

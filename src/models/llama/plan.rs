@@ -1,12 +1,13 @@
 use super::Config;
-use crate::models::plan_by_axis_names;
+use crate::models::plan::{axis_kind, layer_paths, plan_by_axis_names};
 use crate::{Mesh, Plan, Result};
 
-/// The plan for a mesh whose axes are named `data`, `fsdp` or `tensor`, in any mix and order.
+/// The plan for a mesh whose axes are named `data`, `fsdp`, `tensor` or `pipeline`, in any mix.
 pub fn plan(mesh: &Mesh, config: &Config) -> Result<Plan> {
     let Config { groups, heads, biases, .. } = *config;
-    let mut axes = mesh.names().iter().zip(mesh.sizes());
-    let ranks = axes.find(|(name, _)| *name == "tensor").map_or(1, |(_, &size)| size);
+    let axes = mesh.names().iter().zip(mesh.sizes());
+    let ranks: usize =
+        axes.filter(|(name, _)| axis_kind(name) == "tensor").map(|it| it.1).product();
     // Attention is cut by key/value groups. Where it keeps more ranks busy, it is cut by the
     // heads within each group, and every rank computes the keys and values.
     let by_heads = groups < ranks.min(heads / groups.max(1));
@@ -30,5 +31,6 @@ pub fn plan(mesh: &Mesh, config: &Config) -> Result<Plan> {
         ("lm_head.weight", 0, !config.tied),
     ];
     let shards = shards.into_iter().filter_map(|(path, dim, used)| used.then_some((path, dim)));
-    plan_by_axis_names(mesh, &Vec::from_iter(shards))
+    let ending = if config.tied { &["norm"][..] } else { &["norm", "lm_head"] };
+    plan_by_axis_names(mesh, &Vec::from_iter(shards), &layer_paths("layers", config.layers, ending))
 }

@@ -8,7 +8,7 @@ use std::rc::Rc;
 
 use oarlock_core::Placement::{self, Replicate};
 use oarlock_core::progress::Working;
-use oarlock_core::sketch::{Flow, Probes};
+use oarlock_core::sketch::{Flow, Probes, Sketch};
 use oarlock_core::{Error, ErrorKind, Result, World};
 
 use self::fit::{Aim, Candidate, THRIFTS};
@@ -18,7 +18,7 @@ use super::predict::{FRAGMENTATION, predict};
 use super::prices::Prices;
 use super::problem::Problem;
 use super::{Cluster, Prediction, Request, Workload};
-use crate::plan::{Axis, Blueprint, invalid, matches};
+use crate::plan::{Axis, Blueprint, check_patterns, invalid, matches};
 
 /// How many plans are rehearsed, and by how much their estimates may trail the best.
 const FINALISTS: usize = 4;
@@ -117,6 +117,8 @@ struct Search<'a> {
     paths: Vec<String>,
     pins: Vec<Option<Vec<Placement>>>,
     probes: Probes,
+    /// By the number of axes.
+    sketches: BTreeMap<usize, Rc<Sketch>>,
     /// By the numbers of axes and of micro-batches.
     flows: BTreeMap<[usize; 2], Rc<Flow>>,
 }
@@ -124,10 +126,8 @@ struct Search<'a> {
 impl<'a> Search<'a> {
     fn new(workload: &'a dyn Workload, request: &'a Request) -> Result<Search<'a>> {
         let paths = workload.parameters();
+        check_patterns(&request.pins, &paths, matches)?;
         for (pattern, placements) in &request.pins {
-            if !paths.iter().any(|path| matches(pattern, path)) {
-                return Err(invalid(format!("no parameter's path matches `{pattern}`")));
-            }
             let Some(mesh) = request.mesh.as_ref().filter(|mesh| mesh.len() == placements.len())
             else {
                 return Err(invalid(format!(
@@ -151,6 +151,7 @@ impl<'a> Search<'a> {
             paths,
             pins,
             probes: Probes::default(),
+            sketches: BTreeMap::new(),
             flows: BTreeMap::new(),
         })
     }
@@ -158,16 +159,24 @@ impl<'a> Search<'a> {
     fn flow(&mut self, mesh: &[Axis], micro_batches: usize) -> Result<Rc<Flow>> {
         let key = [mesh.len(), micro_batches];
         if !self.flows.contains_key(&key) {
-            let rows = self.workload.rows().map(|rows| rows.div_ceil(micro_batches));
-            self.flows.insert(key, Rc::new(self.sketched(mesh, rows)?));
+            let sketch = self.sketch(mesh)?;
+            let flow = match self.workload.rows().filter(|_| micro_batches > 1) {
+                Some(rows) => sketch
+                    .flow(Some(sketch.cut(rows)?.micro_batch(0..rows.div_ceil(micro_batches)))),
+                None => sketch.flow(None),
+            };
+            self.flows.insert(key, Rc::new(flow));
         }
         Ok(self.flows[&key].clone())
     }
 
-    fn sketched(&self, mesh: &[Axis], rows: Option<usize>) -> Result<Flow> {
-        let world = World::phantom(0, self.request.ranks);
-        let mesh = world.mesh(mesh.iter().map(|axis| (&axis.name, axis.size)))?;
-        Ok(self.workload.sketch(&mesh, rows)?.flow())
+    fn sketch(&mut self, axes: &[Axis]) -> Result<Rc<Sketch>> {
+        if !self.sketches.contains_key(&axes.len()) {
+            let world = World::phantom(0, self.request.ranks);
+            let mesh = world.mesh(axes.iter().map(|axis| (&axis.name, axis.size)))?;
+            self.sketches.insert(axes.len(), Rc::new(self.workload.sketch(&mesh)?));
+        }
+        Ok(self.sketches[&axes.len()].clone())
     }
 
     /// Plans that are estimated to fit, the fastest first. Each mesh is tried with one likely number

@@ -4,7 +4,7 @@ use oarlock_core::Result;
 
 use super::Search;
 use crate::plan::{Axis, invalid};
-use crate::planner::{Request, rows};
+use crate::planner::Request;
 
 pub(super) const PIPELINE: &str = "pipeline";
 
@@ -44,12 +44,11 @@ impl Search<'_> {
         let first = self.flow(&meshes[0], 1);
         meshes.retain(|mesh| self.flow(mesh, 1).is_ok());
         let flow = meshes.first().map_or(first, |mesh| self.flow(mesh, 1))?;
-        let (rows, inputs) = (self.workload.rows().unwrap_or(1), self.workload.inputs());
+        let rows = self.workload.rows().unwrap_or(1);
         let mut counts = vec![self.request.micro_batches.unwrap_or(1)];
         if self.request.micro_batches.is_none()
             && rows > 1
-            && let Ok(doubled) = self.sketched(&meshes[0], Some(2 * rows))
-            && rows::are_independent([&flow, &doubled], &mut self.probes, self.paths.len(), inputs)
+            && self.sketch(&meshes[0])?.cut(rows).is_ok()
         {
             for count in divisors(rows) {
                 counts.extend(
@@ -57,12 +56,11 @@ impl Search<'_> {
                 );
             }
         }
-        let most_stages = if flow.stays_on_one_stage { 1 } else { flow.segments };
-        meshes.retain(|mesh| stages(mesh) <= most_stages || self.request.mesh.is_some());
+        meshes.retain(|mesh| stages(mesh) <= flow.segments || self.request.mesh.is_some());
         if meshes.is_empty() {
             let cause = "only meshes with a pipeline have as many axes as the loss's placements";
             return Err(invalid(format!(
-                "{cause}, and it cannot be cut into stages; give the planner a mesh"
+                "{cause}, and it has too few layers for their stages; give the planner a mesh"
             )));
         }
         Ok((meshes, counts))

@@ -2,11 +2,12 @@
 
 use oarlock::nn::{Init, Params};
 use oarlock::{
-    Cluster, CustomOp, DType, Int, Key, Plan, Planner, Replicate, Result, Shard, Tensor,
-    TensorArray, World, compile, cond, recompute, run_on_threads, scan, value_and_grad, while_loop,
+    DType, Key, Plan, Planner, Replicate, Result, Shard, Tensor, TensorArray, compile, cond,
+    recompute, run_on_threads, scan, value_and_grad, while_loop,
 };
 use serde_json::Value;
 
+use super::planner;
 use crate::support::{assert_close, values};
 
 type Model = [Tensor; 3];
@@ -30,27 +31,10 @@ fn build(plan: &Plan, rows: usize) -> Result<(Model, Tensor)> {
 }
 
 fn loss(middle: Middle) -> impl Fn(&Model, &Tensor, Key) -> Result<(Tensor, Tensor)> {
-    keyed_loss(move |weight, x, _| middle(weight, x))
-}
-
-fn keyed_loss(
-    middle: impl Fn(&Tensor, Tensor, Key) -> Result<Tensor>,
-) -> impl Fn(&Model, &Tensor, Key) -> Result<(Tensor, Tensor)> {
-    move |[first, second, last], x, key| {
-        let y = layer(last, &middle(second, layer(first, x)?, key)?)?;
+    move |[first, second, last], x, _| {
+        let y = layer(last, &middle(second, layer(first, x)?)?)?;
         Ok(((&y * &y)?.sum_all()?, x.mesh().replicated().scalar(x.shape()[0] as i64)?))
     }
-}
-
-/// Slow devices with fast links, so that even tiny ops are worth sharing out.
-fn planner(world: &World) -> Planner {
-    let link = "{ latency_seconds = 0, bytes_per_second = 1e9 }";
-    let cluster = format!(
-        "name = 'slow'\ndevices_per_host = 4\nwithin_host = {link}\nbetween_hosts = {link}\n\
-         device = {{ memory_bytes = 1e9, reserved_bytes = 0, f32_flops = 1e6, bf16_flops = 1e6, \
-         bytes_per_second = 1e7, efficiency = 1, kernel_seconds = 1e-7 }}"
-    );
-    Planner::new(world).cluster(Cluster::parse(&cluster).unwrap()).memory_limit(1 << 30)
 }
 
 /// Plans, and checks the loss and the gradients against those of no plan.
@@ -146,110 +130,15 @@ fn pins_and_reshards_are_kept() {
     .unwrap();
 }
 
-type KeyedMiddle = fn(&Tensor, Tensor, Key) -> Result<Tensor>;
-
-fn rows(x: &Tensor) -> usize {
-    x.shape()[0]
-}
-
-/// The names of the cases that the planner cuts into micro-batches when short of memory, and then
-/// those of the others.
-fn cut_and_whole(cases: &[(&'static str, KeyedMiddle)]) -> [Vec<&'static str>; 2] {
-    const ROWS: usize = 256;
-    let mut sorted = run_on_threads(1, |world| {
-        // Room for the batch three times, which a whole batch's activations exceed.
-        let cramped = planner(&world).memory_limit((3 * ROWS * WIDTH * 4 + (16 << 10)) as u64);
-        let (mut cut, mut whole) = (Vec::new(), Vec::new());
-        for &(what, middle) in cases {
-            let is_cut = match cramped.plan(|plan| build(plan, ROWS), keyed_loss(middle)) {
-                Err(error) if error.message().starts_with("no plan") => false,
-                plan => saved(&plan?)?.unwrap()["micro_batches"] != 1,
-            };
-            if is_cut { &mut cut } else { &mut whole }.push(what);
-        }
-        Ok([cut, whole])
-    })
-    .unwrap();
-    sorted.swap_remove(0)
-}
-
-#[test]
-fn independent_rows_are_cut_into_micro_batches() {
-    let [_, whole] = cut_and_whole(&[
-        ("a layer", |weight, x, _| layer(weight, &x)),
-        ("a reshape and a constant for each row", |weight, x, _| {
-            let twos = x.mesh().replicated().full([rows(&x), 1], 2f32)?;
-            layer(weight, &x.reshape([4 * rows(&x), WIDTH / 4])?.reshape(x.shape())?)? * twos
-        }),
-        ("a mask", |weight, x, key| layer(weight, &x.dropout(0.5, key)?)),
-        ("noise for each row", |weight, x, key| {
-            layer(weight, &x)? + x.mesh().replicated().normal(key, [rows(&x), 1])
-        }),
-        ("a fixed mask on a weight", |weight, x, _| layer(&weight.dropout(0.5, Key::new(3))?, &x)),
-        ("a custom op", |weight, x, _| {
-            let same = CustomOp::new("same", "ij->ij", |pieces| Ok(pieces[0].clone()));
-            let same = same.with_gradient(|_, _, dy| Ok(vec![Some(dy.clone())]));
-            layer(weight, &same.apply(&[&x])?)
-        }),
-    ]);
-    assert_eq!(whole, [""; 0]);
-}
-
-#[test]
-fn rows_that_depend_on_each_other_are_never_cut_into_micro_batches() {
-    let [cut, _] = cut_and_whole(&[
-        ("a row's index", |weight, x, _| {
-            let indices = x.mesh().replicated().arange(rows(&x))?;
-            layer(weight, &x)? * indices.cast(DType::F32)?.unsqueeze(1)
-        }),
-        ("the number of rows", |weight, x, _| layer(weight, &x)? * (rows(&x) as f64 / 256.0)),
-        ("its root", |weight, x, _| layer(weight, &x)? / (rows(&x) as f64).sqrt()),
-        ("a vector of it", |weight, x, _| {
-            layer(weight, &x)? * x.mesh().replicated().full([WIDTH], rows(&x) as f32)
-        }),
-        ("a sum of ones", |weight, x, _| {
-            layer(weight, &x)? / x.mesh().replicated().ones([rows(&x)], DType::F32)?.sum_all()
-        }),
-        ("a shift by it", |weight, x, _| layer(weight, &x.roll(rows(&x) as isize / 100, 1)?)),
-        ("a table from the host", |weight, x, _| {
-            let table = Vec::from_iter((0..rows(&x)).map(|row| row as f32));
-            layer(weight, &x)? * x.mesh().replicated().from_slice(&table, [rows(&x), 1])
-        }),
-        ("a mask along another dimension", |weight, x, key| {
-            layer(weight, &x.transpose(0, 1)?.dropout(0.5, key)?.transpose(0, 1)?)
-        }),
-        ("a mask from another key", |weight, x, _| layer(weight, &x.dropout(0.5, Key::new(3))?)),
-        ("a mask on a weight", |weight, x, key| layer(&weight.dropout(0.5, key)?, &x)),
-        ("noise for all rows", |weight, x, key| {
-            layer(weight, &x)? + x.mesh().replicated().normal(key, [WIDTH])
-        }),
-        ("a shift by a count", |weight, x, _| {
-            let count = x.gt(0)?.cast(DType::I64)?.sum_all()?;
-            layer(weight, &x.roll([Int::from(&count)], 1)?)
-        }),
-        ("a key varied by a count", |weight, x, key| {
-            let count = x.gt(0)?.cast(DType::I64)?.sum_all()?.reshape([1])?;
-            layer(weight, &x.dropout(0.5, key.varied(&count)?)?)
-        }),
-        ("a mean", |weight, x, _| layer(weight, &(&x - x.mean(0))?)),
-        ("a roll", |weight, x, _| layer(weight, &x.roll(1, 0)?)? + x),
-        ("a softmax", |weight, x, _| layer(weight, &x.softmax(0)?)),
-        ("a running sum", |weight, x, _| layer(weight, &x.cumsum(0)?)),
-        ("a branch", |weight, x, _| cond(&x.sum_all()?.gt(0)?, || layer(weight, &x), || x.neg())),
-        ("a flip", |weight, x, _| layer(weight, &x.flip(0)?)? + x),
-    ]);
-    assert_eq!(cut, [""; 0]);
-}
-
 #[test]
 fn a_loss_that_suits_no_mesh_asks_for_one() {
     run_on_threads(8, |world| {
-        // Only a pipeline has three axes, and a branch cannot be cut into stages.
-        let middle: Middle = |weight, x| {
-            let x = x.reshard([Replicate, Shard(0), Shard(1)])?;
-            cond(&x.sum_all()?.gt(0)?, || layer(weight, &x), || x.neg())
+        // Only a pipeline has three axes, and one layer makes only one stage.
+        let loss = |[weight, ..]: &Model, x: &Tensor, _| {
+            let sum = layer(weight, &x.reshard([Replicate, Shard(0), Shard(1)])?)?.sum_all()?;
+            Ok((sum, x.mesh().replicated().scalar(1i64)?))
         };
-        let error = planner(&world).plan(|plan| build(plan, 8), loss(middle)).err().unwrap();
+        let error = planner(&world).plan(|plan| build(plan, 8), loss).err().unwrap();
         assert!(error.message().contains("give the planner a mesh"), "{error}");
         Ok(())
     })

@@ -2,6 +2,7 @@
 
 use indicatif::HumanBytes;
 
+use crate::models::axis_kind;
 use crate::{Error, ErrorKind, Result, World, host};
 
 /// What is done with a model, and the bytes that each parameter takes for that.
@@ -18,7 +19,8 @@ pub(super) fn check_room(
     parameters: f64,
     axes: Option<&[(String, usize)]>,
 ) -> Result<()> {
-    let replicas = axes.into_iter().flatten().find(|(name, _)| name == "data").map_or(1, |it| it.1);
+    let copying = axes.into_iter().flatten().filter(|(name, _)| axis_kind(name) == "data");
+    let replicas: usize = copying.map(|(_, ranks)| ranks).product();
     let least_share = parameters * bytes_each / world.size() as f64;
     let pools = host::shared_memory(world)?;
     let lacking = |share: f64| {

@@ -9,12 +9,16 @@ use crate::{Operand, Result, Tensor, Tree};
 #[derive(Debug, Clone, Tree)]
 pub struct AdamW {
     /// The decay of the first and second moments. `[0.9, 0.999]` at first.
+    #[tree(skip)]
     pub betas: [f64; 2],
     /// Added to the root of the second moment. `1e-8` at first.
+    #[tree(skip)]
     pub eps: f64,
     /// Applies to every parameter. `0.01` at first.
+    #[tree(skip)]
     pub weight_decay: f64,
     /// Gradients whose global norm is above this are scaled down to it. `None` at first.
+    #[tree(skip)]
     pub clip: Option<f64>,
     steps: Tensor,
     first: Slots,
@@ -61,7 +65,7 @@ impl AdamW {
         let step = AdamWStep { betas, eps, weight_decay, lr, count, scale };
         let moments = self.first.values_mut().zip(self.second.values_mut());
         for ((parameter, gradient), moments) in pairs.into_iter().zip(moments) {
-            parameter.adamw_update(&step, moments.into(), gradient)?;
+            parameter.adamw_update(&step, moments.into(), &gradient)?;
         }
         Ok(norm)
     }

@@ -54,13 +54,13 @@ fn slots(model: &impl Tree) -> Result<Slots> {
     floats.map(|(path, leaf)| Ok((path, zeros(leaf)?))).collect()
 }
 
-/// Pairs each float parameter with its gradient, in the order of `state`. It checks all of them
+/// Pairs each float parameter with its gradient on its stage, in the order of `state`. It checks all of them
 /// first, so that a mistake leaves the model as it was.
 fn paired<'a, T: Tree>(
     model: &'a mut T,
-    gradients: &'a T,
+    gradients: &T,
     state: &Slots,
-) -> Result<Vec<(&'a mut Tensor, &'a Tensor)>> {
+) -> Result<Vec<(&'a mut Tensor, Tensor)>> {
     let (mut parameters, gradients) = (model.leaves_mut(), floats(gradients));
     parameters.retain(|(_, leaf)| leaf.dtype().is_float());
     let counts = [parameters.len(), gradients.len(), state.len()];
@@ -81,6 +81,7 @@ fn paired<'a, T: Tree>(
                 "`{path}` is {parameter:?}, but has the gradient {gradient:?} and the state {state:?}"
             )));
         }
+        let gradient = gradient.to_mesh(parameter.mesh())?;
         pairs.insert(path, (parameter, gradient));
     }
     Ok(pairs.into_values().collect())

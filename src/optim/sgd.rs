@@ -5,10 +5,13 @@ use crate::{Operand, Result, Tensor, Tree};
 #[derive(Debug, Clone, Tree)]
 pub struct Sgd {
     /// The decay of the velocity. `0.0` at first.
+    #[tree(skip)]
     pub momentum: f64,
     /// This multiple of each parameter is added to its gradient. `0.0` at first.
+    #[tree(skip)]
     pub weight_decay: f64,
     /// Gradients whose global norm is above this are scaled down to it. `None` at first.
+    #[tree(skip)]
     pub clip: Option<f64>,
     velocities: Slots,
 }

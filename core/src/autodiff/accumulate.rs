@@ -38,8 +38,8 @@ impl<T: Tree> Accumulation<T> {
     /// `loss(index)` gives the sum of one micro-batch's losses, and how many it has summed. Returns
     /// the mean over all micro-batches, and its gradients.
     ///
-    /// With `counts_ahead`, all are counted before the first gradient is taken. Their gradients are
-    /// then those of the mean, which `f16` can hold where it cannot hold those of the sum.
+    /// With `counts_ahead`, all are counted before the first gradient is taken. Each backward pass
+    /// then starts from the mean, as that of an uncut step does, and not from the sum.
     #[track_caller]
     pub fn run(
         self,

@@ -93,7 +93,8 @@ fn scan_rows<C: Tree, X: Tree, Y: Tree>(
     let mut test = |leaves: &[Tensor]| leaves[leaves.len() - 1].lt(Int::of(length, &mesh));
     let mut body = |mut leaves: Vec<Tensor>| {
         let index = leaves.swap_remove(paths.len() - 1);
-        let row = rows.map_leaves(|_, leaf| leaf.index_select(&index, 0))?;
+        let row =
+            rows.map_leaves(|_, leaf| site.attribute(leaf, || leaf.index_select(&index, 0)))?;
         let (carry, outputs) = step(carried.filled(leaves), row)?;
         site.check(&carried, &carry, "the step changes")?;
         let first = stacked.get_or_insert_with(|| Skeleton::of(&outputs));

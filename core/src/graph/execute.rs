@@ -83,7 +83,7 @@ impl Machine<'_> {
                 .or_else(|error| {
                     self.stand_ins(node).filter(|_| error.can_wait()).unwrap_or(Err(error))
                 })
-                .map_err(|error| node.call.iter().fold(error, |error, call| call.blame(error)))?;
+                .map_err(|error| node.blame(error))?;
             self.store(&node.results, results);
             self.forget(&node.releases);
             observer(node, source);

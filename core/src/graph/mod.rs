@@ -160,6 +160,11 @@ impl Node {
             || self.blocks().flat_map(|block| &block.nodes).any(Node::has_effect)
     }
 
+    /// Gives an error the op and line of the call that made the node.
+    pub fn blame(&self, error: Error) -> Error {
+        self.call.into_iter().fold(error, |error, call| call.blame(error))
+    }
+
     /// Whether the program has asked for its transfers.
     pub fn is_allowed(&self) -> bool {
         self.policy == Policy::Allowed || self.call.is_some_and(|call| call.allowed)

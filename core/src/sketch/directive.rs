@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::Sketch;
 use crate::graph::{Action, Block, Node, Value};
 use crate::layout::Spec;
+use crate::shape::Type;
 use crate::{Error, Placement, Result};
 
 /// The placements that a plan gives one op, loop or branch.
@@ -62,7 +63,8 @@ impl Sketch {
 
     fn suits(&self, directive: &Directive, node: &Node) -> bool {
         let fits = |placements: &Vec<Placement>, spec: &Spec| {
-            spec.ty.is_array() || self.mesh.place(placements).check(&spec.ty).is_ok()
+            let ty = Type::new(spec.ty.dtype, spec.ty.shape.assuming(1));
+            spec.ty.is_array() || self.mesh.place(placements).check(&ty).is_ok()
         };
         let Directive { op, operands, results } = directive;
         let count = node.tensor_operands().len();

@@ -26,7 +26,7 @@ use crate::late::integer;
 use crate::layout::Spec;
 use crate::routine::{Passes, Routine};
 use crate::shape::Type;
-use crate::{DType, Mesh, Result, Tensor};
+use crate::{Mesh, Result, Tensor};
 
 /// What a sketch is made of. It is called once.
 pub type Function<'a> = &'a mut dyn FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>;
@@ -90,11 +90,6 @@ impl Sketch {
         });
         let segments = segments(&block, parameters.len());
         Ok(Sketch { mesh: mesh.clone(), block, parameters: parameters.len(), segments, specs })
-    }
-
-    /// Whether any of its values has this dtype.
-    pub fn has(&self, dtype: DType) -> bool {
-        self.specs.values().any(|spec| spec.ty.dtype == dtype)
     }
 
     fn operand_types(&self, node: &Node) -> Vec<&Type> {

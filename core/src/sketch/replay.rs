@@ -195,8 +195,7 @@ impl Player<'_> {
             // The ops say where their operands go.
             _ => Ok(operands),
         });
-        let results = results
-            .map_err(|error| node.call.into_iter().fold(error, |error, call| call.blame(error)))?;
+        let results = results.map_err(|error| node.blame(error))?;
         tensors.extend(node.values().zip(results));
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oarlock_core::sketch::{Function, Sketch};
+use oarlock_core::sketch::{Cut, Function, Sketch};
 use oarlock_core::{Accumulation, DType, Key, Mesh, Result, Shape, Tensor, Timetable, Tree};
 
 use super::{Plan, invalid};
@@ -45,7 +45,7 @@ impl Plan {
         let sketch = sketch(capture, &self.mesh, (&model, batch, key), &loss)?;
         let cut =
             rows_of(batch).filter(|_| parts.len() > 1).map(|it| sketch.cut(it)).transpose()?;
-        accumulation.run(sketch.has(DType::F16), move |index| {
+        accumulation.run(cut.as_ref().is_some_and(Cut::is_scale_sensitive), move |index| {
             let (part, rows) = &parts[index];
             let inputs = [leaves(&model), leaves(part)].concat();
             let micro_batch = cut.as_ref().map(|cut| cut.micro_batch(rows.clone()));

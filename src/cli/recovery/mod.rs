@@ -14,7 +14,7 @@ use super::options::{Options, positive};
 use super::settings;
 use super::step::State;
 use crate::errors::{in_file, invalid};
-use crate::optim::{AdamW, global_norm};
+use crate::optim::global_norm;
 use crate::{Checkpoint, Checkpoints, Error, ErrorKind, Result, StopRequest, World};
 use record::Tokenizing;
 pub(super) use record::{PROVENANCE, Record};
@@ -92,12 +92,7 @@ impl Recovery<'_> {
         let mut done = 0;
         if let Some(checkpoints) = &mut self.checkpoints {
             let record = describe(state)?;
-            // These come from the options, which may change.
-            let AdamW { betas, weight_decay, clip, .. } = state.optimizer;
             if let Some(checkpoint) = checkpoints.resume(state)? {
-                let optimizer = &mut state.optimizer;
-                (optimizer.betas, optimizer.weight_decay, optimizer.clip) =
-                    (betas, weight_decay, clip);
                 done = checkpoint.step();
                 self.go_on_from(&checkpoint, &record)?;
             }

@@ -224,7 +224,7 @@ pub const COUPLED: &[(&str, Layer)] = &[
     ("max", |x, it| while_loop(x, |x| x.abs()?.max_all()?.gt(0.3), |x| dense(&x, it.w)? * 0.4)),
     ("roll", |x, it| dense(&x.roll([Int::from(it.ids.sum_all()?)], 1)?, it.w)),
     ("varied", |x, it| dense(&x, it.w)?.dropout(0.3, it.key.varied(&it.ids.sum_all()?)?)),
-    ("index_select", |x, it| {
+    ("scan", |x, it| {
         let start = everywhere(&x).zeros([TIME, WIDTH], DType::F32)?;
         Ok(scan(start, &x, |state, row| Ok((dense(&(&state + row)?, it.w)?, state)))?.1)
     }),

@@ -6,10 +6,17 @@ use oarlock::{DType, Key, Plan, Ragged, Result, Tensor, compile};
 use super::layers::{COUPLED, ENDINGS, Ending, INDEPENDENT, Layer};
 use super::planner;
 use super::step::Step;
-use crate::support::{assert_close, assert_fails, on_mesh, values};
+use crate::support::{assert_close, on_mesh, values};
 
 fn step(layer: Layer, ending: Ending) -> Step {
     Step { layers: vec![layer], ending, rows: 5, seed: 1 }
+}
+
+#[track_caller]
+fn assert_refused(mean: Result<f64>, parts: &[&str]) {
+    let error = mean.unwrap_err();
+    assert_eq!(error.location().map(|it| it.file()), Some(file!()), "{error}");
+    assert!(parts.iter().all(|part| error.message().contains(part)), "{error}");
 }
 
 #[test]
@@ -86,13 +93,13 @@ fn only_linear_functions_of_a_total_are_cut() {
             plan.value_and_grad(&w, &x, Key::new(0), DType::F32, loss)?.0.item::<f64>()
         };
         assert_eq!(mean(&|it| (it + 1)?.pad(0, 1, 0, 0f32)?.sum_all())?, 7.0);
-        assert_fails(
+        assert_refused(
             mean(&|it| it.pad(0, 1, 0, 1f32)?.sum_all()),
             &["pad: ", "total over all rows"],
         );
-        assert_fails(mean(&|it| it.sqrt()?.sum_all()), &["sqrt: ", "from `sum` at ", file!()]);
-        assert_fails(mean(&|it| (&it * &it)?.sum_all()), &["mul: ", "total over all rows"]);
-        assert_fails(mean(&|it| all.scalar(it.item::<f32>()?)), &["item: ", "no value"]);
+        assert_refused(mean(&|it| it.sqrt()?.sum_all()), &["sqrt: ", "from `sum` at ", file!()]);
+        assert_refused(mean(&|it| (&it * &it)?.sum_all()), &["mul: ", "total over all rows"]);
+        assert_refused(mean(&|it| all.scalar(it.item::<f32>()?)), &["item: ", "no value"]);
         Ok(())
     });
 }
@@ -113,7 +120,7 @@ fn a_ragged_batch_is_cut_only_if_its_sequences_do_not_matter() {
                 .item::<f64>()
         };
         assert_eq!(mean(&|tokens, _| tokens.sum_all())?, 22.5);
-        assert_fails(
+        assert_refused(
             mean(&|it, lengths| it.split(lengths, 0)?[1].max_all()),
             &["split: ", "position"],
         );

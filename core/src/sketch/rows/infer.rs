@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::ops::{CutGradient, Kernel, Obstacle, Signature};
+use super::ops::{CutGradient, Kernel, Obstacle, Signature, custom};
 use super::{Cut, Role, RowDim};
 use crate::graph::{Action, Block, Node, Value};
+use crate::ops::CustomOp;
 use crate::routine::Passes;
 use crate::shape::{Form, Type};
 use crate::sketch::Sketch;
 use crate::world::Call;
-use crate::{Error, Result, Shape};
+use crate::{DType, Error, Result, Shape};
 
 /// The cut in which the inputs and the results have these roles. With `is_differentiated`, it covers
 /// the gradients of custom ops too.
@@ -30,6 +31,7 @@ pub(super) fn cut(
             operands: BTreeMap::new(),
             results: results.clone(),
             gradients: BTreeMap::new(),
+            is_scale_sensitive: sketch.specs.values().any(|it| it.ty.dtype == DType::F16),
         },
         summed_by: BTreeMap::new(),
     };
@@ -175,18 +177,23 @@ impl Inference<'_> {
             for (value, role) in self.uses(node).into_iter().chain(results) {
                 self.check_use(value, role).map_err(|it| self.refusal_of(node, it))?;
             }
-            let roles = self.uses(node).into_iter().map(|(_, role)| role).collect::<Vec<_>>();
-            if let Action::Kernel { .. } = node.action
-                && is_differentiated
-                && roles.iter().any(|&it| it != Role::Shared)
+            if let Action::Kernel { op, .. } = &node.action
+                && let Some(op) = custom(op).filter(|it| is_differentiated && it.has_gradient())
             {
-                let result = node.results[0].value;
-                let gradient = CutGradient::of(&self.kernel(node), &roles, self.cut.role(result))
-                    .map_err(|error| {
-                    node.call.into_iter().fold(error, |it, call| call.blame(it))
-                })?;
-                self.cut.gradients.extend(gradient.map(|it| (result, Arc::new(it))));
+                self.cut.is_scale_sensitive = true;
+                self.cut_gradient(node, op).map_err(|error| node.blame(error))?;
             }
+        }
+        Ok(())
+    }
+
+    fn cut_gradient(&mut self, node: &Node, op: &CustomOp) -> Result<()> {
+        let (result, roles) =
+            (&node.results[0], Vec::from_iter(self.uses(node).iter().map(|it| it.1)));
+        if result.spec.ty.dtype.is_float() && roles.iter().any(|&it| it != Role::Shared) {
+            let role = self.cut.role(result.value);
+            let gradient = CutGradient::of(op, &self.kernel(node), &roles, role)?;
+            self.cut.gradients.insert(result.value, Arc::new(gradient));
         }
         Ok(())
     }
@@ -214,6 +221,9 @@ impl Inference<'_> {
 
     /// Its operands and what its blocks give, each with the role in which the node takes it.
     fn uses(&self, node: &Node) -> Vec<(Value, Role)> {
+        if let Passes::NoElements = passes(node) {
+            return Vec::new();
+        }
         let taken = node.values().next().and_then(|first| self.cut.operands.get(&first));
         let taken = taken.cloned().unwrap_or_else(|| self.roles(&node.operands));
         let mut uses = Vec::from_iter(node.operands.iter().copied().zip(taken));

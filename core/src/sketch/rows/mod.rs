@@ -69,6 +69,7 @@ pub struct Cut {
     results: Vec<Role>,
     /// Those of custom ops, by their results.
     gradients: BTreeMap<Value, Arc<ops::CutGradient>>,
+    is_scale_sensitive: bool,
 }
 
 impl Sketch {
@@ -91,6 +92,12 @@ impl Cut {
     /// The micro-batch that has these rows.
     pub fn micro_batch(&self, rows: Range<usize>) -> MicroBatch<'_> {
         MicroBatch { cut: self, rows }
+    }
+
+    /// Whether dividing the gradients of the sum may not give those of the mean. They may overflow
+    /// `f16`, and the gradient of a custom op need not be linear.
+    pub fn is_scale_sensitive(&self) -> bool {
+        self.is_scale_sensitive
     }
 
     fn role(&self, value: Value) -> Role {

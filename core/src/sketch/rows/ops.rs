@@ -202,12 +202,13 @@ pub(super) struct CutGradient {
 }
 
 impl CutGradient {
-    /// `None` unless it is a custom op through which a gradient can flow.
-    pub fn of(kernel: &Kernel, operands: &[Role], result: Role) -> Result<Option<CutGradient>> {
-        let is_float = kernel.results[0].dtype.is_float();
-        let Some(op) = kernel.custom().filter(|it| it.has_gradient() && is_float) else {
-            return Ok(None);
-        };
+    /// For an op that takes its operands and gives its result in these roles.
+    pub fn of(
+        op: &CustomOp,
+        kernel: &Kernel,
+        operands: &[Role],
+        result: Role,
+    ) -> Result<CutGradient> {
         let types = kernel.operands.iter().copied().chain([&kernel.results[0]; 2]);
         let input = |ty: &Type| {
             Tensor::absent(Spec { ty: ty.clone(), layout: kernel.mesh.replicated() }.into())
@@ -230,6 +231,6 @@ impl CutGradient {
         let given = operands.iter().zip(&gives).filter(|(_, gives)| **gives);
         let results = given.map(|(&role, _)| of_gradient(role)).collect();
         let cut = infer::cut(&sketch, kernel.rows, inputs, results, false)?;
-        Ok(Some(CutGradient { sketch, cut, gives }))
+        Ok(CutGradient { sketch, cut, gives })
     }
 }

@@ -13,6 +13,7 @@ mod inputs;
 mod job;
 mod layouts;
 mod llama;
+mod meshes;
 mod optim;
 mod pipelines;
 mod plans;

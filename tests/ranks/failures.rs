@@ -269,7 +269,7 @@ fn a_build_without_mpi_says_how_to_get_it() {
     let job = run(&mut launch_self("mpi", 2, &[]));
     let has_mpirun = Command::new("mpirun").arg("--version").output().is_ok();
     if !has_mpirun {
-        eprintln!("skipped in part: with no mpirun, only that message can be checked");
+        oarlock_skip::skip("with no mpirun, only that message can be checked");
     }
     assert_says_once(&job, 1, if has_mpirun { "--features mpi" } else { "needs Open MPI" });
 }

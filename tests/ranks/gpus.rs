@@ -164,7 +164,7 @@ fn is_emulated() -> bool {
 pub fn gpus() -> Option<usize> {
     let skip = |why: &_| {
         assert!(!is_emulated(), "{why}");
-        harness::say_skipped(why);
+        oarlock_skip::skip(why);
     };
     gpus_for(1).inspect_err(skip).ok()
 }

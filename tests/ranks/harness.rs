@@ -2,8 +2,7 @@
 //! with only the current test selected.
 
 use std::cell::Cell;
-use std::fmt::Display;
-use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::path::PathBuf;
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -187,12 +186,6 @@ pub fn wait_until(what: &str, holds: impl Fn() -> bool) {
         assert!(Instant::now() < deadline, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(10));
     }
-}
-
-pub fn say_skipped(why: impl Display) {
-    // The test harness hides what a passing test prints with `eprintln!`.
-    let line = format!("skipped {}: {why}\n", thread::current().name().unwrap());
-    io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// The caller's line, as a collective's site.

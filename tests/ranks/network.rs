@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-use crate::harness::{launcher, run, say_skipped, wait_until};
+use crate::harness::{launcher, run, wait_until};
 
 /// Addresses set aside for examples. Nothing but the cable leaves either namespace.
 pub const ADDRESSES: [&str; 2] = ["192.0.2.1", "192.0.2.2"];
@@ -50,7 +50,7 @@ impl Network {
             .into_iter()
             .chain([format!("-n {a} link add cable type veth peer name cable netns {b}")])
             .try_for_each(|arguments| ip(&arguments).map(drop));
-        made.inspect_err(|why| say_skipped(format!("no network namespaces: {why}"))).ok()?;
+        made.inspect_err(|why| oarlock_skip::skip(format!("no network namespaces: {why}"))).ok()?;
         for (name, address) in network.names.iter().zip(ADDRESSES) {
             ip(&format!("-n {name} address add {address}/24 dev cable")).unwrap();
             ip(&format!("-n {name} link set cable up")).unwrap();

@@ -1,7 +1,6 @@
 //! Generation, against what `fixtures/make_generations.py` got from `transformers`.
 
 use std::collections::BTreeSet;
-use std::io::Write;
 use std::process::Output;
 
 use oarlock::models::{Decoding, Generation, LanguageModel, ModelConfig, ModelFiles, Sampling};
@@ -312,7 +311,7 @@ fn ranks_on_gpus_give_the_tokens_of_transformers() {
         Ok(gpus) => gpus,
         Err(why) => {
             assert_fails(&run(&job, "Row", "--device cuda"), 1, &why.to_string());
-            return writeln!(std::io::stderr(), "skipped generating on GPUs: {why}").unwrap();
+            return oarlock_skip::skip(why);
         }
     };
     let sample = "--max-new-tokens 4 --top-p 0.9";

@@ -1,7 +1,5 @@
 //! Training on GPUs: emulated ones if `OARLOCK_EMULATED_GPUS` is set, or else this host's.
 
-use std::io::Write;
-
 use crate::job::{Job, assert_same, pytorch};
 
 #[test]
@@ -10,9 +8,7 @@ fn ranks_on_gpus_give_the_losses_of_pytorch() {
         Ok(gpus) => gpus,
         Err(why) => {
             Job::new(2).fails("--device cuda", 1, &why.to_string());
-            // The harness hides what a passing test prints with `eprintln!`.
-            let line = format!("skipped training on GPUs: {why}\n");
-            return std::io::stderr().write_all(line.as_bytes()).unwrap();
+            return oarlock_skip::skip(why);
         }
     };
     for (ranks, layout, tolerance) in [

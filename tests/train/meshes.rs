@@ -4,7 +4,7 @@ use oarlock::models::{LanguageModel, ModelConfig, ModelFiles, gpt2};
 use oarlock::nn::Params;
 use oarlock::{Key, Tree, run_on_threads};
 
-use crate::job::{Job, assert_same, fixture, pytorch};
+use crate::job::{Job, assert_same, pytorch};
 
 #[test]
 fn a_second_axis_of_one_kind_has_the_name_that_the_planner_gives_it() {
@@ -19,7 +19,8 @@ fn a_second_axis_of_one_kind_has_the_name_that_the_planner_gives_it() {
 fn a_pipeline_axis_shares_out_the_layers() {
     let mut deep = gpt2::Config::default();
     (deep.vocabulary, deep.positions, deep.layers, deep.width, deep.heads) = (32, 8, 11, 8, 2);
-    let llama = ModelConfig::read(&ModelFiles::open(fixture("llama-tiny")).unwrap()).unwrap();
+    let job = Job::llama(1);
+    let llama = ModelConfig::read(&ModelFiles::open(job.path("model")).unwrap()).unwrap();
     for (config, first, last) in [
         (ModelConfig::Gpt2(deep), ["wte.", "h.1.", "h.5."], ["h.6.", "h.10.", "ln_f."]),
         (

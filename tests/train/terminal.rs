@@ -1,7 +1,5 @@
 //! What a run shows: a bar on a terminal, and plain lines elsewhere.
 
-use std::io::Write;
-
 use crate::job::Job;
 
 #[test]
@@ -42,8 +40,7 @@ fn on_a_terminal(job: &Job, line: &str) -> Option<String> {
     script.args(["-qec", line, "/dev/null"]);
     script.env("SHELL", "/bin/sh").env("LAUNCH", env!("CARGO_BIN_EXE_launch"));
     let Ok(output) = script.output() else {
-        let note = b"skipped a test on a terminal: there is no `script` to make one\n";
-        std::io::stderr().write_all(note).unwrap();
+        oarlock_skip::skip("there is no `script` to make a terminal");
         return None;
     };
     assert!(output.status.success(), "{output:?}");

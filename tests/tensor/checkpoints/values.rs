@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::io::Write;
 use std::path::Path;
 
 use oarlock::{
@@ -126,8 +125,7 @@ fn an_update_in_place_does_not_reach_a_save_under_way() {
 #[test]
 fn a_snapshot_of_any_dtype_holds_no_gpu_memory() -> Result<()> {
     if let Err(why) = oarlock_dist::gpus_for(1) {
-        // The harness hides what a passing test prints with `eprintln!`.
-        writeln!(std::io::stderr(), "skipped snapshots on a GPU: {why}").unwrap();
+        oarlock_skip::skip(why);
         return Ok(());
     }
     let (world, folder) = (oarlock::init(Device::Cuda)?, TempDir::new().unwrap());

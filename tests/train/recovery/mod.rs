@@ -117,7 +117,7 @@ fn a_run_resumes_in_any_layout_and_bit_for_bit_in_its_own() {
 fn a_run_moves_between_gpus_and_cpus() {
     let gpus = match oarlock_dist::gpus_for(1) {
         Ok(gpus) => gpus,
-        Err(why) => return tell(format!("skipped checkpoints on GPUs: {why}")),
+        Err(why) => return oarlock_skip::skip(why),
     };
     let (mut job, want) = (Job::new(2), crate::job::pytorch());
     job.environment.push(("OARLOCK_SHARE_GPU", u8::from(gpus < 2).to_string()));

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use rustix::process::Signal;
 
-use super::{Running, SAVING, saved, steps_so_far, tell};
+use super::{Running, SAVING, saved, steps_so_far};
 use crate::job::{Job, assert_same, fixture, pytorch};
 
 #[test]
@@ -88,7 +88,7 @@ fn a_full_disk_keeps_the_last_good_checkpoints() {
         command
     };
     if !on_a_small_disk("true").output().is_ok_and(|output| output.status.success()) {
-        return tell("skipped the full disk: `unshare` cannot mount a small one here".into());
+        return oarlock_skip::skip("`unshare` cannot mount a small disk here");
     }
     let train = job.command("--checkpoint-dir small --checkpoint-every 3 --steps 9999");
     let mut command = on_a_small_disk(r#""$@"; status=$?; cp -a small saved; exit $status"#);

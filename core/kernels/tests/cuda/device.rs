@@ -3,7 +3,7 @@ use std::process::Command;
 use oarlock_kernels::cuda::{self, Gpu, Library};
 use oarlock_kernels::{Array, Binary, DType, Device, Error, Fault, Reduction, Unary, Window};
 
-use crate::support::{gpu, skip};
+use crate::support::gpu;
 
 #[test]
 fn an_absent_ordinal_is_named() {
@@ -120,7 +120,7 @@ fn threads_share_every_gpu_and_order_streams() {
 fn indices_pass_32_bits() -> oarlock_kernels::Result<()> {
     let Some(device) = gpu() else { return Ok(()) };
     if Gpu::of(&device).unwrap().info().memory_bytes < 32 << 30 {
-        skip("it needs a GPU with 32 GiB");
+        oarlock_skip::skip_for_hardware("it needs a GPU with 32 GiB");
         return Ok(());
     }
     let (rows, width) = (65540, 65536);

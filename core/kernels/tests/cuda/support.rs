@@ -1,5 +1,3 @@
-use std::io::Write;
-
 use oarlock_kernels::{Array, DType, Device, Element, Result, Scalar, cuda, philox, with_element};
 
 pub const FLOATS: [DType; 4] = [DType::F64, DType::F32, DType::F16, DType::BF16];
@@ -10,18 +8,11 @@ pub fn gpu() -> Option<Device> {
     let emulated = std::env::var("OARLOCK_EMULATED_GPUS").is_ok_and(|count| !count.is_empty());
     match cuda::device_count() {
         Err(why) if !emulated => {
-            skip(&why.to_string());
+            oarlock_skip::skip(why);
             None
         }
         _ => Some(Device::cuda(0).unwrap()),
     }
-}
-
-/// Goes around the harness, which hides what passing tests print.
-pub fn skip(why: &str) {
-    let thread = std::thread::current();
-    let line = format!("skipped {}: {why}\n", thread.name().unwrap_or("a test"));
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// How far a GPU's result may be from the CPU's.

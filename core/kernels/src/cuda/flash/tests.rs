@@ -1,6 +1,6 @@
 //! The tensor-core kernels against the portable ones, which run in `f32` on the same values.
 
-use std::io::Write;
+use oarlock_skip::{skip, skip_for_hardware};
 
 use super::{Pass, Variant};
 use crate::cuda::{Gpu, Library};
@@ -151,15 +151,9 @@ fn normal(device: &Device, key: u64, shape: &[usize]) -> Result<Array> {
     Array::random(device, Distribution::Normal, &stream, &[shape.iter().product()])?.reshape(shape)
 }
 
-/// Goes around the harness, which hides what passing tests print.
-fn skip(why: &str) {
-    let thread = std::thread::current();
-    writeln!(std::io::stderr(), "skipped {}: {why}", thread.name().unwrap_or("a test")).unwrap();
-}
-
 fn real_gpu() -> Option<Device> {
     if crate::cuda::device_count().is_err() {
-        skip("tensor cores need a real GPU");
+        skip_for_hardware("tensor cores need a real GPU");
         return None;
     }
     Some(Device::cuda(0).unwrap())

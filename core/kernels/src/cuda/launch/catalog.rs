@@ -1,7 +1,6 @@
 //! Compiles every kernel, for every op and dtype, with the real NVRTC, which needs no GPU.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 
 use super::formula::Formula;
 use super::{attention, fused, index, matmul, norm, reduce};
@@ -34,9 +33,7 @@ fn the_catalog_leaves_no_kernel_out() {
 
 fn compile_all(target: &str) {
     if let Err(why) = Library::Nvrtc.load() {
-        // The harness hides what a passing test prints with `eprintln!`.
-        let line = format!("skipped compiling with {target}: {why}\n");
-        return std::io::stderr().write_all(line.as_bytes()).unwrap();
+        return oarlock_skip::skip(format!("compiling with {target} needs NVRTC: {why}"));
     }
     // One program for each unit is faster than one for each kernel.
     let mut programs = BTreeMap::new();

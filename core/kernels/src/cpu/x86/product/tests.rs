@@ -55,7 +55,7 @@ fn check_tiles_and_blocks<I: Isa>() {
 fn avx2_is_exact_at_every_edge() {
     match crate::cpu::x86::available() {
         true => check_tiles_and_blocks::<Avx2>(),
-        false => eprintln!("skipped: the processor has no AVX2"),
+        false => oarlock_skip::skip_for_hardware("the processor has no AVX2"),
     }
 }
 
@@ -63,6 +63,6 @@ fn avx2_is_exact_at_every_edge() {
 fn avx512_is_exact_at_every_edge() {
     match is_x86_feature_detected!("avx512f") {
         true => check_tiles_and_blocks::<Avx512>(),
-        false => eprintln!("skipped: the processor has no AVX-512"),
+        false => oarlock_skip::skip_for_hardware("the processor has no AVX-512"),
     }
 }

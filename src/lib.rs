@@ -63,8 +63,8 @@ pub use oarlock_core::{Combine, CustomOp, Explanation, Ragged, Shards, Transfer,
 pub use oarlock_core::{
     Compiled, Int, Sizes, TensorArray, compile, cond, recompute, scan, switch, while_loop,
 };
-pub use oarlock_dist::planner::{Cluster, Prediction};
-pub use oarlock_dist::{Checkpoint, Checkpoints, Device, Plan, StopRequest, init, run_on_threads};
+pub use oarlock_dist::{Checkpoint, Checkpoints, Device, StopRequest, init, run_on_threads};
+pub use oarlock_plan::{Cluster, Plan, Prediction};
 pub use planner::Planner;
 
 #[cfg(doctest)]

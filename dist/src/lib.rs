@@ -7,10 +7,6 @@ mod doctor;
 mod host;
 mod init;
 mod nccl;
-#[doc(hidden)]
-pub mod plan;
-#[doc(hidden)]
-pub mod planner;
 mod stop;
 mod threads;
 
@@ -18,6 +14,5 @@ pub use checkpoint::{Checkpoint, Checkpoints};
 pub use doctor::doctor;
 pub use init::{Device, init, on_terminal};
 pub use nccl::gpus_for;
-pub use plan::Plan;
 pub use stop::StopRequest;
 pub use threads::run_on_threads;

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
-use oarlock_dist::plan::{Axis, Blueprint, Placements};
-use oarlock_dist::planner::{Request, choose, complete};
+use oarlock_plan::{Axis, Placements, PlanSpec};
+use oarlock_plan::{Request, choose, complete};
 
 use super::options::positive;
 use crate::data::Batch;
@@ -84,7 +84,7 @@ impl PlacementOptions {
             return Ok((self.parallel != AUTO).then(|| vec![(self.parallel.clone(), ranks)]));
         };
         // The mistake is in the option, so the error should not point at a line of this file.
-        let mesh = World::phantom(0, ranks).mesh(axes.clone());
+        let mesh = World::meta(0, ranks).mesh(axes.clone());
         mesh.map(|_| Some(axes.clone())).map_err(|error| invalid(format!("--{}", error.message())))
     }
 
@@ -103,12 +103,12 @@ impl PlacementOptions {
     }
 
     /// The saved plan, the hand-written one or the planner's. Only the last asks for `request`.
-    pub fn blueprint(
+    pub fn spec(
         &self,
         (config, step, rows): (&ModelConfig, &Step, usize),
         (ranks, typical): (usize, Cluster),
         request: impl FnOnce() -> Result<Request>,
-    ) -> Result<Blueprint> {
+    ) -> Result<PlanSpec> {
         let wanted = self.micro_batches.map(NonZeroUsize::get);
         if let Some(count) = wanted.filter(|&count| count > rows) {
             return Err(invalid(format!(
@@ -116,25 +116,23 @@ impl PlacementOptions {
             )));
         }
         if let Some(path) = &self.plan {
-            let mut saved = Blueprint::read(path)?;
+            let mut saved = PlanSpec::read(path)?;
             saved.micro_batches = wanted.unwrap_or(saved.micro_batches);
             saved.schedule = self.pipeline_schedule.map_or(saved.schedule, |_| self.schedule());
             check_saved(&saved, step, [ranks, rows]).map_err(|cause| in_file(path, cause))?;
             return Ok(saved);
         }
         let Some(axes) = self.axes(ranks)? else { return choose(step, &request()?) };
-        let mut blueprint =
-            config.plan(&World::phantom(0, ranks).mesh(axes)?)?.blueprint(&step.model);
-        (blueprint.micro_batches, blueprint.schedule) = (wanted.unwrap_or(1), self.schedule());
-        if blueprint.stages() > 1 {
+        let mut spec = config.plan(&World::meta(0, ranks).mesh(axes)?)?.spec(&step.model);
+        (spec.micro_batches, spec.schedule) = (wanted.unwrap_or(1), self.schedule());
+        if spec.stages() > 1 {
             let shares_rows = |axis: &&Axis| ["data", "fsdp"].contains(&axis_kind(&axis.name));
             let sharers: usize =
-                blueprint.mesh.iter().filter(shares_rows).map(|axis| axis.size).product();
-            blueprint.micro_batches =
-                wanted.unwrap_or((rows / sharers).clamp(1, 4 * blueprint.stages()));
-            complete(step, typical, &mut blueprint)?;
+                spec.mesh.iter().filter(shares_rows).map(|axis| axis.size).product();
+            spec.micro_batches = wanted.unwrap_or((rows / sharers).clamp(1, 4 * spec.stages()));
+            complete(step, typical, &mut spec)?;
         }
-        Ok(blueprint)
+        Ok(spec)
     }
 
     pub fn schedule(&self) -> PipelineSchedule {
@@ -146,12 +144,12 @@ impl PlacementOptions {
 }
 
 /// Whether a saved plan is for this job. An op would find out later, but could not name the file.
-fn check_saved(saved: &Blueprint, step: &Step, [ranks, rows]: [usize; 2]) -> Result<(), String> {
+fn check_saved(saved: &PlanSpec, step: &Step, [ranks, rows]: [usize; 2]) -> Result<(), String> {
     if saved.ranks() != ranks {
         return Err(format!("it is for {} ranks, but the job has {ranks}", saved.ranks()));
     }
     let axes = saved.mesh.iter().map(|axis| (&axis.name, axis.size));
-    World::phantom(0, ranks).mesh(axes).map_err(|error| error.message().to_owned())?;
+    World::meta(0, ranks).mesh(axes).map_err(|error| error.message().to_owned())?;
     if saved.micro_batches > rows {
         return Err(format!("{rows} rows are too few for {} micro-batches", saved.micro_batches));
     }

@@ -4,7 +4,7 @@
 use std::path::Path;
 
 use indicatif::HumanBytes;
-use oarlock_dist::plan::Blueprint;
+use oarlock_plan::PlanSpec;
 use serde_json::{Value, json};
 
 use super::options::Options;
@@ -14,7 +14,7 @@ use crate::planner::{free_bytes, measured, typical};
 use crate::{Checkpoint, DType, Error, ErrorKind, Result, Tree, World};
 
 pub(super) struct Planned {
-    pub blueprint: Blueprint,
+    pub spec: PlanSpec,
     /// All that the planner was asked, or null if it was not.
     question: Value,
 }
@@ -40,20 +40,18 @@ impl Planned {
             .zip(question.as_ref())
             .and_then(|(it, question)| earlier(world, it, question));
         let paths = Vec::from_iter(step.model.leaves().into_iter().map(|(path, _)| path));
-        let fits = |it: &Blueprint| {
+        let fits = |it: &PlanSpec| {
             it.parameters.len() == paths.len()
                 && paths.iter().all(|path| it.parameters.contains_key(path))
         };
         let choose = || {
             let request = || Ok(placement.request(measured(world)?, ranks, free_bytes(world)?));
-            placement.blueprint((config, &step, shape[0]), (ranks, typical(world)), request)
+            placement.spec((config, &step, shape[0]), (ranks, typical(world)), request)
         };
-        let blueprint = earlier.filter(fits).map_or_else(choose, Ok)?;
+        let spec = earlier.filter(fits).map_or_else(choose, Ok)?;
         if let Some(limit) = placement.memory_limit.filter(|_| !placement.is_auto()) {
-            let peak = placement
-                .request(typical(world), ranks, limit)
-                .predict(&step, &blueprint)?
-                .peak_bytes;
+            let peak =
+                placement.request(typical(world), ranks, limit).predict(&step, &spec)?.peak_bytes;
             if peak > limit {
                 let (peak, limit) = (HumanBytes(peak), HumanBytes(limit));
                 let message = format!(
@@ -62,19 +60,19 @@ impl Planned {
                 return Err(Error::new(ErrorKind::Device, message));
             }
         }
-        Ok(Planned { blueprint, question: question.unwrap_or_default() })
+        Ok(Planned { spec, question: question.unwrap_or_default() })
     }
 
     /// What a checkpoint stores.
     pub fn record(&self) -> Value {
-        json!({ "question": self.question, "plan": self.blueprint.to_value() })
+        json!({ "question": self.question, "plan": self.spec.to_value() })
     }
 
     /// What the mesh does not say of the plan.
     pub fn remarks(&self) -> String {
         let counts = [
-            (self.blueprint.micro_batches, 1, "micro-batches"),
-            (self.blueprint.recompute.len(), 0, "segments recomputed"),
+            (self.spec.micro_batches, 1, "micro-batches"),
+            (self.spec.recompute.len(), 0, "segments recomputed"),
         ];
         counts
             .iter()
@@ -86,9 +84,9 @@ impl Planned {
 
 /// The plan of the newest checkpoint that opens, if that answered the same question. Whatever is
 /// wrong with the directory is for resuming to report.
-fn earlier(world: &World, directory: &Path, question: &Value) -> Option<Blueprint> {
+fn earlier(world: &World, directory: &Path, question: &Value) -> Option<PlanSpec> {
     let metadata: Value = Checkpoint::peek(world, directory)?.metadata().ok()?;
     let planned = &metadata["planned"];
     (planned["question"] == *question)
-        .then(|| Blueprint::from_value(planned["plan"].clone()).ok())?
+        .then(|| PlanSpec::from_value(planned["plan"].clone()).ok())?
 }

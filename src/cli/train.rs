@@ -59,9 +59,9 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let weights = pretrained::weights(&world, &files, &mut config)?;
     Terms::default().and_weights(&world, weights.as_ref())?.agree(&world)?;
     let planned = Planned::new(&world, options, &config, [rows, seq])?;
-    let plan = Plan::from_blueprint(&world, planned.blueprint.clone())?;
+    let plan = Plan::from_spec(&world, planned.spec.clone())?;
     let mesh = plan.mesh();
-    Terms::default().and_fields("the plan", "", &planned.blueprint.to_value()).agree(&world)?;
+    Terms::default().and_fields("the plan", "", &planned.spec.to_value()).agree(&world)?;
     let model = match &weights {
         Some(weights) => pretrained::load(&plan, weights, &config)?,
         None => LanguageModel::new(&Params::random(&plan, weights_key), &config)?,

@@ -4,9 +4,9 @@ use std::panic::Location;
 use std::path::PathBuf;
 use std::time::Instant;
 
-use oarlock_dist::planner::{Link, Processor, RESERVE_UNIT};
 use oarlock_kernels::Array;
 use oarlock_launcher::rank::cores;
+use oarlock_plan::{Link, Processor, RESERVE_UNIT};
 
 use crate::data::user_cache;
 use crate::host::{self, resident_bytes};

@@ -1,12 +1,12 @@
-//! One step of training: what the trainer runs, and what the planner rehearses.
+//! One step of training: what the trainer runs, and what the planner dry-runs.
 
 use std::collections::BTreeMap;
 
-use oarlock_core::sketch::Sketch;
-use oarlock_core::{Phase, Spent, rehearse};
-use oarlock_dist::plan::{Loss, rows_of, sketch};
-use oarlock_dist::planner::Workload;
+use oarlock_core::trace::Trace;
+use oarlock_core::{Phase, Spent, dry_run};
 use oarlock_kernels::Event;
+use oarlock_plan::Workload;
+use oarlock_plan::{Loss, rows_of, trace};
 
 use crate::optim::AdamW;
 use crate::{DType, Key, Mesh, Plan, Result, Tensor, Tree, World, stack};
@@ -48,7 +48,7 @@ impl<'a, M: Tree, B: Tree> Training<'a, M, B> {
         loss: Loss<'a, M, B>,
         dtype: DType,
     ) -> Result<Self> {
-        let (model, batch) = build(&Plan::new(&World::phantom(0, 1).mesh([("rank", 1)])?))?;
+        let (model, batch) = build(&Plan::new(&World::meta(0, 1).mesh([("rank", 1)])?))?;
         Ok(Training { model, batch, loss, dtype })
     }
 }
@@ -66,15 +66,15 @@ impl<M: Tree, B: Tree> Workload for Training<'_, M, B> {
         self.batch.leaves().len()
     }
 
-    fn sketch(&self, mesh: &Mesh) -> Result<Sketch> {
+    fn trace(&self, mesh: &Mesh) -> Result<Trace> {
         let computed = |_: &str, leaf: &Tensor| {
             if leaf.dtype().is_float() { leaf.cast(self.dtype) } else { Ok(leaf.clone()) }
         };
         let model = self.model.map_leaves(computed)?;
-        sketch(Sketch::capture, mesh, (&model, &self.batch, Key::new(0)), self.loss)
+        trace(Trace::capture, mesh, (&model, &self.batch, Key::new(0)), self.loss)
     }
 
-    fn rehearse(
+    fn dry_run(
         &self,
         plan: &Plan,
         stages: usize,
@@ -88,7 +88,7 @@ impl<M: Tree, B: Tree> Workload for Training<'_, M, B> {
         let (state, everywhere) =
             (State { optimizer: AdamW::new(&model)?, model }, plan.mesh().replicated());
         let inputs = (state, batch, everywhere.scalar(1i64)?, everywhere.scalar(0.0)?);
-        rehearse(
+        dry_run(
             &|inputs| step(plan, (self.dtype, Key::new(0), self.loss), inputs),
             inputs,
             stages,

@@ -11,8 +11,8 @@ pub mod cuda;
 mod device;
 mod dtype;
 mod error;
+mod meta;
 mod ops;
-mod phantom;
 mod view;
 
 pub use array::{Array, Dims};
@@ -21,8 +21,8 @@ pub use device::{Device, Fault, MemoryUse};
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+pub use meta::Event;
 pub use ops::*;
-pub use phantom::Event;
 
 /// Buffers are released while a panic unwinds, so a poisoned lock must still open.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -3,11 +3,11 @@
 use super::backward::{Order, Targets, placed_like, propagate_onto, zeros_like};
 use super::sums::Sums;
 use super::tape::Edge;
-use crate::apply::composite;
 use crate::error::ensure;
 use crate::graph::{Task, Timetable};
-use crate::layout::Spec;
-use crate::shape::Type;
+use crate::ops::apply::composite;
+use crate::spmd::layout::Spec;
+use crate::tensor::shape::Type;
 use crate::{DType, Result, Tensor, Tree};
 
 /// Gradients are added up where they arise, partial as they are, and each is moved once, by the

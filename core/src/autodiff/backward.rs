@@ -6,10 +6,11 @@ use std::sync::Arc;
 use super::sums::Sums;
 use super::tape::{Edge, Node, Slot, Step, ancestors};
 use crate::Placement::{Partial, Replicate, Shard};
-use crate::layout::{Placements, Spec};
+use crate::spmd::layout::{Placements, Spec};
 use crate::spmd::rule::Destination;
-use crate::world::Call;
-use crate::{Error, Result, Tensor, array};
+use crate::spmd::world::Call;
+use crate::tensor::array;
+use crate::{Error, Result, Tensor};
 
 /// A gradient, or none, for each operand. Trailing ones may be left out.
 pub(crate) type Gradients = Vec<Option<Tensor>>;

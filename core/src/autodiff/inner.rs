@@ -10,10 +10,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::backward::{Order, Targets, propagate};
 use super::tape::{Edge, Slot, ancestors};
 use super::{Backward, Gradients};
-use crate::array::{read, read_or_zeros};
 use crate::graph::Aliases;
-use crate::late::Late;
-use crate::layout::Spec;
+use crate::spmd::layout::Spec;
+use crate::tensor::array::{read, read_or_zeros};
+use crate::tensor::symbolic::SymInt;
 use crate::{Mesh, Result, Tensor};
 
 /// The blocks of one node. Gradients go to the *sources*: a block's parameters, and then the
@@ -38,7 +38,7 @@ pub(crate) struct Tape {
 pub(crate) struct Run<'a> {
     pub block: usize,
     /// Which item of the arrays is this run's.
-    pub index: Late,
+    pub index: SymInt,
     /// The cotangents of the first outputs, which the node gives as they are.
     pub direct: Gradients,
     /// The arrays that hold the other outputs, and their cotangents.
@@ -65,7 +65,7 @@ impl Inner {
         let is_new = |edge: &&Edge| edge.slot().0 < frame && known.insert(edge.slot());
         self.outer.extend(edges.flatten().filter(is_new).cloned());
 
-        let sizes = params.iter().chain(&results).flat_map(|it| it.spec.late_sizes());
+        let sizes = params.iter().chain(&results).flat_map(|it| it.spec.sym_sizes());
         let kept = nodes.values().flat_map(|node| node.kept()).chain(sizes);
         let kept: BTreeMap<_, _> = kept.map(|tensor| (tensor.identity(), tensor)).collect();
         let (count, mut outputs) = (results.len(), results);
@@ -184,13 +184,15 @@ impl Spec {
     pub fn zeros(&self) -> Result<Tensor> {
         let everywhere = self.layout.mesh.replicated();
         match self.ty.is_array() {
-            true => Ok(crate::array::empty(Spec { ty: self.ty.clone(), layout: everywhere })),
+            true => {
+                Ok(crate::tensor::array::empty(Spec { ty: self.ty.clone(), layout: everywhere }))
+            }
             false => everywhere.zeros([], self.ty.dtype)?.broadcast_to(self.ty.extents()),
         }
     }
 
     /// The numbers that give its unknown sizes.
-    pub(super) fn late_sizes(&self) -> impl Iterator<Item = Tensor> {
+    pub(super) fn sym_sizes(&self) -> impl Iterator<Item = Tensor> {
         let sizes = self.ty.extents.iter().flat_map(|extents| extents.iter());
         sizes.filter(|size| size.known().is_none()).map(|size| size.tensor(&self.layout.mesh))
     }

@@ -14,10 +14,11 @@ pub(crate) use history::{Carried, Question};
 pub(crate) use inner::{Inner, Run, scattered};
 pub(crate) use tape::{Derivative, Edge, Recording, Saves, Slot};
 
-use crate::apply::composite;
 use crate::error::ensure;
-use crate::sketch::Detach;
-use crate::{Result, Tensor, Tree, array};
+use crate::graph::trace::Detach;
+use crate::ops::apply::composite;
+use crate::tensor::array;
+use crate::{Result, Tensor, Tree};
 use backward::{backpropagate, zeros_like};
 
 /// The gradient of `y`, which has one element, with respect to each of `xs`.
@@ -67,7 +68,7 @@ impl Tensor {
     /// The same value, through which no gradient flows.
     #[doc(alias = "stop_gradient")]
     pub fn detach(&self) -> Tensor {
-        let is_marked = self.origin.is_some() && self.mesh().world().is_sketching();
+        let is_marked = self.origin.is_some() && self.mesh().world().is_tracing();
         // If it cannot be recorded, it is from a finished graph, and its next use will say so.
         let marked = is_marked.then(|| Detach::record(self).ok()).flatten();
         marked.unwrap_or_else(|| Tensor { origin: None, ..self.clone() })

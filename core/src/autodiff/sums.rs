@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use smallvec::SmallVec;
 
 use super::tape::{Edge, Slot};
-use crate::{Mesh, Result, Tensor, array};
+use crate::tensor::array;
+use crate::{Mesh, Result, Tensor};
 
 /// A tensor that several stages of a pipeline use has a sum on each, until its total is needed.
 #[derive(Default)]

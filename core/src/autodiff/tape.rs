@@ -7,11 +7,11 @@ use smallvec::SmallVec;
 
 use super::{Backward, Gradients};
 use crate::graph::Value;
-use crate::late::Late;
-use crate::layout::Spec;
-use crate::ops::{Op, late_attributes};
-use crate::shape::Type;
-use crate::world::Call;
+use crate::ops::{Op, symbolic_attributes};
+use crate::spmd::layout::Spec;
+use crate::spmd::world::Call;
+use crate::tensor::shape::Type;
+use crate::tensor::symbolic::SymInt;
 use crate::{Placement, Result, Tensor};
 
 /// One result of a recorded op.
@@ -192,12 +192,14 @@ impl Node {
     /// Everything that the gradient may read.
     pub fn kept(self: &Arc<Node>) -> Vec<Tensor> {
         let mut kept = Vec::from_iter(self.connected().into_iter().flatten());
-        kept.extend(self.operands.iter().chain(&self.results).flat_map(|spec| spec.late_sizes()));
+        kept.extend(self.operands.iter().chain(&self.results).flat_map(|spec| spec.sym_sizes()));
         let mesh = &self.results[0].layout.mesh;
         match &self.step {
             Step::Op(op) => {
                 kept.extend(
-                    late_attributes(&**op).into_iter().map(|it| Late::Captured(it).tensor(mesh)),
+                    symbolic_attributes(&**op)
+                        .into_iter()
+                        .map(|it| SymInt::Captured(it).tensor(mesh)),
                 );
             }
             Step::Other(derivative) => kept.extend_from_slice(derivative.borrowed()),

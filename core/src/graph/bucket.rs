@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use super::{Action, Block, Node, Typed, Value};
-use crate::layout::Spec;
 use crate::spmd::bucket::Summation;
+use crate::spmd::layout::Spec;
 use crate::spmd::subject::Subject;
 
 /// A larger value is worth a collective of its own, which needs no copy.

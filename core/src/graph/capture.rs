@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::{Action, Block, Node, Task, Typed, Value};
 use crate::autodiff::{Derivative, Question, Slot};
-use crate::late::{Late, integer};
-use crate::layout::Spec;
 use crate::ops::Op;
-use crate::routine::{Passes, Routine};
+use crate::ops::intrinsic::{Intrinsic, Passes};
+use crate::spmd::layout::Spec;
 use crate::tensor::Data;
+use crate::tensor::symbolic::{SymInt, integer};
 use crate::{Error, Result, Shape, Tensor, World};
 
 /// What a world's ops take from the calls around them.
@@ -17,7 +17,7 @@ pub(crate) struct Scopes {
     frames: Vec<Frame>,
     aliases: Vec<Aliases>,
     /// Stands for the iterations of all the loops that are under way. Zero outside any.
-    iteration: Late,
+    iteration: SymInt,
     task: Option<Task>,
 }
 
@@ -27,7 +27,7 @@ pub(crate) struct Frame {
     /// Less than the id of every tape node that is recorded within it.
     pub id: u64,
     pub block: Block,
-    pub is_sketch: bool,
+    pub is_trace: bool,
     /// The gradients that were taken within it.
     pub questions: Vec<Question>,
     values: usize,
@@ -40,7 +40,7 @@ pub(crate) struct Aliases(BTreeMap<(Option<Value>, Option<Slot>), Tensor>);
 
 impl Default for Scopes {
     fn default() -> Scopes {
-        Scopes { frames: Vec::new(), aliases: Vec::new(), iteration: Late::Known(0), task: None }
+        Scopes { frames: Vec::new(), aliases: Vec::new(), iteration: SymInt::Known(0), task: None }
     }
 }
 
@@ -61,12 +61,12 @@ impl Frame {
         if !spec.ty.is_array() && !spec.ty.shape.is_known() && spec.ty.extents.is_none() {
             let extent = |(dim, &size): (usize, &usize)| {
                 if size != Shape::UNKNOWN {
-                    return Late::size(size);
+                    return SymInt::size(size);
                 }
                 let (action, size) =
-                    (Action::Routine(Arc::new(SizeOf(dim))), self.fresh(integer(&mesh)));
+                    (Action::Intrinsic(Arc::new(SizeOf(dim))), self.fresh(integer(&mesh)));
                 after.push(node(mesh.world(), action, vec![value], vec![size.clone()]));
-                Late::Captured(size.value)
+                SymInt::Captured(size.value)
             };
             spec.ty.extents =
                 Some(Arc::new(spec.ty.shape.iter().enumerate().map(extent).collect()));
@@ -89,8 +89,8 @@ impl World {
         !self.scopes().frames.is_empty()
     }
 
-    pub(crate) fn is_sketching(&self) -> bool {
-        self.scopes().frames.iter().any(|frame| frame.is_sketch)
+    pub(crate) fn is_tracing(&self) -> bool {
+        self.scopes().frames.iter().any(|frame| frame.is_trace)
     }
 
     pub(crate) fn in_task<T>(&self, task: Task, body: impl FnOnce() -> T) -> T {
@@ -121,11 +121,11 @@ impl World {
         body()
     }
 
-    pub(crate) fn iteration(&self) -> Late {
+    pub(crate) fn iteration(&self) -> SymInt {
         self.scopes().iteration
     }
 
-    pub(crate) fn in_iteration<T>(&self, iteration: Late, body: impl FnOnce() -> T) -> T {
+    pub(crate) fn in_iteration<T>(&self, iteration: SymInt, body: impl FnOnce() -> T) -> T {
         let outer = std::mem::replace(&mut self.scopes().iteration, iteration);
         let _leave = self.afterwards(|scopes| scopes.iteration = outer);
         body()
@@ -140,12 +140,14 @@ impl World {
         }
     }
 
-    /// An op of a finished block's gradient, with what stands for its late attributes.
+    /// An op of a finished block's gradient, with what stands for its symbolic attributes.
     pub(crate) fn resolve_op(&self, op: Arc<dyn Op>, mesh: &crate::Mesh) -> Result<Arc<dyn Op>> {
         if self.scopes().aliases.is_empty() {
             return Ok(op);
         }
-        Ok(op.bound(&mut |value| Late::held_by(&Late::Captured(value).tensor(mesh)))?.unwrap_or(op))
+        Ok(op
+            .bound(&mut |value| SymInt::held_by(&SymInt::Captured(value).tensor(mesh)))?
+            .unwrap_or(op))
     }
 
     /// Adds a parameter to the open frame.
@@ -290,7 +292,7 @@ struct SizeOf(usize);
 
 impl Derivative for SizeOf {}
 
-impl Routine for SizeOf {
+impl Intrinsic for SizeOf {
     fn name(&self) -> &'static str {
         "dim"
     }
@@ -308,6 +310,6 @@ impl Routine for SizeOf {
     }
 
     fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        Ok(vec![Late::size(operands[0].shape()[self.0]).tensor(operands[0].mesh())])
+        Ok(vec![SymInt::size(operands[0].shape()[self.0]).tensor(operands[0].mesh())])
     }
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use super::function::Function;
 use super::{Frame, text};
-use crate::late::{Late, integer};
-use crate::layout::Spec;
-use crate::shape::resolve_axis;
+use crate::spmd::layout::Spec;
+use crate::tensor::shape::resolve_axis;
+use crate::tensor::symbolic::{SymInt, integer};
 use crate::tree::{Skeleton, describe_path, into_leaves};
 use crate::{Error, Mesh, Placement, Result, Shape, Tensor, Tree};
 
@@ -162,7 +162,7 @@ impl<I: Tree, O: Tree> Compiled<'_, I, O> {
             };
             let params = signature.iter().map(param).collect::<Result<Vec<_>>>()?;
             // Random ops must know if the call is made in a loop.
-            let iteration = Late::held_by(&world.parameter(integer(mesh))?)?;
+            let iteration = SymInt::held_by(&world.parameter(integer(mesh))?)?;
             let outputs =
                 world.in_iteration(iteration, || (self.function)(inputs.filled(params.clone())))?;
             Ok((params, outputs))

@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::{Action, Block, Node, Typed, Value};
-use crate::apply::{apply_on, compute};
-use crate::array::{self, Items};
-use crate::late::Late;
-use crate::layout::Spec;
-use crate::ops::with_late_numbers;
+use crate::ops::apply::{apply_on, compute};
+use crate::ops::with_symbols;
 use crate::spmd::bucket::Sums;
-use crate::stage::send;
+use crate::spmd::layout::Spec;
+use crate::spmd::stage::send;
+use crate::tensor::array::{self, Items};
+use crate::tensor::symbolic::SymInt;
 use crate::{Result, Tensor, World};
 
 /// How often a loop is taken to run, where that depends on values that a plan cannot know.
@@ -104,15 +104,15 @@ impl Machine<'_> {
         self.forget(&node.consumes);
         match &node.action {
             Action::Constant(tensor) => Ok(vec![Tensor::clone(tensor)]),
-            Action::Kernel { op, late, sized } => {
-                let op = with_late_numbers(op, operands.drain(operands.len() - late..))?;
+            Action::Kernel { op, symbols, sized } => {
+                let op = with_symbols(op, operands.drain(operands.len() - symbols..))?;
                 let mesh = &node.results[0].spec.layout.mesh;
                 match sized {
                     true => compute(mesh, &*op, operands, &specs(&node.results)),
                     false => as_promised(apply_on(mesh, op, operands)?, node),
                 }
             }
-            Action::Routine(routine) => as_promised(routine.evaluate(operands)?, node),
+            Action::Intrinsic(intrinsic) => as_promised(intrinsic.evaluate(operands)?, node),
             Action::Move { .. } => as_promised(operands, node),
             Action::Send => {
                 send(operands, &Vec::from_iter(node.results.iter().map(|it| &it.spec.layout.mesh)))
@@ -130,7 +130,7 @@ impl Machine<'_> {
         }
     }
 
-    /// Once a phantom has made up a value, an error may come from that alone, as when a made-up size
+    /// Once a meta has made up a value, an error may come from that alone, as when a made-up size
     /// is zero. So the run goes on with results of the right types, which count as made up too.
     fn stand_ins(&self, node: &Node) -> Option<Result<Vec<Tensor>>> {
         let stand_in = |Typed { spec, .. }: &Typed| match spec.ty.is_array() {
@@ -154,7 +154,7 @@ impl Machine<'_> {
         let mut collected = vec![Items::default(); body.results.len() - count];
         let mut trips = 0;
         loop {
-            variables.insert(0, Late::Known(trips).tensor(mesh));
+            variables.insert(0, SymInt::Known(trips).tensor(mesh));
             let guesses = self.world.guesses();
             let goes_on = self.block(test, variables.clone())?[0].integer()? != 0;
             let goes_on = match self.world.guesses() {

@@ -4,10 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use super::execute::Program;
 use super::{Action, Aliases, Block, Frame, Typed};
-use crate::apply::composite;
 use crate::autodiff::{Backward, Derivative, Gradients, Inner, Recording, Saves, scattered};
-use crate::control::{reverse_arm, wrapped};
-use crate::layout::Spec;
+use crate::graph::control::{reverse_arm, wrapped};
+use crate::ops::apply::composite;
+use crate::spmd::layout::Spec;
 use crate::tree::{Skeleton, into_leaves};
 use crate::{Mesh, Result, Tensor, Tree};
 

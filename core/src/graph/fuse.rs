@@ -9,8 +9,8 @@ use oarlock_kernels::{Binary, Chain, Link, Unary};
 
 use super::{Action, Block, Node, Value};
 use crate::Placement;
-use crate::layout::Spec;
 use crate::ops::WithScalar;
+use crate::spmd::layout::Spec;
 use crate::tensor::Data;
 
 /// The nodes that are joined into others stay, unused.
@@ -61,7 +61,7 @@ pub(super) fn fuse(block: &mut Block, specs: &[Arc<Spec>]) {
                 formula.links.iter().filter(|it| matches!(it, Link::Unary(..) | Link::Binary(..)));
             if ops.count() > 1 && !formula.inputs.is_empty() {
                 node.action =
-                    Action::Kernel { op: Arc::new(Chain(formula.links)), late: 0, sized: true };
+                    Action::Kernel { op: Arc::new(Chain(formula.links)), symbols: 0, sized: true };
                 node.operands = formula.inputs;
             }
         }

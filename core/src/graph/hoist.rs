@@ -54,8 +54,8 @@ fn extract(block: &mut Block, varying: &mut BTreeSet<Value>, is_arm: bool, befor
         let is_safe = match &node.action {
             Action::Move { transient } => !transient,
             Action::Constant(_) => true,
-            Action::Kernel { op, late, sized } => {
-                !is_arm && *sized && *late == 0 && !op.may_fault()
+            Action::Kernel { op, symbols, sized } => {
+                !is_arm && *sized && *symbols == 0 && !op.may_fault()
             }
             _ => false,
         };

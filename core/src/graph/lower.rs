@@ -21,8 +21,8 @@ impl Program {
         schedule::schedule(&mut block);
         hoist::remember(&mut block);
         block.for_each_block(&mut |block| bucket::bucket(block, &mut specs));
-        // A rehearsal charges each send to its own stage.
-        if !specs.first().is_some_and(|spec| spec.layout.mesh.world().device().is_phantom()) {
+        // A dry run charges each send to its own stage.
+        if !specs.first().is_some_and(|spec| spec.layout.mesh.world().device().is_meta()) {
             schedule::join_sends(&mut block);
         }
         block.for_each_block(&mut mark_last_uses);

@@ -3,35 +3,37 @@
 mod bucket;
 mod capture;
 mod compile;
+pub(crate) mod control;
+mod dry_run;
 mod execute;
 mod function;
 mod fuse;
 mod hoist;
 mod lower;
 mod prune;
-mod rehearse;
 mod schedule;
 mod simplify;
 mod text;
+pub mod trace;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub(crate) use capture::{Aliases, Frame, Scopes};
 pub use compile::{Compiled, compile};
+pub use dry_run::{Phase, Spent, dry_run};
 pub(crate) use execute::ASSUMED_TRIPS;
 pub use function::recompute;
 pub(crate) use prune::prune;
-pub use rehearse::{Phase, Spent, rehearse};
 pub(crate) use schedule::Task;
 pub use schedule::{PipelineSchedule, Timetable};
 
-use crate::layout::Spec;
 use crate::ops::Op;
-use crate::routine::Routine;
+use crate::ops::intrinsic::Intrinsic;
+use crate::spmd::layout::Spec;
 use crate::spmd::subject::Subject;
 use crate::spmd::watch::Policy;
-use crate::world::Call;
+use crate::spmd::world::Call;
 use crate::{Error, Tensor};
 
 /// Names a parameter of a block, or a result of a node. Lowering numbers them from zero.
@@ -77,14 +79,14 @@ pub(crate) struct Node {
 #[derive(Clone)]
 pub(crate) enum Action {
     Constant(Box<Tensor>),
-    /// The last `late` operands are numbers that the op's attributes wait for. Unless it is
+    /// The last `symbols` operands are numbers that the op's attributes wait for. Unless it is
     /// `sized`, some size is unknown, so types and placements are settled when it runs.
     Kernel {
         op: Arc<dyn Op>,
-        late: usize,
+        symbols: usize,
         sized: bool,
     },
-    Routine(Arc<dyn Routine>),
+    Intrinsic(Arc<dyn Intrinsic>),
     /// Brings a value to the placements of the result. A `transient` one gathers a parameter for
     /// one use, and no pass may make it live longer.
     Move {
@@ -142,8 +144,8 @@ impl Node {
 
     /// Its operands, without the numbers that an op's attributes wait for.
     pub fn tensor_operands(&self) -> &[Value] {
-        let late = if let Action::Kernel { late, .. } = self.action { late } else { 0 };
-        &self.operands[..self.operands.len() - late]
+        let symbols = if let Action::Kernel { symbols, .. } = self.action { symbols } else { 0 };
+        &self.operands[..self.operands.len() - symbols]
     }
 
     /// Its operands, and what its blocks borrow.
@@ -156,7 +158,7 @@ impl Node {
     }
 
     pub fn has_effect(&self) -> bool {
-        matches!(&self.action, Action::Routine(routine) if routine.has_effect())
+        matches!(&self.action, Action::Intrinsic(intrinsic) if intrinsic.has_effect())
             || self.blocks().flat_map(|block| &block.nodes).any(Node::has_effect)
     }
 
@@ -186,7 +188,7 @@ impl Block {
     /// The error that it ends with, if it is an arm whose ops cannot take their operands.
     pub fn failure(&self) -> Option<&Error> {
         self.nodes.iter().find_map(|node| match &node.action {
-            Action::Routine(routine) => routine.failure(),
+            Action::Intrinsic(intrinsic) => intrinsic.failure(),
             _ => None,
         })
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::{Action, Block, Node, Typed, Value};
-use crate::layout::Spec;
+use crate::spmd::layout::Spec;
 use crate::tensor::Data;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -120,7 +120,7 @@ fn key(node: &Node) -> Option<String> {
                 is_large && node.call.is_some_and(|call| call.gradient)
             )
         }
-        Action::Routine(routine) if !routine.has_effect() => format!("{routine:?}"),
+        Action::Intrinsic(intrinsic) if !intrinsic.has_effect() => format!("{intrinsic:?}"),
         Action::Move { transient: false } | Action::Send => String::new(),
         _ => return None,
     };

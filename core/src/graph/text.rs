@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use super::simplify::{Merging, simplify};
 use super::{Action, Block, Node, Typed, Value, prune};
-use crate::layout::Spec;
 use crate::ops::Local;
-use crate::shape::Type;
+use crate::spmd::layout::Spec;
 use crate::spmd::reshard;
 use crate::tensor::Data;
+use crate::tensor::shape::Type;
 
 /// Global types, and no moves: each op takes its operands however they lie.
 pub(super) fn logical(mut block: Block) -> String {
@@ -86,7 +86,7 @@ impl Printer {
                 _ => return "constant".to_owned(),
             },
             Action::Kernel { op, .. } => (op.name().to_owned(), op.attributes()),
-            Action::Routine(routine) => (routine.name().to_owned(), routine.attributes()),
+            Action::Intrinsic(intrinsic) => (intrinsic.name().to_owned(), intrinsic.attributes()),
             Action::Move { .. } => (steps(), String::new()),
             Action::Sum { .. } => (format!("start {}", steps()), String::new()),
             Action::Send => ("send".to_owned(), node.results[0].spec.layout.mesh.to_string()),
@@ -101,10 +101,10 @@ impl Printer {
 
     /// What a kernel communicates as it runs.
     fn transfers(&self, node: &Node) -> String {
-        let (Action::Kernel { op, late, .. }, true) = (&node.action, self.local) else {
+        let (Action::Kernel { op, symbols, .. }, true) = (&node.action, self.local) else {
             return String::new();
         };
-        let operands = &node.operands[..node.operands.len() - late];
+        let operands = &node.operands[..node.operands.len() - symbols];
         let operands = Vec::from_iter(operands.iter().map(|it| self.specs[it.index].clone()));
         let results = Vec::from_iter(node.results.iter().map(|result| result.spec.clone()));
         let local = Local { mesh: &results[0].layout.mesh, operands: &operands, results: &results };

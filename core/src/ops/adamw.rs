@@ -5,11 +5,11 @@ use std::sync::Arc;
 use oarlock_kernels::{self as kernels, Array};
 
 use super::{Local, Op, exactly};
-use crate::apply::{apply_all, composite};
 use crate::error::ensure;
-use crate::late::{Binder, Late};
-use crate::shape::Type;
+use crate::ops::apply::{apply_all, composite};
 use crate::spmd::rule::Rule;
+use crate::tensor::shape::Type;
+use crate::tensor::symbolic::{Binder, SymInt};
 use crate::{DType, Placement, Result, Tensor};
 
 /// What one step of AdamW does to every parameter. Programs use `optim::AdamW`.
@@ -56,7 +56,7 @@ impl Tensor {
                 scalar.moved(&layout.mesh.replicated().placements)?.sent_to(&layout.mesh)
             };
             let scale = here(step.scale.detach().into_dtype(first.dtype())?)?;
-            Ok((gradient, [scale, here(step.count.clone())?], Late::read(&step.lr)?))
+            Ok((gradient, [scale, here(step.count.clone())?], SymInt::read(&step.lr)?))
         })?;
         let state = [self, first, second];
         let mut operands = vec![gradient, scale.clone(), count];
@@ -83,7 +83,7 @@ struct Update {
     eps: f64,
     weight_decay: f64,
     /// The bits of the learning rate.
-    lr: Late,
+    lr: SymInt,
 }
 
 impl Op for Update {

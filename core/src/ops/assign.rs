@@ -6,14 +6,14 @@ use oarlock_kernels::Array;
 
 use super::movement::{slice_length, slice_route};
 use super::{Local, Op, Operand, exactly, same_dtype};
-use crate::apply::{apply, attribute, composite};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
-use crate::layout::Placements;
-use crate::shape::Type;
+use crate::ops::apply::{apply, attribute, composite};
+use crate::spmd::layout::Placements;
 use crate::spmd::route::{Route, Tiling, overwrite};
 use crate::spmd::rule::Rule;
 use crate::spmd::watch::Policy;
+use crate::tensor::shape::Type;
 use crate::{Result, Tensor};
 
 impl Tensor {

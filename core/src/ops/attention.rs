@@ -6,14 +6,14 @@ use oarlock_kernels::{self as kernels, Array};
 
 use super::random::Dropout;
 use super::{Composition, Local, Op, einsum, exactly, same_float_dtype};
-use crate::apply::{apply, apply_all, composite};
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
-use crate::late::{Binder, Late};
-use crate::shape::Type;
-use crate::sketch::RowRange;
+use crate::graph::trace::RowRange;
+use crate::ops::apply::{apply, apply_all, composite};
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
+use crate::tensor::shape::Type;
+use crate::tensor::symbolic::{Binder, SymInt};
 use crate::{DType, Error, Key, Result, Shape, Tensor};
 
 /// The options of [`Tensor::attention`].
@@ -51,7 +51,7 @@ impl Tensor {
             let mut queries = self.clone();
             if let (&[_, heads, _, _], &[_, groups, _, _]) = (&*self.extents(), &*keys.extents()) {
                 let in_group =
-                    Late::compute(self.mesh(), "heads_in_group", &[heads, groups], |it| {
+                    SymInt::compute(self.mesh(), "heads_in_group", &[heads, groups], |it| {
                         let (heads, groups) = (it[0], it[1]);
                         let in_group = if heads == groups {
                             1

@@ -6,14 +6,14 @@ use oarlock_kernels::{Array, Binary, Scalar};
 
 use super::scalar::Side;
 use super::{Local, Op, Operand, exactly, same_dtype};
-use crate::apply::apply;
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
-use crate::faults::Hazard;
-use crate::layout::Spec;
-use crate::shape::Type;
+use crate::ops::apply::apply;
+use crate::spmd::faults::Hazard;
+use crate::spmd::layout::Spec;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
+use crate::tensor::shape::Type;
 use crate::{DType, Error, Result, Tensor};
 
 macro_rules! binary_ops {

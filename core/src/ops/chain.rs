@@ -3,9 +3,9 @@
 use oarlock_kernels::{Array, Chain, Link};
 
 use super::{Local, Op, same_float_dtype};
-use crate::shape::Type;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
+use crate::tensor::shape::Type;
 use crate::{Result, Shape, Tensor};
 
 impl Op for Chain {

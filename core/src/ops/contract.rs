@@ -3,13 +3,13 @@
 use oarlock_kernels::{Array, Dims};
 
 use super::{Local, Op, same_dtype};
-use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
-use crate::late::{Extents, Late};
-use crate::shape::{Type, agreed};
+use crate::ops::apply::{apply, composite};
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Rule, factors};
+use crate::tensor::shape::{Type, agreed};
+use crate::tensor::symbolic::{SymInt, SymShape};
 use crate::{DType, Error, Result, Shape, Tensor};
 
 /// Multiplies two tensors and sums over the letters that the result lacks, as in
@@ -28,18 +28,20 @@ impl Tensor {
     pub fn matmul(&self, other: &Tensor) -> Result<Tensor> {
         composite("matmul", &[self, other], || {
             ensure!(self.ndim() > 0 && other.ndim() > 0, "it does not take scalars");
-            let batch_of =
-                |x: &Tensor| Extents::from_iter(x.extents()[..x.ndim().saturating_sub(2)].to_vec());
+            let batch_of = |x: &Tensor| {
+                SymShape::from_iter(x.extents()[..x.ndim().saturating_sub(2)].to_vec())
+            };
             let batch = batch_of(self).broadcast(&batch_of(other), self.mesh())?;
             let [row, inner, column] = [0, 1, 2].map(|offset| batch.len() + offset);
             // A batch dimension that would be broadcast is dropped instead, if that is known.
             let labelled = |x: &Tensor, matrix: [usize; 2]| -> Result<(Tensor, Dims)> {
                 let own = batch_of(x);
                 let kept = (batch.len() - own.len()..).zip(own.iter().copied());
-                let (mut labels, sizes): (Dims, Vec<Late>) =
-                    kept.filter(|&(label, size)| size != Late::ONE || batch[label] == size).unzip();
-                let with_matrix = |sizes: Vec<Late>| {
-                    Extents::from_iter([&sizes, &x.extents()[own.len()..]].concat())
+                let (mut labels, sizes): (Dims, Vec<SymInt>) = kept
+                    .filter(|&(label, size)| size != SymInt::ONE || batch[label] == size)
+                    .unzip();
+                let with_matrix = |sizes: Vec<SymInt>| {
+                    SymShape::from_iter([&sizes, &x.extents()[own.len()..]].concat())
                 };
                 let full = with_matrix(labels.iter().map(|&label| batch[label]).collect());
                 labels.extend(matrix.into_iter().filter(|&label| x.ndim() > 1 || label == inner));

@@ -6,12 +6,12 @@ use oarlock_kernels::{Array, Distribution, Scalar};
 
 use super::random::{shuffled, stream};
 use super::{Local, Op};
-use crate::apply::{apply_on, attribute};
-use crate::late::{Binder, Extents};
-use crate::layout::Placements;
-use crate::shape::Type;
-use crate::sketch::RowRange;
+use crate::graph::trace::RowRange;
+use crate::ops::apply::{apply_on, attribute};
+use crate::spmd::layout::Placements;
 use crate::spmd::rule::Rule;
+use crate::tensor::shape::Type;
+use crate::tensor::symbolic::{Binder, SymShape};
 use crate::{DType, Element, Int, Key, Layout, Result, Sizes, Tensor};
 
 impl Layout {
@@ -87,7 +87,7 @@ impl Layout {
 #[derive(Debug)]
 struct Create {
     dtype: DType,
-    sizes: Extents,
+    sizes: SymShape,
     placements: Placements,
     contents: Contents,
 }

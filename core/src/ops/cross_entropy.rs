@@ -8,13 +8,13 @@ use super::norm::whole_rows;
 use super::normalizers::{Normalizers, terms_of};
 use super::{Composition, Local, Op, exactly};
 use crate::Placement::{Replicate, Shard};
-use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
-use crate::faults::Hazard;
-use crate::layout::Spec;
-use crate::shape::Type;
+use crate::ops::apply::{apply, composite};
+use crate::spmd::faults::Hazard;
+use crate::spmd::layout::Spec;
 use crate::spmd::rule::{Rule, factors};
+use crate::tensor::shape::Type;
 use crate::{DType, Result, Tensor};
 
 /// The label of a row that does not count toward the loss.

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use oarlock_kernels::Array;
 
 use super::{Local, Op};
-use crate::apply::apply;
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
-use crate::shape::{Type, agreed};
-use crate::sketch::RowRange;
+use crate::graph::trace::RowRange;
+use crate::ops::apply::apply;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
+use crate::tensor::shape::{Type, agreed};
 use crate::{DType, Error, Result, Shape, Shards, Tensor};
 
 /// An op of your own: a function of local pieces, a sharding rule and a gradient.

@@ -7,15 +7,15 @@ use oarlock_kernels::{Array, Dims, Window};
 
 use super::{Local, Op, exactly};
 use crate::Placement::Shard;
-use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
-use crate::faults::Hazard;
-use crate::late::Late;
-use crate::layout::Spec;
-use crate::shape::Type;
+use crate::ops::apply::{apply, composite};
+use crate::spmd::faults::Hazard;
+use crate::spmd::layout::Spec;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule, factors};
+use crate::tensor::shape::Type;
+use crate::tensor::symbolic::SymInt;
 use crate::{DType, Result, Shape, Tensor};
 
 impl Tensor {
@@ -44,7 +44,8 @@ impl Tensor {
         composite("take_along_axis", &[self, indices], || {
             let dim = self.shape().dim_of(axis)?;
             ensure!(indices.ndim() == self.ndim(), "the numbers of dimensions differ");
-            let [own, theirs] = [self, indices].map(|it| it.extents().replacing(dim, &[Late::ONE]));
+            let [own, theirs] =
+                [self, indices].map(|it| it.extents().replacing(dim, &[SymInt::ONE]));
             let others = own.broadcast(&theirs, self.mesh())?;
             let widen = |x: &Tensor| x.broadcast_to(others.replacing(dim, &[x.extents()[dim]]));
             Lookup { dim, elementwise: true }.apply(widen(self)?, widen(&indices.as_indices()?)?)

@@ -1,6 +1,7 @@
 //! Ops. Each is defined once, in its family's file: types, sharding, kernel call and gradient.
 
 mod adamw;
+pub(crate) mod apply;
 mod assign;
 mod attention;
 mod binary;
@@ -10,6 +11,7 @@ mod create;
 mod cross_entropy;
 mod custom;
 mod index;
+pub(crate) mod intrinsic;
 mod movement;
 mod norm;
 mod normalizers;
@@ -38,14 +40,14 @@ pub(crate) use scalar::WithScalar;
 
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
-use crate::faults::Hazard;
 use crate::graph::Value;
-use crate::late::{Binder, Late};
-use crate::layout::Spec;
-use crate::shape::Type;
-use crate::sketch::RowRange;
+use crate::graph::trace::RowRange;
+use crate::spmd::faults::Hazard;
+use crate::spmd::layout::Spec;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
+use crate::tensor::shape::Type;
+use crate::tensor::symbolic::{Binder, SymInt};
 use crate::{DType, Error, Key, Mesh, Placement, Result, Tensor};
 
 /// A primitive. The value holds its attributes, which are the same on every rank. `Debug` shows
@@ -63,7 +65,7 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
         None
     }
 
-    /// If any attribute may be [`Late`], this op with what `bind` gives for each.
+    /// If any attribute may be [`SymInt`], this op with what `bind` gives for each.
     fn bound(&self, _bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(None)
     }
@@ -204,24 +206,25 @@ impl Local<'_> {
 }
 
 /// The values that an op's attributes wait for, in the order in which it binds them.
-pub(crate) fn late_attributes(op: &dyn Op) -> Vec<Value> {
+pub(crate) fn symbolic_attributes(op: &dyn Op) -> Vec<Value> {
     let mut values = Vec::new();
     let _unchanged = op.bound(&mut |value| {
         values.push(value);
-        Ok(Late::Captured(value))
+        Ok(SymInt::Captured(value))
     });
     values
 }
 
-/// The op with these numbers for its late attributes, in the order in which it lists them.
-pub(crate) fn with_late_numbers(
+/// The op with these numbers for its symbolic attributes, in the order in which it lists them.
+pub(crate) fn with_symbols(
     op: &Arc<dyn Op>,
     mut numbers: impl ExactSizeIterator<Item = Tensor>,
 ) -> Result<Arc<dyn Op>> {
     if numbers.len() == 0 {
         return Ok(op.clone());
     }
-    let mut next = |_| Late::held_by(&numbers.next().expect("each late attribute has an operand"));
+    let mut next =
+        |_| SymInt::held_by(&numbers.next().expect("each symbolic attribute has an operand"));
     Ok(op.bound(&mut next)?.unwrap_or_else(|| op.clone()))
 }
 

@@ -5,10 +5,10 @@ use std::ops::Bound;
 use oarlock_kernels::Dims;
 
 use crate::error::ensure;
-use crate::late::{Binder, Late};
-use crate::shape::{agreed, resolve_axis};
-use crate::sketch::RowRange;
+use crate::graph::trace::RowRange;
 use crate::spmd::route::{Lane, Route};
+use crate::tensor::shape::{agreed, resolve_axis};
+use crate::tensor::symbolic::{Binder, SymInt};
 use crate::{Error, Mesh, Result, Shape};
 
 pub(super) type Bounds = (Bound<isize>, Bound<isize>);
@@ -16,7 +16,7 @@ pub(super) type Bounds = (Bound<isize>, Bound<isize>);
 #[derive(Debug, Clone)]
 pub(super) enum Movement {
     Concat {
-        axis: Late,
+        axis: SymInt,
     },
     Split {
         dim: usize,
@@ -38,7 +38,7 @@ pub(super) enum Movement {
     /// Each shift has its dimension. With `carries`, an index that wraps adds to that of the
     /// dimension before, like a digit.
     Roll {
-        shifts: Vec<(usize, Late)>,
+        shifts: Vec<(usize, SymInt)>,
         carries: bool,
     },
 }
@@ -146,7 +146,7 @@ impl Movement {
                     let differ = || {
                         Error::invalid(format!(
                             "the shapes {shape} and {other} differ off dimension {}",
-                            dim.map_or(axis, Late::size)
+                            dim.map_or(axis, SymInt::size)
                         ))
                     };
                     joined = joined.agreed(&off_axis(other)).ok_or_else(differ)?;
@@ -247,14 +247,14 @@ pub(super) fn slice_route(shape: &Shape, dim: usize, bounds: Bounds, step: usize
 }
 
 /// The length of a slice of a dimension of this size.
-pub(super) fn slice_length(mesh: &Mesh, size: Late, (start, end): Bounds) -> Result<Late> {
+pub(super) fn slice_length(mesh: &Mesh, size: SymInt, (start, end): Bounds) -> Result<SymInt> {
     let encoded = |bound| match bound {
         Bound::Included(index) => [0, index as i64],
         Bound::Excluded(index) => [1, index as i64],
         Bound::Unbounded => [2, 0],
     };
-    let bounds = [encoded(start), encoded(end)].concat().into_iter().map(Late::Known);
-    Late::compute(mesh, "slice_length", &Vec::from_iter(bounds.chain([size])), |it| {
+    let bounds = [encoded(start), encoded(end)].concat().into_iter().map(SymInt::Known);
+    SymInt::compute(mesh, "slice_length", &Vec::from_iter(bounds.chain([size])), |it| {
         let decoded = |it: &[i64]| {
             [Bound::Included(it[1] as isize), Bound::Excluded(it[1] as isize), Bound::Unbounded]
                 [it[0] as usize]

@@ -3,12 +3,12 @@
 use oarlock_kernels::{Array, Norm};
 
 use super::{Composition, Local, Op, same_float_dtype};
-use crate::apply::{apply, apply_all};
 use crate::autodiff::{Backward, Gradients, pullback};
 use crate::error::ensure;
-use crate::shape::Type;
+use crate::ops::apply::{apply, apply_all};
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
+use crate::tensor::shape::Type;
 use crate::{DType, Placement, Result, Tensor};
 
 impl Tensor {

@@ -5,9 +5,9 @@ use oarlock_kernels::{Array, Binary, Reduction};
 use super::norm::whole_rows;
 use super::{Local, Op, same_float_dtype};
 use crate::Result;
-use crate::shape::Type;
 use crate::spmd::overflow::{is_within, on_any_rank};
 use crate::spmd::rule::{Rule, factors};
+use crate::tensor::shape::Type;
 
 /// Up to this size, rounding a log-sum-exp to one `f32` errs by at most 2e-5.
 const LARGEST_IN_ONE_NUMBER: f64 = 512.0;
@@ -70,7 +70,7 @@ fn merged(pieces: &Array) -> Result<[Array; 2]> {
 /// The same from half the bytes, unless some row turns out to have a large offset. For a GPU,
 /// waiting to learn that would cost more than the bytes.
 fn merged_as_sums(local: &Local, axes: &[usize], own: &Array) -> Result<Option<[Array; 2]>> {
-    if !local.device().is_host() && !local.device().is_phantom() {
+    if !local.device().is_host() && !local.device().is_meta() {
         return Ok(None);
     }
     let [offset, rest] = terms_of(own)?;

@@ -5,8 +5,8 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 use oarlock_kernels::{Binary, Element, Scalar, Unary, with_element};
 
 use super::scalar::Side;
-use crate::apply::{apply, composite};
 use crate::error::ensure;
+use crate::ops::apply::{apply, composite};
 use crate::{Result, Tensor};
 
 /// The other operand of an elementwise op: a tensor, the `Result` of an op, or a number, which

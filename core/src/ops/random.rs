@@ -6,14 +6,14 @@ use std::sync::Arc;
 use oarlock_kernels::{self as kernels, Array, Dims, Stream, philox};
 
 use super::{Local, Op, same_float_dtype};
-use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
-use crate::late::Binder;
-use crate::shape::Type;
-use crate::sketch::RowRange;
+use crate::graph::trace::RowRange;
+use crate::ops::apply::{apply, composite};
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
+use crate::tensor::shape::Type;
+use crate::tensor::symbolic::Binder;
 use crate::{Key, Result, Tensor};
 
 impl Tensor {

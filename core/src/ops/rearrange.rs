@@ -9,15 +9,15 @@ use oarlock_kernels::{Array, Scalar};
 
 use super::movement::Movement;
 use super::{Local, Op, same_dtype};
-use crate::apply::{apply, apply_all, composite};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
-use crate::int::{known_ints, late_ints};
-use crate::late::{Binder, Extents, Late};
-use crate::shape::{Type, agreed, resolve_axis};
-use crate::sketch::RowRange;
+use crate::graph::trace::RowRange;
+use crate::ops::apply::{apply, apply_all, composite};
 use crate::spmd::route::{Route, Tiling, deliver};
 use crate::spmd::rule::{Destination, Rule, factors};
+use crate::tensor::int::{known_ints, sym_ints};
+use crate::tensor::shape::{Type, agreed, resolve_axis};
+use crate::tensor::symbolic::{Binder, SymInt, SymShape};
 use crate::{Element, Error, Int, Ints, Placement, Result, Shape, Tensor};
 
 /// Joins tensors along an existing axis. They have one dtype, and the same sizes off the axis.
@@ -25,7 +25,7 @@ use crate::{Element, Error, Int, Ints, Placement, Result, Shape, Tensor};
 #[track_caller]
 pub fn concat(tensors: &[&Tensor], axis: isize) -> Result<Tensor> {
     not_empty("concat", tensors)?;
-    composite("concat", tensors, || joined(tensors, Late::Known(axis as i64)))
+    composite("concat", tensors, || joined(tensors, SymInt::Known(axis as i64)))
 }
 
 /// [`concat()`] along the axis that an integer tensor of one element holds.
@@ -35,11 +35,11 @@ pub fn concat_by(tensors: &[&Tensor], axis: &Tensor) -> Result<Tensor> {
     composite("concat_by", &[tensors, &[axis]].concat(), || {
         let fits = axis.dtype().is_integer() && axis.spec.ty.may_be_one_element();
         ensure!(fits, "the axis must be one integer");
-        joined(tensors, Late::read(axis)?)
+        joined(tensors, SymInt::read(axis)?)
     })
 }
 
-fn joined(tensors: &[&Tensor], axis: Late) -> Result<Tensor> {
+fn joined(tensors: &[&Tensor], axis: SymInt) -> Result<Tensor> {
     ensure!(axis.known().is_some() || tensors[0].ndim() > 0, "scalars have no axis");
     apply(
         Rearrange::new(Movement::Concat { axis }),
@@ -132,8 +132,8 @@ impl Tensor {
     #[track_caller]
     pub fn roll(&self, shifts: impl Ints, axes: impl Ints) -> Result<Tensor> {
         composite("roll", &[self], || {
-            let (shifts, axes) = (late_ints(&shifts)?, known_ints(&axes)?);
-            let shown = Extents::from_iter(shifts.clone());
+            let (shifts, axes) = (sym_ints(&shifts)?, known_ints(&axes)?);
+            let shown = SymShape::from_iter(shifts.clone());
             ensure!(
                 shifts.len() == axes.len(),
                 "the shifts {shown} do not pair with the axes {axes:?}"
@@ -167,7 +167,8 @@ impl Tensor {
     #[track_caller]
     pub fn roll_flat(&self, shift: impl Into<Int>) -> Result<Tensor> {
         composite("roll", &[self], || {
-            let shifts = Vec::from_iter(self.ndim().checked_sub(1).zip(Some(shift.into().late()?)));
+            let shifts =
+                Vec::from_iter(self.ndim().checked_sub(1).zip(Some(shift.into().sym_int()?)));
             self.rearranged(Movement::Roll { shifts, carries: true })
         })
     }
@@ -192,7 +193,7 @@ struct Rearrange {
     /// For the elements that no route reaches.
     fill: Scalar,
     /// If set, the movement runs backward, to operands of these sizes.
-    back_to: Option<Vec<Extents>>,
+    back_to: Option<Vec<SymShape>>,
     destinations: Vec<Destination>,
 }
 
@@ -204,7 +205,7 @@ impl Rearrange {
     /// The shapes from which the movement starts when it runs forward.
     fn forward_operands(&self, operands: &[&Type]) -> Vec<Shape> {
         match &self.back_to {
-            Some(sizes) => sizes.iter().map(Extents::outline).collect(),
+            Some(sizes) => sizes.iter().map(SymShape::outline).collect(),
             None => operands.iter().map(|it| it.shape.clone()).collect(),
         }
     }

@@ -4,16 +4,16 @@ use oarlock_kernels::Reduction::{SumOfSquares, WideSumOfSquares};
 use oarlock_kernels::{Array, Dims, Reduction};
 
 use super::{Local, Op};
-use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Derivative, Gradients, Saves};
 use crate::error::ensure;
-use crate::int::known_ints;
-use crate::late::{Extents, Late};
-use crate::layout::Spec;
-use crate::routine::{Routine, perform};
-use crate::shape::Type;
+use crate::ops::apply::{apply, composite};
+use crate::ops::intrinsic::{Intrinsic, perform};
 use crate::spmd::Combine;
+use crate::spmd::layout::Spec;
 use crate::spmd::rule::{Rule, factors};
+use crate::tensor::int::known_ints;
+use crate::tensor::shape::Type;
+use crate::tensor::symbolic::{SymInt, SymShape};
 use crate::{DType, Error, Int, Ints, Result, Shape, Tensor};
 
 macro_rules! reductions {
@@ -90,13 +90,14 @@ impl Tensor {
     }
 
     /// The reverse of broadcasting from `sizes`. Sums of 16-bit floats stay `f32`.
-    pub(super) fn sum_to(self, sizes: Extents) -> Result<Tensor> {
+    pub(super) fn sum_to(self, sizes: SymShape) -> Result<Tensor> {
         let (own, added) = (self.extents(), self.ndim() - sizes.len());
         let differs = |dim: usize| own[dim] != sizes[dim - added];
-        let grown = |&dim: &usize| dim < added || (differs(dim) && sizes[dim - added] == Late::ONE);
+        let grown =
+            |&dim: &usize| dim < added || (differs(dim) && sizes[dim - added] == SymInt::ONE);
         let unsure = |dim: usize| differs(dim) && sizes[dim - added].known().is_none();
         let over = Over::new((0..self.ndim()).filter(grown), false);
-        let kept = (added..self.ndim()).map(|dim| if grown(&dim) { Late::ONE } else { own[dim] });
+        let kept = (added..self.ndim()).map(|dim| if grown(&dim) { SymInt::ONE } else { own[dim] });
         let (kept, is_unsure) = (kept.collect(), (added..self.ndim()).any(unsure));
         let sum = if over.dims.is_empty() {
             self
@@ -165,9 +166,9 @@ impl Over {
         apply(Reduce { reduction, over: self, needs_elements: true }, [x.clone()])
     }
 
-    fn count(&self, x: &Tensor) -> Result<Late> {
+    fn count(&self, x: &Tensor) -> Result<SymInt> {
         let sizes = x.extents();
-        Late::product(x.mesh(), &Vec::from_iter(self.dims.iter().map(|&dim| sizes[dim])))
+        SymInt::product(x.mesh(), &Vec::from_iter(self.dims.iter().map(|&dim| sizes[dim])))
     }
 
     /// For each dimension of the result, that of the operand, unless it is a folded one.
@@ -255,8 +256,8 @@ impl Op for Reduce {
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         let (dtype, shape) = (&backward.operands[0].ty.dtype, backward.operands[0].ty.extents());
         let over = Over { keepdim: true, ..self.over.clone() };
-        let kept: Extents =
-            over.kept(shape.len()).map(|dim| dim.map_or(Late::ONE, |dim| shape[dim])).collect();
+        let kept: SymShape =
+            over.kept(shape.len()).map(|dim| dim.map_or(SymInt::ONE, |dim| shape[dim])).collect();
         let dy = backward.cotangent(0)?.into_shape(kept.clone())?;
         let dx = match self.reduction {
             Reduction::Sum => dy.into_dtype(*dtype)?.broadcast_to(shape),
@@ -283,7 +284,7 @@ impl Op for Reduce {
 #[derive(Debug)]
 struct Unbroadcast(Shape);
 
-impl Routine for Unbroadcast {
+impl Intrinsic for Unbroadcast {
     fn name(&self) -> &'static str {
         "sum_to"
     }
@@ -296,7 +297,7 @@ impl Routine for Unbroadcast {
     }
 
     fn evaluate(&self, mut operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let sizes = operands[1..].iter().map(Late::held_by).collect::<Result<_>>()?;
+        let sizes = operands[1..].iter().map(SymInt::held_by).collect::<Result<_>>()?;
         Ok(vec![operands.swap_remove(0).sum_to(sizes)?])
     }
 }

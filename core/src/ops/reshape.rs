@@ -6,15 +6,15 @@ use std::sync::Arc;
 use oarlock_kernels::{Array, Dims};
 
 use super::{Local, Op};
-use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
-use crate::int::{known_ints, late_ints};
-use crate::late::{Binder, Extents, Late};
-use crate::shape::{Type, agreed, resolve_axis};
-use crate::sketch::RowRange;
+use crate::graph::trace::RowRange;
+use crate::ops::apply::{apply, composite};
 use crate::spmd::regroup::{Group, crosses, has_inner_shard, regroup};
 use crate::spmd::rule::{Destination, Factors, Rule, factors};
+use crate::tensor::int::{known_ints, sym_ints};
+use crate::tensor::shape::{Type, agreed, resolve_axis};
+use crate::tensor::symbolic::{Binder, SymInt, SymShape};
 use crate::{Ints, Result, Shape, Sizes, Tensor};
 
 impl Tensor {
@@ -25,12 +25,12 @@ impl Tensor {
     #[track_caller]
     pub fn reshape(&self, sizes: impl Ints) -> Result<Tensor> {
         composite("reshape", &[self], || {
-            let mut sizes = late_ints(&sizes)?;
-            let rest = sizes.iter().position(|&size| size == Late::Known(-1));
-            let is_valid = |(dim, size): (usize, &Late)| {
+            let mut sizes = sym_ints(&sizes)?;
+            let rest = sizes.iter().position(|&size| size == SymInt::Known(-1));
+            let is_valid = |(dim, size): (usize, &SymInt)| {
                 Some(dim) == rest || size.known().is_none_or(|it| it >= 0)
             };
-            let shown = Extents::from_iter(sizes.clone());
+            let shown = SymShape::from_iter(sizes.clone());
             ensure!(
                 sizes.iter().enumerate().all(is_valid),
                 "{shown} may have no negative size but one -1"
@@ -43,15 +43,15 @@ impl Tensor {
     }
 
     /// The size for the -1 among `sizes`.
-    fn remaining_size(&self, mut sizes: Vec<Late>) -> Result<Late> {
+    fn remaining_size(&self, mut sizes: Vec<SymInt>) -> Result<SymInt> {
         // An unknown size that both sides have cancels, which may leave the rest known.
         let mut own = self.extents().to_vec();
         own.retain(|size| {
             let twin = sizes.iter().position(|it| it == size).filter(|_| size.known().is_none());
             twin.map(|dim| sizes.remove(dim)).is_none()
         });
-        sizes.push(Late::product(self.mesh(), &own)?);
-        Late::compute(self.mesh(), "remaining_size", &sizes, |it| {
+        sizes.push(SymInt::product(self.mesh(), &own)?);
+        SymInt::compute(self.mesh(), "remaining_size", &sizes, |it| {
             let (sizes, numel) = (&it[..it.len() - 1], it[it.len() - 1]);
             let others = sizes
                 .iter()
@@ -70,7 +70,7 @@ impl Tensor {
         composite("unsqueeze", &[self], || {
             let dim = resolve_axis(axis as i64, self.ndim() + 1)?;
             let mut sizes = self.extents().to_vec();
-            sizes.insert(dim, Late::ONE);
+            sizes.insert(dim, SymInt::ONE);
             apply(Reshape::new(sizes.into_iter().collect(), Some(dim)), [self.clone()])
         })
     }
@@ -118,14 +118,14 @@ impl Tensor {
         })
     }
 
-    pub(crate) fn into_shape(self, sizes: Extents) -> Result<Tensor> {
+    pub(crate) fn into_shape(self, sizes: SymShape) -> Result<Tensor> {
         if sizes == self.extents() { Ok(self) } else { apply(Reshape::new(sizes, None), [self]) }
     }
 }
 
 #[derive(Debug)]
 struct Reshape {
-    sizes: Extents,
+    sizes: SymShape,
     /// The dimension of size 1 that it inserts or drops. Beside another of size 1, the shapes alone
     /// do not tell.
     unit: Option<usize>,
@@ -133,7 +133,7 @@ struct Reshape {
 }
 
 impl Reshape {
-    fn new(sizes: Extents, unit: Option<usize>) -> Reshape {
+    fn new(sizes: SymShape, unit: Option<usize>) -> Reshape {
         Reshape { sizes, unit, destinations: Vec::new() }
     }
 
@@ -273,7 +273,7 @@ impl Op for Permute {
 }
 
 #[derive(Debug)]
-struct Broadcast(Extents);
+struct Broadcast(SymShape);
 
 impl Op for Broadcast {
     fn name(&self) -> &'static str {

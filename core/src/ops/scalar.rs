@@ -4,11 +4,11 @@
 use oarlock_kernels::{Array, Binary, Element, Scalar, with_element};
 
 use super::{Local, Op, Operand};
-use crate::apply::apply;
 use crate::autodiff::{Backward, Gradients, Saves};
-use crate::shape::Type;
+use crate::ops::apply::apply;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
+use crate::tensor::shape::Type;
 use crate::{DType, Result, Tensor};
 
 /// Where the other operand of a binary op stands.

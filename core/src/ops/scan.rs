@@ -3,12 +3,12 @@
 use oarlock_kernels::{Array, Binary, Dims, Reduction, Window};
 
 use super::{Local, Op};
-use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
-use crate::layout::{Spec, piece};
-use crate::shape::Type;
+use crate::ops::apply::{apply, composite};
+use crate::spmd::layout::{Spec, piece};
 use crate::spmd::rule::{Rule, factors};
+use crate::tensor::shape::Type;
 use crate::{DType, Result, Tensor};
 
 impl Tensor {

@@ -3,12 +3,12 @@
 use oarlock_kernels::{Array, Unary};
 
 use super::{Local, Op, exactly};
-use crate::apply::{apply, composite};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
-use crate::layout::Placements;
-use crate::shape::Type;
+use crate::ops::apply::{apply, composite};
+use crate::spmd::layout::Placements;
 use crate::spmd::rule::Rule;
+use crate::tensor::shape::Type;
 use crate::{DType, Placement, Result, Tensor};
 
 macro_rules! unary_ops {

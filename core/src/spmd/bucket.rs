@@ -7,8 +7,8 @@ use oarlock_kernels::Array;
 use super::collectives::Arriving;
 use super::reshard::{Blocks, Step, plan};
 use crate::Placement::Shard;
-use crate::layout::Spec;
-use crate::shape::Type;
+use crate::spmd::layout::Spec;
+use crate::tensor::shape::Type;
 use crate::{DType, Mesh, Result, Tensor};
 
 /// A change of placements that is one all-reduce or one reduce-scatter. Equal ones can be joined.

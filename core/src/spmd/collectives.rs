@@ -142,8 +142,8 @@ impl Mesh {
     /// Gives the ranks along `axis` the array of the one at `root`.
     pub(crate) fn broadcast(&self, axis: usize, array: Array, root: usize) -> Result<Array> {
         let Some(line) = self.line(axis) else { return Ok(array) };
-        // A phantom plays the receivers too.
-        let receives = line.rank() != root || self.world().device().is_phantom();
+        // A meta plays the receivers too.
+        let receives = line.rank() != root || self.world().device().is_meta();
         let (flat, bytes) = (array.flatten()?, if receives { array.bytes() } else { 0 });
         Ok(self
             .transfer(line, "broadcast", bytes, |site| line.broadcast(flat, root, site))?

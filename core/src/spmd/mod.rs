@@ -5,15 +5,21 @@
 pub(crate) mod bucket;
 mod collectives;
 mod communicator;
+pub(crate) mod faults;
+pub(crate) mod layout;
+pub(crate) mod mesh;
+mod meta;
 pub(crate) mod overflow;
-mod phantom;
 pub(crate) mod regroup;
 pub(crate) mod reshard;
 pub(crate) mod route;
 pub(crate) mod rule;
+pub(crate) mod shards;
 pub(crate) mod solver;
+pub(crate) mod stage;
 pub(crate) mod subject;
 pub(crate) mod watch;
+pub(crate) mod world;
 
 pub use crate::error::Site;
 pub use communicator::{Combine, Communicator};

@@ -10,8 +10,8 @@ use oarlock_kernels::{Array, Reduction};
 
 use super::reshard::reshard;
 use crate::Placement::{Partial, Replicate};
-use crate::layout::{Placements, Spec};
 use crate::ops::{Local, Op};
+use crate::spmd::layout::{Placements, Spec};
 use crate::{DType, Mesh, Result, Tensor, bf16, f16};
 
 /// What an op does to each rank's term of a partial result.

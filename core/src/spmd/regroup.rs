@@ -13,8 +13,8 @@ use smallvec::SmallVec;
 use super::route::{Route, Tiling, deliver};
 use crate::Placement::Shard;
 use crate::Result;
-use crate::layout::{Region, Spec, extents, region_at};
-use crate::mesh::all_coordinates;
+use crate::spmd::layout::{Region, Spec, extents, region_at};
+use crate::spmd::mesh::all_coordinates;
 
 /// Consecutive dimensions of the operand, and those of the result that hold the same elements.
 pub(crate) type Group = [Range<usize>; 2];

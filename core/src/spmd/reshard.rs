@@ -9,9 +9,11 @@ use super::collectives::share_of_others;
 use super::route::{Route, Tiling, deliver};
 use super::{Combine, Communicator};
 use crate::Placement::{self, Partial, Replicate, Shard};
-use crate::layout::{Placements, Region, Spec, extents, intersection, piece, region_at, volume};
-use crate::mesh::all_coordinates;
-use crate::shape::Type;
+use crate::spmd::layout::{
+    Placements, Region, Spec, extents, intersection, piece, region_at, volume,
+};
+use crate::spmd::mesh::all_coordinates;
+use crate::tensor::shape::Type;
 use crate::{Mesh, Result};
 
 pub(super) enum Step {

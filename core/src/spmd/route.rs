@@ -7,8 +7,8 @@ use oarlock_kernels::{Array, Dims, Scalar};
 use smallvec::SmallVec;
 
 use super::subject::Subject;
-use crate::layout::{Region, Spec, extents, intersection, region_at, volume};
-use crate::mesh::all_coordinates;
+use crate::spmd::layout::{Region, Spec, extents, intersection, region_at, volume};
+use crate::spmd::mesh::all_coordinates;
 use crate::{Mesh, Placement, Result};
 
 /// Copies a box of one source into a box of one target. Routes never overlap at either end.

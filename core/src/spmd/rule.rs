@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 
 use crate::Placement;
-use crate::layout::Placements;
-use crate::shape::Type;
+use crate::spmd::layout::Placements;
+use crate::tensor::shape::Type;
 
 /// The factor of each dimension of one tensor. `None` is a dimension that must stay whole.
 pub(crate) type Factors = SmallVec<[Option<usize>; 6]>;

@@ -6,9 +6,9 @@ use smallvec::SmallVec;
 use super::reshard;
 use super::rule::{Factors, Rule};
 use crate::Placement::{self, Partial, Replicate, Shard};
-use crate::layout::Placements;
-use crate::mesh::all_coordinates;
-use crate::shape::Type;
+use crate::spmd::layout::Placements;
+use crate::spmd::mesh::all_coordinates;
+use crate::tensor::shape::Type;
 
 /// An operand as it lies before the op.
 pub(crate) struct Given<'a> {

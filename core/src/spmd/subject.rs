@@ -6,7 +6,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Site;
-use crate::layout::Spec;
+use crate::spmd::layout::Spec;
 use crate::{Placement, World};
 
 /// A digest that is the same in every process, and quick enough for the smallest op.

@@ -7,7 +7,7 @@ use std::fmt;
 use std::panic::Location;
 
 use crate::error::ensure;
-use crate::shape::Type;
+use crate::tensor::shape::Type;
 use crate::{DType, Placement, Result, Shape, World};
 
 /// The transfers that [`World::explain`] saw, in order. It prints as a table.

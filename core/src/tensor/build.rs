@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use oarlock_kernels::Array;
 
-use crate::apply::attribute;
 use crate::error::ensure;
-use crate::layout::{Spec, extents, region_at};
-use crate::mesh::all_coordinates;
-use crate::shape::Type;
+use crate::ops::apply::attribute;
+use crate::spmd::layout::{Spec, extents, region_at};
+use crate::spmd::mesh::all_coordinates;
+use crate::tensor::shape::Type;
 use crate::{DType, Element, Layout, Placement, Result, Shape, Tensor};
 
 impl Layout {
@@ -48,7 +48,7 @@ impl Layout {
         if !self.mesh.has_this_rank() {
             return Ok(Tensor::absent(Arc::new(Spec { layout: self.clone(), ..spec })));
         }
-        if world.device().is_phantom() {
+        if world.device().is_meta() {
             let blank = Array::scratch(world.device(), T::DTYPE, &spec.local_shape())?;
             return Tensor::new(Arc::new(spec), blank).moved(&self.placements);
         }

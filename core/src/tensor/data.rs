@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use oarlock_kernels::{Array, Scalar};
 
-use crate::array::Items;
 use crate::graph::Value;
-use crate::layout::Spec;
+use crate::spmd::layout::Spec;
+use crate::tensor::array::Items;
 use crate::{Error, Result, Tensor};
 
 #[derive(Clone)]

@@ -1,23 +1,31 @@
+//! The tensor, and the values that its methods take: shapes, integers and keys.
+
+pub(crate) mod array;
 mod build;
 mod data;
+pub(crate) mod int;
+pub(crate) mod key;
 mod print;
+pub(crate) mod ragged;
 mod read;
+pub(crate) mod shape;
 mod show;
+pub(crate) mod symbolic;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use data::Data;
 
-use crate::apply::composite;
 use crate::autodiff::Edge;
 use crate::error::ensure;
 use crate::graph::Action;
-use crate::late::{Extents, Late};
-use crate::layout::Spec;
-use crate::shape::Type;
+use crate::ops::apply::composite;
+use crate::spmd::layout::Spec;
 use crate::spmd::reshard::reshard;
 use crate::spmd::solver::Given;
+use crate::tensor::shape::Type;
+use crate::tensor::symbolic::{SymInt, SymShape};
 use crate::{DType, Int, Layout, Mesh, Placement, Result, Shape, stack};
 
 /// An n-dimensional array that lies across the ranks of a mesh.
@@ -67,7 +75,7 @@ impl Tensor {
     #[track_caller]
     pub fn is_empty(&self) -> Result<Tensor> {
         composite("is_empty", &[self], || {
-            Late::product(self.mesh(), &self.extents())?.tensor(self.mesh()).eq(0)
+            SymInt::product(self.mesh(), &self.extents())?.tensor(self.mesh()).eq(0)
         })
     }
 
@@ -143,7 +151,7 @@ impl Tensor {
         Ok(Tensor { compute, ..held })
     }
 
-    pub(crate) fn extents(&self) -> Extents {
+    pub(crate) fn extents(&self) -> SymShape {
         self.spec.ty.extents()
     }
 

@@ -1,7 +1,7 @@
 //! Values back on the host.
 
-use crate::apply::composite;
 use crate::error::ensure;
+use crate::ops::apply::composite;
 use crate::spmd::reshard::reshard;
 use crate::{Element, Result, Tensor};
 

@@ -3,10 +3,10 @@
 use std::io::Write;
 use std::sync::Arc;
 
-use crate::apply::composite;
 use crate::autodiff::Derivative;
-use crate::layout::Spec;
-use crate::routine::{Passes, Routine, perform_all};
+use crate::ops::apply::composite;
+use crate::ops::intrinsic::{Intrinsic, Passes, perform_all};
+use crate::spmd::layout::Spec;
 use crate::{Result, Tensor};
 
 impl Tensor {
@@ -32,7 +32,7 @@ struct Print(String);
 
 impl Derivative for Print {}
 
-impl Routine for Print {
+impl Intrinsic for Print {
     fn name(&self) -> &'static str {
         "print"
     }

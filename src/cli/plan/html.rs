@@ -2,8 +2,8 @@
 
 use indicatif::HumanBytes;
 use oarlock_core::Phase;
-use oarlock_dist::plan::{Axis, Blueprint, Parameter, Placements};
-use oarlock_dist::planner::Interval;
+use oarlock_plan::Interval;
+use oarlock_plan::{Axis, Parameter, Placements, PlanSpec};
 
 use super::{Costed, Report, text};
 use crate::{PipelineSchedule, Placement, Shape, Shard};
@@ -16,9 +16,8 @@ const COLOURS: usize = 4;
 
 pub(super) fn render(report: &Report) -> String {
     let style = include_str!("page.css");
-    let (subject, title) =
-        (escaped(&report.subject), escaped(&text::mesh(&report.chosen.blueprint)));
-    let (figures, mesh) = (figures(report), mesh(&report.chosen.blueprint));
+    let (subject, title) = (escaped(&report.subject), escaped(&text::mesh(&report.chosen.spec)));
+    let (figures, mesh) = (figures(report), mesh(&report.chosen.spec));
     let (timeline, layers) = (timeline(&report.chosen), layers(report));
     format!(
         r#"<!DOCTYPE html>
@@ -55,7 +54,7 @@ fn figures(report: &Report) -> String {
             format!(r#"<td>{text}<div class="bar" style="width:{share:.1}%"></div>"#)
         });
         let class = if report.fits(plan) { "fits" } else { "over" };
-        let (mesh, count) = (escaped(&text::mesh(&plan.blueprint)), plan.blueprint.micro_batches);
+        let (mesh, count) = (escaped(&text::mesh(&plan.spec)), plan.spec.micro_batches);
         format!("<tr class=\"{class}\"><th>{}<td>{mesh}<td>{count}{cells}\n", plan.name)
     });
     format!(
@@ -66,13 +65,13 @@ fn figures(report: &Report) -> String {
     )
 }
 
-fn mesh(blueprint: &Blueprint) -> String {
-    let axes = Vec::from_iter(blueprint.mesh.iter().enumerate().filter(|(_, it)| it.size > 1));
+fn mesh(spec: &PlanSpec) -> String {
+    let axes = Vec::from_iter(spec.mesh.iter().enumerate().filter(|(_, it)| it.size > 1));
     let legend = each(&axes, |&(index, Axis { name, size })| {
         format!("{} of {size}; ", coloured(index, name))
     });
-    let batch = described(blueprint, &blueprint.batch);
-    let class = if blueprint.ranks() <= MOST_RANKS_NUMBERED { "few" } else { "many" };
+    let batch = described(spec, &spec.batch);
+    let class = if spec.ranks() <= MOST_RANKS_NUMBERED { "few" } else { "many" };
     format!(
         "<p>A square is a rank, and a frame holds the ranks along one axis: {legend}\
          the batch is {batch}.</p>\n<div class=\"mesh {class}\">{}</div>",
@@ -92,9 +91,9 @@ fn ranks(axes: &[(usize, &Axis)], first: usize, room: usize) -> String {
     format!("<div class=\"axis{}\">{parts}{rest}</div>\n", index % COLOURS)
 }
 
-fn timeline(Costed { blueprint, prediction, .. }: &Costed) -> String {
+fn timeline(Costed { spec, prediction, .. }: &Costed) -> String {
     let percent = |seconds: f64| 100.0 * seconds / prediction.step_seconds;
-    let mut rows = vec![String::new(); blueprint.stages()];
+    let mut rows = vec![String::new(); spec.stages()];
     for &Interval { stage, phase, start, end } in &prediction.timeline {
         let (left, width) = (percent(start), percent(end - start));
         let (class, number) = match phase {
@@ -115,8 +114,8 @@ fn timeline(Costed { blueprint, prediction, .. }: &Costed) -> String {
     let ticks = each(0..=4, |quarter| {
         format!("<span>{}</span>", text::duration(prediction.step_seconds * quarter as f64 / 4.0))
     });
-    let order = match blueprint.schedule {
-        _ if blueprint.stages() == 1 => "one after the other",
+    let order = match spec.schedule {
+        _ if spec.stages() == 1 => "one after the other",
         PipelineSchedule::OneForwardOneBackward => "in the order of 1F1B",
         PipelineSchedule::GPipe => "in the order of GPipe",
     };
@@ -125,7 +124,7 @@ fn timeline(Costed { blueprint, prediction, .. }: &Costed) -> String {
          <i class=\"key backward\">backward</i> pass, {order}. The update and some gathers come \
          <i class=\"key once\">once a step</i>. In a gap, the stage waits. Recomputed segments: {}.</p>\n\
          <div class=\"timeline\">{rows}<span></span><div class=\"ticks\">{ticks}</div></div>",
-        blueprint.recompute.len()
+        spec.recompute.len()
     )
 }
 
@@ -137,9 +136,9 @@ struct Layers<'a> {
 }
 
 fn layers(report: &Report) -> String {
-    let (blueprint, mut all) = (&report.chosen.blueprint, Vec::<Layers>::new());
+    let (spec, mut all) = (&report.chosen.spec, Vec::<Layers>::new());
     for (path, shape) in &report.parameters {
-        let Some(parameter) = blueprint.parameters.get(path) else { continue };
+        let Some(parameter) = spec.parameters.get(path) else { continue };
         let (layer, name) = layer_and_name(path);
         if all.last().is_none_or(|last| last.names != [layer]) {
             all.push(Layers { names: vec![layer], parameters: Vec::new() });
@@ -153,7 +152,7 @@ fn layers(report: &Report) -> String {
     });
     let sections = each(&all, |Layers { names, parameters }| {
         let last = each(names[1..].last(), |last| format!(" to {}", escaped(last)));
-        let cards = each(parameters, |&(name, shape, it)| card(blueprint, name, shape, it));
+        let cards = each(parameters, |&(name, shape, it)| card(spec, name, shape, it));
         format!("<section><h3>{}{last}</h3><div>\n{cards}</div></section>\n", escaped(names[0]))
     });
     format!(
@@ -171,26 +170,26 @@ fn layer_and_name(path: &str) -> (&str, &str) {
     cuts().find(ends_in_index).or(cuts().next_back()).unwrap_or((path, path))
 }
 
-fn card(blueprint: &Blueprint, name: &str, shape: &Shape, parameter: &Parameter) -> String {
+fn card(spec: &PlanSpec, name: &str, shape: &Shape, parameter: &Parameter) -> String {
     let Parameter { stored, compute, stage, .. } = parameter;
     let used = each((stored != compute).then_some(compute), |compute| {
-        format!("<br>in use {}{}", described(blueprint, compute), text::gathered(parameter))
+        format!("<br>in use {}{}", described(spec, compute), text::gathered(parameter))
     });
-    let stage = each((blueprint.stages() > 1).then_some(stage), |it| format!(", stage {it}"));
+    let stage = each((spec.stages() > 1).then_some(stage), |it| format!(", stage {it}"));
     format!(
         "<figure>{}<figcaption><b>{}</b><br>{shape}{stage}<br>{}{used}</figcaption></figure>\n",
-        cut_box(blueprint, shape, stored),
+        cut_box(spec, shape, stored),
         escaped(name),
-        described(blueprint, stored)
+        described(spec, stored)
     )
 }
 
 /// Each axis cuts the piece that the earlier ones leave to the first rank.
-fn cut_box(blueprint: &Blueprint, shape: &Shape, placements: &Placements) -> String {
+fn cut_box(spec: &PlanSpec, shape: &Shape, placements: &Placements) -> String {
     let height = if shape.len() > 1 { 48.0 } else { 12.0 };
     let (mut piece, mut lines) = ([48.0, height], String::new());
-    for (index, dim) in shards(blueprint, placements) {
-        let count = blueprint.mesh[index].size.min(MOST_CUTS_DRAWN);
+    for (index, dim) in shards(spec, placements) {
+        let count = spec.mesh[index].size.min(MOST_CUTS_DRAWN);
         let side = usize::from(dim == 0 && shape.len() > 1);
         piece[side] /= count as f64;
         let path = each(1..count, |cut| match (side, piece[side] * cut as f64) {
@@ -207,17 +206,17 @@ fn cut_box(blueprint: &Blueprint, shape: &Shape, placements: &Placements) -> Str
     )
 }
 
-fn described(blueprint: &Blueprint, placements: &Placements) -> String {
-    let cuts = Vec::from_iter(shards(blueprint, placements).into_iter().map(|(index, dim)| {
-        format!("on dimension {dim} by {}", coloured(index, &blueprint.mesh[index].name))
+fn described(spec: &PlanSpec, placements: &Placements) -> String {
+    let cuts = Vec::from_iter(shards(spec, placements).into_iter().map(|(index, dim)| {
+        format!("on dimension {dim} by {}", coloured(index, &spec.mesh[index].name))
     }));
     if cuts.is_empty() { "whole".to_owned() } else { format!("cut {}", cuts.join(", ")) }
 }
 
 /// The axes that cut something, each with its dimension.
-fn shards(blueprint: &Blueprint, Placements(placements): &Placements) -> Vec<(usize, usize)> {
+fn shards(spec: &PlanSpec, Placements(placements): &Placements) -> Vec<(usize, usize)> {
     let cut = |(index, placement): (usize, &Placement)| match placement {
-        Shard(dim) if blueprint.mesh[index].size > 1 => Some((index, *dim)),
+        Shard(dim) if spec.mesh[index].size > 1 => Some((index, *dim)),
         _ => None,
     };
     placements.iter().enumerate().filter_map(cut).collect()

@@ -7,8 +7,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
-use oarlock_dist::plan::Blueprint;
 use oarlock_launcher::rank::cores;
+use oarlock_plan::PlanSpec;
 use serde_json::{Map, Value, json};
 
 use super::options::{Precision, positive};
@@ -70,14 +70,14 @@ struct Report {
 
 struct Costed {
     name: &'static str,
-    blueprint: Blueprint,
+    spec: PlanSpec,
     prediction: Prediction,
 }
 
 pub(super) fn run(options: &Options) -> Result<()> {
     let report = report(options)?;
     if let Some(path) = &options.save {
-        report.chosen.blueprint.write(path)?;
+        report.chosen.spec.write(path)?;
     }
     if let Some(path) = &options.html {
         std::fs::write(path, html::render(&report)).map_err(|cause| in_file(path, cause))?;
@@ -100,11 +100,9 @@ fn report(options: &Options) -> Result<Report> {
     let request =
         options.placement.request(cluster.clone(), ranks, cluster.device.memory_bytes as u64);
     let costed = |name, placement: &PlacementOptions| {
-        let blueprint =
-            placement.blueprint((&config, &step, rows), (ranks, reference.clone()), || {
-                Ok(request.clone())
-            })?;
-        Ok(Costed { name, prediction: request.predict(&step, &blueprint)?, blueprint })
+        let spec = placement
+            .spec((&config, &step, rows), (ranks, reference.clone()), || Ok(request.clone()))?;
+        Ok(Costed { name, prediction: request.predict(&step, &spec)?, spec })
     };
     let plain = |name: &'static str| {
         costed(
@@ -172,21 +170,20 @@ impl Report {
     }
 
     fn json(&self) -> Value {
-        let figures = |plan @ Costed { blueprint, prediction, .. }: &Costed| {
+        let figures = |plan @ Costed { spec, prediction, .. }: &Costed| {
             let mut value = json!(prediction);
-            value["mesh"] = Map::from_iter(
-                blueprint.mesh.iter().map(|axis| (axis.name.clone(), axis.size.into())),
-            )
-            .into();
-            value["micro_batches"] = blueprint.micro_batches.into();
+            value["mesh"] =
+                Map::from_iter(spec.mesh.iter().map(|axis| (axis.name.clone(), axis.size.into())))
+                    .into();
+            value["micro_batches"] = spec.micro_batches.into();
             value["fits"] = self.fits(plan).into();
             value
         };
-        let (mut value, blueprint) = (figures(&self.chosen), &self.chosen.blueprint);
-        value["axes"] = blueprint.mesh.iter().map(|axis| &*axis.name).collect();
+        let (mut value, spec) = (figures(&self.chosen), &self.chosen.spec);
+        value["axes"] = spec.mesh.iter().map(|axis| &*axis.name).collect();
         (value["memory_limit"], value["recompute"]) =
-            (self.memory_limit.into(), json!(blueprint.recompute));
-        value["parameters"] = json!(blueprint.parameters);
+            (self.memory_limit.into(), json!(spec.recompute));
+        value["parameters"] = json!(spec.parameters);
         value["plain"] =
             Map::from_iter(self.others.iter().map(|it| (it.name.to_owned(), figures(it)))).into();
         value

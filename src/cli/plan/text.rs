@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use indicatif::HumanBytes;
-use oarlock_dist::plan::{Blueprint, Parameter};
+use oarlock_plan::{Parameter, PlanSpec};
 
 use super::{Costed, Report};
 use crate::Shape;
 
 pub(super) fn render(report: &Report) -> String {
-    let plan = |plan @ Costed { name, blueprint, .. }: &Costed| {
-        let outline = [name.to_string(), mesh(blueprint), blueprint.micro_batches.to_string()];
+    let plan = |plan @ Costed { name, spec, .. }: &Costed| {
+        let outline = [name.to_string(), mesh(spec), spec.micro_batches.to_string()];
         [outline, figures(report, plan)].concat()
     };
     let plans = [&report.chosen].into_iter().chain(&report.others).map(plan);
@@ -32,8 +32,7 @@ pub(super) fn render(report: &Report) -> String {
         &["parameters", "count", "shape", "stored", "computed", "stage"],
         groups(report).into_iter().map(group),
     );
-    let (limit, recomputed) =
-        (HumanBytes(report.memory_limit), report.chosen.blueprint.recompute.len());
+    let (limit, recomputed) = (HumanBytes(report.memory_limit), report.chosen.spec.recompute.len());
     format!(
         "{}\nPredicted for each rank and step, with a limit of {limit}:\n\n{plans}\n\n{parameters}\n\n\
          R is replicated, and S1 is sharded on dimension 1, for each axis of the mesh. Recomputed segments: {recomputed}.",
@@ -41,9 +40,8 @@ pub(super) fn render(report: &Report) -> String {
     )
 }
 
-pub(super) fn mesh(blueprint: &Blueprint) -> String {
-    Vec::from_iter(blueprint.mesh.iter().map(|axis| format!("{}={}", axis.name, axis.size)))
-        .join(",")
+pub(super) fn mesh(spec: &PlanSpec) -> String {
+    Vec::from_iter(spec.mesh.iter().map(|axis| format!("{}={}", axis.name, axis.size))).join(",")
 }
 
 /// The time of a step, the peak memory and the bytes received.
@@ -84,7 +82,7 @@ struct Group<'a> {
 fn groups(report: &Report) -> Vec<Group<'_>> {
     let mut groups = Vec::<Group>::new();
     for (path, shape) in &report.parameters {
-        let Some(own) = report.chosen.blueprint.parameters.get(path) else { continue };
+        let Some(own) = report.chosen.spec.parameters.get(path) else { continue };
         let pattern = Vec::from_iter(
             path.split('.').map(|it| if it.parse::<usize>().is_ok() { "*" } else { it }),
         )

@@ -1,0 +1,241 @@
+//! A device that has no memory and computes nothing. It only lists what a real one would have to do.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex};
+
+use crate::backend::Backend;
+use crate::{
+    AdamW, Array, Attention, Binary, Chain, DType, Device, Distribution, Dropout, Fault, MemoryUse,
+    Norm, Reduction, Result, Scalar, Stream, Unary, Window, lock,
+};
+
+/// Something that a [meta](Device::meta) device was asked for.
+#[derive(Debug, Clone, Copy, PartialEq)]
+#[allow(missing_docs)]
+pub enum Event {
+    Allocate {
+        address: usize,
+        bytes: usize,
+    },
+    Release {
+        address: usize,
+    },
+    /// `flops` are those of matrix products in `dtype`, and `bytes` are read or written.
+    Kernel {
+        flops: f64,
+        bytes: f64,
+        dtype: DType,
+    },
+    /// This rank receives `bytes` among so many `ranks`, whose numbers lie within `reach`.
+    Transfer {
+        bytes: f64,
+        ranks: usize,
+        reach: usize,
+    },
+}
+
+#[derive(Default)]
+struct Meta {
+    events: Mutex<Vec<Event>>,
+    /// No two buffers ever get the same address.
+    buffers: Mutex<usize>,
+}
+
+impl Device {
+    /// A device on which a program of any size runs at once, with no values: all read as zero.
+    pub fn meta() -> Device {
+        Device(Arc::new(Meta::default()))
+    }
+
+    /// Whether it is from [`meta`](Device::meta).
+    pub fn is_meta(&self) -> bool {
+        self.as_meta().is_some()
+    }
+
+    /// Adds to a meta's list.
+    pub fn note(&self, event: Event) {
+        self.as_meta().into_iter().for_each(|meta| lock(&meta.events).push(event));
+    }
+
+    /// Empties a meta's list.
+    pub fn take_events(&self) -> Vec<Event> {
+        self.as_meta().map(|it| std::mem::take(&mut *lock(&it.events))).unwrap_or_default()
+    }
+
+    fn as_meta(&self) -> Option<&Meta> {
+        (&*self.0 as &dyn Any).downcast_ref()
+    }
+}
+
+impl Meta {
+    /// A kernel that reads or writes each array once. An element that is repeated counts once.
+    fn pass(&self, flops: f64, arrays: &[&Array]) -> Result<()> {
+        let distinct = |array: &&Array| {
+            let sizes = array.shape.iter().zip(&array.strides).filter(|(_, stride)| **stride != 0);
+            sizes.map(|(&size, _)| size as f64).product::<f64>() * array.dtype.size() as f64
+        };
+        let (bytes, dtype) = (arrays.iter().map(distinct).sum(), arrays[0].dtype);
+        lock(&self.events).push(Event::Kernel { flops, bytes, dtype });
+        Ok(())
+    }
+}
+
+/// Those of one product of all queries with all keys. What a causal mask saves, the softmax costs.
+fn score_flops([queries, keys, _]: [&Array; 3]) -> f64 {
+    2.0 * queries.len() as f64 * keys.shape[2] as f64
+}
+
+impl Backend for Meta {
+    fn name(&self) -> String {
+        "no device".to_owned()
+    }
+
+    fn is_host(&self) -> bool {
+        false
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn take_fault(&self) -> Result<Option<Fault>> {
+        Ok(None)
+    }
+
+    fn memory_use(&self) -> MemoryUse {
+        MemoryUse::default()
+    }
+
+    fn free_bytes(&self) -> Result<usize> {
+        Ok(usize::MAX)
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<usize> {
+        let mut buffers = lock(&self.buffers);
+        *buffers += 1;
+        let address = *buffers << 10;
+        lock(&self.events).push(Event::Allocate { address, bytes });
+        Ok(address)
+    }
+
+    fn release(&self, address: usize, _: usize) {
+        lock(&self.events).push(Event::Release { address });
+    }
+
+    fn upload(&self, _: &[u8], out: &Array) -> Result<()> {
+        self.pass(0.0, &[out])
+    }
+
+    fn download(&self, source: &Array, out: &mut [u8]) -> Result<()> {
+        out.fill(0);
+        self.pass(0.0, &[source])
+    }
+
+    fn fill(&self, _: Scalar, out: &Array) -> Result<()> {
+        self.pass(0.0, &[out])
+    }
+
+    fn copy(&self, source: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[source, out])
+    }
+
+    fn iota(&self, _: i64, out: &Array) -> Result<()> {
+        self.pass(0.0, &[out])
+    }
+
+    fn random(&self, _: Distribution, _: &Stream, out: &Array) -> Result<()> {
+        self.pass(0.0, &[out])
+    }
+
+    fn dropout(&self, _: &Dropout, x: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[x, out])
+    }
+
+    fn unary(&self, _: Unary, x: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[x, out])
+    }
+
+    fn binary(&self, _: Binary, x: &Array, y: &Array, _: u32, out: &Array) -> Result<()> {
+        self.pass(0.0, &[x, y, out])
+    }
+
+    fn chain(&self, _: &Chain, inputs: &[Array], out: &Array) -> Result<()> {
+        self.pass(0.0, &Vec::from_iter(inputs.iter().chain([out])))
+    }
+
+    fn select(&self, condition: &Array, x: &Array, y: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[condition, x, y, out])
+    }
+
+    fn reduce(&self, _: Reduction, x: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[x, out])
+    }
+
+    fn normalizers(&self, x: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[x, out])
+    }
+
+    fn cumsum(&self, x: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[x, out])
+    }
+
+    fn top_k(&self, x: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[x, out])
+    }
+
+    fn gather(&self, _: Window, _: &Array, indices: &Array, out: &Array) -> Result<()> {
+        self.pass(0.0, &[indices, out, out])
+    }
+
+    fn scatter_add(&self, _: Window, indices: &Array, values: &Array, _: &Array) -> Result<()> {
+        self.pass(0.0, &[indices, values, values, values])
+    }
+
+    fn matmul(&self, a: &Array, b: &Array, _: Option<&Array>, out: &Array) -> Result<()> {
+        self.pass(2.0 * out.len() as f64 * a.shape[2] as f64, &[a, b, out])
+    }
+
+    fn norm(&self, _: Norm, x: &Array, _: &Array, _: Option<&Array>, out: &Array) -> Result<()> {
+        self.pass(0.0, &[x, out])
+    }
+
+    fn norm_grad(&self, _: Norm, x: &Array, _: &Array, dy: &Array, out: [&Array; 3]) -> Result<()> {
+        self.pass(0.0, &[x, dy, out[0]])
+    }
+
+    fn attention(&self, _: &Attention, qkv: [&Array; 3], out: &Array, _: &Array) -> Result<()> {
+        self.pass(2.0 * score_flops(qkv), &[&qkv[..], &[out]].concat())
+    }
+
+    fn attention_grad(
+        &self,
+        _: &Attention,
+        qkv: [&Array; 3],
+        forward: [&Array; 2],
+        dy: &Array,
+        out: [&Array; 3],
+    ) -> Result<()> {
+        self.pass(5.0 * score_flops(qkv), &[&qkv[..], &forward, &[dy], &out].concat())
+    }
+
+    fn cross_entropy_grad(
+        &self,
+        _: usize,
+        logits: &Array,
+        _: [&Array; 3],
+        out: &Array,
+    ) -> Result<()> {
+        self.pass(0.0, &[logits, out])
+    }
+
+    fn adamw(
+        &self,
+        _: &AdamW,
+        grad: &Array,
+        _: &Array,
+        _: &Array,
+        state: [&Array; 3],
+    ) -> Result<()> {
+        self.pass(0.0, &[&[grad][..], &state, &state].concat())
+    }
+}

@@ -1,0 +1,125 @@
+//! Runs a function on a meta device, to learn what it would cost on real ones.
+
+use std::collections::BTreeMap;
+
+use oarlock_kernels::Event;
+
+use super::{Action, Node, compile};
+use crate::tensor::symbolic::SymInt;
+use crate::tree::into_leaves;
+use crate::{Result, Tensor, Tree};
+
+/// A part of a training step. They are in the order of one stage with no pipeline.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Phase {
+    /// With the memory of the inputs.
+    Before,
+    Pass {
+        micro_batch: usize,
+        backward: bool,
+    },
+    After,
+}
+
+/// What one rank of a stage spends in a phase.
+#[doc(hidden)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Spent {
+    pub seconds: f64,
+    pub received: u64,
+    /// Those of the graph, which every rank holds. The first stage has those of the whole mesh.
+    pub nodes: usize,
+    /// How many more bytes it holds at the end than at the start, and at most.
+    pub growth: i64,
+    pub peak: i64,
+}
+
+/// The inputs are on a meta world, whose mesh has so many `stages`. Returns the phases of each.
+#[doc(hidden)]
+pub fn dry_run<I: Tree, O: Tree>(
+    function: &dyn Fn(I) -> Result<O>,
+    inputs: I,
+    stages: usize,
+    seconds: &dyn Fn(Event) -> f64,
+) -> Result<Vec<BTreeMap<Phase, Spent>>> {
+    let compiled = compile(function);
+    let function = compiled.function_for(&inputs)?;
+    let mut arguments = into_leaves(inputs);
+    let mesh = arguments[0].mesh().clone();
+    let (world, device) = (mesh.world(), mesh.world().device());
+
+    let mut ledger = Ledger { stages: vec![BTreeMap::new(); stages], buffers: BTreeMap::new() };
+    for argument in arguments.iter().filter(|argument| argument.number().is_none()) {
+        let piece = Tensor::piece(argument)?;
+        ledger.allocate(
+            argument.mesh().stage_index(),
+            Phase::Before,
+            piece.address(),
+            piece.bytes(),
+        );
+    }
+    arguments.push(SymInt::Known(0).tensor(&mesh));
+    device.take_events();
+
+    let (mut phase, mut received) = (Phase::Before, world.bytes_received());
+    let mut observe = |node: &Node, sender: Option<usize>| {
+        phase = match node.task {
+            Some(task) => Phase::Pass { micro_batch: task.micro_batch, backward: task.backward },
+            None if phase == Phase::Before => phase,
+            None => Phase::After,
+        };
+        let (stage, mut time) = (node.stage(), 0.0);
+        for event in device.take_events() {
+            match event {
+                Event::Allocate { address, bytes } => ledger.allocate(stage, phase, address, bytes),
+                Event::Release { address } => ledger.release(phase, address),
+                _ => time += seconds(event),
+            }
+        }
+        let bytes =
+            world.bytes_received() - std::mem::replace(&mut received, world.bytes_received());
+        // What a stage tells the whole mesh, it does not receive.
+        let sender = sender.filter(|_| matches!(node.action, Action::Send));
+        ledger.charge(stage, phase, |index, spent| {
+            spent.seconds += time;
+            spent.nodes += if index == stage.unwrap_or(0) { count(node) } else { 0 };
+            spent.received += if sender == Some(index) { 0 } else { bytes };
+        });
+    };
+    function.program(false).run_observed(world, arguments, &mut observe)?;
+    Ok(ledger.stages)
+}
+
+fn count(node: &Node) -> usize {
+    1 + node.blocks().flat_map(|block| &block.nodes).map(count).sum::<usize>()
+}
+
+struct Ledger {
+    stages: Vec<BTreeMap<Phase, Spent>>,
+    /// The stage and size of each.
+    buffers: BTreeMap<usize, (Option<usize>, i64)>,
+}
+
+impl Ledger {
+    /// What happens on the whole mesh happens on every stage.
+    fn charge(&mut self, stage: Option<usize>, phase: Phase, change: impl Fn(usize, &mut Spent)) {
+        for index in stage.map_or(0..self.stages.len(), |it| it..it + 1) {
+            change(index, self.stages[index].entry(phase).or_default());
+        }
+    }
+
+    fn allocate(&mut self, stage: Option<usize>, phase: Phase, address: usize, bytes: usize) {
+        self.buffers.insert(address, (stage, bytes as i64));
+        self.charge(stage, phase, |_, spent| {
+            spent.growth += bytes as i64;
+            spent.peak = spent.peak.max(spent.growth);
+        });
+    }
+
+    fn release(&mut self, phase: Phase, address: usize) {
+        if let Some((stage, bytes)) = self.buffers.remove(&address) {
+            self.charge(stage, phase, |_, spent| spent.growth -= bytes);
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The ranks of a job that is only dry-run. Nothing moves, and the device notes what would.
+
+use std::sync::Arc;
+
+use oarlock_kernels::{Array, DType, Device, Event};
+
+use super::{Combine, Communicator, Site};
+use crate::{Result, World};
+
+impl World {
+    /// One rank of a job that exists only on paper. It plays its part in every stage of a pipeline.
+    #[doc(hidden)]
+    pub fn meta(rank: usize, size: usize) -> World {
+        let device = Device::meta();
+        World::new(device.clone(), Arc::new(Meta { device, rank, size, reach: size }))
+    }
+}
+
+struct Meta {
+    device: Device,
+    rank: usize,
+    size: usize,
+    /// From the lowest rank of the job in this group to the highest.
+    reach: usize,
+}
+
+impl Meta {
+    fn note(&self, bytes: usize) {
+        self.device.note(Event::Transfer {
+            bytes: bytes as f64,
+            ranks: self.size,
+            reach: self.reach,
+        });
+    }
+
+    fn vectors(&self, dtype: DType, counts: impl Iterator<Item = usize>) -> Result<Vec<Array>> {
+        counts.map(|count| Ok(Array::scratch(&self.device, dtype, &[count])?)).collect()
+    }
+
+    fn bytes_of_others(&self, counts: &[usize], dtype: DType) -> usize {
+        (counts.iter().sum::<usize>() - counts[self.rank]) * dtype.size()
+    }
+}
+
+impl Communicator for Meta {
+    fn backend(&self) -> &'static str {
+        "none"
+    }
+
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn split(&self, members: &[usize], _: Site) -> Result<Arc<dyn Communicator>> {
+        let rank = members.iter().position(|&member| member == self.rank).unwrap_or_default();
+        let reach = members[members.len() - 1].abs_diff(members[0]) + 1;
+        Ok(Arc::new(Meta { device: self.device.clone(), rank, size: members.len(), reach }))
+    }
+
+    fn barrier(&self, _: Site) -> Result<()> {
+        self.note(0);
+        Ok(())
+    }
+
+    fn any(&self, flag: bool, _: Site) -> Result<bool> {
+        Ok(flag)
+    }
+
+    fn broadcast(&self, data: Array, _: usize, _: Site) -> Result<Array> {
+        self.note(data.bytes());
+        Ok(data)
+    }
+
+    fn all_reduce(&self, data: Array, _: Combine, _: Site) -> Result<Array> {
+        self.note(2 * (data.bytes() - data.bytes() / self.size));
+        Ok(data.into_writable()?)
+    }
+
+    fn reduce_scatter(&self, data: &Array, counts: &[usize], _: Site) -> Result<Array> {
+        self.note(counts[self.rank] * data.dtype().size() * (self.size - 1));
+        Ok(Array::scratch(&self.device, data.dtype(), &[counts[self.rank]])?)
+    }
+
+    fn all_gather(&self, piece: &Array, counts: &[usize], _: Site) -> Result<Array> {
+        self.note(self.bytes_of_others(counts, piece.dtype()));
+        Ok(Array::scratch(&self.device, piece.dtype(), &[counts.iter().sum()])?)
+    }
+
+    fn all_to_all(&self, pieces: &[Array], counts: &[usize], _: Site) -> Result<Vec<Array>> {
+        self.note(self.bytes_of_others(counts, pieces[0].dtype()));
+        self.vectors(pieces[0].dtype(), counts.iter().copied())
+    }
+
+    fn exchange(
+        &self,
+        dtype: DType,
+        sends: &[(usize, Array)],
+        receives: &[(usize, usize)],
+        _: Site,
+    ) -> Result<Vec<Array>> {
+        let peers = sends.iter().map(|it| it.0).chain(receives.iter().map(|it| it.0));
+        let reach = peers.map(|peer| peer.abs_diff(self.rank) + 1).max().unwrap_or(1);
+        let counts = || receives.iter().map(|&(_, count)| count);
+        // A rank that only sends is busy all the same.
+        let sent: usize = sends.iter().map(|(_, array)| array.bytes()).sum();
+        let bytes = (counts().sum::<usize>() * dtype.size()).max(sent) as f64;
+        self.device.note(Event::Transfer { bytes, ranks: 2, reach });
+        self.vectors(dtype, counts())
+    }
+}

@@ -1,0 +1,218 @@
+use std::panic::Location;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+
+use oarlock_kernels::{Array, Device, Element, MemoryUse};
+
+use crate::error::Site;
+use crate::graph::Scopes;
+use crate::spmd::Communicator;
+use crate::spmd::faults::Suspect;
+use crate::spmd::watch::Watch;
+use crate::{Error, Mesh, Result};
+
+/// This rank's handle on the job: its device, and its link to all the other ranks.
+///
+/// All state of a run lives here, so ranks can be threads of one process. Use a world, and its
+/// tensors, from one thread at a time.
+#[derive(Clone)]
+pub struct World(Arc<Shared>);
+
+struct Shared {
+    device: Device,
+    communicator: Arc<dyn Communicator>,
+    bytes_received: AtomicU64,
+    nodes_recorded: AtomicU64,
+    /// How many values a meta has been asked for, which it does not have.
+    guesses: AtomicU64,
+    /// What transfers are about at present.
+    subject: AtomicU64,
+    call: Mutex<Option<Call>>,
+    suspects: Mutex<Vec<Suspect>>,
+    watch: Mutex<Watch>,
+    scopes: Mutex<Scopes>,
+    /// The thread of a collective that overlaps with kernels.
+    background: Mutex<Option<JoinHandle<()>>>,
+}
+
+/// The user's call that is being carried out. Ops that others are composed of, and the ops of
+/// gradients, are attributed to it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Call {
+    pub op: &'static str,
+    pub site: Site,
+    /// It was made within `allow_transfers`.
+    pub allowed: bool,
+    /// What is running is its gradient.
+    pub gradient: bool,
+}
+
+/// Restores the world's earlier call when dropped.
+pub(crate) struct CallGuard {
+    world: World,
+    earlier: Option<Call>,
+}
+
+impl World {
+    /// Wraps a back end. Programs call `init` instead.
+    #[doc(hidden)]
+    pub fn new(device: Device, communicator: Arc<dyn Communicator>) -> World {
+        World(Arc::new(Shared {
+            device,
+            communicator,
+            bytes_received: AtomicU64::new(0),
+            nodes_recorded: AtomicU64::new(0),
+            guesses: AtomicU64::new(0),
+            subject: AtomicU64::new(0),
+            call: Mutex::default(),
+            suspects: Mutex::default(),
+            watch: Mutex::default(),
+            scopes: Mutex::default(),
+            background: Mutex::default(),
+        }))
+    }
+
+    /// This rank's index, from 0.
+    pub fn rank(&self) -> usize {
+        self.0.communicator.rank()
+    }
+
+    /// The number of ranks in the job.
+    pub fn size(&self) -> usize {
+        self.0.communicator.size()
+    }
+
+    /// What carries tensors between ranks: `shm`, `mpi` or `nccl`.
+    pub fn backend(&self) -> &'static str {
+        self.0.communicator.backend()
+    }
+
+    /// Arranges all ranks in a grid with these named axes, the last varying fastest.
+    /// Every rank must call it.
+    #[track_caller]
+    pub fn mesh<S: AsRef<str>>(&self, axes: impl IntoIterator<Item = (S, usize)>) -> Result<Mesh> {
+        let axes = axes.into_iter().map(|(name, size)| (name.as_ref().to_owned(), size));
+        let site = Location::caller();
+        Mesh::new(self, axes.collect(), site)
+            .map_err(|error| error.locate(site, |message| format!("mesh: {message}")))
+    }
+
+    /// Returns once every rank has called it.
+    #[track_caller]
+    pub fn barrier(&self) -> Result<()> {
+        self.0.communicator.barrier(Location::caller())
+    }
+
+    /// The tensor bytes that this rank has received from others so far.
+    ///
+    /// An all-reduce of `n` bytes among `k` ranks counts as `2n(k - 1)/k`.
+    pub fn bytes_received(&self) -> u64 {
+        self.0.bytes_received.load(Relaxed)
+    }
+
+    /// What this rank's tensors take up on its device.
+    pub fn memory_use(&self) -> MemoryUse {
+        self.0.device.memory_use()
+    }
+
+    /// Every rank's list, in rank order. Their lengths may differ. It does not count as traffic.
+    #[doc(hidden)]
+    pub fn gather_lists<T: Element>(&self, own: &[T], site: Site) -> Result<Vec<Vec<T>>> {
+        let lengths = self.concatenated(&[own.len() as i64], &vec![1; self.size()], site)?;
+        let lengths = Vec::from_iter(lengths.into_iter().map(|length| length as usize));
+        let mut all = self.concatenated(own, &lengths, site)?.into_iter();
+        Ok(lengths.iter().map(|&length| all.by_ref().take(length).collect()).collect())
+    }
+
+    fn concatenated<T: Element>(&self, own: &[T], lengths: &[usize], site: Site) -> Result<Vec<T>> {
+        if lengths.iter().all(|&length| length == 0) {
+            return Ok(Vec::new());
+        }
+        let own = Array::from_slice(self.device(), own, &[own.len()])?;
+        Ok(self.communicator().all_gather(&own, lengths, site)?.to_vec()?)
+    }
+
+    #[doc(hidden)]
+    pub fn communicator(&self) -> &Arc<dyn Communicator> {
+        &self.0.communicator
+    }
+
+    #[doc(hidden)]
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    pub(crate) fn is(&self, other: &World) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(crate) fn count_received(&self, bytes: usize) {
+        self.0.bytes_received.fetch_add(bytes as u64, Relaxed);
+    }
+
+    /// A number greater than that of every node recorded before.
+    pub(crate) fn next_node_id(&self) -> u64 {
+        self.0.nodes_recorded.fetch_add(1, Relaxed)
+    }
+
+    pub(crate) fn count_read(&self) {
+        self.0.guesses.fetch_add(self.device().is_meta().into(), Relaxed);
+    }
+
+    pub(crate) fn guesses(&self) -> u64 {
+        self.0.guesses.load(Relaxed)
+    }
+
+    pub(crate) fn subject_cell(&self) -> &AtomicU64 {
+        &self.0.subject
+    }
+
+    pub(crate) fn current_call(&self) -> Option<Call> {
+        *lock(&self.0.call)
+    }
+
+    /// The line to which a transfer is attributed.
+    #[track_caller]
+    pub(crate) fn site(&self) -> Site {
+        self.current_call().map_or(Location::caller(), |call| call.site)
+    }
+
+    pub(crate) fn enter(&self, call: Call) -> CallGuard {
+        CallGuard { world: self.clone(), earlier: lock(&self.0.call).replace(call) }
+    }
+
+    pub(crate) fn suspects(&self) -> MutexGuard<'_, Vec<Suspect>> {
+        lock(&self.0.suspects)
+    }
+
+    pub(crate) fn watch(&self) -> MutexGuard<'_, Watch> {
+        lock(&self.0.watch)
+    }
+
+    pub(crate) fn scopes(&self) -> MutexGuard<'_, Scopes> {
+        lock(&self.0.scopes)
+    }
+
+    pub(crate) fn background(&self) -> MutexGuard<'_, Option<JoinHandle<()>>> {
+        lock(&self.0.background)
+    }
+}
+
+impl Call {
+    /// Gives an error this call's op and line, unless it has a line already.
+    pub fn blame(self, error: Error) -> Error {
+        let of = if self.gradient { "gradient of " } else { "" };
+        error.locate(self.site, |message| format!("{of}{}: {message}", self.op))
+    }
+}
+
+impl Drop for CallGuard {
+    fn drop(&mut self) {
+        *lock(&self.world.0.call) = self.earlier;
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,270 @@
+//! Whole numbers that an op needs on the host, and that a graph may learn only when it runs:
+//! sizes, indices, shifts, and what varies a random key.
+
+use std::fmt;
+use std::ops::Deref;
+
+use oarlock_kernels::Scalar;
+use smallvec::SmallVec;
+
+use crate::autodiff::Derivative;
+use crate::error::ensure;
+use crate::graph::Value;
+use crate::graph::trace::RowRange;
+use crate::ops::intrinsic::{Intrinsic, perform};
+use crate::spmd::layout::Spec;
+use crate::tensor::Data;
+use crate::tensor::shape::Type;
+use crate::{DType, Error, Mesh, Result, Shape, Tensor};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum SymInt {
+    Known(i64),
+    /// A value of a graph, which is a number on the host when the graph runs.
+    Captured(Value),
+}
+
+/// Gives what stands for a captured value.
+pub(crate) type Binder<'a> = dyn FnMut(Value) -> Result<SymInt> + 'a;
+
+/// The size of each dimension, with a way to learn those that a [`Shape`] calls unknown.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct SymShape(SmallVec<[SymInt; 6]>);
+
+type Arithmetic = fn(&[i64]) -> Result<i64>;
+
+impl SymInt {
+    pub(crate) const ONE: SymInt = SymInt::Known(1);
+
+    /// The one element of a tensor, which is then the same on every rank. A float gives its bits.
+    pub(crate) fn read(tensor: &Tensor) -> Result<SymInt> {
+        if let Data::Number(number) = tensor.data {
+            return Ok(SymInt::Known(bits(number)));
+        }
+        let (world, everywhere) = (tensor.mesh().world(), tensor.mesh().replicated());
+        let whole = world.allow_transfers(|| tensor.detach().moved(everywhere.placements()))?;
+        SymInt::held_by(&perform(Read, vec![whole])?)
+    }
+
+    /// What an intrinsic that gives a number on the host has given.
+    pub(crate) fn held_by(number: &Tensor) -> Result<SymInt> {
+        match number.data {
+            Data::Number(number) => Ok(SymInt::Known(bits(number))),
+            Data::Captured(value) => Ok(SymInt::Captured(value)),
+            _ => Err(Error::invalid(format!("expected a number on the host, not {number:?}"))),
+        }
+    }
+
+    /// `function(arguments)`: now if they are known, or else when the graph runs. A name stands
+    /// for one function.
+    pub(crate) fn compute(
+        mesh: &Mesh,
+        name: &'static str,
+        arguments: &[SymInt],
+        function: Arithmetic,
+    ) -> Result<SymInt> {
+        let known: Option<SmallVec<[i64; 6]>> = arguments.iter().map(|it| it.known()).collect();
+        if let Some(known) = known {
+            return function(&known).map(SymInt::Known);
+        }
+        let operands = arguments.iter().map(|argument| argument.tensor(mesh)).collect();
+        SymInt::held_by(&perform(Compute { name, function }, operands)?)
+    }
+
+    /// As a replicated `i64` scalar.
+    pub(crate) fn tensor(self, mesh: &Mesh) -> Tensor {
+        let data = match self {
+            SymInt::Known(number) => Data::Number(Scalar::Int(number)),
+            SymInt::Captured(value) => Data::Captured(value),
+        };
+        mesh.world().resolve(Tensor::holding(integer(mesh).into(), data))
+    }
+
+    pub(crate) fn known(self) -> Option<i64> {
+        match self {
+            SymInt::Known(number) => Some(number),
+            SymInt::Captured(_) => None,
+        }
+    }
+
+    /// The number, where the graph must have bound it already.
+    pub(crate) fn get(self) -> Result<i64> {
+        let unknown = || Error::invalid("a number is unknown until the graph runs").of_capture();
+        self.known().ok_or_else(unknown)
+    }
+
+    pub(crate) fn bound(self, bind: &mut Binder) -> Result<SymInt> {
+        match self {
+            SymInt::Known(_) => Ok(self),
+            SymInt::Captured(value) => bind(value),
+        }
+    }
+
+    pub(crate) fn size(size: usize) -> SymInt {
+        SymInt::Known(i64::try_from(size).unwrap_or(i64::MAX))
+    }
+
+    pub(crate) fn product(mesh: &Mesh, factors: &[SymInt]) -> Result<SymInt> {
+        SymInt::compute(mesh, "product", factors, |factors| {
+            Ok(factors.iter().fold(1i64, |product, &factor| product.saturating_mul(factor)))
+        })
+    }
+}
+
+impl SymShape {
+    /// Fails if a size is negative.
+    pub(crate) fn new(sizes: impl IntoIterator<Item = SymInt>) -> Result<SymShape> {
+        let sizes = SymShape::from_iter(sizes);
+        ensure!(
+            sizes.iter().all(|it| it.known().is_none_or(|it| it >= 0)),
+            "{sizes} has a negative size"
+        );
+        Ok(sizes)
+    }
+
+    /// What is known of the sizes now.
+    pub(crate) fn outline(&self) -> Shape {
+        self.iter().map(|size| size.known().map_or(Shape::UNKNOWN, |it| it as usize)).collect()
+    }
+
+    /// The type of a tensor with these sizes.
+    pub(crate) fn typed(&self, dtype: DType) -> Type {
+        let ty = Type::new(dtype, self.outline());
+        Type { extents: (!ty.shape.is_known()).then(|| self.clone().into()), ..ty }
+    }
+
+    pub(crate) fn bound(&self, bind: &mut Binder) -> Result<SymShape> {
+        SymShape::new(self.iter().map(|size| size.bound(bind)).collect::<Result<Vec<_>>>()?)
+    }
+
+    /// These with `sizes` in place of one dimension.
+    pub(crate) fn replacing(&self, dim: usize, sizes: &[SymInt]) -> SymShape {
+        self[..dim].iter().chain(sizes).chain(&self[dim + 1..]).copied().collect()
+    }
+
+    /// Those of a micro-batch. The size of the dimension that has the rows is known.
+    pub(crate) fn on_rows(&self, rows: RowRange) -> SymShape {
+        let dim = rows.along.dim;
+        self.replacing(dim, &[SymInt::size(rows.shortened(self.outline()[dim]))])
+    }
+
+    /// The sizes to which both broadcast.
+    pub(crate) fn broadcast(&self, other: &SymShape, mesh: &Mesh) -> Result<SymShape> {
+        let outline = self.outline().broadcast(&other.outline())?;
+        let size = |(dim, &size): (usize, &usize)| {
+            let of = |sizes: &SymShape| {
+                (dim + sizes.len()).checked_sub(outline.len()).map_or(SymInt::ONE, |dim| sizes[dim])
+            };
+            match [of(self), of(other)] {
+                _ if size != Shape::UNKNOWN => Ok(SymInt::size(size)),
+                [SymInt::ONE, size] | [size, SymInt::ONE] => Ok(size),
+                [a, b] if a == b => Ok(a),
+                both => {
+                    SymInt::compute(mesh, "broadcast", &both, |it| Ok(it[usize::from(it[0] == 1)]))
+                }
+            }
+        };
+        outline.iter().enumerate().map(size).collect()
+    }
+}
+
+impl Deref for SymShape {
+    type Target = [SymInt];
+
+    fn deref(&self) -> &[SymInt] {
+        &self.0
+    }
+}
+
+impl FromIterator<SymInt> for SymShape {
+    fn from_iter<I: IntoIterator<Item = SymInt>>(sizes: I) -> SymShape {
+        SymShape(sizes.into_iter().collect())
+    }
+}
+
+impl fmt::Display for SymInt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            SymInt::Known(number) => write!(f, "{number}"),
+            SymInt::Captured(_) => f.write_str("?"),
+        }
+    }
+}
+
+impl fmt::Display for SymShape {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "[{}]", Vec::from_iter(self.iter().map(SymInt::to_string)).join(", "))
+    }
+}
+
+/// The spec of a number on the host.
+pub(crate) fn integer(mesh: &Mesh) -> Spec {
+    Spec { ty: Type::new(DType::I64, []), layout: mesh.replicated() }
+}
+
+fn bits(number: Scalar) -> i64 {
+    match number {
+        Scalar::Int(number) => number,
+        Scalar::Float(number) => number.to_bits() as i64,
+    }
+}
+
+/// Brings the one element of a replicated tensor to the host.
+#[derive(Debug)]
+struct Read;
+
+impl Derivative for Read {}
+
+impl Intrinsic for Read {
+    fn name(&self) -> &'static str {
+        "read"
+    }
+
+    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
+        Ok(vec![integer(&operands[0].layout.mesh)])
+    }
+
+    fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let (tensor, mesh) = (&operands[0], operands[0].mesh());
+        ensure!(tensor.shape().numel() == 1, "{} is not one element", tensor.spec.ty);
+        if let Data::Number(number) = tensor.data {
+            return Ok(vec![SymInt::Known(bits(number)).tensor(mesh)]);
+        }
+        mesh.world().count_read();
+        let own = match tensor.dtype().is_float() {
+            true => bits(Scalar::Float(tensor.item()?)),
+            false => tensor.item()?,
+        };
+        // Unlike processors may round a replica differently, and must not take different paths.
+        let agreed = if mesh.is_alone() { own } else { mesh.world().share(&[own])?[0] };
+        Ok(vec![SymInt::Known(agreed).tensor(mesh)])
+    }
+}
+
+struct Compute {
+    name: &'static str,
+    function: Arithmetic,
+}
+
+impl fmt::Debug for Compute {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name)
+    }
+}
+
+impl Derivative for Compute {}
+
+impl Intrinsic for Compute {
+    fn name(&self) -> &'static str {
+        self.name
+    }
+
+    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
+        Ok(vec![integer(&operands[0].layout.mesh)])
+    }
+
+    fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let arguments = operands.iter().map(Tensor::integer).collect::<Result<Vec<_>>>()?;
+        Ok(vec![SymInt::Known((self.function)(&arguments)?).tensor(operands[0].mesh())])
+    }
+}

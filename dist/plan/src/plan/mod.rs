@@ -1,0 +1,311 @@
+//! Parallel plans: where the batch and each parameter lie.
+
+mod step;
+
+use std::path::Path;
+use std::sync::Arc;
+
+pub(crate) use crate::spec::{Axis, Op, Parameter, Placements, PlanSpec};
+use oarlock_core::Placement::{self, Replicate, Shard};
+use oarlock_core::{DType, Error, ErrorKind, Layout, Mesh, PipelineSchedule, Result, Tree, World};
+pub use step::{Loss, rows_of, trace};
+
+/// Places the batch, and gives each parameter a stored and a compute placement.
+///
+/// A new plan replicates everything. Each of [`data`](Plan::data), [`fsdp`](Plan::fsdp),
+/// [`tensor`](Plan::tensor) and [`pipeline`](Plan::pipeline) puts one mesh axis to work. The model
+/// does not change: its ops follow the placements of their operands. A `Planner` makes a plan by
+/// itself.
+#[derive(Debug, Clone)]
+pub struct Plan {
+    pub(crate) mesh: Mesh,
+    /// One for each mesh axis. They place parameters along the axes that the spec leaves idle.
+    pub(crate) roles: Vec<Role>,
+    pub(crate) spec: Arc<PlanSpec>,
+    /// Those of the pipeline, or else the mesh itself.
+    pub(crate) stages: Vec<Mesh>,
+    /// A dry run takes only the first micro-batch, the second and the last.
+    pub(crate) is_abridged: bool,
+}
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum Role {
+    Idle,
+    Data,
+    Fsdp,
+    /// Patterns of parameter paths, and the dimension that each shards.
+    Tensor(Vec<(String, usize)>),
+    /// Patterns of the starts of paths, and the stage of each.
+    Pipeline(Vec<(String, usize)>),
+}
+
+impl Plan {
+    /// The plan in which every rank does all the work.
+    pub fn new(mesh: &Mesh) -> Plan {
+        let axes = mesh
+            .names()
+            .iter()
+            .zip(mesh.sizes())
+            .map(|(name, &size)| Axis { name: name.clone(), size });
+        let (roles, spec) =
+            (vec![Role::Idle; mesh.sizes().len()], Arc::new(PlanSpec::new(axes.collect())));
+        Plan { mesh: mesh.clone(), roles, spec, stages: vec![mesh.clone()], is_abridged: false }
+    }
+
+    /// Shards the rows of the batch along `axis`.
+    pub fn data(self, axis: &str) -> Result<Plan> {
+        self.assign(axis, Role::Data)
+    }
+
+    /// Shards the rows of the batch along `axis`, and also the parameters, their gradients and
+    /// their optimizer state. A parameter is gathered only while an op uses it.
+    pub fn fsdp(self, axis: &str) -> Result<Plan> {
+        self.assign(axis, Role::Fsdp)
+    }
+
+    /// Keeps parameters sharded along `axis`, in use too. Each entry has a parameter's path, in
+    /// which `*` stands for any one name or index, and the dimension to shard.
+    pub fn tensor(self, axis: &str, shards: &[(&str, usize)]) -> Result<Plan> {
+        let shards = shards.iter().map(|&(pattern, dim)| (pattern.to_owned(), dim));
+        self.assign(axis, Role::Tensor(shards.collect()))
+    }
+
+    /// Makes each index along `axis` a stage of a pipeline. Each entry has the path of a part of
+    /// the model, such as `h.3`, and its stage. Other parameters are on stage 0.
+    ///
+    /// An op runs on the latest stage of its operands. A weight that a later stage uses too is sent
+    /// there once a step.
+    pub fn pipeline(self, axis: &str, stages: &[(&str, usize)]) -> Result<Plan> {
+        stages.iter().try_for_each(|&(_, stage)| self.mesh.stage(axis, stage).map(drop))?;
+        if self.spec.pipeline.is_some() {
+            return Err(invalid("there is a pipeline already".to_owned()));
+        }
+        let stages = stages.iter().map(|&(pattern, stage)| (pattern.to_owned(), stage));
+        let mut plan = self.assign(axis, Role::Pipeline(stages.collect()))?;
+        Arc::make_mut(&mut plan.spec).pipeline = Some(axis.to_owned());
+        plan.with_stages()
+    }
+
+    /// Has [`value_and_grad`](Plan::value_and_grad) take the batch in so many parts, in the order
+    /// of `schedule`. That saves memory, and keeps the stages of a pipeline busy.
+    pub fn micro_batches(mut self, count: usize, schedule: PipelineSchedule) -> Result<Plan> {
+        if count == 0 {
+            return Err(invalid("there must be at least one micro-batch".to_owned()));
+        }
+        let spec = Arc::make_mut(&mut self.spec);
+        (spec.micro_batches, spec.schedule) = (count, schedule);
+        Ok(self)
+    }
+
+    /// Writes the plan for this model as JSON, which may be edited. Rank 0 writes, and others do
+    /// nothing.
+    pub fn save(&self, model: &impl Tree, path: impl AsRef<Path>) -> Result<()> {
+        self.check(model)?;
+        match self.mesh.world().rank() {
+            0 => self.spec(model).write(path.as_ref()),
+            _ => Ok(()),
+        }
+    }
+
+    /// Reads a saved plan, and makes its mesh. Every rank must call it.
+    #[track_caller]
+    pub fn load(world: &World, path: impl AsRef<Path>) -> Result<Plan> {
+        Plan::from_spec(world, PlanSpec::read(path.as_ref())?)
+    }
+
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn from_spec(world: &World, spec: PlanSpec) -> Result<Plan> {
+        if spec.ranks() != world.size() {
+            return Err(invalid(format!(
+                "it is for {} ranks, but the job has {}",
+                spec.ranks(),
+                world.size()
+            )));
+        }
+        let mesh = world.mesh(spec.mesh.iter().map(|axis| (&axis.name, axis.size)))?;
+        Plan { spec: Arc::new(spec), ..Plan::new(&mesh) }.with_stages()
+    }
+
+    /// The plan with an entry for each parameter of this model.
+    #[doc(hidden)]
+    pub fn spec(&self, model: &impl Tree) -> PlanSpec {
+        let entry = |(path, leaf): (String, &oarlock_core::Tensor)| {
+            (path.clone(), self.parameter(&path, leaf.shape()))
+        };
+        PlanSpec {
+            parameters: model.leaves().into_iter().map(entry).collect(),
+            ..PlanSpec::clone(&self.spec)
+        }
+    }
+
+    /// The mesh that the plan is for.
+    pub fn mesh(&self) -> &Mesh {
+        &self.mesh
+    }
+
+    /// The layout of an input whose first dimension has the rows of the batch.
+    pub fn batch(&self) -> Layout {
+        self.mesh.place(&self.spec.batch.0)
+    }
+
+    /// The layout in which a parameter, its gradient and its optimizer state are kept.
+    pub fn stored(&self, path: &str, shape: &[usize]) -> Layout {
+        let parameter = self.parameter(path, shape);
+        self.stages[parameter.stage].place(parameter.stored.0)
+    }
+
+    /// Moves each leaf of a model to its [`stored`](Plan::stored) layout.
+    pub fn store<T: Tree>(&self, model: &T) -> Result<T> {
+        self.check(model)?;
+        model.map_leaves(|path, leaf| match self.stored(path, leaf.shape()) {
+            layout if layout == *leaf.layout() => Ok(leaf.clone()),
+            layout => leaf.to_mesh(layout.mesh())?.reshard(layout.placements()),
+        })
+    }
+
+    /// The model as its forward pass should see it, with float parameters in `dtype`. A parameter
+    /// that does not lie where it is stored goes there first.
+    /// Call it inside the function that is differentiated.
+    pub fn compute<T: Tree>(&self, model: &T, dtype: DType) -> Result<T> {
+        self.store(model)?.map_leaves(|path, leaf| {
+            let dtype = if leaf.dtype().is_float() { dtype } else { leaf.dtype() };
+            match self.parameter(path, leaf.shape()) {
+                Parameter { compute, held: true, .. } => leaf.held_as(dtype, &compute.0),
+                Parameter { compute, .. } => leaf.computed_as(dtype, compute.0),
+            }
+        })
+    }
+
+    /// Fails if any part of the plan would be ignored for this model.
+    fn check(&self, model: &impl Tree) -> Result<()> {
+        let paths = Vec::from_iter(model.leaves().into_iter().map(|(path, _)| path));
+        for role in &self.roles {
+            match role {
+                Role::Tensor(shards) => check_patterns(shards, &paths, matches)?,
+                Role::Pipeline(stages) => check_patterns(stages, &paths, starts)?,
+                _ => {}
+            }
+        }
+        let named = &self.spec.parameters;
+        if let Some(path) =
+            paths.iter().find(|&path| !named.is_empty() && !named.contains_key(path))
+        {
+            return Err(invalid(format!("it is for another model: it has no `{path}`")));
+        }
+        if let Some(path) =
+            named.keys().filter(|_| named.len() > paths.len()).find(|path| !paths.contains(path))
+        {
+            return Err(invalid(format!("it is for another model, which has `{path}`")));
+        }
+        Ok(())
+    }
+
+    /// The roles apply to the axes that the spec leaves idle.
+    fn parameter(&self, path: &str, shape: &[usize]) -> Parameter {
+        let mut parameter = self.spec.parameters.get(path).cloned().unwrap_or_else(|| {
+            let replicated = Placements(vec![Replicate; self.roles.len()]);
+            Parameter { stored: replicated.clone(), compute: replicated, held: false, stage: 0 }
+        });
+        let Parameter { stored: Placements(stored), compute: Placements(compute), stage, .. } =
+            &mut parameter;
+        for (axis, role) in self.roles.iter().enumerate() {
+            match role {
+                Role::Tensor(shards) => {
+                    let dim = shards.iter().find(|it| matches(&it.0, path));
+                    compute[axis] = dim.map_or(Replicate, |it| Shard(it.1));
+                    stored[axis] = compute[axis];
+                }
+                Role::Pipeline(stages) => {
+                    *stage = stages.iter().find(|it| starts(&it.0, path)).map_or(0, |it| it.1)
+                }
+                _ => {}
+            }
+        }
+        for (axis, &ranks) in self.mesh.sizes().iter().enumerate() {
+            if self.roles[axis] == Role::Fsdp {
+                stored[axis] = storage_dim(shape, stored, ranks).map_or(Replicate, Shard);
+            }
+        }
+        parameter
+    }
+
+    fn with_stages(mut self) -> Result<Plan> {
+        if let Some(axis) = self.spec.pipeline.as_ref().filter(|_| self.spec.stages() > 1) {
+            self.stages = (0..self.spec.stages())
+                .map(|it| self.mesh.stage(axis, it))
+                .collect::<Result<_>>()?;
+        }
+        Ok(self)
+    }
+
+    fn assign(mut self, name: &str, role: Role) -> Result<Plan> {
+        let axis = (self.mesh.names().iter().position(|known| known == name))
+            .ok_or_else(|| invalid(format!("the mesh {} has no axis `{name}`", self.mesh)))?;
+        if self.roles[axis] != Role::Idle || self.spec.uses(axis) {
+            return Err(invalid(format!("the axis `{name}` is already in use")));
+        }
+        if !self.spec.ops.is_empty() && !matches!(role, Role::Pipeline(_)) {
+            return Err(invalid(format!(
+                "it has placed every op, so a new use of the axis `{name}` would have no effect"
+            )));
+        }
+        if let Role::Data | Role::Fsdp = role {
+            Arc::make_mut(&mut self.spec).batch.0[axis] = Shard(0);
+        }
+        self.roles[axis] = role;
+        Ok(self)
+    }
+}
+
+/// The outermost dimension that cuts about evenly, since its pieces gather with the fewest copies.
+/// One that another axis already shards is the last resort.
+pub(crate) fn storage_dim(
+    shape: &[usize],
+    placements: &[Placement],
+    ranks: usize,
+) -> Option<usize> {
+    (0..shape.len()).min_by_key(|&dim| {
+        let size = shape[dim];
+        let lopsided = size.next_multiple_of(ranks) - size > size / 16;
+        (placements.contains(&Shard(dim)), lopsided.then_some(std::cmp::Reverse(size)))
+    })
+}
+
+/// A path takes the first entry that it fits. So an entry must fit some path, and must not lose all
+/// its paths to earlier entries that say otherwise.
+pub(crate) fn check_patterns<T: PartialEq>(
+    entries: &[(String, T)],
+    paths: &[String],
+    fits: fn(&str, &str) -> bool,
+) -> Result<()> {
+    for (pattern, wanted) in entries {
+        let mut winners = (paths.iter().filter(|path| fits(pattern, path)))
+            .filter_map(|path| entries.iter().find(|entry| fits(&entry.0, path)))
+            .peekable();
+        let Some(&(first, _)) = winners.peek() else {
+            return Err(invalid(format!("no parameter's path matches `{pattern}`")));
+        };
+        if !winners.any(|(_, given)| given == wanted) {
+            return Err(invalid(format!(
+                "`{pattern}` has no effect, since `{first}` matches first; put it before that"
+            )));
+        }
+    }
+    Ok(())
+}
+
+pub(crate) fn matches(pattern: &str, path: &str) -> bool {
+    starts(pattern, path) && pattern.split('.').count() == path.split('.').count()
+}
+
+fn starts(pattern: &str, path: &str) -> bool {
+    let mut names = path.split('.');
+    pattern
+        .split('.')
+        .all(|wanted| names.next().is_some_and(|name| wanted == "*" || wanted == name))
+}
+
+pub(crate) fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::Invalid, format!("plan: {message}"))
+}

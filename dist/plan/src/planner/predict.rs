@@ -1,0 +1,141 @@
+//! What a plan costs, from a dry run of its lowered graph.
+
+use std::collections::BTreeMap;
+
+use oarlock_core::{Phase, Result, Spent, Timetable, World};
+use serde::Serialize;
+
+use super::{Cluster, Processor, Workload};
+use crate::plan::{Plan, PlanSpec};
+
+/// The cost of one training step.
+#[derive(Debug, Clone, Serialize)]
+#[non_exhaustive]
+pub struct Prediction {
+    /// Its time.
+    pub step_seconds: f64,
+    /// The most memory that any rank has in use.
+    pub peak_bytes: u64,
+    /// The most tensor bytes that any rank receives.
+    pub comm_bytes: u64,
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub timeline: Vec<Interval>,
+}
+
+/// When a stage works on a phase.
+#[allow(missing_docs)]
+#[derive(Debug, Clone)]
+pub struct Interval {
+    pub stage: usize,
+    pub phase: Phase,
+    pub start: f64,
+    pub end: f64,
+}
+
+/// Free blocks that no tensor fits, as a share of the tensors.
+pub(super) const FRAGMENTATION: f64 = 1.03;
+/// In a stage with more ranks, the first stands for all.
+const RANKS_RUN: usize = 8;
+
+pub(super) fn predict(
+    workload: &dyn Workload,
+    cluster: &Cluster,
+    spec: &PlanSpec,
+    is_final: bool,
+) -> Result<Prediction> {
+    let (stages, count) = (spec.stages(), spec.micro_batches);
+    let (ranks, inner) = (spec.ranks(), spec.ranks() / stages);
+    let after = spec.pipeline_axis().map_or(&[][..], |axis| &spec.mesh[axis + 1..]);
+    let stride: usize = after.iter().map(|axis| axis.size).product();
+    let is_abridged =
+        count > 4 && (count > 16 || workload.rows().is_none_or(|rows| rows % count == 0));
+    // The first rank has the largest pieces, but the last may have the most to gather.
+    let measured = 0..if is_final && inner <= RANKS_RUN { inner } else { 1 };
+    let mut worst: Option<Prediction> = None;
+    for rank in measured.map(|it| it / stride * stride * stages + it % stride) {
+        let plan =
+            Plan { is_abridged, ..Plan::from_spec(&World::meta(rank, ranks), spec.clone())? };
+        let spent = workload.dry_run(&plan, stages, &|event| cluster.seconds(event))?;
+        let own = simulate(
+            &cluster.device,
+            &spent,
+            Timetable { schedule: spec.schedule, stages, micro_batches: count },
+            is_abridged,
+        );
+        let worst = worst.get_or_insert_with(|| own.clone());
+        worst.peak_bytes = worst.peak_bytes.max(own.peak_bytes);
+        worst.comm_bytes = worst.comm_bytes.max(own.comm_bytes);
+    }
+    Ok(worst.expect("a stage has a rank"))
+}
+
+/// Plays the phases of all stages in the order of the timetable. An abridged dry run has only the
+/// first micro-batch, one from the middle, and the last.
+fn simulate(
+    device: &Processor,
+    spent: &[BTreeMap<Phase, Spent>],
+    timetable: Timetable,
+    is_abridged: bool,
+) -> Prediction {
+    let Timetable { stages, micro_batches, .. } = timetable;
+    let mut passes = Vec::new();
+    for (stage, micro_batch) in
+        (0..stages).flat_map(|stage| (0..micro_batches).map(move |it| (stage, it)))
+    {
+        passes.extend([false, true].map(|backward| {
+            (
+                timetable.tick(stage, micro_batch, backward),
+                stage,
+                Phase::Pass { micro_batch, backward },
+            )
+        }));
+    }
+    passes.sort();
+    let all = |phase| (0..stages).map(move |stage| (stage, phase));
+    let order = all(Phase::Before)
+        .chain(passes.into_iter().map(|(_, stage, phase)| (stage, phase)))
+        .chain(all(Phase::After));
+
+    let (mut clocks, mut held, mut received) =
+        (vec![0f64; stages], vec![0; stages], vec![0; stages]);
+    // When each pass of each micro-batch left the last stage that it has been on.
+    let (mut ends, mut timeline, mut peak, mut last_pass) =
+        (vec![[0.0; 2]; micro_batches], Vec::new(), 0, 0f64);
+    let mut nodes = 0;
+    for (stage, phase) in order {
+        let (measured, ready) = match phase {
+            Phase::Pass { micro_batch, backward } => {
+                let stand_in =
+                    if micro_batch + 1 == micro_batches { 2 } else { micro_batch.min(1) };
+                let measured = Phase::Pass {
+                    micro_batch: if is_abridged { stand_in } else { micro_batch },
+                    backward,
+                };
+                (measured, ends[micro_batch][usize::from(backward)])
+            }
+            // The update waits for the norm of all gradients.
+            Phase::After => (phase, last_pass),
+            Phase::Before => (phase, 0.0),
+        };
+        let own = spent[stage].get(&measured).copied().unwrap_or_default();
+        let start = clocks[stage].max(ready);
+        clocks[stage] = start + own.seconds;
+        last_pass = if phase == Phase::After { last_pass } else { last_pass.max(clocks[stage]) };
+        peak = peak.max(held[stage] + own.peak);
+        held[stage] += own.growth;
+        received[stage] += own.received;
+        nodes += own.nodes;
+        if let Phase::Pass { micro_batch, backward } = phase {
+            ends[micro_batch][usize::from(backward)] = clocks[stage];
+        }
+        timeline.push(Interval { stage, phase, start, end: clocks[stage] });
+    }
+    let besides = device.reserved_bytes + nodes as f64 * device.node_bytes;
+    Prediction {
+        step_seconds: clocks.into_iter().fold(0.0, f64::max),
+        peak_bytes: (peak as f64 * FRAGMENTATION + besides) as u64,
+        comm_bytes: received.into_iter().max().unwrap_or(0),
+        timeline,
+    }
+}

@@ -1,0 +1,276 @@
+//! What each choice costs on the mesh of one stage: running an op, moving a tensor, keeping a
+//! parameter. These are estimates, quick enough to be made for every pair of choices.
+
+use std::ops::AddAssign;
+
+use oarlock_core::Placement::{self, Partial, Replicate, Shard};
+use oarlock_core::trace::{Datum, Strategy};
+use oarlock_kernels::Event;
+use smallvec::SmallVec;
+
+use super::Cluster;
+use crate::plan::storage_dim;
+
+pub(super) type Placed = SmallVec<[Placement; 4]>;
+
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Cost {
+    /// Seconds for each micro-batch.
+    pub forward: f64,
+    pub backward: f64,
+    /// Seconds for each step.
+    pub once: f64,
+    /// Bytes that stay for the whole step.
+    pub resident: f64,
+    /// Bytes that a micro-batch keeps from its forward pass to its backward pass.
+    pub saved: f64,
+}
+
+/// Where a tensor lies between the op that makes it and those that use it, and where the terms of
+/// its gradient are added up.
+#[derive(Clone)]
+pub(super) struct Resting {
+    pub value: Placed,
+    pub gradient: Placed,
+}
+
+/// How a parameter is kept, given where it is computed with.
+#[derive(Clone)]
+pub(super) struct Keeping {
+    /// The axes on which it is stored sharded, although it is computed with replicated.
+    pub sharded: SmallVec<[bool; 4]>,
+    pub held: bool,
+}
+
+pub(super) struct Prices<'a> {
+    pub cluster: &'a Cluster,
+    /// Those of a stage, which has size 1 on the pipeline's axis.
+    pub sizes: Vec<usize>,
+    /// How far apart the ranks of each axis lie in the job.
+    pub reaches: Vec<usize>,
+    pub accumulates: bool,
+}
+
+/// An `f32` weight and two moments.
+const STATE_BYTES: f64 = 12.0;
+/// The gradient's norm, and AdamW's reads and writes.
+const UPDATE_BYTES: f64 = 32.0;
+
+impl Prices<'_> {
+    /// The elements of the largest piece.
+    pub fn piece(&self, datum: &Datum, placements: &[Placement]) -> f64 {
+        let size = |(dim, &size): (usize, &usize)| {
+            let axes = placements
+                .iter()
+                .zip(&self.sizes)
+                .filter(|(placement, _)| **placement == Shard(dim));
+            axes.fold(size, |size, (_, &ranks)| size.div_ceil(ranks)) as f64
+        };
+        datum.shape.iter().enumerate().map(size).product()
+    }
+
+    /// The time to move elements of so many bytes. Axes that shrink the pieces go first.
+    pub fn moving(&self, datum: &Datum, bytes: usize, from: &[Placement], to: &[Placement]) -> f64 {
+        let (mut now, mut seconds) = (Placed::from(from), 0.0);
+        let turn = |axis: usize| match (from[axis], to[axis]) {
+            (_, Shard(_)) => 0,
+            (Partial, _) => 1,
+            _ => 2,
+        };
+        for axis in (0..3).flat_map(|when| {
+            (0..from.len()).filter(move |&axis| from[axis] != to[axis] && turn(axis) == when)
+        }) {
+            let (ranks, before) = (self.sizes[axis] as f64, self.piece(datum, &now) * bytes as f64);
+            now[axis] = to[axis];
+            let after = self.piece(datum, &now) * bytes as f64;
+            let (received, dim) = match (from[axis], to[axis]) {
+                (Partial, Shard(dim)) => (after * (ranks - 1.0), dim),
+                (Partial, _) => (2.0 * before * (1.0 - 1.0 / ranks), 0),
+                (Shard(dim), Replicate) => (after * (1.0 - 1.0 / ranks), dim),
+                (Shard(_), Shard(_)) => (after * (1.0 - 1.0 / ranks), usize::MAX),
+                (Shard(_), _) => {
+                    seconds += self.cluster.pass_seconds(before + after);
+                    continue;
+                }
+                // It is free, but a tie should go to the plan that does less.
+                (Replicate, _) => {
+                    seconds += self.cluster.device.kernel_seconds / 8.0;
+                    continue;
+                }
+            };
+            let transfer = Event::Transfer {
+                bytes: received,
+                ranks: self.sizes[axis],
+                reach: self.reaches[axis],
+            };
+            seconds += self.cluster.seconds(transfer);
+            // Pieces of any but the outermost dimension must be packed or unpacked.
+            if dim == usize::MAX || datum.shape[..dim].iter().any(|&size| size > 1) {
+                seconds += self.cluster.pass_seconds(2.0 * before.max(after));
+            }
+            // Two axes that shard one dimension cut it in an order that no collective may match.
+            if (axis + 1..from.len()).any(|later| now[later] == Shard(dim)) {
+                seconds += self.cluster.seconds(transfer)
+                    + self.cluster.pass_seconds(2.0 * before.max(after));
+            }
+        }
+        seconds
+    }
+
+    /// Moving a tensor one way, and its gradient the other.
+    pub fn passing(&self, datum: &Datum, repeats: usize, from: &Resting, to: &Resting) -> Cost {
+        let moving = |from, to| self.moving(datum, datum.dtype.size(), from, to) * repeats as f64;
+        let backward = if datum.is_tracked { moving(&to.gradient, &from.gradient) } else { 0.0 };
+        Cost { forward: moving(&from.value, &to.value), backward, ..Cost::default() }
+    }
+
+    /// A parameter that an op does not take as it is computed with. The gradient keeps the moved
+    /// copy, and the parameter's own gradient is added up in `f32` where that copy lies.
+    pub fn passing_parameter(&self, datum: &Datum, from: &Resting, to: &Resting) -> Cost {
+        let cost = self.passing(datum, 1, from, to);
+        let grown = |from, to| (self.piece(datum, to) - self.piece(datum, from)).max(0.0);
+        Cost {
+            backward: self.moving(datum, 4, &to.gradient, &from.gradient),
+            resident: if self.accumulates {
+                4.0 * grown(&from.gradient, &to.gradient)
+            } else {
+                0.0
+            },
+            saved: grown(&from.value, &to.value) * datum.dtype.size() as f64,
+            // Holding the parameter there does the same, and shows in the plan.
+            forward: cost.forward * 1.01,
+            ..cost
+        }
+    }
+
+    /// An op with one strategy for each axis, given that which repeats it. Each axis is taken to
+    /// shrink the work as it does alone.
+    pub fn running(&self, strategies: &[&Strategy], repeated: &Strategy, repeats: usize) -> Cost {
+        let overhead = self.cluster.device.kernel_seconds;
+        let [forward, backward] = [0, 1].map(|pass| {
+            let kernels = |it: &Strategy| {
+                Vec::from_iter(
+                    it.events[pass].iter().copied().filter(|it| matches!(it, Event::Kernel { .. })),
+                )
+            };
+            let work = |it: &Strategy| {
+                kernels(it).into_iter().map(|it| self.cluster.seconds(it) - overhead).sum::<f64>()
+            };
+            let whole = work(repeated);
+            let share = |it: &Strategy| {
+                if whole > 0.0 {
+                    work(it) / whole
+                } else if it.divides {
+                    0.5
+                } else {
+                    1.0
+                }
+            };
+            let others = |axis: usize| {
+                (0..strategies.len())
+                    .filter(|&it| it != axis)
+                    .map(|it| share(strategies[it]).min(1.0))
+                    .product::<f64>()
+            };
+            let mut seconds =
+                whole * strategies.iter().map(|it| share(it).min(1.0)).product::<f64>();
+            for (axis, strategy) in strategies.iter().enumerate() {
+                seconds += (work(strategy) - whole).max(0.0) * others(axis);
+                for &event in &strategy.events[pass] {
+                    if let Event::Transfer { bytes, ranks, .. } = event {
+                        let (bytes, reach) = (bytes * others(axis), self.reaches[axis]);
+                        seconds += self.cluster.seconds(Event::Transfer { bytes, ranks, reach });
+                    }
+                }
+            }
+            let launches = strategies.iter().map(|it| kernels(it).len()).max().unwrap_or(0);
+            (seconds + launches as f64 * overhead) * repeats as f64
+        });
+        Cost { forward, backward, ..Cost::default() }
+    }
+
+    pub fn stored(&self, datum: &Datum, compute: &[Placement], keeping: &Keeping) -> Placed {
+        let mut stored = Placed::from(compute);
+        for axis in
+            (0..stored.len()).filter(|&axis| keeping.sharded[axis] && compute[axis] == Replicate)
+        {
+            stored[axis] =
+                storage_dim(&datum.shape, &stored, self.sizes[axis]).map_or(Replicate, Shard);
+        }
+        stored
+    }
+
+    /// A parameter, its gradient and its optimizer state.
+    pub fn keeping(
+        &self,
+        datum: &Datum,
+        compute: &Resting,
+        stored: &[Placement],
+        held: bool,
+    ) -> Cost {
+        let (own, size) = (self.piece(datum, stored), datum.dtype.size());
+        let gather = self.moving(datum, size, stored, &compute.value);
+        let cast = if size < 4 { own * size as f64 } else { 0.0 };
+        let copy = if held && *stored != *compute.value {
+            self.piece(datum, &compute.value) * size as f64
+        } else {
+            cast
+        };
+        let summed = self.piece(datum, &compute.gradient);
+        let adding = if self.accumulates { self.cluster.pass_seconds(12.0 * summed) } else { 0.0 };
+        let update = self.moving(datum, 4, &compute.gradient, stored)
+            + self.cluster.pass_seconds(own * UPDATE_BYTES + 3.0 * cast);
+        let each = if held { 0.0 } else { gather };
+        Cost {
+            forward: each,
+            backward: each + adding,
+            once: update + gather - each,
+            resident: own * STATE_BYTES + copy + 4.0 * if self.accumulates { summed } else { own },
+            saved: 0.0,
+        }
+    }
+}
+
+impl Resting {
+    /// Operand number `index` of an op. A rank that has all of it, and only part of the work, has a
+    /// term of its gradient.
+    pub fn operand(strategies: &[&Strategy], index: usize) -> Resting {
+        let gradient = |strategy: &&Strategy| match strategy.operands[index] {
+            Replicate if strategy.divides => Partial,
+            Shard(dim) => Shard(dim),
+            _ => Replicate,
+        };
+        Resting {
+            value: strategies.iter().map(|it| it.operands[index]).collect(),
+            gradient: strategies.iter().map(gradient).collect(),
+        }
+    }
+
+    pub fn result(strategies: &[&Strategy], index: usize) -> Resting {
+        let value = Placed::from_iter(strategies.iter().map(|it| it.results[index]));
+        Resting {
+            gradient: value.iter().map(|&it| if it == Partial { Replicate } else { it }).collect(),
+            value,
+        }
+    }
+}
+
+impl Cost {
+    pub fn dot(&self, weights: &Cost) -> f64 {
+        self.forward * weights.forward
+            + self.backward * weights.backward
+            + self.once * weights.once
+            + self.resident * weights.resident
+            + self.saved * weights.saved
+    }
+}
+
+impl AddAssign for Cost {
+    fn add_assign(&mut self, other: Cost) {
+        self.forward += other.forward;
+        self.backward += other.backward;
+        self.once += other.once;
+        self.resident += other.resident;
+        self.saved += other.saved;
+    }
+}

@@ -1,0 +1,165 @@
+//! The best plan for one outline, found by putting a price on memory.
+
+use oarlock_core::Placement::{Replicate, Shard};
+use oarlock_core::trace::Flow;
+use oarlock_core::{PipelineSchedule, Result};
+
+use super::Search;
+use super::outline::{Outline, PIPELINE};
+use crate::plan::{Placements, PlanSpec};
+use crate::planner::arrange::{Arrangement, arrange};
+use crate::planner::prices::{Cost, Prices};
+use crate::planner::problem::Problem;
+
+/// What all the memory is worth, in turn, as a share of the step's time.
+const MEMORY_PRICES: [f64; 6] = [0.0, 0.03, 0.15, 0.6, 3.0, 1e3];
+
+/// Those at which the smallest plan is sought. Estimates leave out what an op holds only while it
+/// runs, so the highest price may not give it.
+pub(super) const THRIFTS: [f64; 4] = [MEMORY_PRICES[5], MEMORY_PRICES[4], MEMORY_PRICES[2], 0.0];
+
+#[derive(Clone, Copy)]
+pub(super) enum Aim {
+    /// The fastest plan whose tensors are estimated to fit in so many bytes.
+    Within(f64),
+    /// The best plan at this price of memory, which recomputes all that helps.
+    Thrift(f64),
+}
+
+impl Aim {
+    pub const FASTEST: Aim = Aim::Within(f64::INFINITY);
+}
+
+pub(super) struct Candidate {
+    pub outline: Outline,
+    pub spec: PlanSpec,
+    pub seconds: f64,
+    pub peak_bytes: f64,
+    /// Whether it gives up time for memory.
+    pub is_cramped: bool,
+}
+
+impl Search<'_> {
+    pub(super) fn fit(&mut self, outline: &Outline, aim: Aim) -> Result<Option<Candidate>> {
+        let budget = if let Aim::Within(bytes) = aim { bytes } else { 0.0 };
+        let (flow, mesh) = (self.flow(&outline.mesh, outline.micro_batches)?, &outline.mesh);
+        let (stages, count, schedule) =
+            (outline.stages(), outline.micro_batches, self.request.schedule);
+        let sizes =
+            Vec::from_iter(mesh.iter().map(|it| if it.name == PIPELINE { 1 } else { it.size }));
+        let reach = |axis: usize| {
+            (sizes[axis] - 1) * mesh[axis + 1..].iter().map(|it| it.size).product::<usize>() + 1
+        };
+        let prices = Prices {
+            cluster: &self.request.cluster,
+            reaches: (0..mesh.len()).map(reach).collect(),
+            sizes,
+            accumulates: count > 1,
+        };
+        let problem =
+            Problem::new(&flow, prices, &mut self.probes, &self.pins, self.workload.inputs());
+        let elimination = problem.elimination();
+        let in_flight = |stage: usize| match schedule {
+            PipelineSchedule::GPipe if stages > 1 => count,
+            _ => count.min(stages - stage),
+        };
+        // Both weigh what a stage has on average, times the number of stages.
+        let solve = |per_second: f64, per_byte: f64, budget: f64| {
+            let each = per_second * (count + stages - 1) as f64;
+            let weights = Cost {
+                forward: each,
+                backward: each,
+                once: per_second,
+                resident: per_byte,
+                saved: per_byte * in_flight(0) as f64,
+            };
+            let values = elimination.solve(problem.weighted(&weights));
+            (arrange(&problem.segments(&values), stages, count, in_flight, budget), values)
+        };
+        let fastest = solve(1.0, 1e-18, budget);
+        let is_roomy = |it: &Arrangement| it.peak_bytes <= budget && it.recomputed.is_empty();
+        let (is_cramped, seconds) = (!is_roomy(&fastest.0), fastest.0.seconds);
+        let mut tried = vec![fastest];
+        if let Aim::Thrift(price) = aim {
+            if price > 0.0 {
+                tried = vec![solve(1.0, price * seconds / tried[0].0.peak_bytes, 0.0)];
+            }
+        } else if is_cramped {
+            // If the smallest does not fit, none between will.
+            tried.push(solve(1.0, MEMORY_PRICES[5] * seconds / budget, budget));
+            for price in &MEMORY_PRICES[1..5] {
+                if tried[1].0.peak_bytes > budget || tried[2..].iter().any(|it| is_roomy(&it.0)) {
+                    break;
+                }
+                tried.push(solve(1.0, price * seconds / budget, budget));
+            }
+        }
+        tried.retain(|(it, _)| matches!(aim, Aim::Thrift(_)) || it.peak_bytes <= budget);
+        let Some((arrangement, values)) =
+            tried.into_iter().min_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds))
+        else {
+            return Ok(None);
+        };
+
+        let spec = self.spec(outline, &flow, &problem, &values, &arrangement);
+        let Arrangement { seconds, peak_bytes, .. } = arrangement;
+        Ok(Some(Candidate { outline: outline.clone(), spec, seconds, peak_bytes, is_cramped }))
+    }
+
+    /// Writes down the `values` that solve `problem`.
+    fn spec(
+        &self,
+        outline: &Outline,
+        flow: &Flow,
+        problem: &Problem,
+        values: &[usize],
+        arrangement: &Arrangement,
+    ) -> PlanSpec {
+        let mesh = &outline.mesh;
+        let mut spec = PlanSpec::new(mesh.clone());
+        let stage = |index: usize| arrangement.stages[flow.data[index].segment];
+        let parameters = self
+            .paths
+            .iter()
+            .enumerate()
+            .map(|(it, path)| (path.clone(), problem.parameter(it, values, stage(it))));
+        let inputs = Vec::from_iter(
+            (0..self.workload.inputs()).map(|it| problem.placements(self.paths.len() + it, values)),
+        );
+        let by_rows =
+            |axis: usize| !inputs.is_empty() && inputs.iter().all(|it| it[axis] == Shard(0));
+        spec.batch = Placements(
+            (0..mesh.len()).map(|axis| if by_rows(axis) { Shard(0) } else { Replicate }).collect(),
+        );
+        spec.pipeline = mesh.iter().map(|axis| axis.name.clone()).find(|name| name == PIPELINE);
+        (spec.micro_batches, spec.schedule, spec.parameters) =
+            (outline.micro_batches, self.request.schedule, parameters.collect());
+        spec.recompute = arrangement.recomputed.clone();
+        if self.request.ranks > outline.stages() {
+            spec.ops = problem.ops(values);
+        }
+        if self.request.mesh.is_none() {
+            name_axes(&mut spec);
+        }
+        spec
+    }
+}
+
+/// Calls each axis after what it mostly does.
+fn name_axes(spec: &mut PlanSpec) {
+    for axis in
+        (0..spec.mesh.len()).filter(|&axis| Some(axis) != spec.pipeline_axis()).collect::<Vec<_>>()
+    {
+        let all = || spec.parameters.values();
+        let computed_apart = all().filter(|it| it.compute.0[axis] != Replicate).count();
+        let gathered =
+            all().filter(|it| it.stored.0[axis] != it.compute.0[axis] && !it.held).count();
+        let role = match () {
+            _ if 4 * computed_apart > all().count() => "tensor",
+            _ if 4 * gathered > all().count() => "fsdp",
+            _ => "data",
+        };
+        let is_taken = spec.mesh[..axis].iter().any(|earlier| earlier.name == role);
+        spec.mesh[axis].name = if is_taken { format!("{role}2") } else { role.to_owned() };
+    }
+}

@@ -91,12 +91,23 @@ impl fmt::Display for DType {
 }
 
 /// One number on the host, wide enough for any dtype.
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Debug, Clone, Copy)]
 pub enum Scalar {
     /// Any float.
     Float(f64),
     /// Any integer, or a boolean as 0 or 1.
     Int(i64),
+}
+
+/// By their bits, so that one can stand for the other: the two zeros differ, and a NaN equals itself.
+impl PartialEq for Scalar {
+    fn eq(&self, other: &Scalar) -> bool {
+        match (self, other) {
+            (Scalar::Float(a), Scalar::Float(b)) => a.to_bits() == b.to_bits(),
+            (Scalar::Int(a), Scalar::Int(b)) => a == b,
+            _ => false,
+        }
+    }
 }
 
 impl Scalar {

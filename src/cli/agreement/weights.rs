@@ -33,10 +33,8 @@ impl Terms {
         };
         let shares = gather(world, &files.iter().map(read).collect::<Result<Vec<_>>>()?)?;
         let mut hasher = crc32fast::Hasher::new();
-        for file in 0..files.len() {
-            let whole = readers.iter().fold(0, |whole, &rank| whole ^ shares[rank][file]);
-            hasher.update(&whole.to_le_bytes());
-        }
+        let whole = |file: usize| readers.iter().fold(0, |whole, &rank| whole ^ shares[rank][file]);
+        (0..files.len()).for_each(|file| hasher.update(&whole(file).to_le_bytes()));
         Ok(match weights {
             Some(_) => {
                 terms.and(NAME, format!("files with the checksum {:08x}", hasher.finalize()))

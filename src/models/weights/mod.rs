@@ -107,7 +107,7 @@ impl Weights {
         let names = unused[..unused.len().min(NAMED)].join(", ");
         Ok(match unused.len() {
             0 => None,
-            ..=NAMED => Some(format!("the model has no use for the stored {names}")),
+            1..=NAMED => Some(format!("the model has no use for the stored {names}")),
             count => Some(format!("the model has no use for {count} stored tensors: {names}, ...")),
         })
     }

@@ -86,7 +86,8 @@ fn the_hubs_reason_reaches_the_user() {
 
 #[test]
 fn only_the_hubs_own_bytes_enter_the_cache() {
-    let harms: [(fn(&mut Answer), &str); 4] = [
+    type Harm = fn(&mut Answer);
+    let harms: [(Harm, &str); 4] = [
         (|answer| *answer.body.last_mut().unwrap() ^= 1, "its hash is not"),
         (|answer| answer.body.push(0), "its size is"),
         (|answer| answer.body.clear(), "its size is"),

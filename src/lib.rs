@@ -64,7 +64,7 @@ pub use oarlock_core::{
     Compiled, Int, Sizes, TensorArray, compile, cond, recompute, scan, switch, while_loop,
 };
 pub use oarlock_dist::{Checkpoint, Checkpoints, Device, StopRequest, init, run_on_threads};
-pub use oarlock_plan::{Cluster, Plan, Prediction};
+pub use oarlock_plan::{Cluster, Figure, Loss, Outcome, Plan, Prediction, freeze};
 pub use planner::Planner;
 
 #[cfg(doctest)]

@@ -11,11 +11,31 @@ pub mod spmd;
 mod tensor;
 mod tree;
 
-pub use autodiff::{Accumulation, grad, value_and_grad};
+/// All that `oarlock-plan` needs of this crate, besides tensors and meshes.
+///
+/// | To | Use |
+/// |---|---|
+/// | Capture a loss before anything is placed | [`Trace::capture`](planning::Trace::capture) |
+/// | Prove that its rows are independent | [`Trace::cut`](planning::Trace::cut) |
+/// | List its ops, and price the ways to share each | [`Trace::op_graph`](planning::Trace::op_graph), [`StrategyCache`](planning::StrategyCache) |
+/// | Run it under a plan | [`Trace::replay`](planning::Trace::replay) |
+/// | Add up gradients over micro-batches | [`Accumulation`](planning::Accumulation) |
+/// | Price a whole step | [`dry_run`](planning::dry_run), on [`World::meta`] |
+pub mod planning {
+    pub use oarlock_kernels::Event;
+
+    pub use crate::autodiff::{Accumulation, Objective, Totals};
+    pub use crate::graph::trace::{
+        Cut, Directive, MicroBatch, OpGraph, OpInfo, OpKey, Strategy, StrategyCache, TensorInfo,
+        Trace, Traced,
+    };
+    pub use crate::graph::{Phase, PhaseCost, Timetable, dry_run};
+}
+
+pub use autodiff::{grad, value_and_grad};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::control::{cond, scan, switch, while_loop};
-pub use graph::trace;
-pub use graph::{Compiled, Phase, PipelineSchedule, Spent, Timetable, compile, dry_run, recompute};
+pub use graph::{Compiled, PipelineSchedule, compile, recompute};
 pub use oarlock_derive::Tree;
 pub use oarlock_kernels::{DType, Element, MemoryUse, bf16, f16};
 pub use ops::{

@@ -123,7 +123,7 @@ impl PlacementOptions {
             return Ok(saved);
         }
         let Some(axes) = self.axes(ranks)? else { return choose(step, &request()?) };
-        let mut spec = config.plan(&World::meta(0, ranks).mesh(axes)?)?.spec(&step.model);
+        let mut spec = PlanSpec::of(&config.plan(&World::meta(0, ranks).mesh(axes)?)?, &step.model);
         (spec.micro_batches, spec.schedule) = (wanted.unwrap_or(1), self.schedule());
         if spec.stages() > 1 {
             let shares_rows = |axis: &&Axis| ["data", "fsdp"].contains(&axis_kind(&axis.name));

@@ -19,7 +19,7 @@ use crate::errors::invalid;
 use crate::models::{Export, LanguageModel, ModelConfig};
 use crate::nn::Params;
 use crate::optim::{AdamW, Schedule};
-use crate::{DType, Key, Plan, Result, Tree};
+use crate::{DType, Key, Result, Tree};
 
 const DEFAULT_SEQ: usize = 128;
 
@@ -59,7 +59,7 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     let weights = pretrained::weights(&world, &files, &mut config)?;
     Terms::default().and_weights(&world, weights.as_ref())?.agree(&world)?;
     let planned = Planned::new(&world, options, &config, [rows, seq])?;
-    let plan = Plan::from_spec(&world, planned.spec.clone())?;
+    let plan = planned.spec.on(&world)?;
     let mesh = plan.mesh();
     Terms::default().and_fields("the plan", "", &planned.spec.to_value()).agree(&world)?;
     let model = match &weights {

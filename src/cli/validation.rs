@@ -5,9 +5,9 @@ use std::num::NonZeroU64;
 use super::agreement::Terms;
 use super::inputs;
 use super::options::Options;
-use crate::data::Batches;
+use crate::data::{Batch, Batches};
 use crate::models::{LanguageModel, ModelConfig, ModelFiles};
-use crate::{DType, IGNORED_LABEL, Plan, Result, World};
+use crate::{DType, IGNORED_LABEL, Key, Plan, Result, World};
 
 pub(super) struct Validation {
     batches: Batches,
@@ -60,13 +60,16 @@ impl Validation {
         if !step.is_multiple_of(self.every) && step != self.last_step {
             return Ok(None);
         }
-        let (model, mut total, mut counted) = (plan.compute(model, dtype)?, 0.0, 0.0);
+        let loss = |model: &LanguageModel, batch: &Batch, _| {
+            let losses = model.logits(&batch.inputs, None)?.cross_entropies(&batch.targets)?;
+            Ok((losses.sum_all()?, batch.targets.ne(IGNORED_LABEL)?.sum_all()?))
+        };
+        let (mut total, mut counted) = (0.0, 0.0);
         for index in 0..self.count {
-            for (batch, _) in plan.micro_batches_of(&self.batches.get(index, &plan.batch())?)? {
-                let losses = model.logits(&batch.inputs, None)?.cross_entropies(&batch.targets)?;
-                total += losses.sum_all()?.item::<f64>()?;
-                counted += batch.targets.ne(IGNORED_LABEL)?.sum_all()?.item::<f64>()?;
-            }
+            let batch = self.batches.get(index, &plan.batch())?;
+            let figures = plan.evaluate(model, &batch, Key::new(0), dtype, loss)?;
+            total += figures[0].sum.item::<f64>()?;
+            counted += figures[0].count.item::<f64>()?;
         }
         Ok(Some(total / counted))
     }

@@ -5,7 +5,7 @@ mod measure;
 mod step;
 
 use oarlock_plan::Axis;
-use oarlock_plan::{Request, choose};
+use oarlock_plan::{PlanSpec, Request, choose};
 
 pub(crate) use measure::{free_bytes, measured, typical};
 pub(crate) use step::{Inputs, Outputs, State, Training, step};
@@ -95,7 +95,7 @@ impl Planner {
         loss: impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
     ) -> Result<Plan> {
         let training = Training::new(build, &loss, self.dtype)?;
-        Plan::from_spec(&self.world, choose(&training, &self.request()?)?)
+        choose(&training, &self.request()?)?.on(&self.world)
     }
 
     /// What a step costs under any plan for so many ranks. The arguments are those of
@@ -107,7 +107,7 @@ impl Planner {
         loss: impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
     ) -> Result<Prediction> {
         let training = Training::new(build, &loss, self.dtype)?;
-        self.request()?.predict(&training, &plan.spec(&training.model))
+        self.request()?.predict(&training, &PlanSpec::of(plan, &training.model))
     }
 
     pub(crate) fn request(&self) -> Result<Request> {

@@ -1,15 +1,11 @@
 //! One step of training: what the trainer runs, and what the planner dry-runs.
 
-use std::collections::BTreeMap;
-
-use oarlock_core::trace::Trace;
-use oarlock_core::{Phase, Spent, dry_run};
-use oarlock_kernels::Event;
-use oarlock_plan::Workload;
-use oarlock_plan::{Loss, rows_of, trace};
+use oarlock_plan::{DryRun, Trace, Workload, rows_of, trace_loss};
 
 use crate::optim::AdamW;
 use crate::{DType, Key, Mesh, Plan, Result, Tensor, Tree, World, stack};
+
+type Loss<'a, M, B> = &'a dyn Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>;
 
 /// All that a step changes.
 #[derive(Clone, Tree)]
@@ -67,19 +63,11 @@ impl<M: Tree, B: Tree> Workload for Training<'_, M, B> {
     }
 
     fn trace(&self, mesh: &Mesh) -> Result<Trace> {
-        let computed = |_: &str, leaf: &Tensor| {
-            if leaf.dtype().is_float() { leaf.cast(self.dtype) } else { Ok(leaf.clone()) }
-        };
-        let model = self.model.map_leaves(computed)?;
-        trace(Trace::capture, mesh, (&model, &self.batch, Key::new(0)), self.loss)
+        trace_loss(mesh, &self.model, &self.batch, self.dtype, self.loss)
     }
 
-    fn dry_run(
-        &self,
-        plan: &Plan,
-        stages: usize,
-        seconds: &dyn Fn(Event) -> f64,
-    ) -> Result<Vec<BTreeMap<Phase, Spent>>> {
+    fn dry_run(&self, run: &mut DryRun) -> Result<()> {
+        let plan = &run.plan;
         let model = self.model.map_leaves(|path, leaf| {
             plan.stored(path, leaf.shape()).zeros(leaf.shape(), leaf.dtype())
         })?;
@@ -88,11 +76,6 @@ impl<M: Tree, B: Tree> Workload for Training<'_, M, B> {
         let (state, everywhere) =
             (State { optimizer: AdamW::new(&model)?, model }, plan.mesh().replicated());
         let inputs = (state, batch, everywhere.scalar(1i64)?, everywhere.scalar(0.0)?);
-        dry_run(
-            &|inputs| step(plan, (self.dtype, Key::new(0), self.loss), inputs),
-            inputs,
-            stages,
-            seconds,
-        )
+        run.step(|plan, inputs| step(plan, (self.dtype, Key::new(0), self.loss), inputs), inputs)
     }
 }

@@ -8,14 +8,14 @@ mod inner;
 mod sums;
 mod tape;
 
-pub use accumulate::Accumulation;
+pub use accumulate::{Accumulation, Objective, Totals};
 pub(crate) use backward::{Backward, Gradients, Order, pullback, unplaced_gradients};
 pub(crate) use history::{Carried, Question};
 pub(crate) use inner::{Inner, Run, scattered};
 pub(crate) use tape::{Derivative, Edge, Recording, Saves, Slot};
 
 use crate::error::ensure;
-use crate::graph::trace::Detach;
+use crate::graph::Action;
 use crate::ops::apply::composite;
 use crate::tensor::array;
 use crate::{Result, Tensor, Tree};
@@ -68,10 +68,16 @@ impl Tensor {
     /// The same value, through which no gradient flows.
     #[doc(alias = "stop_gradient")]
     pub fn detach(&self) -> Tensor {
-        let is_marked = self.origin.is_some() && self.mesh().world().is_tracing();
+        let (world, mut detached) = (self.mesh().world(), Tensor { origin: None, ..self.clone() });
         // If it cannot be recorded, it is from a finished graph, and its next use will say so.
-        let marked = is_marked.then(|| Detach::record(self).ok()).flatten();
-        marked.unwrap_or_else(|| Tensor { origin: None, ..self.clone() })
+        if self.origin.is_some()
+            && world.is_tracing()
+            && let Ok(mut marked) =
+                world.record(Action::Detach, std::slice::from_ref(self), vec![(*self.spec).clone()])
+        {
+            detached = Tensor { compute: detached.compute, ..marked.swap_remove(0) };
+        }
+        detached
     }
 
     /// [`grad`], for a number of tensors that is known only at run time.

@@ -287,7 +287,7 @@ fn escaped() -> Error {
     .of_capture()
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct SizeOf(usize);
 
 impl Derivative for SizeOf {}

@@ -1,4 +1,4 @@
-//! Runs a function on a meta device, to learn what it would cost on real ones.
+//! Runs a function on the meta device, to learn what it would cost on real ones.
 
 use std::collections::BTreeMap;
 
@@ -10,39 +10,44 @@ use crate::tree::into_leaves;
 use crate::{Result, Tensor, Tree};
 
 /// A part of a training step. They are in the order of one stage with no pipeline.
-#[doc(hidden)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     /// With the memory of the inputs.
     Before,
+    /// The forward or the backward pass of one micro-batch.
     Pass {
+        /// Its number.
         micro_batch: usize,
+        /// Which of its passes.
         backward: bool,
     },
+    /// The update.
     After,
 }
 
 /// What one rank of a stage spends in a phase.
-#[doc(hidden)]
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Spent {
+pub struct PhaseCost {
+    /// Its time.
     pub seconds: f64,
+    /// The bytes that it receives.
     pub received: u64,
     /// Those of the graph, which every rank holds. The first stage has those of the whole mesh.
     pub nodes: usize,
-    /// How many more bytes it holds at the end than at the start, and at most.
+    /// How many more bytes it holds at the end than at the start.
     pub growth: i64,
+    /// How many more it holds at most.
     pub peak: i64,
 }
 
-/// The inputs are on a meta world, whose mesh has so many `stages`. Returns the phases of each.
-#[doc(hidden)]
+/// Compiles and runs a function whose inputs are on the meta device, on a mesh with so many
+/// `stages`. Returns what the phases of each stage cost, given the `seconds` of each event.
 pub fn dry_run<I: Tree, O: Tree>(
     function: &dyn Fn(I) -> Result<O>,
     inputs: I,
     stages: usize,
     seconds: &dyn Fn(Event) -> f64,
-) -> Result<Vec<BTreeMap<Phase, Spent>>> {
+) -> Result<Vec<BTreeMap<Phase, PhaseCost>>> {
     let compiled = compile(function);
     let function = compiled.function_for(&inputs)?;
     let mut arguments = into_leaves(inputs);
@@ -96,14 +101,19 @@ fn count(node: &Node) -> usize {
 }
 
 struct Ledger {
-    stages: Vec<BTreeMap<Phase, Spent>>,
+    stages: Vec<BTreeMap<Phase, PhaseCost>>,
     /// The stage and size of each.
     buffers: BTreeMap<usize, (Option<usize>, i64)>,
 }
 
 impl Ledger {
     /// What happens on the whole mesh happens on every stage.
-    fn charge(&mut self, stage: Option<usize>, phase: Phase, change: impl Fn(usize, &mut Spent)) {
+    fn charge(
+        &mut self,
+        stage: Option<usize>,
+        phase: Phase,
+        change: impl Fn(usize, &mut PhaseCost),
+    ) {
         for index in stage.map_or(0..self.stages.len(), |it| it..it + 1) {
             change(index, self.stages[index].entry(phase).or_default());
         }

@@ -1,11 +1,14 @@
-//! Runs a lowered graph.
+//! Runs a graph: a lowered one as it stands, or a trace where a [`Placer`] puts its values.
 
+use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::{Action, Block, Node, Typed, Value};
+use super::control::{switch, while_loop};
+use super::{Action, Block, Node, Typed, Value, recompute};
 use crate::ops::apply::{apply_on, compute};
-use crate::ops::with_symbols;
+use crate::ops::intrinsic::perform_all;
+use crate::ops::{Op, with_symbols};
 use crate::spmd::bucket::Sums;
 use crate::spmd::layout::Spec;
 use crate::spmd::stage::send;
@@ -44,21 +47,41 @@ impl Program {
         arguments: Vec<Tensor>,
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
-        let mut machine = Machine { world, slots: vec![None; self.values], sums: VecDeque::new() };
-        let results = machine.observed(&self.block, arguments, observer);
+        let mut executor = Executor::new(world, self.values, None);
+        let results = executor.observed(&self.block, arguments, observer);
         world.finish_background();
         results
     }
 }
 
-struct Machine<'a> {
+/// Says where the values of a trace lie. A trace runs through the tensors' own ops, which insert
+/// the transfers, so that it can be differentiated and captured like the code that it came from.
+pub(super) trait Placer {
+    /// The operands as a node takes them.
+    fn operands(&self, node: &Node, operands: Vec<Tensor>) -> Result<Vec<Tensor>>;
+
+    fn apply(&self, node: &Node, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor>>;
+
+    /// What a block of a loop or a branch has given, as the node passes it on.
+    fn results(&self, node: &Node, block: &Block, results: Vec<Tensor>) -> Result<Vec<Tensor>>;
+
+    /// The array in which a loop starts to collect one of its results.
+    fn empty_array(&self, result: &Typed) -> Tensor;
+}
+
+pub(super) struct Executor<'a> {
     world: &'a World,
     slots: Vec<Option<Tensor>>,
     /// The sums that have been started, and the first value that each will give.
     sums: VecDeque<(Value, Sums)>,
+    placer: Option<&'a dyn Placer>,
 }
 
-impl Machine<'_> {
+impl<'a> Executor<'a> {
+    pub fn new(world: &'a World, values: usize, placer: Option<&'a dyn Placer>) -> Executor<'a> {
+        Executor { world, slots: vec![None; values], sums: VecDeque::new(), placer }
+    }
+
     fn block(&mut self, block: &Block, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         self.observed(block, arguments, &mut |_, _| {})
     }
@@ -70,8 +93,15 @@ impl Machine<'_> {
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
         self.store(&block.params, arguments);
-        for node in &block.nodes {
-            if node.once && self.slots[node.results[0].value.index].is_some() {
+        self.nodes(&block.nodes, observer)?;
+        let results = self.load(&block.results);
+        self.forget(&block.releases);
+        Ok(results)
+    }
+
+    pub fn nodes(&mut self, nodes: &[Node], observer: Observer) -> Result<()> {
+        for node in nodes {
+            if node.once && self.has(node.results[0].value) {
                 self.forget(&node.consumes);
                 continue;
             }
@@ -88,9 +118,7 @@ impl Machine<'_> {
             self.forget(&node.releases);
             observer(node, source);
         }
-        let results = self.load(&block.results);
-        self.forget(&block.releases);
-        Ok(results)
+        Ok(())
     }
 
     fn node(&mut self, node: &Node) -> Result<Vec<Tensor>> {
@@ -102,42 +130,67 @@ impl Machine<'_> {
         }
         let mut operands = self.load(&node.operands);
         self.forget(&node.consumes);
-        match &node.action {
-            Action::Constant(tensor) => Ok(vec![Tensor::clone(tensor)]),
-            Action::Kernel { op, symbols, sized } => {
+        if let Some(placer) = self.placer {
+            operands = placer.operands(node, operands)?;
+        }
+        let mesh = || &node.results[0].spec.layout.mesh;
+        match (&node.action, self.placer) {
+            (Action::Constant(tensor), _) => Ok(vec![Tensor::clone(tensor)]),
+            (Action::Kernel { op, symbols, sized }, placer) => {
                 let op = with_symbols(op, operands.drain(operands.len() - symbols..))?;
-                let mesh = &node.results[0].spec.layout.mesh;
-                match sized {
-                    true => compute(mesh, &*op, operands, &specs(&node.results)),
-                    false => as_promised(apply_on(mesh, op, operands)?, node),
+                match placer {
+                    Some(placer) => placer.apply(node, op, operands),
+                    None if *sized => compute(mesh(), &*op, operands, &specs(&node.results)),
+                    None => as_promised(apply_on(mesh(), op, operands)?, node),
                 }
             }
-            Action::Intrinsic(intrinsic) => as_promised(intrinsic.evaluate(operands)?, node),
-            Action::Move { .. } => as_promised(operands, node),
-            Action::Send => {
+            (Action::Intrinsic(it), None) => as_promised(it.evaluate(operands)?, node),
+            (Action::Intrinsic(it), Some(_)) => perform_all(it.clone(), operands),
+            (Action::Detach, _) => Ok(vec![operands[0].detach()]),
+            (Action::Move { .. }, None) => as_promised(operands, node),
+            (Action::Send, None) => {
                 send(operands, &Vec::from_iter(node.results.iter().map(|it| &it.spec.layout.mesh)))
             }
-            Action::Loop { test, body } => self.repeat(node, test, body, operands),
-            Action::Branch(arms) => self.block(&arms[operands[0].integer()? as usize], Vec::new()),
-            Action::Call(block) => self.block(block, operands),
-            Action::Sum { overlaps, lines } => {
+            (Action::Send, Some(_)) => Ok(vec![operands.swap_remove(0).sent_to(mesh())?]),
+            // The ops say anew where their operands go.
+            (Action::Move { .. }, Some(_)) => Ok(operands),
+            (Action::Loop { test, body }, None) => self.repeat(node, test, body, operands),
+            (Action::Loop { test, body }, Some(placer)) => {
+                self.retrace_loop(placer, node, [test, body], operands)
+            }
+            (Action::Branch(arms), None) => {
+                self.block(&arms[operands[0].integer()? as usize], Vec::new())
+            }
+            (Action::Branch(arms), Some(placer)) => {
+                let last = arms.len() as i64 - 1;
+                switch(&operands[0], &Vec::from_iter(0..last), |case| {
+                    let arm = &arms[case.unwrap_or(last) as usize];
+                    arm.failure().map_or(Ok(()), |error| Err(error.clone()))?;
+                    placer.results(node, arm, self.block(arm, Vec::new())?)
+                })
+            }
+            (Action::Call(block), None) => self.block(block, operands),
+            (Action::Call(block), Some(_)) => {
+                recompute(&SymInt::Known(0).tensor(mesh()), |_| self.block(block, operands))
+            }
+            (Action::Sum { overlaps, lines }, _) => {
                 let _subject = self.world.concern(|it| it.and_subject(*lines));
                 let sums = Sums::start(operands, specs(&node.results), *overlaps)?;
                 self.sums.push_back((node.results[0].value, sums));
                 Ok(Vec::new())
             }
-            Action::Wait => unreachable!("it is handled above"),
+            (Action::Wait, _) => unreachable!("it is handled above"),
         }
     }
 
-    /// Once a meta has made up a value, an error may come from that alone, as when a made-up size
+    /// Once the meta device has made up a value, an error may come from that alone, as when a made-up size
     /// is zero. So the run goes on with results of the right types, which count as made up too.
     fn stand_ins(&self, node: &Node) -> Option<Result<Vec<Tensor>>> {
         let stand_in = |Typed { spec, .. }: &Typed| match spec.ty.is_array() {
             true => Ok(array::empty(spec.outline())),
             false => spec.layout.zeros(spec.ty.shape.assuming(1), spec.ty.dtype),
         };
-        (self.world.guesses() > 0).then(|| {
+        (self.placer.is_none() && self.world.guesses() > 0).then(|| {
             self.world.count_read();
             node.results.iter().map(stand_in).collect()
         })
@@ -179,15 +232,49 @@ impl Machine<'_> {
         Ok(variables)
     }
 
-    fn load(&self, values: &[Value]) -> Vec<Tensor> {
+    /// Its variables are the number of the iteration, the node's own, and the arrays that it fills.
+    fn retrace_loop(
+        &mut self,
+        placer: &dyn Placer,
+        node: &Node,
+        [test, body]: [&Block; 2],
+        operands: Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        let (count, this) = (operands.len(), RefCell::new(self));
+        let arrays =
+            node.results[count..body.results.len()].iter().map(|it| placer.empty_array(it));
+        let zero = SymInt::Known(0).tensor(&body.params[0].spec.layout.mesh);
+        let variables = Vec::from_iter([zero].into_iter().chain(operands).chain(arrays));
+        let goes_on =
+            |all: &Vec<Tensor>| this.borrow_mut().block(test, all[..=count].to_vec())?[0].ne(0);
+        let step = |mut all: Vec<Tensor>| {
+            let (arrays, trips) = (all.split_off(count + 1), all[0].clone());
+            let mut next = placer.results(node, body, this.borrow_mut().block(body, all)?)?;
+            for (item, array) in next[count..].iter_mut().zip(arrays) {
+                *item = array::write(&array, SymInt::held_by(&trips)?, item)?;
+            }
+            Ok([vec![(trips + 1)?], next].concat())
+        };
+        let mut results = while_loop(variables, goes_on, step)?;
+        results.rotate_left(1);
+        Ok(results)
+    }
+
+    pub fn has(&self, value: Value) -> bool {
+        self.slots[value.index].is_some()
+    }
+
+    pub fn load(&self, values: &[Value]) -> Vec<Tensor> {
         let load =
             |value: &Value| self.slots[value.index].clone().expect("a value precedes its uses");
         values.iter().map(load).collect()
     }
 
-    fn store(&mut self, names: &[Typed], tensors: Vec<Tensor>) {
-        for (name, tensor) in names.iter().zip(tensors) {
-            self.slots[name.value.index] = Some(Tensor { compute: None, ..tensor });
+    /// A lowered graph has the moves of its parameters already, so it drops their marks.
+    pub fn store(&mut self, names: &[Typed], tensors: Vec<Tensor>) {
+        for (name, mut tensor) in names.iter().zip(tensors) {
+            tensor.compute.take_if(|_| self.placer.is_none());
+            self.slots[name.value.index] = Some(tensor);
         }
     }
 

@@ -31,7 +31,7 @@ impl Program {
 }
 
 /// A value that a node is the last to use is its to overwrite.
-fn mark_last_uses(block: &mut Block) {
+pub(super) fn mark_last_uses(block: &mut Block) {
     let results = block.nodes.iter().filter(|node| !node.once).flat_map(Node::values);
     let own: BTreeSet<Value> = block.params.iter().map(|it| it.value).chain(results).collect();
     let mut needed: BTreeSet<Value> = block.results.iter().copied().collect();

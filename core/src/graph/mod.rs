@@ -14,14 +14,14 @@ mod prune;
 mod schedule;
 mod simplify;
 mod text;
-pub mod trace;
+pub(crate) mod trace;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 pub(crate) use capture::{Aliases, Frame, Scopes};
 pub use compile::{Compiled, compile};
-pub use dry_run::{Phase, Spent, dry_run};
+pub use dry_run::{Phase, PhaseCost, dry_run};
 pub(crate) use execute::ASSUMED_TRIPS;
 pub use function::recompute;
 pub(crate) use prune::prune;
@@ -87,6 +87,8 @@ pub(crate) enum Action {
         sized: bool,
     },
     Intrinsic(Arc<dyn Intrinsic>),
+    /// Stops the gradient. Only a trace has it, since other graphs have their gradients already.
+    Detach,
     /// Brings a value to the placements of the result. A `transient` one gathers a parameter for
     /// one use, and no pass may make it live longer.
     Move {

@@ -18,11 +18,14 @@ pub enum PipelineSchedule {
     GPipe,
 }
 
-#[doc(hidden)]
+/// When each stage of a pipeline takes each pass of each micro-batch.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Timetable {
+    /// Their order.
     pub schedule: PipelineSchedule,
+    /// How many stages there are.
     pub stages: usize,
+    /// How many micro-batches there are.
     pub micro_batches: usize,
 }
 

@@ -1,11 +1,11 @@
 //! Numbers a graph's values from zero, and lets a node that repeats an earlier one use its results.
 
 use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use super::{Action, Block, Node, Typed, Value};
 use crate::spmd::layout::Spec;
-use crate::tensor::Data;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Merging {
@@ -31,7 +31,7 @@ struct Pass {
     merging: Merging,
     specs: Vec<Arc<Spec>>,
     names: Vec<HashMap<Value, Value>>,
-    known: Vec<HashMap<String, Vec<Value>>>,
+    known: Vec<HashMap<NodeKey, Vec<Value>>>,
 }
 
 impl Pass {
@@ -51,7 +51,7 @@ impl Pass {
     /// Returns whether the node stays.
     fn node(&mut self, node: &mut Node) -> bool {
         node.operands.iter_mut().for_each(|operand| *operand = self.name(*operand));
-        let key = if self.merging == Merging::Repeats { key(node) } else { None };
+        let key = if self.merging == Merging::Repeats { NodeKey::of(node) } else { None };
         let earlier = match (&node.action, &key) {
             (Action::Move { .. }, _) if self.merging == Merging::Moves => {
                 Some(node.operands.clone())
@@ -106,24 +106,56 @@ impl Pass {
 }
 
 /// Equal for nodes that give the same results.
-fn key(node: &Node) -> Option<String> {
-    let what = match &node.action {
-        Action::Constant(tensor) => match tensor.data {
-            Data::Number(number) => format!("{number:?}"),
+struct NodeKey {
+    action: Action,
+    operands: Vec<Value>,
+    results: Vec<Spec>,
+    /// Whether the backward pass computes it anew.
+    is_recomputed: bool,
+}
+
+impl NodeKey {
+    /// `None` for a node that must run each time.
+    fn of(node: &Node) -> Option<NodeKey> {
+        let is_large_kernel = match &node.action {
+            Action::Kernel { .. } => node.results[0].spec.ty.shape.numel() > CHEAP_TO_KEEP,
+            Action::Constant(tensor) if tensor.number().is_some() => false,
+            Action::Intrinsic(intrinsic) if !intrinsic.has_effect() => false,
+            Action::Move { transient: false } | Action::Send => false,
             _ => return None,
-        },
-        Action::Kernel { op, .. } => {
-            let is_large = node.results[0].spec.ty.shape.numel() > CHEAP_TO_KEEP;
-            format!(
-                "{} {op:?} {}",
-                op.name(),
-                is_large && node.call.is_some_and(|call| call.gradient)
-            )
+        };
+        Some(NodeKey {
+            action: node.action.clone(),
+            operands: node.operands.clone(),
+            results: node.results.iter().map(|it| it.spec.outline()).collect(),
+            is_recomputed: is_large_kernel && node.call.is_some_and(|call| call.gradient),
+        })
+    }
+}
+
+impl PartialEq for NodeKey {
+    fn eq(&self, other: &NodeKey) -> bool {
+        let acts_alike = match (&self.action, &other.action) {
+            (Action::Constant(a), Action::Constant(b)) => a.number() == b.number(),
+            (Action::Kernel { op: a, .. }, Action::Kernel { op: b, .. }) => a.dyn_eq(&**b),
+            (Action::Intrinsic(a), Action::Intrinsic(b)) => a.dyn_eq(&**b),
+            (a, b) => std::mem::discriminant(a) == std::mem::discriminant(b),
+        };
+        let [own, others] = [self, other].map(|it| (&it.operands, &it.results, it.is_recomputed));
+        acts_alike && own == others
+    }
+}
+
+impl Eq for NodeKey {}
+
+impl Hash for NodeKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.operands.hash(state);
+        self.results.iter().for_each(|it| it.ty.shape.hash(state));
+        match &self.action {
+            Action::Constant(tensor) => tensor.number().map(|it| it.to_f64().to_bits()).hash(state),
+            Action::Kernel { op, .. } => op.key().hash(state),
+            _ => {}
         }
-        Action::Intrinsic(intrinsic) if !intrinsic.has_effect() => format!("{intrinsic:?}"),
-        Action::Move { transient: false } | Action::Send => String::new(),
-        _ => return None,
-    };
-    let results = Vec::from_iter(node.results.iter().map(|result| result.spec.to_string()));
-    Some(format!("{what} {:?} {results:?}", node.operands))
+    }
 }

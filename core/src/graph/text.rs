@@ -90,6 +90,7 @@ impl Printer {
             Action::Move { .. } => (steps(), String::new()),
             Action::Sum { .. } => (format!("start {}", steps()), String::new()),
             Action::Send => ("send".to_owned(), node.results[0].spec.layout.mesh.to_string()),
+            Action::Detach => ("detach".to_owned(), String::new()),
             Action::Wait => ("wait".to_owned(), String::new()),
             Action::Loop { .. } => ("while".to_owned(), String::new()),
             Action::Branch(_) => ("branch".to_owned(), String::new()),

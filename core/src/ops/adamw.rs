@@ -77,7 +77,7 @@ impl Tensor {
 
 /// From the gradient, its scale, the number of the step, the parameter and the moments, gives the
 /// last three anew.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Update {
     betas: [f64; 2],
     eps: f64,

@@ -75,7 +75,7 @@ impl Tensor {
 }
 
 /// Writes its second operand over a slice of its first, which has these placements.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Overwrite {
     dim: usize,
     bounds: (Bound<isize>, Bound<isize>),

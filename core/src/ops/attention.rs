@@ -17,7 +17,7 @@ use crate::tensor::symbolic::{Binder, SymInt};
 use crate::{DType, Error, Key, Result, Shape, Tensor};
 
 /// The options of [`Tensor::attention`].
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Attention {
     causal: bool,
     dropout: Option<Dropout>,
@@ -112,6 +112,10 @@ impl Op for Attention {
         self.dropout.map(|dropout| dropout.key)
     }
 
+    fn unseeded(&self) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(self.with_key(|_| Ok(Key::new(0))).ok()?))
+    }
+
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(self.with_key(|key| key.bound(bind))?)))
     }
@@ -184,7 +188,7 @@ impl Composition for Attention {
 }
 
 /// From the operands, both results and the cotangent, gives the operands' gradients.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct AttentionGrad(Attention);
 
 impl Op for AttentionGrad {

@@ -232,7 +232,7 @@ fn gelu_slope(x: &Tensor) -> Result<Tensor> {
     ((((1.0 - (&tanh * &tanh)?) * inner_slope) * x + tanh)? + 1)? * 0.5
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Select;
 
 impl Op for Select {

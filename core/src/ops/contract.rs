@@ -74,7 +74,7 @@ impl Tensor {
 }
 
 /// A label for each dimension. A third operand is a bias, with the labels that only `b` gives.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Contract {
     a: Dims,
     b: Dims,

@@ -84,7 +84,7 @@ impl Layout {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Create {
     dtype: DType,
     sizes: SymShape,
@@ -92,7 +92,7 @@ struct Create {
     contents: Contents,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 enum Contents {
     Constant(Scalar),
     Indices,
@@ -130,6 +130,12 @@ impl Op for Create {
 
     fn key(&self) -> Option<Key> {
         if let Contents::Random(_, key) = self.contents { Some(key) } else { None }
+    }
+
+    fn unseeded(&self) -> Option<Arc<dyn Op>> {
+        let contents = self.contents.with_key(|_| Ok(Key::new(0))).ok()?;
+        let (sizes, placements) = (self.sizes.clone(), self.placements.clone());
+        Some(Arc::new(Create { sizes, contents, placements, ..*self }))
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {

@@ -64,7 +64,7 @@ fn rule(operands: &[&Type], result: &Type) -> Rule {
 
 /// From logits, labels and each row's [`Normalizers`]. The last are a function of the first, and
 /// the gradient accounts for that. Only the rank that holds a row's label gives its loss.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct CrossEntropy;
 
 impl Op for CrossEntropy {
@@ -131,7 +131,7 @@ impl Op for CrossEntropy {
 }
 
 /// `(softmax(logits) - one_hot(labels)) * scales`, given the normalizers as its third operand.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct CrossEntropyGrad;
 
 impl Op for CrossEntropyGrad {

@@ -103,8 +103,15 @@ impl CustomOp {
 /// Clones of one op print alike.
 impl fmt::Debug for CustomOp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {} at {:p}", self.name, self.signature, self.function)?;
-        self.rows.iter().flatten().try_for_each(|rows| write!(f, " on {rows:?}"))
+        write!(f, "{}: {}", self.name, self.signature)
+    }
+}
+
+/// Clones of one op are equal, until one of them is given another rule or dtype.
+impl PartialEq for CustomOp {
+    fn eq(&self, other: &CustomOp) -> bool {
+        let [own, others] = [self, other].map(|it| (&it.signature, it.dtype, &it.linear, &it.rows));
+        Arc::ptr_eq(&self.function, &other.function) && own == others
     }
 }
 

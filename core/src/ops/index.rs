@@ -59,7 +59,7 @@ impl Tensor {
 }
 
 /// How a table, its indices and the values at them line up.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 struct Lookup {
     dim: usize,
     /// Whether there is an index for each value, rather than for each slice of the table.
@@ -101,7 +101,7 @@ impl Lookup {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Gather(Lookup);
 
 impl Op for Gather {
@@ -167,7 +167,7 @@ impl Op for Gather {
 }
 
 /// Adds values into a table, where the indices point.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct ScatterAdd(Lookup);
 
 impl Op for ScatterAdd {

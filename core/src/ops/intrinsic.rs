@@ -1,16 +1,15 @@
 //! Ops that work on whole values, with no sharding rule or kernel of their own: those of tensor
 //! arrays, of numbers on the host, and a few that are made of other ops once sizes are known.
 
-use std::fmt::Debug;
 use std::sync::Arc;
 
+use super::DynEq;
 use crate::autodiff::{Derivative, Recording};
 use crate::graph::Action;
 use crate::spmd::layout::Spec;
 use crate::{Error, Result, Tensor};
 
-/// `Debug` shows all attributes, so two intrinsics that print alike compute alike.
-pub(crate) trait Intrinsic: Derivative + Debug {
+pub(crate) trait Intrinsic: Derivative + DynEq {
     fn name(&self) -> &'static str;
 
     /// What a printed graph shows after the name.

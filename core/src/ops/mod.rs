@@ -25,7 +25,6 @@ mod scan;
 mod unary;
 
 use std::any::Any;
-use std::fmt::Debug;
 use std::sync::Arc;
 
 pub use adamw::AdamWStep;
@@ -50,9 +49,19 @@ use crate::tensor::shape::Type;
 use crate::tensor::symbolic::{Binder, SymInt};
 use crate::{DType, Error, Key, Mesh, Placement, Result, Tensor};
 
-/// A primitive. The value holds its attributes, which are the same on every rank. `Debug` shows
-/// them all, so two ops that print alike compute alike.
-pub(crate) trait Op: Any + Debug + Send + Sync {
+/// `PartialEq` for ops behind a pointer. Two ops compute alike if their types and attributes are equal.
+pub(crate) trait DynEq: Any {
+    fn dyn_eq(&self, other: &dyn Any) -> bool;
+}
+
+impl<T: Any + PartialEq> DynEq for T {
+    fn dyn_eq(&self, other: &dyn Any) -> bool {
+        other.downcast_ref() == Some(self)
+    }
+}
+
+/// A primitive. The value holds its attributes, which are the same on every rank.
+pub(crate) trait Op: DynEq + Send + Sync {
     fn name(&self) -> &'static str;
 
     /// What a printed graph shows after the name.
@@ -62,6 +71,11 @@ pub(crate) trait Op: Any + Debug + Send + Sync {
 
     /// The key from which it draws a random number for each element, if it does.
     fn key(&self) -> Option<Key> {
+        None
+    }
+
+    /// If it has a key, this op with a fixed one. Ops that differ only in their keys cost the same.
+    fn unseeded(&self) -> Option<Arc<dyn Op>> {
         None
     }
 
@@ -226,6 +240,11 @@ pub(crate) fn with_symbols(
     let mut next =
         |_| SymInt::held_by(&numbers.next().expect("each symbolic attribute has an operand"));
     Ok(op.bound(&mut next)?.unwrap_or_else(|| op.clone()))
+}
+
+/// The op, if it is a user's.
+pub(crate) fn custom(op: &Arc<dyn Op>) -> Option<&CustomOp> {
+    (&**op as &dyn Any).downcast_ref()
 }
 
 /// The operands of an op that takes exactly `N`.

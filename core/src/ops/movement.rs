@@ -13,7 +13,7 @@ use crate::{Error, Mesh, Result, Shape};
 
 pub(super) type Bounds = (Bound<isize>, Bound<isize>);
 
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub(super) enum Movement {
     Concat {
         axis: SymInt,

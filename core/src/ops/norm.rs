@@ -87,7 +87,7 @@ impl Composition for Norm {
 }
 
 /// From `x`, the weight and the cotangent, gives the gradients of `x`, the weight and the bias.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct NormGrad(Norm);
 
 impl Op for NormGrad {

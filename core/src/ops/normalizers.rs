@@ -14,7 +14,7 @@ const LARGEST_IN_ONE_NUMBER: f64 = 512.0;
 
 /// Gives each row's log-sum-exp as two terms, along a last dimension of 2: an offset near the
 /// largest logit, and the rest. In their sum, a large offset would round the rest away.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 pub(super) struct Normalizers;
 
 impl Op for Normalizers {

@@ -30,7 +30,7 @@ impl Tensor {
     }
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Dropout {
     pub probability: f64,
     pub key: Key,
@@ -66,6 +66,10 @@ impl Op for Dropout {
 
     fn key(&self) -> Option<Key> {
         Some(self.key)
+    }
+
+    fn unseeded(&self) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Dropout { key: Key::new(0), ..*self }))
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {

@@ -187,7 +187,7 @@ fn not_empty(op: &str, tensors: &[&Tensor]) -> Result<()> {
     Ok(())
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Rearrange {
     movement: Movement,
     /// For the elements that no route reaches.

@@ -144,7 +144,7 @@ fn mean(x: &Tensor, over: Over) -> Result<Tensor> {
 }
 
 /// The dimensions that a reduction folds.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 struct Over {
     dims: Dims,
     keepdim: bool,
@@ -182,7 +182,7 @@ impl Over {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Reduce {
     reduction: Reduction,
     over: Over,
@@ -281,7 +281,7 @@ impl Op for Reduce {
 }
 
 /// Sums along the dimensions whose sizes, which follow as operands, turn out to be 1.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Unbroadcast(Shape);
 
 impl Intrinsic for Unbroadcast {

@@ -123,7 +123,7 @@ impl Tensor {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Reshape {
     sizes: SymShape,
     /// The dimension of size 1 that it inserts or drops. Beside another of size 1, the shapes alone
@@ -240,7 +240,7 @@ impl Op for Reshape {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Permute(Dims);
 
 impl Op for Permute {
@@ -272,7 +272,7 @@ impl Op for Permute {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Broadcast(SymShape);
 
 impl Op for Broadcast {

@@ -62,7 +62,7 @@ fn stays_wide(op: Binary, other: &impl Operand, side: Side, dtype: DType) -> boo
 }
 
 /// A binary op whose result has the type of one operand. The other is a scalar with no gradient.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct WithScalar {
     pub op: Binary,
     side: Side,

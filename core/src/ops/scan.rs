@@ -69,7 +69,7 @@ impl Sharers {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Cumsum {
     dim: usize,
     from_end: bool,
@@ -124,7 +124,7 @@ impl Op for Cumsum {
 }
 
 /// Gives the indices alone.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct TopK {
     k: usize,
     dim: usize,

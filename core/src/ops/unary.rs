@@ -162,7 +162,7 @@ impl Op for Unary {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Cast(DType);
 
 impl Op for Cast {
@@ -195,7 +195,7 @@ impl Op for Cast {
 }
 
 /// Changes no value, so its rule is what counts.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 enum Identity {
     At(Placements),
     Summed,

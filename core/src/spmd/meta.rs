@@ -1,4 +1,4 @@
-//! The ranks of a job that is only dry-run. Nothing moves, and the device notes what would.
+//! The ranks of a job that is only a dry run. Nothing moves, and the device notes what would.
 
 use std::sync::Arc;
 
@@ -8,8 +8,9 @@ use super::{Combine, Communicator, Site};
 use crate::{Result, World};
 
 impl World {
-    /// One rank of a job that exists only on paper. It plays its part in every stage of a pipeline.
-    #[doc(hidden)]
+    /// One of `size` ranks on the meta device, where tensors have types and placements but no
+    /// memory or values. It needs no other rank, so it shows what any layout would move, at any
+    /// scale. It plays its part in every stage of a pipeline.
     pub fn meta(rank: usize, size: usize) -> World {
         let device = Device::meta();
         World::new(device.clone(), Arc::new(Meta { device, rank, size, reach: size }))

@@ -34,7 +34,7 @@ impl Mesh {
         self.as_stage().is_none_or(is_own) || self.world().device().is_meta()
     }
 
-    #[doc(hidden)]
+    /// Which [`stage`](Mesh::stage) of a pipeline this mesh is, if it is one.
     pub fn stage_index(&self) -> Option<usize> {
         self.as_stage().map(|stage| stage.index)
     }

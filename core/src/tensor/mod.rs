@@ -140,7 +140,6 @@ impl Tensor {
     }
 
     /// [`computed_as`](Tensor::computed_as), but moved now, once for all its uses.
-    #[doc(hidden)]
     #[track_caller]
     pub fn held_as(&self, dtype: DType, placements: &[Placement]) -> Result<Tensor> {
         let mut marked = self.computed_as(dtype, placements)?;

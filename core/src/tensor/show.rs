@@ -27,7 +27,7 @@ fn everywhere(tensor: &Tensor) -> Result<Tensor> {
         .allow_transfers(|| tensor.detach().moved(whole.replicated().placements())?.sent_to(whole))
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Print(String);
 
 impl Derivative for Print {}

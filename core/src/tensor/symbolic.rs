@@ -210,7 +210,7 @@ fn bits(number: Scalar) -> i64 {
 }
 
 /// Brings the one element of a replicated tensor to the host.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Read;
 
 impl Derivative for Read {}
@@ -246,9 +246,9 @@ struct Compute {
     function: Arithmetic,
 }
 
-impl fmt::Debug for Compute {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name)
+impl PartialEq for Compute {
+    fn eq(&self, other: &Compute) -> bool {
+        self.name == other.name
     }
 }
 

@@ -4,65 +4,81 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use oarlock_core::Placement::{self, Partial, Replicate, Shard};
-use oarlock_core::trace::Directive;
+use oarlock_core::planning::Directive;
 use oarlock_core::{Error, ErrorKind, PipelineSchedule, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::plan::invalid;
+use crate::invalid;
 
 const FORMAT: &str = "oarlock-plan";
 const VERSION: u64 = 1;
 const LARGEST_FILE: u64 = 64 << 20;
 
-#[allow(missing_docs)]
+/// A plan as plain data. `docs/plans.md` describes its file.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct PlanSpec {
+    /// Its axes, the outermost first.
     pub mesh: Vec<Axis>,
     /// The axis along which the stages lie.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pipeline: Option<String>,
+    /// How many parts a batch is taken in.
     pub micro_batches: usize,
+    /// The order in which a pipeline takes them.
     #[serde(default, with = "ScheduleName")]
     pub schedule: PipelineSchedule,
+    /// Where the inputs lie.
     pub batch: Placements,
     /// The segments of the forward pass that run again in the backward pass.
     #[serde(default)]
     pub recompute: Vec<usize>,
+    /// By their paths.
     pub parameters: BTreeMap<String, Parameter>,
     /// Without them, each op chooses its own placements.
     #[serde(default)]
     pub ops: Vec<Op>,
+    /// Whether the search had to leave some placements untried to find it. This is not saved.
+    #[serde(skip)]
+    pub is_approximate: bool,
 }
 
-#[allow(missing_docs)]
+/// An axis of the mesh.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Axis {
+    /// Its name.
     pub name: String,
+    /// The number of ranks along it.
     pub size: usize,
 }
 
-#[allow(missing_docs)]
+/// Where a parameter lies.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Parameter {
+    /// Where it, its gradient and its optimizer state are kept.
     pub stored: Placements,
+    /// Where ops use it.
     pub compute: Placements,
     /// Whether it is brought to `compute` once for a step, rather than for each use.
     #[serde(default)]
     pub held: bool,
+    /// Its stage of the pipeline.
     #[serde(default)]
     pub stage: usize,
 }
 
-#[allow(missing_docs)]
+/// The placements of one op, loop or branch of the forward pass.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Op {
+    /// Its name.
     pub op: String,
+    /// Where its operands go before it runs.
     pub operands: Vec<Placements>,
+    /// Where its results go, or where a loop keeps its variables.
     pub results: Vec<Placements>,
 }
 
@@ -92,6 +108,7 @@ impl PlanSpec {
             recompute: Vec::new(),
             parameters: BTreeMap::new(),
             ops: Vec::new(),
+            is_approximate: false,
         }
     }
 

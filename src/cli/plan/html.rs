@@ -1,8 +1,8 @@
 //! A plan as one page, with no script and no outside resource.
 
 use indicatif::HumanBytes;
-use oarlock_core::Phase;
 use oarlock_plan::Interval;
+use oarlock_plan::Phase;
 use oarlock_plan::{Axis, Parameter, Placements, PlanSpec};
 
 use super::{Costed, Report, text};
@@ -19,6 +19,8 @@ pub(super) fn render(report: &Report) -> String {
     let (subject, title) = (escaped(&report.subject), escaped(&text::mesh(&report.chosen.spec)));
     let (figures, mesh) = (figures(report), mesh(&report.chosen.spec));
     let (timeline, layers) = (timeline(&report.chosen), layers(report));
+    let caveat = report.chosen.spec.is_approximate.then(|| format!("<p>{}</p>", text::APPROXIMATE));
+    let caveat = caveat.unwrap_or_default();
     format!(
         r#"<!DOCTYPE html>
 <html lang="en">
@@ -28,7 +30,7 @@ pub(super) fn render(report: &Report) -> String {
 <title>Plan: {title}</title>
 <style>{style}</style>
 <h1>Plan: {title}</h1>
-<p>{subject}</p>
+<p>{subject}</p>{caveat}
 <h2>Predicted figures</h2>
 {figures}
 <h2>Mesh</h2>

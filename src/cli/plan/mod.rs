@@ -183,6 +183,7 @@ impl Report {
         value["axes"] = spec.mesh.iter().map(|axis| &*axis.name).collect();
         (value["memory_limit"], value["recompute"]) =
             (self.memory_limit.into(), json!(spec.recompute));
+        value["exact"] = (!spec.is_approximate).into();
         value["parameters"] = json!(spec.parameters);
         value["plain"] =
             Map::from_iter(self.others.iter().map(|it| (it.name.to_owned(), figures(it)))).into();

@@ -8,6 +8,9 @@ use oarlock_plan::{Parameter, PlanSpec};
 use super::{Costed, Report};
 use crate::Shape;
 
+pub(super) const APPROXIMATE: &str = "The search was not exact: too many tensors meet each other, so some placements were not tried, \
+ and a faster plan may exist.";
+
 pub(super) fn render(report: &Report) -> String {
     let plan = |plan @ Costed { name, spec, .. }: &Costed| {
         let outline = [name.to_string(), mesh(spec), spec.micro_batches.to_string()];
@@ -33,9 +36,11 @@ pub(super) fn render(report: &Report) -> String {
         groups(report).into_iter().map(group),
     );
     let (limit, recomputed) = (HumanBytes(report.memory_limit), report.chosen.spec.recompute.len());
+    let caveat =
+        if report.chosen.spec.is_approximate { format!("\n{APPROXIMATE}") } else { String::new() };
     format!(
         "{}\nPredicted for each rank and step, with a limit of {limit}:\n\n{plans}\n\n{parameters}\n\n\
-         R is replicated, and S1 is sharded on dimension 1, for each axis of the mesh. Recomputed segments: {recomputed}.",
+         R is replicated, and S1 is sharded on dimension 1, for each axis of the mesh. Recomputed segments: {recomputed}.{caveat}",
         report.subject
     )
 }

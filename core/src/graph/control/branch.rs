@@ -146,8 +146,13 @@ pub(crate) fn reverse_arm(
 }
 
 /// Ends an arm with the error that its capture met.
-#[derive(Debug)]
 struct Failure(Error);
+
+impl PartialEq for Failure {
+    fn eq(&self, other: &Failure) -> bool {
+        self.0.message() == other.0.message()
+    }
+}
 
 impl Derivative for Failure {}
 

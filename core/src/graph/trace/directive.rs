@@ -71,7 +71,10 @@ impl Trace {
         *op == name(node)
             && [0, count].contains(&operands.len())
             && results.len() <= node.results.len()
-            && operands.iter().zip(&node.operands).all(|(it, value)| fits(it, &self.specs[value]))
+            && operands
+                .iter()
+                .zip(&node.operands)
+                .all(|(it, value)| fits(it, &self.specs[value.index]))
             && results.iter().zip(&node.results).all(|(it, result)| fits(it, &result.spec))
     }
 }

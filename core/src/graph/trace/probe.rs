@@ -1,21 +1,21 @@
 //! The ways in which an op's own rule lets one mesh axis share its work, and what each costs.
-//! Costs come from running the op and its gradient on a meta device, so no op states its own.
+//! Costs come from running the op and its gradient on the meta device, so no op states its own.
 
 use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use oarlock_kernels::{Array, Event};
 
-use super::{Flow, Operation};
+use super::OpInfo;
 use crate::Placement::{self, Partial, Replicate, Shard};
 use crate::autodiff::unplaced_gradients;
-use crate::ops::Op;
 use crate::ops::apply::apply_on;
-use crate::spmd::layout::Spec;
+use crate::ops::{Op, custom};
+use crate::spmd::layout::{Placements, Spec};
 use crate::spmd::solver::{Solution, strategies};
 use crate::tensor::shape::Type;
-use crate::tensor::symbolic::SymInt;
-use crate::{DType, Mesh, Result, Tensor, World};
+use crate::{DType, Error, Mesh, Result, Tensor, World};
 
 /// One way for the ranks of an axis to carry out an op.
 pub struct Strategy {
@@ -29,35 +29,60 @@ pub struct Strategy {
     pub events: [Vec<Event>; 2],
 }
 
+/// Equal for ops that cost the same, such as those of repeated layers.
+#[derive(Clone)]
+pub struct OpKey {
+    pub(super) op: Arc<dyn Op>,
+    pub(super) operands: Vec<Type>,
+    pub(super) results: Vec<Type>,
+    /// Which operands get a gradient.
+    pub(super) tracked: Vec<bool>,
+    /// Whether some size or attribute stands for one that only a call can tell.
+    pub(super) is_guessed: bool,
+}
+
+impl PartialEq for OpKey {
+    fn eq(&self, other: &OpKey) -> bool {
+        let [own, others] = [self, other].map(|it| (&it.operands, &it.results, &it.tracked));
+        self.op.dyn_eq(&*other.op) && own == others
+    }
+}
+
+impl Eq for OpKey {}
+
+impl Hash for OpKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.operands.iter().chain(&self.results).for_each(|it| it.shape.hash(state));
+    }
+}
+
 /// Remembers each op's strategies, so that repeated layers are probed once.
 #[derive(Default)]
-pub struct Probes(HashMap<(String, usize), Arc<[Strategy]>>);
+pub struct StrategyCache(HashMap<(OpKey, usize), Arc<[Strategy]>>);
 
-impl Probes {
+impl StrategyCache {
     /// The strategies on axis number `axis`, which has so many ranks. Unless the program has pinned
-    /// the op, the first repeats it on every rank.
+    /// the op, the first repeats it on every rank. It is an error if one of them has no cost.
     pub fn strategies(
         &mut self,
-        flow: &Flow,
-        operation: &Operation,
+        op: &OpInfo,
         axis: usize,
         ranks: usize,
-    ) -> Arc<[Strategy]> {
-        let Some((op, operands, results)) = &operation.kernel else { return Arc::new([]) };
-        let key = (operation.signature.clone(), ranks);
-        if let Some(known) = self.0.get(&key) {
-            return known.clone();
+    ) -> Result<Arc<[Strategy]>> {
+        let Some(key @ OpKey { operands, results, .. }) = &op.key else { return Ok(Arc::new([])) };
+        if let Some(known) = self.0.get(&(key.clone(), ranks)) {
+            return Ok(known.clone());
         }
-        let rule = op.rule(&Vec::from_iter(operands), results);
+        let rule = key.op.rule(&Vec::from_iter(operands), results);
         if let Some(fixed) = &rule.fixed {
             let all =
                 |types: &[Type]| vec![fixed.get(axis).copied().unwrap_or(Replicate); types.len()];
-            return Arc::new([Strategy {
+            return Ok(Arc::new([Strategy {
                 operands: all(operands),
                 results: all(results),
                 divides: false,
                 events: Default::default(),
-            }]);
+            }]));
         }
         let is_sensible = |solution: &Solution| {
             let placements = solution.operands.iter().chain(&solution.results);
@@ -69,32 +94,49 @@ impl Probes {
                 Replicate => true,
             })
         };
-        let tracked = Vec::from_iter(operation.operands.iter().map(|&it| flow.data[it].is_tracked));
-        let probed = |solution: Solution| Strategy {
-            // An op that refuses the guesses for unknown sizes counts as free.
-            events: events(op, operands, &tracked, &solution, ranks).unwrap_or_default(),
-            operands: solution.operands.iter().map(|it| it[0]).collect(),
-            results: solution.results.iter().map(|it| it[0]).collect(),
-            divides: solution.divided[0],
+        let unpriced = |cause: Error| {
+            let error = Error::invalid(format!("the planner cannot price it: {}", cause.message()));
+            op.call.into_iter().fold(error, |error, call| call.blame(error))
+        };
+        let probed = |solution: Solution| {
+            Ok(Strategy {
+                events: key.price(&solution, ranks).map_err(unpriced)?,
+                operands: solution.operands.iter().map(|it| it[0]).collect(),
+                results: solution.results.iter().map(|it| it[0]).collect(),
+                divides: solution.divided[0],
+            })
         };
         let all: Arc<[Strategy]> =
-            strategies(&rule).into_iter().filter(is_sensible).map(probed).collect();
-        self.0.insert(key, all.clone());
-        all
+            strategies(&rule).into_iter().filter(is_sensible).map(probed).collect::<Result<_>>()?;
+        self.0.insert((key.clone(), ranks), all.clone());
+        Ok(all)
     }
 }
 
-fn events(
-    op: &Arc<dyn Op>,
-    types: &[Type],
-    tracked: &[bool],
-    solution: &Solution,
-    ranks: usize,
-) -> Result<[Vec<Event>; 2]> {
-    let mesh = World::meta(0, ranks).mesh([("axis", ranks)])?;
-    let op = op.bound(&mut |_| Ok(SymInt::ONE))?.unwrap_or_else(|| op.clone());
+impl OpKey {
+    /// An op may refuse guessed sizes, and a user's op may need values, or the axes of its own
+    /// mesh. Each of its passes is then taken to read or write its pieces once.
+    fn price(&self, solution: &Solution, ranks: usize) -> Result<[Vec<Event>; 2]> {
+        let mesh = World::meta(0, ranks).mesh([("axis", ranks)])?;
+        let events = events(&mesh, self, solution);
+        if events.is_ok() || !self.is_guessed && custom(&self.op).is_none() {
+            return events;
+        }
+        let placements = solution.operands.iter().chain(&solution.results);
+        let piece = |(ty, placements): (&Type, &Placements)| {
+            let spec = Spec { ty: ty.clone(), layout: mesh.place(placements) };
+            (spec.local_shape().iter().product::<usize>() * ty.dtype.size()) as f64
+        };
+        let bytes = self.operands.iter().chain(&self.results).zip(placements).map(piece).sum();
+        let pass = Event::Kernel { flops: 0.0, bytes, dtype: DType::F32 };
+        Ok([vec![pass], Vec::from_iter(self.tracked.contains(&true).then_some(pass))])
+    }
+}
+
+fn events(mesh: &Mesh, key: &OpKey, solution: &Solution) -> Result<[Vec<Event>; 2]> {
+    let OpKey { op, operands: types, tracked, .. } = key;
     let operands =
-        types.iter().zip(&solution.operands).map(|(ty, placements)| blank(&mesh, ty, placements));
+        types.iter().zip(&solution.operands).map(|(ty, placements)| blank(mesh, ty, placements));
     let operands = operands.collect::<Result<Vec<_>>>()?;
     let spent = || {
         let all = mesh.world().device().take_events().into_iter();
@@ -103,10 +145,10 @@ fn events(
     let watch =
         |(operand, &tracked): (Tensor, &bool)| if tracked { operand.watched() } else { operand };
     let operands = Vec::from_iter(operands.into_iter().zip(tracked).map(watch));
-    let results = apply_on(&mesh, op, operands.clone())?;
+    let results = apply_on(mesh, op.clone(), operands.clone())?;
     let forward = spent();
     let cotangents =
-        results.iter().map(|it| blank(&mesh, &it.spec.ty, &it.layout().summed().placements));
+        results.iter().map(|it| blank(mesh, &it.spec.ty, &it.layout().summed().placements));
     let cotangents = cotangents.collect::<Result<Vec<_>>>()?;
     unplaced_gradients(results.into_iter().zip(cotangents), &operands)?;
     Ok([forward, spent()])

@@ -15,7 +15,7 @@ pub(crate) fn stacked(array: Tensor) -> Result<Tensor> {
     Join { may_be_empty: true, ..Join::new(0, true) }.on(array)
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) struct Join {
     axis: isize,
     /// Whether the axis is a new one.
@@ -88,7 +88,7 @@ impl Derivative for Join {
 }
 
 /// Cuts a tensor into items with the shapes of those of an array.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Part(Join);
 
 impl Intrinsic for Part {

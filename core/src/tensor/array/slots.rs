@@ -40,7 +40,7 @@ pub(crate) fn filled_like(gradient: Tensor, array: &Tensor) -> Result<Tensor> {
 }
 
 /// From an array and an index. A third operand is what an unwritten slot gives.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Read;
 
 impl Intrinsic for Read {
@@ -86,7 +86,7 @@ pub(super) fn missing(items: &Items, index: i64) -> Error {
 }
 
 /// From an array, an item and an index.
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Write;
 
 impl Intrinsic for Write {
@@ -130,7 +130,7 @@ impl Derivative for Write {
 }
 
 /// From an array, and one index or the two ends of a range.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Edit {
     Erase,
     Remove,
@@ -210,7 +210,7 @@ impl Derivative for Edit {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Add;
 
 impl Intrinsic for Add {
@@ -249,7 +249,7 @@ impl Derivative for Add {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Fill;
 
 impl Intrinsic for Fill {
@@ -286,7 +286,7 @@ impl Derivative for Fill {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, PartialEq)]
 struct Length;
 
 impl Derivative for Length {}

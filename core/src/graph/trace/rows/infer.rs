@@ -3,26 +3,26 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::ops::{CutGradient, Kernel, Obstacle, Signature, custom};
+use super::ops::{CutGradient, Kernel, Obstacle, Signature};
 use super::{Cut, Role, RowDim};
 use crate::graph::trace::Trace;
 use crate::graph::{Action, Block, Node, Value};
-use crate::ops::CustomOp;
 use crate::ops::intrinsic::Passes;
+use crate::ops::{CustomOp, custom};
 use crate::spmd::world::Call;
 use crate::tensor::shape::{Form, Type};
 use crate::{DType, Error, Result, Shape};
 
-/// The cut in which the inputs and the results have these roles. With `is_differentiated`, it covers
-/// the gradients of custom ops too.
+/// The cut in which the inputs and the results have these roles. It covers the gradients of custom
+/// ops too.
 pub(super) fn cut(
     trace: &Trace,
     rows: usize,
-    inputs: Vec<Role>,
+    mut inputs: Vec<Role>,
     results: Vec<Role>,
-    is_differentiated: bool,
 ) -> Result<Cut> {
     let block = &trace.block;
+    inputs.resize(block.params.len(), Role::Shared);
     let mut inference = Inference {
         trace,
         cut: Cut {
@@ -31,7 +31,7 @@ pub(super) fn cut(
             operands: BTreeMap::new(),
             results: results.clone(),
             gradients: BTreeMap::new(),
-            is_scale_sensitive: trace.specs.values().any(|it| it.ty.dtype == DType::F16),
+            is_scale_sensitive: trace.specs.iter().any(|it| it.ty.dtype == DType::F16),
         },
         summed_by: BTreeMap::new(),
     };
@@ -43,7 +43,7 @@ pub(super) fn cut(
         .zip(&results)
         .for_each(|(&value, &role)| demand(&mut demands, value, role));
     inference.narrow(block, &mut demands);
-    inference.check(block, is_differentiated)?;
+    inference.check(block)?;
     for (&value, role) in block.results.iter().zip(results) {
         let made_by = block.nodes.iter().find(|node| node.values().any(|it| it == value));
         inference
@@ -170,15 +170,16 @@ impl Inference<'_> {
     }
 
     /// Whether every value can be had in the role in which it is used.
-    fn check(&mut self, block: &Block, is_differentiated: bool) -> Result<()> {
+    fn check(&mut self, block: &Block) -> Result<()> {
         for node in &block.nodes {
-            node.blocks().try_for_each(|inner| self.check(inner, is_differentiated))?;
+            node.blocks().try_for_each(|inner| self.check(inner))?;
             let results = node.values().map(|value| (value, self.cut.role(value)));
             for (value, role) in self.uses(node).into_iter().chain(results) {
                 self.check_use(value, role).map_err(|it| self.refusal_of(node, it))?;
             }
             if let Action::Kernel { op, .. } = &node.action
-                && let Some(op) = custom(op).filter(|it| is_differentiated && it.has_gradient())
+                && let Some(op) = custom(op).filter(|it| it.has_gradient())
+                && self.trace.differentiated.contains(&node.results[0].value)
             {
                 self.cut.is_scale_sensitive = true;
                 self.cut_gradient(node, op).map_err(|error| node.blame(error))?;
@@ -199,7 +200,7 @@ impl Inference<'_> {
     }
 
     fn check_use(&self, value: Value, wanted: Role) -> Result<(), Obstacle> {
-        let ty = &self.trace.specs[&value].ty;
+        let ty = self.trace.type_of(value);
         let is_empty = ty.form == Form::Unwritten;
         match (self.cut.role(value), wanted) {
             _ if !self.has_room(value, wanted) => Err(Obstacle::LosesRows),
@@ -214,7 +215,7 @@ impl Inference<'_> {
     /// Whether the sizes of a value are known to suit a role.
     fn has_room(&self, value: Value, role: Role) -> bool {
         let Role::Rows(RowDim { dim, inner }) = role else { return true };
-        let ty = &self.trace.specs[&value].ty;
+        let ty = self.trace.type_of(value);
         let fits = |&size: &usize| size != Shape::UNKNOWN && size % (self.cut.rows * inner) == 0;
         ty.form == Form::Unwritten || ty.shape.get(dim).is_some_and(fits)
     }
@@ -278,7 +279,7 @@ impl Inference<'_> {
 fn passes(node: &Node) -> Passes {
     match &node.action {
         Action::Intrinsic(intrinsic) => intrinsic.passes(),
-        Action::Move { .. } | Action::Send => Passes::Operands(&[0]),
+        Action::Move { .. } | Action::Send | Action::Detach => Passes::Operands(&[0]),
         _ => Passes::Nothing,
     }
 }

@@ -3,15 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::ops::custom;
 use super::{Cut, Role, RowDim, RowRange};
 use crate::graph::{Node, Value};
-use crate::ops::Op;
+use crate::ops::{Op, custom};
 use crate::tensor::shape::Type;
 use crate::tensor::symbolic::SymInt;
 use crate::{Result, Tensor};
 
-/// Some rows of a batch that has been [cut](crate::trace::Trace::cut).
+/// Some rows of a batch that has been [cut](crate::planning::Trace::cut).
 #[derive(Clone)]
 pub struct MicroBatch<'a> {
     pub(super) cut: &'a Cut,

@@ -78,13 +78,14 @@ impl Trace {
     pub fn cut(&self, rows: usize) -> Result<Cut> {
         let role = |(index, input): (usize, &crate::graph::Typed)| {
             let ty = &input.spec.ty;
-            match index >= self.parameters && !ty.is_array() && ty.shape.first() == Some(&rows) {
+            match index >= self.trained.len() && !ty.is_array() && ty.shape.first() == Some(&rows) {
                 true => Role::Rows(RowDim { dim: 0, inner: 1 }),
                 false => Role::Shared,
             }
         };
-        let inputs = self.block.params.iter().enumerate().map(role).collect();
-        infer::cut(self, rows, inputs, vec![Role::Sum; self.block.results.len()], true)
+        let own = self.block.params.len() - self.borrowed.len();
+        let inputs = self.block.params[..own].iter().enumerate().map(role).collect();
+        infer::cut(self, rows, inputs, vec![Role::Sum; self.block.results.len()])
     }
 }
 

@@ -1,13 +1,12 @@
 //! How rows pass through one op. Its sharding rule says most of that: micro-batches are like ranks
 //! that cannot communicate.
 
-use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
 use super::{Cut, Role, RowDim, infer};
-use crate::graph::trace::{Trace, probe};
-use crate::ops::{CustomOp, Op};
+use crate::graph::trace::{Trace, Traced, probe};
+use crate::ops::{CustomOp, Op, custom};
 use crate::spmd::layout::Spec;
 use crate::spmd::rule::{Factors, Rule, factors};
 use crate::tensor::shape::Type;
@@ -170,10 +169,6 @@ impl Kernel<'_> {
     }
 }
 
-pub(super) fn custom(op: &Arc<dyn Op>) -> Option<&CustomOp> {
-    (&**op as &dyn Any).downcast_ref()
-}
-
 /// Where the rows lie after a reshape. The sizes before them or those after them must be known.
 fn reshaped([from, to]: [&Shape; 2], along: RowDim, rows: usize) -> Option<RowDim> {
     let product = |sizes: &[usize]| {
@@ -215,11 +210,14 @@ impl CutGradient {
         };
         let mut gives = Vec::new();
         let trace =
-            Trace::capture(kernel.mesh, &[], &Vec::from_iter(types.map(input)), &mut |all| {
+            Trace::capture(kernel.mesh, [&[], &Vec::from_iter(types.map(input))], false, |all| {
                 let [operands @ .., result, cotangent] = &all[..] else { unreachable!() };
                 let gradients = op.gradients(operands, result, cotangent)?;
                 gives.extend(gradients.iter().map(Option::is_some));
-                Ok(gradients.into_iter().flatten().collect())
+                Ok(Traced {
+                    results: gradients.into_iter().flatten().collect(),
+                    ..Traced::default()
+                })
             })?;
         // What all micro-batches share gets a term of its gradient from each, and the reverse.
         let of_gradient = |role: Role| match role {
@@ -230,7 +228,7 @@ impl CutGradient {
         let inputs = [operands, &[result, of_gradient(result)]].concat();
         let given = operands.iter().zip(&gives).filter(|(_, gives)| **gives);
         let results = given.map(|(&role, _)| of_gradient(role)).collect();
-        let cut = infer::cut(&trace, kernel.rows, inputs, results, false)?;
+        let cut = infer::cut(&trace, kernel.rows, inputs, results)?;
         Ok(CutGradient { trace, cut, gives })
     }
 }

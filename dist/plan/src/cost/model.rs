@@ -4,17 +4,17 @@
 use std::ops::AddAssign;
 
 use oarlock_core::Placement::{self, Partial, Replicate, Shard};
-use oarlock_core::trace::{Datum, Strategy};
-use oarlock_kernels::Event;
+use oarlock_core::planning::Event;
+use oarlock_core::planning::{Strategy, TensorInfo};
 use smallvec::SmallVec;
 
 use super::Cluster;
 use crate::plan::storage_dim;
 
-pub(super) type Placed = SmallVec<[Placement; 4]>;
+pub(crate) type Placed = SmallVec<[Placement; 4]>;
 
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Cost {
+pub(crate) struct Cost {
     /// Seconds for each micro-batch.
     pub forward: f64,
     pub backward: f64,
@@ -29,36 +29,34 @@ pub(super) struct Cost {
 /// Where a tensor lies between the op that makes it and those that use it, and where the terms of
 /// its gradient are added up.
 #[derive(Clone)]
-pub(super) struct Resting {
+pub(crate) struct Sharding {
     pub value: Placed,
     pub gradient: Placed,
 }
 
 /// How a parameter is kept, given where it is computed with.
 #[derive(Clone)]
-pub(super) struct Keeping {
+pub(crate) struct Storage {
     /// The axes on which it is stored sharded, although it is computed with replicated.
     pub sharded: SmallVec<[bool; 4]>,
     pub held: bool,
 }
 
-pub(super) struct Prices<'a> {
+pub(crate) struct CostModel<'a> {
     pub cluster: &'a Cluster,
     /// Those of a stage, which has size 1 on the pipeline's axis.
     pub sizes: Vec<usize>,
     /// How far apart the ranks of each axis lie in the job.
     pub reaches: Vec<usize>,
+    /// Whether gradients are added up over micro-batches.
     pub accumulates: bool,
+    /// How many numbers the optimizer keeps for each one that it trains.
+    pub moments: f64,
 }
 
-/// An `f32` weight and two moments.
-const STATE_BYTES: f64 = 12.0;
-/// The gradient's norm, and AdamW's reads and writes.
-const UPDATE_BYTES: f64 = 32.0;
-
-impl Prices<'_> {
+impl CostModel<'_> {
     /// The elements of the largest piece.
-    pub fn piece(&self, datum: &Datum, placements: &[Placement]) -> f64 {
+    pub fn piece(&self, tensor: &TensorInfo, placements: &[Placement]) -> f64 {
         let size = |(dim, &size): (usize, &usize)| {
             let axes = placements
                 .iter()
@@ -66,11 +64,17 @@ impl Prices<'_> {
                 .filter(|(placement, _)| **placement == Shard(dim));
             axes.fold(size, |size, (_, &ranks)| size.div_ceil(ranks)) as f64
         };
-        datum.shape.iter().enumerate().map(size).product()
+        tensor.shape.iter().enumerate().map(size).product()
     }
 
     /// The time to move elements of so many bytes. Axes that shrink the pieces go first.
-    pub fn moving(&self, datum: &Datum, bytes: usize, from: &[Placement], to: &[Placement]) -> f64 {
+    pub fn moving(
+        &self,
+        tensor: &TensorInfo,
+        bytes: usize,
+        from: &[Placement],
+        to: &[Placement],
+    ) -> f64 {
         let (mut now, mut seconds) = (Placed::from(from), 0.0);
         let turn = |axis: usize| match (from[axis], to[axis]) {
             (_, Shard(_)) => 0,
@@ -80,9 +84,10 @@ impl Prices<'_> {
         for axis in (0..3).flat_map(|when| {
             (0..from.len()).filter(move |&axis| from[axis] != to[axis] && turn(axis) == when)
         }) {
-            let (ranks, before) = (self.sizes[axis] as f64, self.piece(datum, &now) * bytes as f64);
+            let (ranks, before) =
+                (self.sizes[axis] as f64, self.piece(tensor, &now) * bytes as f64);
             now[axis] = to[axis];
-            let after = self.piece(datum, &now) * bytes as f64;
+            let after = self.piece(tensor, &now) * bytes as f64;
             let (received, dim) = match (from[axis], to[axis]) {
                 (Partial, Shard(dim)) => (after * (ranks - 1.0), dim),
                 (Partial, _) => (2.0 * before * (1.0 - 1.0 / ranks), 0),
@@ -105,7 +110,7 @@ impl Prices<'_> {
             };
             seconds += self.cluster.seconds(transfer);
             // Pieces of any but the outermost dimension must be packed or unpacked.
-            if dim == usize::MAX || datum.shape[..dim].iter().any(|&size| size > 1) {
+            if dim == usize::MAX || tensor.shape[..dim].iter().any(|&size| size > 1) {
                 seconds += self.cluster.pass_seconds(2.0 * before.max(after));
             }
             // Two axes that shard one dimension cut it in an order that no collective may match.
@@ -118,25 +123,32 @@ impl Prices<'_> {
     }
 
     /// Moving a tensor one way, and its gradient the other.
-    pub fn passing(&self, datum: &Datum, repeats: usize, from: &Resting, to: &Resting) -> Cost {
-        let moving = |from, to| self.moving(datum, datum.dtype.size(), from, to) * repeats as f64;
-        let backward = if datum.is_tracked { moving(&to.gradient, &from.gradient) } else { 0.0 };
+    pub fn passing(
+        &self,
+        tensor: &TensorInfo,
+        repeats: usize,
+        from: &Sharding,
+        to: &Sharding,
+    ) -> Cost {
+        let moving = |from, to| self.moving(tensor, tensor.dtype.size(), from, to) * repeats as f64;
+        let backward = if tensor.is_tracked { moving(&to.gradient, &from.gradient) } else { 0.0 };
         Cost { forward: moving(&from.value, &to.value), backward, ..Cost::default() }
     }
 
     /// A parameter that an op does not take as it is computed with. The gradient keeps the moved
     /// copy, and the parameter's own gradient is added up in `f32` where that copy lies.
-    pub fn passing_parameter(&self, datum: &Datum, from: &Resting, to: &Resting) -> Cost {
-        let cost = self.passing(datum, 1, from, to);
-        let grown = |from, to| (self.piece(datum, to) - self.piece(datum, from)).max(0.0);
+    pub fn passing_parameter(&self, tensor: &TensorInfo, from: &Sharding, to: &Sharding) -> Cost {
+        let cost = self.passing(tensor, 1, from, to);
+        let trained = f64::from(tensor.is_tracked);
+        let grown = |from, to| (self.piece(tensor, to) - self.piece(tensor, from)).max(0.0);
         Cost {
-            backward: self.moving(datum, 4, &to.gradient, &from.gradient),
+            backward: trained * self.moving(tensor, 4, &to.gradient, &from.gradient),
             resident: if self.accumulates {
-                4.0 * grown(&from.gradient, &to.gradient)
+                trained * 4.0 * grown(&from.gradient, &to.gradient)
             } else {
                 0.0
             },
-            saved: grown(&from.value, &to.value) * datum.dtype.size() as f64,
+            saved: grown(&from.value, &to.value) * tensor.dtype.size() as f64,
             // Holding the parameter there does the same, and shows in the plan.
             forward: cost.forward * 1.01,
             ..cost
@@ -189,66 +201,74 @@ impl Prices<'_> {
         Cost { forward, backward, ..Cost::default() }
     }
 
-    pub fn stored(&self, datum: &Datum, compute: &[Placement], keeping: &Keeping) -> Placed {
+    pub fn stored(&self, tensor: &TensorInfo, compute: &[Placement], storage: &Storage) -> Placed {
         let mut stored = Placed::from(compute);
         for axis in
-            (0..stored.len()).filter(|&axis| keeping.sharded[axis] && compute[axis] == Replicate)
+            (0..stored.len()).filter(|&axis| storage.sharded[axis] && compute[axis] == Replicate)
         {
             stored[axis] =
-                storage_dim(&datum.shape, &stored, self.sizes[axis]).map_or(Replicate, Shard);
+                storage_dim(&tensor.shape, &stored, self.sizes[axis]).map_or(Replicate, Shard);
         }
         stored
     }
 
-    /// A parameter, its gradient and its optimizer state.
-    pub fn keeping(
+    /// A parameter, and unless it is frozen, its gradient and its optimizer state.
+    pub fn storage(
         &self,
-        datum: &Datum,
-        compute: &Resting,
+        tensor: &TensorInfo,
+        compute: &Sharding,
         stored: &[Placement],
         held: bool,
     ) -> Cost {
-        let (own, size) = (self.piece(datum, stored), datum.dtype.size());
-        let gather = self.moving(datum, size, stored, &compute.value);
+        let (own, size) = (self.piece(tensor, stored), tensor.dtype.size());
+        let gather = self.moving(tensor, size, stored, &compute.value);
         let cast = if size < 4 { own * size as f64 } else { 0.0 };
         let copy = if held && *stored != *compute.value {
-            self.piece(datum, &compute.value) * size as f64
+            self.piece(tensor, &compute.value) * size as f64
         } else {
             cast
         };
-        let summed = self.piece(datum, &compute.gradient);
-        let adding = if self.accumulates { self.cluster.pass_seconds(12.0 * summed) } else { 0.0 };
-        let update = self.moving(datum, 4, &compute.gradient, stored)
-            + self.cluster.pass_seconds(own * UPDATE_BYTES + 3.0 * cast);
         let each = if held { 0.0 } else { gather };
-        Cost {
-            forward: each,
-            backward: each + adding,
-            once: update + gather - each,
-            resident: own * STATE_BYTES + copy + 4.0 * if self.accumulates { summed } else { own },
-            saved: 0.0,
+        let once = gather - each + self.cluster.pass_seconds(3.0 * cast);
+        let resident = own * size.max(4) as f64 + copy;
+        let mut cost = Cost { forward: each, backward: each, once, resident, saved: 0.0 };
+        if tensor.is_tracked {
+            let summed = if self.accumulates { self.piece(tensor, &compute.gradient) } else { own };
+            // The update reads the gradient twice, and reads and writes the weight and its moments.
+            let update = self.cluster.pass_seconds(own * 8.0 * (2.0 + self.moments));
+            cost += Cost {
+                backward: if self.accumulates {
+                    self.cluster.pass_seconds(12.0 * summed)
+                } else {
+                    0.0
+                },
+                once: self.moving(tensor, 4, &compute.gradient, stored) + update,
+                resident: 4.0 * (summed + own * self.moments),
+                ..Cost::default()
+            };
         }
+        cost
     }
 }
 
-impl Resting {
+impl Sharding {
     /// Operand number `index` of an op. A rank that has all of it, and only part of the work, has a
     /// term of its gradient.
-    pub fn operand(strategies: &[&Strategy], index: usize) -> Resting {
+    pub fn operand(strategies: &[&Strategy], index: usize) -> Sharding {
         let gradient = |strategy: &&Strategy| match strategy.operands[index] {
             Replicate if strategy.divides => Partial,
             Shard(dim) => Shard(dim),
             _ => Replicate,
         };
-        Resting {
+        Sharding {
             value: strategies.iter().map(|it| it.operands[index]).collect(),
             gradient: strategies.iter().map(gradient).collect(),
         }
     }
 
-    pub fn result(strategies: &[&Strategy], index: usize) -> Resting {
+    pub fn result(strategies: &[&Strategy], index: usize) -> Sharding {
         let value = Placed::from_iter(strategies.iter().map(|it| it.results[index]));
-        Resting {
+        Sharding {
             gradient: value.iter().map(|&it| if it == Partial { Replicate } else { it }).collect(),
             value,
         }

@@ -6,31 +6,31 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use oarlock_core::DType;
 use oarlock_core::Placement::{self, Partial, Replicate, Shard};
-use oarlock_core::trace::{Datum, Flow, Operation, Probes, Strategy};
+use oarlock_core::planning::{OpGraph, OpInfo, OpKey, Strategy, StrategyCache, TensorInfo};
+use oarlock_core::{DType, Result};
 use oarlock_kernels::Dims;
 
 use super::eliminate::{Elimination, Factor};
-use super::prices::{Cost, Keeping, Placed, Prices, Resting};
-use crate::plan::{Op, Parameter, Placements};
+use crate::cost::model::{Cost, CostModel, Placed, Sharding, Storage};
+use crate::{Op, Parameter, Placements};
 
 pub(super) struct Problem<'a> {
-    flow: &'a Flow,
-    prices: Prices<'a>,
+    graph: &'a OpGraph,
+    cost_model: CostModel<'a>,
     /// For each parameter, the stored placements that the user wants.
     pins: &'a [Option<Vec<Placement>>],
     pub sizes: Vec<usize>,
     pub tables: Vec<Vec<Cost>>,
     /// Each with its segment.
     pub factors: Vec<(Factor, usize)>,
-    /// For each datum, op and parameter that has one, its variable and the kind of that.
-    resting: Vec<Option<(usize, usize)>>,
+    /// For each tensor, op and parameter that has one, its variable and the kind of that.
+    sharding: Vec<Option<(usize, usize)>>,
     running: Vec<Option<(usize, usize)>>,
-    keeping: Vec<usize>,
-    resting_kinds: Vec<Vec<Resting>>,
+    storage: Vec<usize>,
+    sharding_kinds: Vec<Vec<Sharding>>,
     running_kinds: Vec<Vec<Arc<[Strategy]>>>,
-    keepings: Vec<Keeping>,
+    storages: Vec<Storage>,
     /// Only looked up, so its order decides nothing.
     known_tables: HashMap<TableKey, usize>,
 }
@@ -39,51 +39,51 @@ pub(super) struct Problem<'a> {
 #[derive(PartialEq, Eq, Hash)]
 enum TableKey {
     Running { op: usize, saves: Vec<bool>, repeats: usize },
-    Operand { op: usize, index: usize, datum: usize, repeats: usize },
-    Result { op: usize, index: usize, datum: usize, repeats: usize },
+    Operand { op: usize, index: usize, tensor: usize, repeats: usize },
+    Result { op: usize, index: usize, tensor: usize, repeats: usize },
     Handover { from: usize, to: usize, repeats: usize },
-    Keeping { datum: usize, pin: Option<Vec<Placement>> },
-    Input { datum: usize },
+    Storage { tensor: usize, pin: Option<Vec<Placement>> },
+    Input { tensor: usize },
 }
 
 impl<'a> Problem<'a> {
-    /// The first data of the flow are the parameters, with one pin each, and then `inputs` others.
+    /// The first tensors of the graph are the parameters, with one pin each, and then `inputs` others.
     pub fn new(
-        flow: &'a Flow,
-        prices: Prices<'a>,
-        probes: &mut Probes,
+        graph: &'a OpGraph,
+        cost_model: CostModel<'a>,
+        strategy_cache: &mut StrategyCache,
         pins: &'a [Option<Vec<Placement>>],
         inputs: usize,
-    ) -> Problem<'a> {
-        let flags = Vec::from_iter(prices.sizes.iter().map(|&size| size.min(2)).chain([2]));
-        let keeping = |picks: Dims| Keeping {
+    ) -> Result<Problem<'a>> {
+        let flags = Vec::from_iter(cost_model.sizes.iter().map(|&size| size.min(2)).chain([2]));
+        let storage = |picks: Dims| Storage {
             sharded: picks.iter().map(|&it| it == 1).collect(),
             held: picks[picks.len() - 1] == 1,
         };
         let mut problem = Problem {
-            flow,
-            keepings: combinations(&flags).map(keeping).collect(),
-            prices,
+            graph,
+            storages: combinations(&flags).map(storage).collect(),
+            cost_model,
             pins,
             sizes: Vec::new(),
             tables: Vec::new(),
             factors: Vec::new(),
-            resting: Vec::new(),
+            sharding: Vec::new(),
             running: Vec::new(),
-            keeping: Vec::new(),
-            resting_kinds: Vec::new(),
+            storage: Vec::new(),
+            sharding_kinds: Vec::new(),
             running_kinds: Vec::new(),
             known_tables: HashMap::new(),
         };
-        problem.add_data(pins.len() + inputs);
+        problem.add_tensors(pins.len() + inputs);
         (0..pins.len()).for_each(|index| problem.add_parameter(index));
         (pins.len()..pins.len() + inputs).for_each(|index| problem.add_input(index));
         let (mut kinds, mut kept) = (HashMap::new(), BTreeSet::from_iter(0..pins.len()));
-        for operation in &flow.operations {
-            problem.add_operation(operation, probes, &mut kinds, &mut kept);
+        for operation in &graph.operations {
+            problem.add_operation(operation, strategy_cache, &mut kinds, &mut kept)?;
         }
-        flow.handovers.iter().for_each(|&[from, to]| problem.add_handover(from, to));
-        problem
+        graph.handovers.iter().for_each(|&[from, to]| problem.add_handover(from, to));
+        Ok(problem)
     }
 
     pub fn elimination(&self) -> Elimination {
@@ -103,7 +103,7 @@ impl<'a> Problem<'a> {
 
     /// What each segment costs with these values of the variables.
     pub fn segments(&self, values: &[usize]) -> Vec<Cost> {
-        let mut costs = vec![Cost::default(); self.flow.segments];
+        let mut costs = vec![Cost::default(); self.graph.segments];
         for (Factor { table, scope }, segment) in &self.factors {
             costs[*segment] += self.tables[*table]
                 [scope.iter().map(|&(variable, stride)| values[variable] * stride).sum::<usize>()];
@@ -111,19 +111,19 @@ impl<'a> Problem<'a> {
         costs
     }
 
-    pub fn placements(&self, datum: usize, values: &[usize]) -> Placed {
-        match self.resting[datum] {
-            Some((variable, kind)) => self.resting_kinds[kind][values[variable]].value.clone(),
-            None => self.prices.sizes.iter().map(|_| Replicate).collect(),
+    pub fn placements(&self, tensor: usize, values: &[usize]) -> Placed {
+        match self.sharding[tensor] {
+            Some((variable, kind)) => self.sharding_kinds[kind][values[variable]].value.clone(),
+            None => self.cost_model.sizes.iter().map(|_| Replicate).collect(),
         }
     }
 
     pub fn parameter(&self, index: usize, values: &[usize], stage: usize) -> Parameter {
-        let (compute, keeping) =
-            (self.placements(index, values), &self.keepings[values[self.keeping[index]]]);
-        let stored = self.stored(index, &compute, keeping);
+        let (compute, storage) =
+            (self.placements(index, values), &self.storages[values[self.storage[index]]]);
+        let stored = self.stored(index, &compute, storage);
         Parameter {
-            held: keeping.held && stored != compute,
+            held: storage.held && stored != compute,
             stored: Placements(stored.to_vec()),
             compute: Placements(compute.to_vec()),
             stage,
@@ -131,23 +131,23 @@ impl<'a> Problem<'a> {
     }
 
     pub fn ops(&self, values: &[usize]) -> Vec<Op> {
-        let op = |(operation, running): (&Operation, &Option<(usize, usize)>)| {
+        let op = |(operation, running): (&OpInfo, &Option<(usize, usize)>)| {
             let operands = running.map(|(variable, kind)| {
                 let strategies = chosen(&self.running_kinds[kind], values[variable]);
                 (0..operation.operands.len())
-                    .map(|it| Placements(Resting::operand(&strategies, it).value.to_vec()))
+                    .map(|it| Placements(Sharding::operand(&strategies, it).value.to_vec()))
                     .collect()
             });
-            let placed = operation.results.iter().take_while(|&&it| self.resting[it].is_some());
+            let placed = operation.results.iter().take_while(|&&it| self.sharding[it].is_some());
             let results =
                 placed.map(|&it| Placements(self.placements(it, values).to_vec())).collect();
             Op { op: operation.name.to_owned(), operands: operands.unwrap_or_default(), results }
         };
-        self.flow.operations.iter().zip(&self.running).map(op).collect()
+        self.graph.operations.iter().zip(&self.running).map(op).collect()
     }
 
-    fn stored(&self, index: usize, compute: &[Placement], keeping: &Keeping) -> Placed {
-        let chosen = || self.prices.stored(&self.flow.data[index], compute, keeping);
+    fn stored(&self, index: usize, compute: &[Placement], storage: &Storage) -> Placed {
+        let chosen = || self.cost_model.stored(&self.graph.tensors[index], compute, storage);
         self.pins[index].as_deref().map_or_else(chosen, Placed::from)
     }
 
@@ -175,52 +175,58 @@ impl<'a> Problem<'a> {
         self.factors.push((Factor { table, scope }, segment));
     }
 
-    fn add_data(&mut self, inputs: usize) {
+    fn add_tensors(&mut self, inputs: usize) {
         let mut kinds = BTreeMap::new();
-        for (index, datum) in self.flow.data.iter().enumerate() {
-            let key = (datum.dtype.name(), &datum.shape[..], datum.is_tracked, index < inputs);
-            let entry = (!datum.is_constant).then(|| {
+        for (index, tensor) in self.graph.tensors.iter().enumerate() {
+            let key = (tensor.dtype.name(), &tensor.shape[..], tensor.is_tracked, index < inputs);
+            let entry = (!tensor.is_constant).then(|| {
                 let kind = *kinds.entry(key).or_insert_with(|| {
-                    self.resting_kinds.push(restings(datum, &self.prices.sizes, index < inputs));
-                    self.resting_kinds.len() - 1
+                    self.sharding_kinds.push(shardings(
+                        tensor,
+                        &self.cost_model.sizes,
+                        index < inputs,
+                    ));
+                    self.sharding_kinds.len() - 1
                 });
-                (self.variable(self.resting_kinds[kind].len()), kind)
+                (self.variable(self.sharding_kinds[kind].len()), kind)
             });
-            self.resting.push(entry);
+            self.sharding.push(entry);
         }
     }
 
     fn add_parameter(&mut self, index: usize) {
-        let (datum, variable) = (&self.flow.data[index], self.variable(self.keepings.len()));
-        self.keeping.push(variable);
-        let Some((resting, kind)) = self.resting[index] else { return };
-        let key = TableKey::Keeping { datum: kind, pin: self.pins[index].clone() };
-        self.add_factor(&[resting, variable], datum.segment, key, |this, values| {
-            let (compute, keeping) =
-                (&this.resting_kinds[kind][values[0]], &this.keepings[values[1]]);
-            this.prices.keeping(
-                datum,
+        let (tensor, variable) = (&self.graph.tensors[index], self.variable(self.storages.len()));
+        self.storage.push(variable);
+        let Some((sharding, kind)) = self.sharding[index] else { return };
+        let key = TableKey::Storage { tensor: kind, pin: self.pins[index].clone() };
+        self.add_factor(&[sharding, variable], tensor.segment, key, |this, values| {
+            let (compute, storage) =
+                (&this.sharding_kinds[kind][values[0]], &this.storages[values[1]]);
+            this.cost_model.storage(
+                tensor,
                 compute,
-                &this.stored(index, &compute.value, keeping),
-                keeping.held,
+                &this.stored(index, &compute.value, storage),
+                storage.held,
             )
         });
     }
 
     /// Each rank loads what it needs of an input, so only its memory counts.
     fn add_input(&mut self, index: usize) {
-        let (datum, Some((variable, kind))) = (&self.flow.data[index], self.resting[index]) else {
+        let (tensor, Some((variable, kind))) = (&self.graph.tensors[index], self.sharding[index])
+        else {
             return;
         };
         self.add_factor(
             &[variable],
-            datum.segment,
-            TableKey::Input { datum: kind },
+            tensor.segment,
+            TableKey::Input { tensor: kind },
             |this, values| {
-                let bytes = this.prices.piece(datum, &this.resting_kinds[kind][values[0]].value)
-                    * datum.dtype.size() as f64;
+                let bytes =
+                    this.cost_model.piece(tensor, &this.sharding_kinds[kind][values[0]].value)
+                        * tensor.dtype.size() as f64;
                 Cost {
-                    forward: this.prices.cluster.pass_seconds(bytes),
+                    forward: this.cost_model.cluster.pass_seconds(bytes),
                     saved: bytes,
                     ..Cost::default()
                 }
@@ -228,33 +234,33 @@ impl<'a> Problem<'a> {
         );
     }
 
-    /// `kept` has the data whose memory is counted already.
+    /// `kept` has the tensors whose memory is counted already.
     fn add_operation(
         &mut self,
-        operation: &'a Operation,
-        probes: &mut Probes,
-        kinds: &mut HashMap<&'a str, usize>,
+        operation: &'a OpInfo,
+        strategy_cache: &mut StrategyCache,
+        kinds: &mut HashMap<&'a OpKey, usize>,
         kept: &mut BTreeSet<usize>,
-    ) {
-        let (flow, Operation { operands, results, .. }) = (self.flow, operation);
-        if operands.is_empty() || flow.data[results[0]].is_constant {
-            return self.running.push(None);
+    ) -> Result<()> {
+        let (graph, OpInfo { operands, results, .. }) = (self.graph, operation);
+        let Some(key) = operation.key.as_ref().filter(|_| !graph.tensors[results[0]].is_constant)
+        else {
+            self.running.push(None);
+            return Ok(());
+        };
+        let op = *kinds.entry(key).or_insert(self.running_kinds.len());
+        if op == self.running_kinds.len() {
+            let axes = self.cost_model.sizes.iter().enumerate();
+            let all = axes.map(|(axis, &ranks)| strategy_cache.strategies(operation, axis, ranks));
+            self.running_kinds.push(all.collect::<Result<_>>()?);
         }
-        let op = *kinds.entry(&operation.signature).or_insert_with(|| {
-            let axes = self.prices.sizes.iter().enumerate();
-            self.running_kinds.push(
-                axes.map(|(axis, &ranks)| probes.strategies(flow, operation, axis, ranks))
-                    .collect(),
-            );
-            self.running_kinds.len() - 1
-        });
         let variable = self.variable(self.running_kinds[op].iter().map(|it| it.len()).product());
         self.running.push(Some((variable, op)));
-        let Datum { segment, repeats, .. } = flow.data[results[0]];
+        let TensorInfo { segment, repeats, .. } = graph.tensors[results[0]];
 
         let all = Vec::from_iter(operands.iter().chain(results).copied());
         let saves = Vec::from_iter(
-            all.iter().zip(&operation.saves).map(|(&datum, &saves)| saves && kept.insert(datum)),
+            all.iter().zip(&operation.saves).map(|(&tensor, &saves)| saves && kept.insert(tensor)),
         );
         self.add_factor(
             &[variable],
@@ -264,59 +270,68 @@ impl<'a> Problem<'a> {
                 let strategies = chosen(&this.running_kinds[op], values[0]);
                 let bytes = |index: usize| {
                     let placed = match index.checked_sub(operands.len()) {
-                        Some(result) => Resting::result(&strategies, result),
-                        None => Resting::operand(&strategies, index),
+                        Some(result) => Sharding::result(&strategies, result),
+                        None => Sharding::operand(&strategies, index),
                     };
-                    let datum = &flow.data[all[index]];
-                    this.prices.piece(datum, &placed.value)
-                        * (datum.dtype.size() * datum.repeats) as f64
+                    let tensor = &graph.tensors[all[index]];
+                    this.cost_model.piece(tensor, &placed.value)
+                        * (tensor.dtype.size() * tensor.repeats) as f64
                 };
                 let saved = (0..all.len()).filter(|&index| saves[index]).map(bytes).sum();
                 Cost {
                     saved,
-                    ..this.prices.running(&strategies, &this.running_kinds[op][0][0], repeats)
+                    ..this.cost_model.running(&strategies, &this.running_kinds[op][0][0], repeats)
                 }
             },
         );
-        for (index, &datum) in operands.iter().enumerate() {
-            let Some((resting, kind)) = self.resting[datum] else { continue };
+        for (index, &tensor) in operands.iter().enumerate() {
+            let Some((sharding, kind)) = self.sharding[tensor] else { continue };
             // A move that does not depend on the iteration leaves its loop.
-            let is_parameter = datum < self.pins.len();
-            let (datum, repeats) = (&flow.data[datum], repeats.min(flow.data[datum].repeats));
+            let is_parameter = tensor < self.pins.len();
+            let (tensor, repeats) =
+                (&graph.tensors[tensor], repeats.min(graph.tensors[tensor].repeats));
             self.add_factor(
-                &[resting, variable],
+                &[sharding, variable],
                 segment,
-                TableKey::Operand { op, index, datum: kind, repeats },
+                TableKey::Operand { op, index, tensor: kind, repeats },
                 |this, values| {
-                    let used = Resting::operand(&chosen(&this.running_kinds[op], values[1]), index);
-                    let resting = &this.resting_kinds[kind][values[0]];
+                    let used =
+                        Sharding::operand(&chosen(&this.running_kinds[op], values[1]), index);
+                    let sharding = &this.sharding_kinds[kind][values[0]];
                     match is_parameter {
-                        true => this.prices.passing_parameter(datum, resting, &used),
-                        false => this.prices.passing(datum, repeats, resting, &used),
+                        true => this.cost_model.passing_parameter(tensor, sharding, &used),
+                        false => this.cost_model.passing(tensor, repeats, sharding, &used),
                     }
                 },
             );
         }
-        for (index, &datum) in results.iter().enumerate() {
-            let (datum, Some((resting, kind))) = (&flow.data[datum], self.resting[datum]) else {
+        for (index, &tensor) in results.iter().enumerate() {
+            let (tensor, Some((sharding, kind))) = (&graph.tensors[tensor], self.sharding[tensor])
+            else {
                 continue;
             };
             self.add_factor(
-                &[variable, resting],
+                &[variable, sharding],
                 segment,
-                TableKey::Result { op, index, datum: kind, repeats },
+                TableKey::Result { op, index, tensor: kind, repeats },
                 |this, values| {
-                    let made = Resting::result(&chosen(&this.running_kinds[op], values[0]), index);
-                    this.prices.passing(datum, repeats, &made, &this.resting_kinds[kind][values[1]])
+                    let made = Sharding::result(&chosen(&this.running_kinds[op], values[0]), index);
+                    this.cost_model.passing(
+                        tensor,
+                        repeats,
+                        &made,
+                        &this.sharding_kinds[kind][values[1]],
+                    )
                 },
             );
         }
+        Ok(())
     }
 
     fn add_handover(&mut self, from: usize, to: usize) {
-        let [source, target] = [from, to].map(|it| &self.flow.data[it]);
+        let [source, target] = [from, to].map(|it| &self.graph.tensors[it]);
         let Some(((giver, from), (taker, to))) =
-            self.resting[from].zip(self.resting[to]).filter(|_| from != to)
+            self.sharding[from].zip(self.sharding[to]).filter(|_| from != to)
         else {
             return;
         };
@@ -326,11 +341,11 @@ impl<'a> Problem<'a> {
             target.segment,
             TableKey::Handover { from, to, repeats },
             |this, values| {
-                this.prices.passing(
+                this.cost_model.passing(
                     source,
                     repeats,
-                    &this.resting_kinds[from][values[0]],
-                    &this.resting_kinds[to][values[1]],
+                    &this.sharding_kinds[from][values[0]],
+                    &this.sharding_kinds[to][values[1]],
                 )
             },
         );
@@ -338,12 +353,12 @@ impl<'a> Problem<'a> {
 }
 
 /// Every way for a tensor to rest. The first serves any op.
-fn restings(datum: &Datum, sizes: &[usize], is_input: bool) -> Vec<Resting> {
+fn shardings(tensor: &TensorInfo, sizes: &[usize], is_input: bool) -> Vec<Sharding> {
     let on_axis = |&ranks: &usize| {
         let shards =
-            (0..datum.shape.len()).filter(|&dim| datum.shape[dim] > 1).map(|dim| [Shard(dim); 2]);
-        let partial = (!is_input && datum.dtype != DType::Bool).then_some([Partial, Replicate]);
-        let all = datum
+            (0..tensor.shape.len()).filter(|&dim| tensor.shape[dim] > 1).map(|dim| [Shard(dim); 2]);
+        let partial = (!is_input && tensor.dtype != DType::Bool).then_some([Partial, Replicate]);
+        let all = tensor
             .is_tracked
             .then_some([Replicate, Partial])
             .into_iter()
@@ -353,12 +368,12 @@ fn restings(datum: &Datum, sizes: &[usize], is_input: bool) -> Vec<Resting> {
         if ranks == 1 { vec![[Replicate; 2]] } else { all.collect() }
     };
     let options = Vec::from_iter(sizes.iter().map(on_axis));
-    let resting = |picks: Dims| {
+    let sharding = |picks: Dims| {
         let [value, gradient] = [0, 1]
             .map(|side| picks.iter().zip(&options).map(|(&pick, it)| it[pick][side]).collect());
-        Resting { value, gradient }
+        Sharding { value, gradient }
     };
-    combinations(&Vec::from_iter(options.iter().map(Vec::len))).map(resting).collect()
+    combinations(&Vec::from_iter(options.iter().map(Vec::len))).map(sharding).collect()
 }
 
 /// The strategy on each axis that one value of an op's variable stands for.

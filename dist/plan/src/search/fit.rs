@@ -1,64 +1,77 @@
-//! The best plan for one outline, found by putting a price on memory.
+//! The best plan for one configuration, found by putting a price on memory.
 
 use oarlock_core::Placement::{Replicate, Shard};
-use oarlock_core::trace::Flow;
+use oarlock_core::planning::OpGraph;
 use oarlock_core::{PipelineSchedule, Result};
 
 use super::Search;
-use super::outline::{Outline, PIPELINE};
-use crate::plan::{Placements, PlanSpec};
-use crate::planner::arrange::{Arrangement, arrange};
-use crate::planner::prices::{Cost, Prices};
-use crate::planner::problem::Problem;
+use super::arrange::{Arrangement, arrange};
+use super::configuration::{Configuration, PIPELINE};
+use super::problem::Problem;
+use crate::cost::model::{Cost, CostModel};
+use crate::{Placements, PlanSpec};
 
 /// What all the memory is worth, in turn, as a share of the step's time.
 const MEMORY_PRICES: [f64; 6] = [0.0, 0.03, 0.15, 0.6, 3.0, 1e3];
 
 /// Those at which the smallest plan is sought. Estimates leave out what an op holds only while it
 /// runs, so the highest price may not give it.
-pub(super) const THRIFTS: [f64; 4] = [MEMORY_PRICES[5], MEMORY_PRICES[4], MEMORY_PRICES[2], 0.0];
+pub(super) const SHRINKING_PRICES: [f64; 4] =
+    [MEMORY_PRICES[5], MEMORY_PRICES[4], MEMORY_PRICES[2], 0.0];
 
 #[derive(Clone, Copy)]
-pub(super) enum Aim {
-    /// The fastest plan whose tensors are estimated to fit in so many bytes.
-    Within(f64),
-    /// The best plan at this price of memory, which recomputes all that helps.
-    Thrift(f64),
+pub(super) enum RecomputePolicy {
+    /// Recomputes as little as brings the estimate of the tensors within so many bytes.
+    ToFit(f64),
+    /// Recomputes all that helps, and places tensors for this price of memory.
+    Always(f64),
 }
 
-impl Aim {
-    pub const FASTEST: Aim = Aim::Within(f64::INFINITY);
+impl RecomputePolicy {
+    pub const NEVER: RecomputePolicy = RecomputePolicy::ToFit(f64::INFINITY);
 }
 
 pub(super) struct Candidate {
-    pub outline: Outline,
+    pub configuration: Configuration,
     pub spec: PlanSpec,
     pub seconds: f64,
     pub peak_bytes: f64,
     /// Whether it gives up time for memory.
-    pub is_cramped: bool,
+    pub is_memory_bound: bool,
 }
 
 impl Search<'_> {
-    pub(super) fn fit(&mut self, outline: &Outline, aim: Aim) -> Result<Option<Candidate>> {
-        let budget = if let Aim::Within(bytes) = aim { bytes } else { 0.0 };
-        let (flow, mesh) = (self.flow(&outline.mesh, outline.micro_batches)?, &outline.mesh);
+    pub(super) fn fit(
+        &mut self,
+        configuration: &Configuration,
+        policy: RecomputePolicy,
+    ) -> Result<Option<Candidate>> {
+        let budget = if let RecomputePolicy::ToFit(bytes) = policy { bytes } else { 0.0 };
+        let (graph, mesh) =
+            (self.op_graph(&configuration.mesh, configuration.micro_batches)?, &configuration.mesh);
         let (stages, count, schedule) =
-            (outline.stages(), outline.micro_batches, self.request.schedule);
+            (configuration.stages(), configuration.micro_batches, self.request.schedule);
         let sizes =
             Vec::from_iter(mesh.iter().map(|it| if it.name == PIPELINE { 1 } else { it.size }));
         let reach = |axis: usize| {
             (sizes[axis] - 1) * mesh[axis + 1..].iter().map(|it| it.size).product::<usize>() + 1
         };
-        let prices = Prices {
+        let cost_model = CostModel {
             cluster: &self.request.cluster,
             reaches: (0..mesh.len()).map(reach).collect(),
             sizes,
             accumulates: count > 1,
+            moments: self.workload.moments(),
         };
-        let problem =
-            Problem::new(&flow, prices, &mut self.probes, &self.pins, self.workload.inputs());
+        let problem = Problem::new(
+            &graph,
+            cost_model,
+            &mut self.strategy_cache,
+            &self.pins,
+            self.workload.inputs(),
+        )?;
         let elimination = problem.elimination();
+        self.is_approximate |= !elimination.is_exact;
         let in_flight = |stage: usize| match schedule {
             PipelineSchedule::GPipe if stages > 1 => count,
             _ => count.min(stages - stage),
@@ -78,13 +91,13 @@ impl Search<'_> {
         };
         let fastest = solve(1.0, 1e-18, budget);
         let is_roomy = |it: &Arrangement| it.peak_bytes <= budget && it.recomputed.is_empty();
-        let (is_cramped, seconds) = (!is_roomy(&fastest.0), fastest.0.seconds);
+        let (is_memory_bound, seconds) = (!is_roomy(&fastest.0), fastest.0.seconds);
         let mut tried = vec![fastest];
-        if let Aim::Thrift(price) = aim {
+        if let RecomputePolicy::Always(price) = policy {
             if price > 0.0 {
                 tried = vec![solve(1.0, price * seconds / tried[0].0.peak_bytes, 0.0)];
             }
-        } else if is_cramped {
+        } else if is_memory_bound {
             // If the smallest does not fit, none between will.
             tried.push(solve(1.0, MEMORY_PRICES[5] * seconds / budget, budget));
             for price in &MEMORY_PRICES[1..5] {
@@ -94,30 +107,38 @@ impl Search<'_> {
                 tried.push(solve(1.0, price * seconds / budget, budget));
             }
         }
-        tried.retain(|(it, _)| matches!(aim, Aim::Thrift(_)) || it.peak_bytes <= budget);
+        tried.retain(|(it, _)| {
+            matches!(policy, RecomputePolicy::Always(_)) || it.peak_bytes <= budget
+        });
         let Some((arrangement, values)) =
             tried.into_iter().min_by(|a, b| a.0.seconds.total_cmp(&b.0.seconds))
         else {
             return Ok(None);
         };
 
-        let spec = self.spec(outline, &flow, &problem, &values, &arrangement);
+        let spec = self.spec(configuration, &graph, &problem, &values, &arrangement);
         let Arrangement { seconds, peak_bytes, .. } = arrangement;
-        Ok(Some(Candidate { outline: outline.clone(), spec, seconds, peak_bytes, is_cramped }))
+        Ok(Some(Candidate {
+            configuration: configuration.clone(),
+            spec,
+            seconds,
+            peak_bytes,
+            is_memory_bound,
+        }))
     }
 
     /// Writes down the `values` that solve `problem`.
     fn spec(
         &self,
-        outline: &Outline,
-        flow: &Flow,
+        configuration: &Configuration,
+        graph: &OpGraph,
         problem: &Problem,
         values: &[usize],
         arrangement: &Arrangement,
     ) -> PlanSpec {
-        let mesh = &outline.mesh;
+        let mesh = &configuration.mesh;
         let mut spec = PlanSpec::new(mesh.clone());
-        let stage = |index: usize| arrangement.stages[flow.data[index].segment];
+        let stage = |index: usize| arrangement.stages[graph.tensors[index].segment];
         let parameters = self
             .paths
             .iter()
@@ -133,9 +154,9 @@ impl Search<'_> {
         );
         spec.pipeline = mesh.iter().map(|axis| axis.name.clone()).find(|name| name == PIPELINE);
         (spec.micro_batches, spec.schedule, spec.parameters) =
-            (outline.micro_batches, self.request.schedule, parameters.collect());
+            (configuration.micro_batches, self.request.schedule, parameters.collect());
         spec.recompute = arrangement.recomputed.clone();
-        if self.request.ranks > outline.stages() {
+        if self.request.ranks > configuration.stages() {
             spec.ops = problem.ops(values);
         }
         if self.request.mesh.is_none() {

@@ -1,7 +1,7 @@
 //! What devices and links can do, and so what a kernel or a transfer costs.
 
+use oarlock_core::planning::Event;
 use oarlock_core::{DType, Error, ErrorKind, Result};
-use oarlock_kernels::Event;
 use serde::{Deserialize, Serialize};
 
 /// The speeds of a job's devices and links, from which a plan's time is predicted.
@@ -10,34 +10,37 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Cluster {
-    #[doc(hidden)]
+    /// What reports call it.
     pub name: String,
-    #[doc(hidden)]
+    /// How many hosts it has, or `None` for as many as a job needs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hosts: Option<usize>,
-    #[doc(hidden)]
+    /// How many ranks fit on a host.
     pub devices_per_host: usize,
-    #[doc(hidden)]
+    /// What each rank computes on.
     pub device: Processor,
-    #[doc(hidden)]
+    /// The link between ranks of one host.
     pub within_host: Link,
-    #[doc(hidden)]
+    /// The link between ranks of different hosts.
     pub between_hosts: Link,
 }
 
-#[allow(missing_docs)]
+/// The memory and the speeds of a device.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Processor {
+    /// The size of its memory.
     pub memory_bytes: f64,
     /// What a rank takes besides its tensors.
     pub reserved_bytes: f64,
     /// What each node of the step's graph takes of that memory. On a GPU, the host has the graph.
     #[serde(skip)]
     pub node_bytes: f64,
+    /// Its peak rate of `f32` operations.
     pub f32_flops: f64,
     /// Of `bf16` and `f16`.
     pub bf16_flops: f64,
+    /// The bandwidth of its memory.
     pub bytes_per_second: f64,
     /// The share of those three rates that kernels reach.
     pub efficiency: f64,
@@ -45,10 +48,11 @@ pub struct Processor {
     pub kernel_seconds: f64,
 }
 
-#[allow(missing_docs)]
+/// The speeds of a link.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Link {
+    /// What the smallest transfer takes.
     pub latency_seconds: f64,
     /// What one rank can receive.
     pub bytes_per_second: f64,
@@ -100,7 +104,7 @@ impl Cluster {
 
     /// A kernel takes its products and its memory traffic one after the other. A collective takes
     /// the slowest link of its group, and a latency for each doubling of the group.
-    pub(super) fn seconds(&self, event: Event) -> f64 {
+    pub(crate) fn seconds(&self, event: Event) -> f64 {
         let device = &self.device;
         match event {
             Event::Kernel { flops, bytes, dtype } => {
@@ -125,7 +129,7 @@ impl Cluster {
     }
 
     /// The time to read or write so many bytes.
-    pub(super) fn pass_seconds(&self, bytes: f64) -> f64 {
+    pub(crate) fn pass_seconds(&self, bytes: f64) -> f64 {
         self.seconds(Event::Kernel { flops: 0.0, bytes, dtype: DType::F32 })
     }
 }

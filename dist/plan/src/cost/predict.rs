@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use oarlock_core::{Phase, Result, Spent, Timetable, World};
+use oarlock_core::planning::{Phase, PhaseCost, Timetable};
+use oarlock_core::{Result, World};
 use serde::Serialize;
 
-use super::{Cluster, Processor, Workload};
-use crate::plan::{Plan, PlanSpec};
+use super::{Cluster, Processor};
+use crate::{DryRun, Plan, PlanSpec, Workload};
 
 /// The cost of one training step.
 #[derive(Debug, Clone, Serialize)]
@@ -18,27 +19,30 @@ pub struct Prediction {
     pub peak_bytes: u64,
     /// The most tensor bytes that any rank receives.
     pub comm_bytes: u64,
-    #[doc(hidden)]
+    /// When each stage works on each pass.
     #[serde(skip)]
     pub timeline: Vec<Interval>,
 }
 
 /// When a stage works on a phase.
-#[allow(missing_docs)]
 #[derive(Debug, Clone)]
 pub struct Interval {
+    /// The stage.
     pub stage: usize,
+    /// What it works on.
     pub phase: Phase,
+    /// Seconds from the start of the step.
     pub start: f64,
+    /// Likewise, when it is done.
     pub end: f64,
 }
 
 /// Free blocks that no tensor fits, as a share of the tensors.
-pub(super) const FRAGMENTATION: f64 = 1.03;
+pub(crate) const FRAGMENTATION: f64 = 1.03;
 /// In a stage with more ranks, the first stands for all.
 const RANKS_RUN: usize = 8;
 
-pub(super) fn predict(
+pub(crate) fn predict(
     workload: &dyn Workload,
     cluster: &Cluster,
     spec: &PlanSpec,
@@ -51,15 +55,16 @@ pub(super) fn predict(
     let is_abridged =
         count > 4 && (count > 16 || workload.rows().is_none_or(|rows| rows % count == 0));
     // The first rank has the largest pieces, but the last may have the most to gather.
-    let measured = 0..if is_final && inner <= RANKS_RUN { inner } else { 1 };
+    let run = 0..if is_final && inner <= RANKS_RUN { inner } else { 1 };
     let mut worst: Option<Prediction> = None;
-    for rank in measured.map(|it| it / stride * stride * stages + it % stride) {
-        let plan =
-            Plan { is_abridged, ..Plan::from_spec(&World::meta(rank, ranks), spec.clone())? };
-        let spent = workload.dry_run(&plan, stages, &|event| cluster.seconds(event))?;
+    for rank in run.map(|it| it / stride * stride * stages + it % stride) {
+        let plan = Plan { is_abridged, ..spec.on(&World::meta(rank, ranks))? };
+        let mut dry_run =
+            DryRun { plan, seconds: &|event| cluster.seconds(event), costs: Vec::new() };
+        workload.dry_run(&mut dry_run)?;
         let own = simulate(
             &cluster.device,
-            &spent,
+            &dry_run.costs,
             Timetable { schedule: spec.schedule, stages, micro_batches: count },
             is_abridged,
         );
@@ -74,7 +79,7 @@ pub(super) fn predict(
 /// first micro-batch, one from the middle, and the last.
 fn simulate(
     device: &Processor,
-    spent: &[BTreeMap<Phase, Spent>],
+    spent: &[BTreeMap<Phase, PhaseCost>],
     timetable: Timetable,
     is_abridged: bool,
 ) -> Prediction {
@@ -104,21 +109,21 @@ fn simulate(
         (vec![[0.0; 2]; micro_batches], Vec::new(), 0, 0f64);
     let mut nodes = 0;
     for (stage, phase) in order {
-        let (measured, ready) = match phase {
+        let (run, ready) = match phase {
             Phase::Pass { micro_batch, backward } => {
                 let stand_in =
                     if micro_batch + 1 == micro_batches { 2 } else { micro_batch.min(1) };
-                let measured = Phase::Pass {
+                let run = Phase::Pass {
                     micro_batch: if is_abridged { stand_in } else { micro_batch },
                     backward,
                 };
-                (measured, ends[micro_batch][usize::from(backward)])
+                (run, ends[micro_batch][usize::from(backward)])
             }
             // The update waits for the norm of all gradients.
             Phase::After => (phase, last_pass),
             Phase::Before => (phase, 0.0),
         };
-        let own = spent[stage].get(&measured).copied().unwrap_or_default();
+        let own = spent[stage].get(&run).copied().unwrap_or_default();
         let start = clocks[stage].max(ready);
         clocks[stage] = start + own.seconds;
         last_pass = if phase == Phase::After { last_pass } else { last_pass.max(clocks[stage]) };

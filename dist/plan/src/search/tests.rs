@@ -1,24 +1,29 @@
-use oarlock_core::trace::{Flow, Probes, Trace};
+use oarlock_core::planning::{OpGraph, StrategyCache, Trace, Traced};
 use oarlock_core::{DType, Key, Result, Tensor, World, concat, while_loop};
 
-use super::Cluster;
 use super::arrange::balanced;
-use super::prices::{Cost, Prices};
 use super::problem::{Problem, combinations};
+use crate::Cluster;
+use crate::cost::model::{Cost, CostModel};
 
 type Function<'a> = &'a dyn Fn(&[Tensor]) -> Result<Tensor>;
 /// The sizes of a mesh, the shapes of the tensors, and a function of them.
 type Case<'a> = (&'a [usize], &'a [&'a [usize]], Function<'a>);
 
 /// The last shape is that of the input, and the others are those of parameters.
-fn flow(axes: usize, shapes: &[&[usize]], function: Function) -> Flow {
+fn op_graph(axes: usize, shapes: &[&[usize]], function: Function) -> OpGraph {
     let mesh = World::meta(0, 1).mesh((0..axes).map(|axis| (axis.to_string(), 1))).unwrap();
     let tensors = shapes.iter().map(|&shape| mesh.replicated().zeros(shape, DType::F32).unwrap());
     let tensors = Vec::from_iter(tensors);
     let (parameters, input) = tensors.split_at(shapes.len() - 1);
-    Trace::capture(&mesh, parameters, input, &mut |all| Ok(vec![function(&all)?]))
-        .unwrap()
-        .flow(None)
+    let traced = |all: Vec<Tensor>| {
+        Ok(Traced {
+            results: vec![function(&all)?],
+            differentiated: vec![0],
+            untrained: Vec::new(),
+        })
+    };
+    Trace::capture(&mesh, [parameters, input], false, traced).unwrap().op_graph(None)
 }
 
 fn with_problem(
@@ -27,14 +32,24 @@ fn with_problem(
     function: Function,
     check: impl Fn(&Problem),
 ) {
-    let (flow, cluster) = (flow(sizes.len(), shapes, function), Cluster::h100());
-    let prices = Prices {
+    let (graph, cluster) = (op_graph(sizes.len(), shapes, function), Cluster::h100());
+    let cost_model = CostModel {
         cluster: &cluster,
         sizes: sizes.into(),
         reaches: sizes.into(),
         accumulates: false,
+        moments: 2.0,
     };
-    check(&Problem::new(&flow, prices, &mut Probes::default(), &vec![None; shapes.len() - 1], 1));
+    check(
+        &Problem::new(
+            &graph,
+            cost_model,
+            &mut StrategyCache::default(),
+            &vec![None; shapes.len() - 1],
+            1,
+        )
+        .unwrap(),
+    );
 }
 
 /// The least cost of all assignments. No cost is negative, so it leaves those that are already

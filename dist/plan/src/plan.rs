@@ -1,14 +1,14 @@
 //! Parallel plans: where the batch and each parameter lie.
 
-mod step;
-
 use std::path::Path;
 use std::sync::Arc;
 
-pub(crate) use crate::spec::{Axis, Op, Parameter, Placements, PlanSpec};
 use oarlock_core::Placement::{self, Replicate, Shard};
-use oarlock_core::{DType, Error, ErrorKind, Layout, Mesh, PipelineSchedule, Result, Tree, World};
-pub use step::{Loss, rows_of, trace};
+use oarlock_core::{DType, Layout, Mesh, PipelineSchedule, Result, Tensor, Tree, World};
+
+use crate::invalid;
+use crate::pattern::{check_patterns, matches, starts};
+use crate::spec::{Axis, Parameter, Placements, PlanSpec};
 
 /// Places the batch, and gives each parameter a stored and a compute placement.
 ///
@@ -102,7 +102,7 @@ impl Plan {
     pub fn save(&self, model: &impl Tree, path: impl AsRef<Path>) -> Result<()> {
         self.check(model)?;
         match self.mesh.world().rank() {
-            0 => self.spec(model).write(path.as_ref()),
+            0 => PlanSpec::of(self, model).write(path.as_ref()),
             _ => Ok(()),
         }
     }
@@ -110,33 +110,7 @@ impl Plan {
     /// Reads a saved plan, and makes its mesh. Every rank must call it.
     #[track_caller]
     pub fn load(world: &World, path: impl AsRef<Path>) -> Result<Plan> {
-        Plan::from_spec(world, PlanSpec::read(path.as_ref())?)
-    }
-
-    #[doc(hidden)]
-    #[track_caller]
-    pub fn from_spec(world: &World, spec: PlanSpec) -> Result<Plan> {
-        if spec.ranks() != world.size() {
-            return Err(invalid(format!(
-                "it is for {} ranks, but the job has {}",
-                spec.ranks(),
-                world.size()
-            )));
-        }
-        let mesh = world.mesh(spec.mesh.iter().map(|axis| (&axis.name, axis.size)))?;
-        Plan { spec: Arc::new(spec), ..Plan::new(&mesh) }.with_stages()
-    }
-
-    /// The plan with an entry for each parameter of this model.
-    #[doc(hidden)]
-    pub fn spec(&self, model: &impl Tree) -> PlanSpec {
-        let entry = |(path, leaf): (String, &oarlock_core::Tensor)| {
-            (path.clone(), self.parameter(&path, leaf.shape()))
-        };
-        PlanSpec {
-            parameters: model.leaves().into_iter().map(entry).collect(),
-            ..PlanSpec::clone(&self.spec)
-        }
+        PlanSpec::read(path.as_ref())?.on(world)
     }
 
     /// The mesh that the plan is for.
@@ -258,6 +232,29 @@ impl Plan {
     }
 }
 
+impl PlanSpec {
+    /// A plan as plain data, with an entry for each parameter of this model.
+    pub fn of(plan: &Plan, model: &impl Tree) -> PlanSpec {
+        let entry =
+            |(path, leaf): (String, &Tensor)| (path.clone(), plan.parameter(&path, leaf.shape()));
+        PlanSpec {
+            parameters: model.leaves().into_iter().map(entry).collect(),
+            ..PlanSpec::clone(&plan.spec)
+        }
+    }
+
+    /// The plan for this job. Every rank must call it, since it makes the mesh.
+    #[track_caller]
+    pub fn on(&self, world: &World) -> Result<Plan> {
+        let (ranks, size) = (self.ranks(), world.size());
+        if ranks != size {
+            return Err(invalid(format!("it is for {ranks} ranks, but the job has {size}")));
+        }
+        let mesh = world.mesh(self.mesh.iter().map(|axis| (&axis.name, axis.size)))?;
+        Plan { spec: Arc::new(self.clone()), ..Plan::new(&mesh) }.with_stages()
+    }
+}
+
 /// The outermost dimension that cuts about evenly, since its pieces gather with the fewest copies.
 /// One that another axis already shards is the last resort.
 pub(crate) fn storage_dim(
@@ -270,42 +267,4 @@ pub(crate) fn storage_dim(
         let lopsided = size.next_multiple_of(ranks) - size > size / 16;
         (placements.contains(&Shard(dim)), lopsided.then_some(std::cmp::Reverse(size)))
     })
-}
-
-/// A path takes the first entry that it fits. So an entry must fit some path, and must not lose all
-/// its paths to earlier entries that say otherwise.
-pub(crate) fn check_patterns<T: PartialEq>(
-    entries: &[(String, T)],
-    paths: &[String],
-    fits: fn(&str, &str) -> bool,
-) -> Result<()> {
-    for (pattern, wanted) in entries {
-        let mut winners = (paths.iter().filter(|path| fits(pattern, path)))
-            .filter_map(|path| entries.iter().find(|entry| fits(&entry.0, path)))
-            .peekable();
-        let Some(&(first, _)) = winners.peek() else {
-            return Err(invalid(format!("no parameter's path matches `{pattern}`")));
-        };
-        if !winners.any(|(_, given)| given == wanted) {
-            return Err(invalid(format!(
-                "`{pattern}` has no effect, since `{first}` matches first; put it before that"
-            )));
-        }
-    }
-    Ok(())
-}
-
-pub(crate) fn matches(pattern: &str, path: &str) -> bool {
-    starts(pattern, path) && pattern.split('.').count() == path.split('.').count()
-}
-
-fn starts(pattern: &str, path: &str) -> bool {
-    let mut names = path.split('.');
-    pattern
-        .split('.')
-        .all(|wanted| names.next().is_some_and(|name| wanted == "*" || wanted == name))
-}
-
-pub(crate) fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Invalid, format!("plan: {message}"))
 }

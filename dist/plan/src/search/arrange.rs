@@ -1,7 +1,7 @@
 //! From what each segment of the forward pass costs: the stages of a pipeline, what to recompute,
 //! and an estimate of the whole step.
 
-use super::prices::Cost;
+use crate::cost::model::Cost;
 
 pub(super) struct Arrangement {
     /// That of each segment.

@@ -1,32 +1,41 @@
 //! The search over meshes, micro-batches and the price of memory.
+//!
+//! For each shape of mesh and number of micro-batches that could win, it finds the placements of
+//! least estimated cost from the ops' own rules, putting an ever higher price on memory until they
+//! fit. The best few plans then get a dry run, and the fastest that fits is the choice.
 
+mod arrange;
+mod configuration;
+mod eliminate;
 mod fit;
-mod outline;
+mod problem;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use oarlock_core::Placement::{self, Replicate};
+use oarlock_core::planning::{OpGraph, StrategyCache, Trace};
 use oarlock_core::progress::Working;
-use oarlock_core::trace::{Flow, Probes, Trace};
-use oarlock_core::{Error, ErrorKind, Result, World};
+use oarlock_core::{Error, ErrorKind, PipelineSchedule, Result, World};
 
-use self::fit::{Aim, Candidate, THRIFTS};
-use self::outline::{Outline, PIPELINE, stages};
-use super::arrange::balanced;
-use super::predict::{FRAGMENTATION, predict};
-use super::prices::Prices;
-use super::problem::Problem;
-use super::{Cluster, Prediction, Request, Workload};
-use crate::plan::{Axis, PlanSpec, check_patterns, invalid, matches};
+use self::arrange::balanced;
+use self::configuration::{Configuration, PIPELINE, stages};
+use self::fit::{Candidate, RecomputePolicy, SHRINKING_PRICES};
+use self::problem::Problem;
+use crate::cost::model::CostModel;
+use crate::cost::predict::{FRAGMENTATION, predict};
+use crate::pattern::{check_patterns, matches};
+use crate::{Axis, Cluster, PlanSpec, Prediction, Workload, invalid};
 
-/// How many plans are dry-run, and by how much their estimates may trail the best.
+/// How many plans get a dry run, and by how much their estimates may trail the best.
 const FINALISTS: usize = 4;
 const MARGIN: f64 = 1.15;
 const MESHES_REFINED: usize = 3;
-/// How many outlines are dry-run at every price, when none is estimated to fit.
-const OUTLINES_SHRUNK: usize = 3;
-/// Where the first rank takes more than this share of the limit, the others are dry-run too.
+/// How many configurations get a dry run at every price, when none is estimated to fit.
+const CONFIGURATIONS_SHRUNK: usize = 3;
+/// Where the first rank takes more than this share of the limit, the others get a dry run too.
 const NEARLY_FULL: f64 = 0.8;
 /// How often a plan is made anew because its dry run took more memory than was estimated.
 const CORRECTIONS: usize = 4;
@@ -34,6 +43,32 @@ const CORRECTIONS: usize = 4;
 /// A job measures its reserved memory in these units, and its next run may find one more. The least
 /// memory that an error names allows for that.
 pub const RESERVE_UNIT: u64 = 4 << 20;
+
+/// What a plan must keep to.
+#[derive(Clone)]
+pub struct Request {
+    /// The speeds to plan for.
+    pub cluster: Cluster,
+    /// How many ranks the job has.
+    pub ranks: usize,
+    /// The most bytes that a rank may have in use.
+    pub memory_limit: u64,
+    /// An axis named `pipeline` has the stages.
+    pub mesh: Option<Vec<Axis>>,
+    /// `None` leaves their number to the search.
+    pub micro_batches: Option<usize>,
+    /// The order in which a pipeline takes them.
+    pub schedule: PipelineSchedule,
+    /// Patterns of paths, and the placements in which those parameters are stored.
+    pub pins: Vec<(String, Vec<Placement>)>,
+}
+
+impl Request {
+    /// What a step costs under a plan.
+    pub fn predict(&self, workload: &dyn Workload, spec: &PlanSpec) -> Result<Prediction> {
+        predict(workload, &self.cluster, spec, true)
+    }
+}
 
 /// The fastest plan that fits the memory limit, or an error with the least memory that would do.
 pub fn choose(workload: &dyn Workload, request: &Request) -> Result<PlanSpec> {
@@ -53,8 +88,8 @@ fn fastest_that_fits(workload: &dyn Workload, request: &Request) -> Result<PlanS
 
     let mut chosen = None;
     // Only a dry run can tell whether time need be given up for memory at all.
-    if let Some(cramped) = fitting.first().filter(|it| it.is_cramped) {
-        let fastest = search.measured(&cramped.outline, Aim::FASTEST)?;
+    if let Some(memory_bound) = fitting.first().filter(|it| it.is_memory_bound) {
+        let fastest = search.fit_and_run(&memory_bound.configuration, RecomputePolicy::NEVER)?;
         chosen = fastest.filter(|(_, it)| it.peak_bytes <= limit);
     }
     for (place, candidate) in fitting.into_iter().enumerate() {
@@ -70,7 +105,7 @@ fn fastest_that_fits(workload: &dyn Workload, request: &Request) -> Result<PlanS
             .chain(verified)
             .min_by(|a, b| a.1.step_seconds.total_cmp(&b.1.step_seconds));
     }
-    let (spec, prediction) = chosen.map_or_else(|| search.last_resort(&meshes, &counts), Ok)?;
+    let (mut spec, prediction) = chosen.map_or_else(|| search.last_resort(&meshes, &counts), Ok)?;
     if prediction.peak_bytes > limit {
         let mebibytes = |bytes: u64| bytes.div_ceil(1 << 20);
         let least = mebibytes(request.predict(workload, &spec)?.peak_bytes + RESERVE_UNIT);
@@ -81,6 +116,7 @@ fn fastest_that_fits(workload: &dyn Workload, request: &Request) -> Result<PlanS
         );
         return Err(Error::new(ErrorKind::Device, message));
     }
+    spec.is_approximate = search.is_approximate;
     Ok(spec)
 }
 
@@ -99,9 +135,9 @@ pub fn complete(workload: &dyn Workload, cluster: Cluster, spec: &mut PlanSpec) 
     };
     let mut search = Search::new(workload, &request)?;
     let stages = balanced(&search.segment_seconds(&spec.mesh)?, spec.stages());
-    let flow = search.flow(&spec.mesh, 1)?;
-    for (path, datum) in search.paths.iter().zip(&flow.data) {
-        spec.parameters.entry(path.clone()).and_modify(|it| it.stage = stages[datum.segment]);
+    let graph = search.op_graph(&spec.mesh, 1)?;
+    for (path, tensor) in search.paths.iter().zip(&graph.tensors) {
+        spec.parameters.entry(path.clone()).and_modify(|it| it.stage = stages[tensor.segment]);
     }
     Ok(())
 }
@@ -111,11 +147,13 @@ struct Search<'a> {
     request: &'a Request,
     paths: Vec<String>,
     pins: Vec<Option<Vec<Placement>>>,
-    probes: Probes,
+    strategy_cache: StrategyCache,
+    /// Whether some configuration was too entangled to be solved exactly.
+    is_approximate: bool,
     /// By the number of axes.
     traces: BTreeMap<usize, Rc<Trace>>,
     /// By the numbers of axes and of micro-batches.
-    flows: BTreeMap<[usize; 2], Rc<Flow>>,
+    graphs: BTreeMap<[usize; 2], Rc<OpGraph>>,
 }
 
 impl<'a> Search<'a> {
@@ -145,25 +183,25 @@ impl<'a> Search<'a> {
             request,
             paths,
             pins,
-            probes: Probes::default(),
+            strategy_cache: StrategyCache::default(),
+            is_approximate: false,
             traces: BTreeMap::new(),
-            flows: BTreeMap::new(),
+            graphs: BTreeMap::new(),
         })
     }
 
-    fn flow(&mut self, mesh: &[Axis], micro_batches: usize) -> Result<Rc<Flow>> {
+    fn op_graph(&mut self, mesh: &[Axis], micro_batches: usize) -> Result<Rc<OpGraph>> {
         let key = [mesh.len(), micro_batches];
-        if !self.flows.contains_key(&key) {
+        if !self.graphs.contains_key(&key) {
             let trace = self.trace(mesh)?;
-            let flow = match self.workload.rows().filter(|_| micro_batches > 1) {
-                Some(rows) => {
-                    trace.flow(Some(trace.cut(rows)?.micro_batch(0..rows.div_ceil(micro_batches))))
-                }
-                None => trace.flow(None),
+            let graph = match self.workload.rows().filter(|_| micro_batches > 1) {
+                Some(rows) => trace
+                    .op_graph(Some(trace.cut(rows)?.micro_batch(0..rows.div_ceil(micro_batches)))),
+                None => trace.op_graph(None),
             };
-            self.flows.insert(key, Rc::new(flow));
+            self.graphs.insert(key, Rc::new(graph));
         }
-        Ok(self.flows[&key].clone())
+        Ok(self.graphs[&key].clone())
     }
 
     fn trace(&mut self, axes: &[Axis]) -> Result<Rc<Trace>> {
@@ -203,8 +241,8 @@ impl<'a> Search<'a> {
             // If even the most do not fit, none between will.
             for index in BTreeSet::from([first, counts.len() - 1]) {
                 let found = self.fit(
-                    &Outline { mesh: mesh.clone(), micro_batches: counts[index] },
-                    Aim::Within(budget),
+                    &Configuration { mesh: mesh.clone(), micro_batches: counts[index] },
+                    RecomputePolicy::ToFit(budget),
                 )?;
                 if let Some(candidate) = found {
                     fitting.push((index, candidate));
@@ -215,14 +253,14 @@ impl<'a> Search<'a> {
         fitting.sort_by(|a, b| a.1.seconds.total_cmp(&b.1.seconds));
         let mut more = Vec::new();
         for (start, known) in fitting.iter().take(MESHES_REFINED) {
-            let is_worth_more = known.is_cramped || known.outline.stages() > 1;
+            let is_worth_more = known.is_memory_bound || known.configuration.stages() > 1;
             let above = &counts[start + 1..if is_worth_more { counts.len() } else { start + 1 }];
             for others in [above.to_vec(), counts[..*start].iter().rev().copied().collect()] {
                 let mut seconds = known.seconds;
                 for micro_batches in others {
                     let found = self.fit(
-                        &Outline { micro_batches, ..known.outline.clone() },
-                        Aim::Within(budget),
+                        &Configuration { micro_batches, ..known.configuration.clone() },
+                        RecomputePolicy::ToFit(budget),
                     )?;
                     let Some(candidate) = found.filter(|it| it.seconds < seconds) else { break };
                     seconds = candidate.seconds;
@@ -237,16 +275,22 @@ impl<'a> Search<'a> {
 
     /// Those of the whole batch on one rank.
     fn segment_seconds(&mut self, mesh: &[Axis]) -> Result<Vec<f64>> {
-        let (flow, ones) = (self.flow(mesh, 1)?, vec![1; mesh.len()]);
-        let prices = Prices {
+        let (graph, ones) = (self.op_graph(mesh, 1)?, vec![1; mesh.len()]);
+        let cost_model = CostModel {
             cluster: &self.request.cluster,
             sizes: ones.clone(),
             reaches: ones,
             accumulates: false,
+            moments: 0.0,
         };
         let unpinned = vec![None; self.pins.len()];
-        let problem =
-            Problem::new(&flow, prices, &mut self.probes, &unpinned, self.workload.inputs());
+        let problem = Problem::new(
+            &graph,
+            cost_model,
+            &mut self.strategy_cache,
+            &unpinned,
+            self.workload.inputs(),
+        )?;
         Ok(problem
             .segments(&vec![0; problem.sizes.len()])
             .iter()
@@ -269,8 +313,8 @@ impl<'a> Search<'a> {
             let taken =
                 (prediction.peak_bytes as f64 - cluster.device.reserved_bytes) / FRAGMENTATION;
             let Some(smaller) = self.fit(
-                &candidate.outline,
-                Aim::Within(candidate.peak_bytes * (budget / taken).min(0.98)),
+                &candidate.configuration,
+                RecomputePolicy::ToFit(candidate.peak_bytes * (budget / taken).min(0.98)),
             )?
             else {
                 break;
@@ -293,21 +337,26 @@ impl<'a> Search<'a> {
             BTreeSet::from([0, counts.len() / 2, counts.len() - 1].map(|it| counts[it]))
         {
             for mesh in meshes {
-                let outline = Outline { mesh: mesh.clone(), micro_batches };
-                smallest.extend(self.fit(&outline, Aim::Thrift(THRIFTS[0]))?);
+                let configuration = Configuration { mesh: mesh.clone(), micro_batches };
+                smallest.extend(
+                    self.fit(&configuration, RecomputePolicy::Always(SHRINKING_PRICES[0]))?,
+                );
             }
         }
         smallest.sort_by(|a, b| a.peak_bytes.total_cmp(&b.peak_bytes));
         // Estimates leave out the graph, so the best with each number comes before any other.
         let mut seen = BTreeSet::new();
         let (firsts, others): (Vec<_>, Vec<_>) =
-            smallest.into_iter().partition(|it| seen.insert(it.outline.micro_batches));
+            smallest.into_iter().partition(|it| seen.insert(it.configuration.micro_batches));
         let smallest = firsts.into_iter().chain(others);
         let mut all = Vec::new();
         for (place, candidate) in smallest.take(FINALISTS).enumerate() {
-            let others = THRIFTS[1..].iter().map(|&it| Aim::Thrift(it)).chain([Aim::FASTEST]);
-            for aim in others.filter(|_| place < OUTLINES_SHRUNK) {
-                all.extend(self.measured(&candidate.outline, aim)?);
+            let others = SHRINKING_PRICES[1..]
+                .iter()
+                .map(|&it| RecomputePolicy::Always(it))
+                .chain([RecomputePolicy::NEVER]);
+            for policy in others.filter(|_| place < CONFIGURATIONS_SHRUNK) {
+                all.extend(self.fit_and_run(&candidate.configuration, policy)?);
             }
             all.push(self.dry_run(candidate.spec)?);
         }
@@ -315,11 +364,15 @@ impl<'a> Search<'a> {
         let best = all.into_iter().min_by(|(_, a), (_, b)| {
             excess(a).cmp(&excess(b)).then(a.step_seconds.total_cmp(&b.step_seconds))
         });
-        Ok(best.expect("there is an outline"))
+        Ok(best.expect("there is a configuration"))
     }
 
-    fn measured(&mut self, outline: &Outline, aim: Aim) -> Result<Option<(PlanSpec, Prediction)>> {
-        self.fit(outline, aim)?.map(|candidate| self.dry_run(candidate.spec)).transpose()
+    fn fit_and_run(
+        &mut self,
+        configuration: &Configuration,
+        policy: RecomputePolicy,
+    ) -> Result<Option<(PlanSpec, Prediction)>> {
+        self.fit(configuration, policy)?.map(|candidate| self.dry_run(candidate.spec)).transpose()
     }
 
     fn dry_run(&self, spec: PlanSpec) -> Result<(PlanSpec, Prediction)> {

@@ -2,20 +2,19 @@
 
 use oarlock_core::Result;
 
-use super::Search;
-use crate::plan::{Axis, invalid};
-use crate::planner::Request;
+use super::{Request, Search};
+use crate::{Axis, invalid};
 
 pub(super) const PIPELINE: &str = "pipeline";
 
 /// What is chosen before the placements.
 #[derive(Clone)]
-pub(super) struct Outline {
+pub(super) struct Configuration {
     pub mesh: Vec<Axis>,
     pub micro_batches: usize,
 }
 
-impl Outline {
+impl Configuration {
     pub fn stages(&self) -> usize {
         stages(&self.mesh)
     }
@@ -41,9 +40,9 @@ impl Search<'_> {
             }
         }
         // A loss that names placements of its own takes only meshes with so many axes.
-        let first = self.flow(&meshes[0], 1);
-        meshes.retain(|mesh| self.flow(mesh, 1).is_ok());
-        let flow = meshes.first().map_or(first, |mesh| self.flow(mesh, 1))?;
+        let first = self.op_graph(&meshes[0], 1);
+        meshes.retain(|mesh| self.op_graph(mesh, 1).is_ok());
+        let graph = meshes.first().map_or(first, |mesh| self.op_graph(mesh, 1))?;
         let rows = self.workload.rows().unwrap_or(1);
         let mut counts = vec![self.request.micro_batches.unwrap_or(1)];
         if self.request.micro_batches.is_none()
@@ -56,7 +55,7 @@ impl Search<'_> {
                 );
             }
         }
-        meshes.retain(|mesh| stages(mesh) <= flow.segments || self.request.mesh.is_some());
+        meshes.retain(|mesh| stages(mesh) <= graph.segments || self.request.mesh.is_some());
         if meshes.is_empty() {
             let cause = "only meshes with a pipeline have as many axes as the loss's placements";
             return Err(invalid(format!(

@@ -1,0 +1,52 @@
+//! The training step that a plan is made for.
+
+use std::collections::BTreeMap;
+
+use oarlock_core::planning::{Event, Phase, PhaseCost, Trace, dry_run};
+use oarlock_core::{Mesh, Result, Tree};
+
+use crate::Plan;
+
+/// A training step, whatever its types.
+pub trait Workload {
+    /// Those of a batch, if it has any.
+    fn rows(&self) -> Option<usize>;
+
+    /// The paths of the model's tensors.
+    fn parameters(&self) -> Vec<String>;
+
+    /// The number of tensors in a batch.
+    fn inputs(&self) -> usize;
+
+    /// How many numbers the optimizer keeps for each one that it trains. Only estimates use it.
+    fn moments(&self) -> f64 {
+        2.0
+    }
+
+    /// The loss of the whole batch, from [`trace_loss`](crate::trace_loss).
+    fn trace(&self, mesh: &Mesh) -> Result<Trace>;
+
+    /// Gives the whole step, with its update, to [`DryRun::step`].
+    fn dry_run(&self, run: &mut DryRun) -> Result<()>;
+}
+
+/// Runs a step on the meta device, to learn what it costs.
+pub struct DryRun<'a> {
+    /// The plan under which the step's inputs must lie.
+    pub plan: Plan,
+    pub(crate) seconds: &'a dyn Fn(Event) -> f64,
+    pub(crate) costs: Vec<BTreeMap<Phase, PhaseCost>>,
+}
+
+impl DryRun<'_> {
+    /// Compiles `step`, and runs it once on these inputs.
+    pub fn step<I: Tree, O: Tree>(
+        &mut self,
+        step: impl Fn(&Plan, I) -> Result<O>,
+        inputs: I,
+    ) -> Result<()> {
+        let (plan, stages) = (&self.plan, self.plan.spec.stages());
+        self.costs = dry_run(&|inputs| step(plan, inputs), inputs, stages, self.seconds)?;
+        Ok(())
+    }
+}

@@ -15,6 +15,7 @@ mod layouts;
 mod llama;
 mod meshes;
 mod optim;
+mod optimizers;
 mod pipelines;
 mod plans;
 mod recovery;

@@ -20,6 +20,8 @@ pub struct AdamWStep {
     pub weight_decay: f64,
     /// An `f64` scalar.
     pub lr: Tensor,
+    /// Multiplies `lr` on the host, where a product of tensors would have to be read back.
+    pub lr_factor: f64,
     /// An `i64` scalar, from 1.
     pub count: Tensor,
     /// Multiplies the gradients. If it is NaN, nothing changes.
@@ -65,9 +67,9 @@ impl Tensor {
             operands.push(Tensor { origin: None, compute: None, ..old });
             slot
         });
-        let AdamWStep { betas, eps, weight_decay, .. } = *step;
+        let AdamWStep { betas, eps, weight_decay, lr_factor, .. } = *step;
         let updated = match operands[3].dtype() {
-            DType::F32 => apply_all(Update { betas, eps, weight_decay, lr }, operands)?,
+            DType::F32 => apply_all(Update { betas, eps, weight_decay, lr_factor, lr }, operands)?,
             _ => step.in_plain_ops(operands)?,
         };
         state.into_iter().zip(updated).for_each(|(slot, updated)| *slot = updated);
@@ -82,6 +84,7 @@ struct Update {
     betas: [f64; 2],
     eps: f64,
     weight_decay: f64,
+    lr_factor: f64,
     /// The bits of the learning rate.
     lr: SymInt,
 }
@@ -104,8 +107,8 @@ impl Op for Update {
     }
 
     fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let Update { betas, eps, weight_decay, lr } = *self;
-        let lr = f64::from_bits(lr.get()? as u64);
+        let Update { betas, eps, weight_decay, lr_factor, lr } = *self;
+        let lr = f64::from_bits(lr.get()? as u64) * lr_factor;
         let [gradient, scale, count, state @ ..]: [Array; 6] = exactly(operands)?;
         Ok(gradient
             .adamw(&kernels::AdamW { lr, betas, eps, weight_decay }, &scale, &count, state)?
@@ -120,7 +123,7 @@ impl AdamWStep {
         let (gradient, [beta1, beta2], dtype) = ((gradient * &scale)?, self.betas, scale.dtype());
         let first = ((&old[1] * beta1)? + &gradient * (1.0 - beta1))?;
         let second = ((&old[2] * beta2)? + (&gradient * (1.0 - beta2))? * &gradient)?;
-        let (lr, count) = (&self.lr, count.cast(DType::F64)?);
+        let (lr, count) = (&(&self.lr * self.lr_factor)?, count.cast(DType::F64)?);
         let correction = |beta: f64| 1.0 - lr.layout().scalar(beta)?.pow(&count)?;
         let root = (second.sqrt()? / correction(beta2)?.sqrt()?.cast(dtype))?;
         let change = (&first * (lr / correction(beta1))?.cast(dtype)) / (root + self.eps)?;

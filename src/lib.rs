@@ -29,7 +29,7 @@
 //! |---|---|
 //! | Join a job, or run ranks in a test | [`init`], [`run_on_threads`], [`World`] |
 //! | Create tensors, and see what they move | [`Mesh::place`], [`Layout`], [`World::explain`] |
-//! | Write a model, or load one | [`nn`], [`Tree`](trait@Tree), [`models`] |
+//! | Write a model, or load one | [`nn`], [`Tree`](trait@Tree), [`models`], [`hub`] |
 //! | Place it, by hand or by search | [`Plan`], [`Planner`] |
 //! | Train it | [`data`], [`Plan::value_and_grad`], [`optim`], [`Checkpoints`] |
 //! | Capture a graph, with loops and branches | [`compile`], [`while_loop`], [`cond`], [`scan`] |
@@ -42,9 +42,10 @@ extern crate self as oarlock;
 #[doc(hidden)]
 pub mod cli;
 pub mod data;
-mod drafts;
 mod errors;
+mod files;
 mod host;
+pub mod hub;
 pub mod models;
 pub mod nn;
 pub mod optim;
@@ -82,6 +83,14 @@ struct Placements;
 #[cfg(doctest)]
 #[doc = include_str!("../docs/own-model.md")]
 struct OwnModel;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/models.md")]
+struct Models;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/generate.md")]
+struct Generate;
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/debugging.md")]

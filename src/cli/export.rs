@@ -11,7 +11,8 @@ use super::pretrained;
 use super::recovery::Record;
 use super::report::say;
 use crate::errors::in_file;
-use crate::models::{Export, HEAD, LanguageModel, ModelConfig, ModelFiles};
+use crate::hub::{Export, HEAD, ModelFiles};
+use crate::models::{LanguageModel, ModelConfig};
 use crate::nn::Params;
 use crate::{Checkpoint, Device, Error, Key, Result};
 

@@ -7,7 +7,7 @@ use super::pretrained::remark;
 use super::report::warn;
 use crate::data::{Batches, Corpus, RecordFields, Tokenizer, Tokens};
 use crate::errors::in_file;
-use crate::models::{Ends, ModelConfig, ModelFiles};
+use crate::models::{EndTokens, ModelConfig, ModelFiles};
 use crate::{Result, World};
 
 /// All bytes, and an end of text.
@@ -25,8 +25,9 @@ pub(super) fn tokens(
     let (vocabulary, mut tokenizer) = (config.vocabulary(), None);
     if corpus.has_text()? {
         tokenizer = checked_tokenizer(options, files, vocabulary)?;
-        let ends = Ends::read(files, config)?;
-        (corpus.end_of_text, corpus.other_ends) = (ends.taught(tokenizer.as_ref()), ends.stops);
+        let ends = EndTokens::read(files, config)?;
+        (corpus.end_of_text, corpus.other_ends) =
+            (ends.for_training(tokenizer.as_ref()), ends.stops);
     }
     let own_end = tokenizer.as_ref().and_then(|it| it.end_of_text);
     if let Some((own, taught)) = own_end.zip(corpus.end_of_text)

@@ -18,7 +18,7 @@ pub(super) fn files(world: &World, options: &Options) -> Result<ModelFiles> {
     let saved = directory.and_then(|it| Checkpoint::peek(world, it)?.metadata::<Value>().ok());
     files.is_lenient = saved.is_some_and(|record| record["model"]["read_whole"] != true);
     if world.rank() == 0 {
-        files.prefetch()?;
+        files.prefetch(ModelConfig::read)?;
     }
     Ok(files)
 }
@@ -26,7 +26,7 @@ pub(super) fn files(world: &World, options: &Options) -> Result<ModelFiles> {
 /// Says so if the model may have files that the run has to do without.
 pub(super) fn warn_of_unknown_files(world: &World, files: &ModelFiles) {
     if world.rank() == 0
-        && let names @ [_, ..] = &files.out_of_reach()[..]
+        && let names @ [_, ..] = &files.unreachable_files()[..]
     {
         warn(format_args!(
             "the model is used without {}, which the cache lacks and the hub cannot be asked for",
@@ -43,8 +43,7 @@ pub(super) fn weights(
 ) -> Result<Option<Weights>> {
     warn_of_unknown_files(world, files);
     let Some(weights) = files.weights()? else { return Ok(None) };
-    if config.is_tied() && weights.has_own_head()? {
-        config.untie();
+    if config.untie_for(&weights)? {
         remark(
             world,
             "config.json ties lm_head to the embedding, but the stored one differs and is used",

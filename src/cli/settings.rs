@@ -13,9 +13,9 @@ use clap::{Arg, ArgAction, ArgMatches, Command};
 use toml::{Spanned, Table, Value};
 
 use crate::Result;
-use crate::data::{LARGEST_SETTINGS, read_text};
-use crate::drafts::draft_of;
 use crate::errors::in_file;
+use crate::files::temporary_for;
+use crate::files::{LARGEST_SETTINGS, read_text};
 
 const CONFIG: &str = "config";
 const SAVED: &str = "options.toml";
@@ -73,7 +73,7 @@ pub(super) fn resolved(command: &Command, given: &ArgMatches) -> Table {
 pub(super) fn save(options: &Table, folder: &Path) -> Result<()> {
     let path = folder.join(SAVED);
     let write = || -> io::Result<()> {
-        let mut draft = draft_of(&path)?;
+        let mut draft = temporary_for(&path)?;
         draft.write_all(options.to_string().as_bytes())?;
         draft.as_file().sync_all()?;
         Ok(draft.persist(&path).map(drop)?)

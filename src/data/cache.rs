@@ -13,6 +13,7 @@ use tempfile::NamedTempFile;
 use super::lock::Lock;
 use super::text::fingerprint;
 use crate::errors::in_file;
+use crate::files::open_file;
 use crate::{Error, Result, host, progress, report_progress};
 
 /// A cache file starts with two `u64`: a fingerprint of its sources' sizes and times, and its length.
@@ -129,7 +130,7 @@ fn current(path: &Path, stamp: u64) -> Option<File> {
 
 impl Sources {
     pub fn open(&self, path: &Path) -> Result<impl Read + '_> {
-        Ok(Counted(super::open_file(path).map_err(|error| in_file(path, error))?, self))
+        Ok(Counted(open_file(path).map_err(|error| in_file(path, error))?, self))
     }
 }
 

@@ -9,9 +9,10 @@ use super::text::fingerprint;
 use super::token_file::TokenFile;
 use super::tokens::Part;
 use super::writer::{Writer, written};
-use super::{RecordFields, Tokenizer, Tokens, user_cache};
+use super::{RecordFields, Tokenizer, Tokens};
 use crate::Result;
 use crate::errors::{in_file, invalid};
+use crate::files::user_cache;
 
 /// Files of training data, and how to read them.
 ///

@@ -5,12 +5,12 @@ use std::path::Path;
 
 use rayon::prelude::*;
 
-use super::files::{LONGEST_LINE, Lines};
 use super::records::Record;
 use super::text::{common_prefix, context_start};
 use super::writer::Writer;
 use super::{RecordFields, Tokenizer};
 use crate::errors::in_file;
+use crate::files::{LONGEST_LINE, Lines};
 use crate::{Error, Result};
 
 /// The text that is gathered for each thread before they all set to work.

@@ -22,7 +22,6 @@ mod batches;
 mod cache;
 mod corpus;
 mod encoder;
-mod files;
 mod lock;
 mod records;
 mod summary;
@@ -33,9 +32,6 @@ mod writer;
 
 pub use batches::{Batch, Batches};
 pub use corpus::Corpus;
-pub(crate) use files::{
-    LARGEST_SETTINGS, LARGEST_TABLE, open_file, read_bytes, read_text, user_cache,
-};
 pub use records::RecordFields;
 pub use text::Tokenizer;
 pub(crate) use text::fingerprint;

@@ -6,13 +6,12 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use super::cache::{self, Sources, unwritable};
-use super::files::decompressed;
-use super::open_file;
 use super::summary::Summary;
 use super::text::fingerprint;
 use super::tokens::{DAMAGED, Part, Store, widened};
 use crate::Result;
 use crate::errors::in_file;
+use crate::files::{decompressed, open_file};
 
 /// What a file's name says of it.
 #[derive(Clone, Copy, PartialEq, Hash)]

@@ -1,142 +1,106 @@
-//! One face for every family of language models.
+//! What programs ask of a model or a configuration, whichever its family.
 
-use super::ModelFiles;
-use super::cache::Cache;
-use super::gpt2::{self, Gpt2};
-use super::llama::{self, Llama};
-use crate::nn::Params;
+use super::family::Pass;
+use super::plan::PlanBuilder;
+use super::{LanguageModel, ModelConfig};
+use crate::hub::{ModelFiles, Pretrained, WeightKind, Weights};
 use crate::{Key, Mesh, Plan, Result, Tensor, Tree};
 
-/// A model of any family. Its parameters have the paths that they have in that family.
-#[derive(Debug, Clone)]
-#[non_exhaustive]
-pub enum LanguageModel {
-    /// GPT-2.
-    Gpt2(Gpt2),
-    /// Llama, Mistral or Qwen2.
-    Llama(Llama),
-}
-
-/// The configuration of a [`LanguageModel`].
-#[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
-pub enum ModelConfig {
-    /// GPT-2.
-    Gpt2(gpt2::Config),
-    /// Llama, Mistral or Qwen2.
-    Llama(llama::Config),
-}
-
-/// Evaluates the same expression, whichever the family.
-macro_rules! in_any_family {
-    ($value:expr, $inner:ident => $result:expr) => {
-        match $value {
-            Self::Gpt2($inner) => $result,
-            Self::Llama($inner) => $result,
-        }
-    };
-}
-
 impl LanguageModel {
-    /// Draws or loads the parameters.
-    pub fn new(params: &Params, config: &ModelConfig) -> Result<LanguageModel> {
-        match config {
-            ModelConfig::Gpt2(config) => Gpt2::new(params, config).map(LanguageModel::Gpt2),
-            ModelConfig::Llama(config) => Llama::new(params, config).map(LanguageModel::Llama),
-        }
-    }
-
     /// Maps tokens `[batch, position]` to the next token's logits `[batch, position, vocabulary]`.
     /// With a key, it applies dropout, as for training.
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
-        in_any_family!(self, model => model.logits(tokens, key))
+        self.head(&self.last_hidden_state(tokens, key)?)
     }
 
-    /// The logits `[batch, vocabulary]` after the last of `tokens`, which follow those in the cache
-    /// and are added to it.
-    pub(super) fn next_logits(&self, tokens: &Tensor, cache: &mut Cache) -> Result<Tensor> {
-        in_any_family!(self, model => {
-            model.scores(&model.states(tokens, None, cache)?.slice(1, -1..)?)?.squeeze(1)
-        })
+    /// Maps tokens `[batch, position]` to the output of the final norm, `[batch, position, width]`.
+    /// With a key, it applies dropout, as for training.
+    pub fn last_hidden_state(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
+        self.decoder().last_hidden_state(tokens, key)
     }
 
-    /// The table of tokens, and the number of positions.
-    pub(super) fn tokens_and_positions(&self) -> (&Tensor, usize) {
-        in_any_family!(self, model => model.tokens_and_positions())
-    }
-}
-
-impl Tree for LanguageModel {
-    fn difference(&self, other: &Self, prefix: &str) -> Option<String> {
-        match (self, other) {
-            (Self::Gpt2(own), Self::Gpt2(other)) => own.difference(other, prefix),
-            (Self::Llama(own), Self::Llama(other)) => own.difference(other, prefix),
-            _ => Some(prefix.to_owned()),
-        }
+    /// The input of each layer, and then the [`last_hidden_state`](Self::last_hidden_state): what
+    /// `transformers` gives with `output_hidden_states`.
+    pub fn hidden_states(&self, tokens: &Tensor, key: Option<Key>) -> Result<Vec<Tensor>> {
+        let mut pass = Pass { states: Some(Vec::new()), ..Pass::new(key) };
+        let last = self.decoder().final_norm(&self.decoder().forward(tokens, &mut pass)?)?;
+        Ok(pass.states.into_iter().flatten().chain([last]).collect())
     }
 
-    fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor)) {
-        in_any_family!(self, model => model.visit(prefix, visitor));
+    /// Maps a [`last_hidden_state`](Self::last_hidden_state) to logits.
+    pub fn head(&self, states: &Tensor) -> Result<Tensor> {
+        self.decoder().head(states)
     }
 
-    fn visit_mut<'a>(&'a mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a mut Tensor)) {
-        in_any_family!(self, model => model.visit_mut(prefix, visitor));
+    /// Each parameter's path, and what it is in the files of `transformers`.
+    #[allow(dead_code, reason = "parameter groups will choose by it")]
+    pub(crate) fn weight_kinds(&self) -> Result<Vec<(String, WeightKind)>> {
+        let names = self.decoder().family().names();
+        let kind =
+            |(path, leaf): (String, &Tensor)| names.kind(&path, leaf.shape()).map(|it| (path, it));
+        self.leaves().into_iter().map(kind).collect()
     }
 }
 
 impl ModelConfig {
     /// Reads a model's `config.json`. An option that cannot be honoured is an error.
     pub fn read(files: &ModelFiles) -> Result<ModelConfig> {
-        let known = [&[gpt2::Config::MODEL_TYPE][..], &llama::Config::MODEL_TYPES].concat();
-        files.config(|fields| match fields.model_type(&known)? {
-            gpt2::Config::MODEL_TYPE => gpt2::Config::from_fields(fields).map(ModelConfig::Gpt2),
-            _ => llama::Config::from_fields(fields).map(ModelConfig::Llama),
-        })
+        files.config(ModelConfig::from_fields).map(|(_, config)| config)
     }
 
     /// The plan for a mesh whose axes are named `data`, `fsdp`, `tensor` or `pipeline`, in any mix.
+    /// For a model that is a field of your own struct, use a [`PlanBuilder`].
     pub fn plan(&self, mesh: &Mesh) -> Result<Plan> {
-        match self {
-            ModelConfig::Gpt2(config) => gpt2::plan(mesh, config),
-            ModelConfig::Llama(config) => llama::plan(mesh, config),
-        }
+        PlanBuilder::new(mesh).model("", self).build()
     }
 
     /// The longest sequence.
     pub fn positions(&self) -> usize {
-        in_any_family!(self, config => config.positions)
+        self.family().outline().positions
     }
 
     /// The number of tokens.
     pub fn vocabulary(&self) -> usize {
-        in_any_family!(self, config => config.vocabulary)
+        self.family().outline().vocabulary
+    }
+
+    /// The size of a hidden state: `hidden_size` in `config.json`.
+    pub fn width(&self) -> usize {
+        self.family().outline().width
     }
 
     /// The tokens that end a text. There may be none.
     pub fn end_of_text(&self) -> &[u32] {
-        in_any_family!(self, config => &config.end_of_text)
+        self.family().outline().end_of_text
     }
 
     /// Uses one probability wherever the family has dropout.
     pub fn set_dropout(&mut self, probability: f64) {
-        match self {
-            ModelConfig::Gpt2(config) => config.dropout = gpt2::Dropout::everywhere(probability),
-            ModelConfig::Llama(config) => config.dropout = probability,
-        }
-    }
-
-    /// Whether the output layer shares the token embedding's weight.
-    pub(crate) fn is_tied(&self) -> bool {
-        in_any_family!(self, config => config.tied)
+        self.family_mut().set_dropout(probability);
     }
 
     /// Gives the output layer a weight of its own.
     pub(crate) fn untie(&mut self) {
-        in_any_family!(self, config => config.tied = false);
+        self.family_mut().untie();
+    }
+
+    /// Unties the output layer if `weights` have one of their own, and says whether it did.
+    pub(crate) fn untie_for(&mut self, weights: &Weights) -> Result<bool> {
+        let stored = Pretrained { weights, names: self.family().names(), field: "" };
+        let differs = self.family().outline().tied && stored.has_own_head()?;
+        Ok(differs.then(|| self.untie()).is_some())
     }
 
     /// The number of parameters, in a type that no configuration overflows.
     pub(crate) fn parameters(&self) -> f64 {
-        in_any_family!(self, config => config.parameters())
+        self.family().outline().parameters
+    }
+}
+
+impl PlanBuilder {
+    /// Adds the hand-written plan of the language model at `path`, such as `body` for a field of
+    /// that name. A pipeline shares out its layers evenly.
+    pub fn model(self, path: &str, config: &ModelConfig) -> PlanBuilder {
+        self.family(path, config.family())
     }
 }

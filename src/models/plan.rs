@@ -1,38 +1,78 @@
 //! The hand-written plans of all families, from the names of a mesh's axes.
 
+use super::family::Family;
 use crate::errors::invalid;
-use crate::{Mesh, Plan, Result};
+use crate::hub::HEAD;
+use crate::{Mesh, Plan, Result, join_path};
 
-/// Gives each mesh axis the role that it is named after. `shards` are those of a `tensor` axis.
-/// A pipeline shares out `parts` evenly, which are the paths of the model in the order of their use.
-pub(super) fn plan_by_axis_names(
-    mesh: &Mesh,
-    shards: &[(&str, usize)],
-    parts: &[Vec<String>],
-) -> Result<Plan> {
-    let mut axes = mesh.names().iter().zip(mesh.sizes());
-    axes.try_fold(Plan::new(mesh), |plan, (axis, &ranks)| match axis_kind(axis) {
-        "data" => plan.data(axis),
-        "fsdp" => plan.fsdp(axis),
-        "tensor" => plan.tensor(axis, shards),
-        "pipeline" => {
-            let stage = |index: usize| index * ranks.min(parts.len()) / parts.len();
-            let stages = parts.iter().enumerate().flat_map(|(index, paths)| {
-                paths.iter().map(move |path| (path.as_str(), stage(index)))
-            });
-            plan.pipeline(axis, &Vec::from_iter(stages))
-        }
-        _ => Err(invalid(format!(
-            "a mesh axis must be `data`, `fsdp`, `tensor` or `pipeline`, not `{axis}`"
-        ))),
-    })
+/// Makes a [`Plan`] for a struct that has pretrained models among its fields.
+///
+/// Each mesh axis has the role that it is named after: `data`, `fsdp`, `tensor` or `pipeline`. So
+/// the same calls serve any mesh. Parameters that no call names are whole along a `tensor` axis,
+/// and on the first stage of a pipeline.
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct PlanBuilder {
+    mesh: Mesh,
+    shards: Vec<(String, usize)>,
+    stages: Vec<(String, usize)>,
 }
 
-/// The paths of so many layers, of which the last also has the model's `ending`.
-pub(super) fn layer_paths(prefix: &str, layers: usize, ending: &[&str]) -> Vec<Vec<String>> {
-    let mut parts = Vec::from_iter((0..layers).map(|layer| vec![format!("{prefix}.{layer}")]));
-    parts.last_mut().into_iter().for_each(|it| it.extend(ending.iter().map(|it| it.to_string())));
-    parts
+impl PlanBuilder {
+    /// Starts a plan for this mesh.
+    pub fn new(mesh: &Mesh) -> PlanBuilder {
+        PlanBuilder { mesh: mesh.clone(), shards: Vec::new(), stages: Vec::new() }
+    }
+
+    /// Shards a parameter's dimension `dim` along a `tensor` axis, as [`Plan::tensor`] does.
+    pub fn shard(mut self, pattern: &str, dim: usize) -> PlanBuilder {
+        self.shards.push((pattern.to_owned(), dim));
+        self
+    }
+
+    /// Puts the part at `path`, such as a head, on the last stage of a pipeline.
+    pub fn last_stage(mut self, path: &str) -> PlanBuilder {
+        self.stages.push((path.to_owned(), self.ranks("pipeline") - 1));
+        self
+    }
+
+    /// The plan. It fails if an axis has a name that is no role.
+    pub fn build(&self) -> Result<Plan> {
+        let [shards, stages] = [&self.shards, &self.stages]
+            .map(|entries| Vec::from_iter(entries.iter().map(|(path, it)| (path.as_str(), *it))));
+        let mut axes = self.mesh.names().iter();
+        axes.try_fold(Plan::new(&self.mesh), |plan, axis| match axis_kind(axis) {
+            "data" => plan.data(axis),
+            "fsdp" => plan.fsdp(axis),
+            "tensor" => plan.tensor(axis, &shards),
+            "pipeline" => plan.pipeline(axis, &stages),
+            _ => Err(invalid(format!(
+                "a mesh axis must be `data`, `fsdp`, `tensor` or `pipeline`, not `{axis}`"
+            ))),
+        })
+    }
+
+    pub(super) fn family(mut self, path: &str, family: &dyn Family) -> PlanBuilder {
+        let (names, outline) = (family.names(), family.outline());
+        let head = (!outline.tied).then_some(HEAD);
+        // The embedding and the head are cut by vocabulary.
+        let tables = head.into_iter().chain([names.embedding]).map(|weight| (weight, 0));
+        let shards = tables.chain(family.tensor_shards(self.ranks("tensor")));
+        self.shards.extend(shards.map(|(pattern, dim)| (join_path(path, pattern), dim)));
+
+        let layers = outline.layers.1.max(1);
+        let stages = self.ranks("pipeline").min(layers);
+        let layer = |index| (format!("{}.{index}", names.layers), index * stages / layers);
+        let ending = head.into_iter().chain([names.final_norm]).map(|it| (it.into(), stages - 1));
+        let parts = (0..layers).map(layer).chain(ending);
+        self.stages.extend(parts.map(|(part, stage)| (join_path(path, part), stage)));
+        self
+    }
+
+    fn ranks(&self, kind: &str) -> usize {
+        let axes = self.mesh.names().iter().zip(self.mesh.sizes());
+        axes.filter(|(name, _)| axis_kind(name) == kind).map(|(_, ranks)| ranks).product()
+    }
 }
 
 /// What an axis is named after. The planner calls a second axis of one kind `tensor2`, for example.

@@ -48,6 +48,7 @@
 mod params;
 mod rotary;
 
+pub(crate) use params::Loader;
 pub use params::{Init, Params};
 pub use rotary::{Rotary, Rotation};
 

@@ -1,22 +1,32 @@
+use std::any::Any;
 use std::fmt::Display;
-use std::io::Write;
 
-use crate::models::Weights;
-use crate::{Key, Plan, Result, Shape, Tensor, Tree, join_path};
+use crate::{Key, Layout, Plan, Result, Shape, Tensor, join_path};
 
 /// Where a model's `f32` parameters come from, and where they go. Each rank draws or reads only
 /// its own shards.
 #[derive(Clone)]
 pub struct Params<'a> {
-    plan: &'a Plan,
+    pub(crate) plan: &'a Plan,
     source: Source<'a>,
-    path: String,
+    pub(crate) path: String,
 }
 
 #[derive(Clone, Copy)]
 enum Source<'a> {
     Random(Key),
-    Stored(&'a Weights),
+    Stored(&'a dyn Loader),
+}
+
+/// Something that has the values of parameters, such as files.
+pub(crate) trait Loader: Sync {
+    /// Reads this rank's shard of the parameter at `path`, as `f32`.
+    fn load(&self, path: &str, shape: &Shape, layout: &Layout) -> Result<Tensor>;
+
+    /// Itself, if models may ask it for more than values.
+    fn as_any(&self) -> Option<&dyn Any> {
+        None
+    }
 }
 
 /// How a parameter starts when it is not loaded.
@@ -37,48 +47,20 @@ impl<'a> Params<'a> {
         Params { plan, source: Source::Random(key), path: String::new() }
     }
 
-    /// Parameters from files, found by their paths.
-    pub fn stored(plan: &'a Plan, weights: &'a Weights) -> Params<'a> {
-        Params { plan, source: Source::Stored(weights), path: String::new() }
-    }
-
     /// Those of one part of the model. Give it the name or index that the part has in the model's
     /// [`Tree`](crate::Tree), by which the plan knows it.
     pub fn at(&self, name: impl Display) -> Params<'a> {
         Params { path: join_path(&self.path, name), ..*self }
     }
 
-    /// Whether the files, if there are any, have a tensor of this name.
-    pub(crate) fn stores(&self, name: &str) -> bool {
-        matches!(self.source, Source::Stored(weights) if weights.contains(&join_path(&self.path, name)))
+    pub(crate) fn loaded(plan: &'a Plan, loader: &'a dyn Loader) -> Params<'a> {
+        Params { plan, source: Source::Stored(loader), path: String::new() }
     }
 
-    /// Whether a language model's head is its table of tokens: as configured, unless the files
-    /// have another.
-    pub(crate) fn ties_head(&self, configured: bool) -> Result<bool> {
-        match self.whole_files() {
-            Some(weights) if configured => Ok(!weights.has_own_head()?),
-            _ => Ok(configured),
-        }
-    }
-
-    /// The model, once every stored tensor is in it or has been named.
-    pub(crate) fn accounted_for<T: Tree>(&self, model: T) -> Result<T> {
-        let Some(weights) = self.whole_files() else { return Ok(model) };
-        if let Some(warning) = weights.check_used(&model)?
-            && self.plan.mesh().world().rank() == 0
-        {
-            let _ = writeln!(std::io::stderr(), "warning: {warning}");
-        }
-        Ok(model)
-    }
-
-    /// The files, if these are the parameters of all that they hold.
-    fn whole_files(&self) -> Option<&'a Weights> {
-        match self.source {
-            Source::Stored(weights) if self.path.is_empty() => Some(weights),
-            _ => None,
-        }
+    /// What they are loaded from, if that is a `T`.
+    pub(crate) fn loader<T: Any>(&self) -> Option<&'a T> {
+        let Source::Stored(loader) = self.source else { return None };
+        loader.as_any()?.downcast_ref()
     }
 
     /// One parameter, in its stored layout.
@@ -87,7 +69,7 @@ impl<'a> Params<'a> {
         let (path, shape) = (join_path(&self.path, name), shape.into());
         let layout = self.plan.stored(&path, &shape);
         let key = match self.source {
-            Source::Stored(weights) => return weights.load(&path, &shape, &layout),
+            Source::Stored(loader) => return loader.load(&path, &shape, &layout),
             Source::Random(key) => key.named(&path),
         };
         match init {

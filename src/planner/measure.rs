@@ -8,7 +8,7 @@ use oarlock_kernels::Array;
 use oarlock_launcher::rank::cores;
 use oarlock_plan::{Link, Processor, RESERVE_UNIT};
 
-use crate::data::user_cache;
+use crate::files::user_cache;
 use crate::host::{self, resident_bytes};
 use crate::{Cluster, Combine, DType, Mesh, Result, Shard, World};
 

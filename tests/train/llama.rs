@@ -85,7 +85,8 @@ fn tensor_moves_only_the_residual_stream() {
     let [layers, width, rows, length] = [3, 32, 4, 16];
     let received = run_on_threads(2, |world| {
         let mut config = Config::default();
-        (config.layers, config.width, config.hidden, config.vocabulary) = (layers, width, 50, 99);
+        (config.layers, config.width, config.vocabulary) = (layers, width, 99);
+        config.set_intermediate_size(50);
         (config.heads, config.groups, config.head_width) = (9, 3, 4);
         let plan = llama::plan(&world.mesh([("tensor", 2)])?, &config)?;
         let model = Llama::new(&Params::random(&plan, Key::new(0)), &config)?;

@@ -1,6 +1,7 @@
 //! Training: the `oarlock train` command in real processes, and its parts on threads.
 
 mod agreement;
+mod classifier;
 mod corpus;
 mod data;
 mod explain;

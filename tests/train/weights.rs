@@ -93,6 +93,11 @@ fn a_stored_head_that_differs_is_used_and_exported_although_the_configuration_ti
         assert!(read(&tied, &format!("{folder}/model.safetensors")).contains_key(HEAD));
     }
     assert!(warnings(&tied, "--steps 3 --checkpoint-dir run").contains("ties lm_head"));
+
+    let mut plan = tied.program(env!("CARGO_BIN_EXE_oarlock"));
+    let job = "plan --model model --batch 5 --seq 13 --ranks 2 --cluster h100 --save saved.json";
+    assert!(plan.args(job.split(' ')).output().unwrap().status.success());
+    assert_same(&tied.train("--steps 2 --plan saved.json"), &steps, 1e-4, "a saved plan");
 }
 
 #[test]

@@ -14,15 +14,15 @@ use serde_json::{Map, Value, json};
 use super::options::{Precision, positive};
 use super::placement::{self, PLAIN, PlacementOptions};
 use super::report::say;
-use crate::data::{LARGEST_SETTINGS, read_text};
 use crate::errors::in_file;
+use crate::files::{LARGEST_SETTINGS, read_text};
 use crate::models::{ModelConfig, ModelFiles};
 use crate::planner::{free_bytes, measured, typical};
 use crate::{Cluster, DType, Prediction, Result, Shape, Tree, run_on_threads};
 
 #[derive(Args)]
 pub(super) struct Options {
-    /// A Hugging Face folder or hub id. Only its config.json is read
+    /// A Hugging Face folder or hub id. No weights are needed or downloaded
     #[arg(long, value_name = "M")]
     model: PathBuf,
     /// Rows in the global batch
@@ -90,7 +90,10 @@ pub(super) fn run(options: &Options) -> Result<()> {
 }
 
 fn report(options: &Options) -> Result<Report> {
-    let mut config = ModelConfig::read(&ModelFiles::open(&options.model)?)?;
+    let files = ModelFiles::open(&options.model)?;
+    let mut config = ModelConfig::read(&files)?;
+    // Training uses a stored head that differs from the embedding, so the plan must place it.
+    files.local_weights().map(|weights| config.untie_for(&weights)).transpose()?;
     options.dropout.into_iter().for_each(|probability| config.set_dropout(probability));
     let (ranks, rows) = (options.ranks as usize, options.batch.get());
     let seq = super::train::checked_seq(options.seq.get(), config.positions())?;

@@ -1,8 +1,9 @@
 //! Beam search, with the results that `transformers` gives by default: a length penalty of one, and
 //! a stop when the best open text, as it stands, would displace none of the finished ones.
 
-use super::trail::PROMPT;
-use super::{Choice, Generation, Search, Trail, largest};
+use super::history::{History, PROMPT};
+use super::options::Generation;
+use super::search::{Choice, Search, largest};
 use crate::{DType, Mesh, Result, Tensor, Tree, concat};
 
 /// The score of a place that holds no text.
@@ -17,7 +18,7 @@ pub(super) struct Beams {
     width: usize,
 }
 
-/// Texts by their last nodes in the trail.
+/// Texts by their last nodes in the history.
 #[derive(Clone, Tree)]
 struct Texts {
     nodes: Tensor,
@@ -38,7 +39,7 @@ impl Search for Beams {
     fn choose(
         &mut self,
         log_probabilities: &Tensor,
-        trail: &mut Trail,
+        history: &mut History,
         generation: &Generation,
     ) -> Result<Choice> {
         // Enough candidates to fill the beams even if each offers every end of text.
@@ -50,10 +51,10 @@ impl Search for Beams {
         let rows = picked.floor_div(ids.dim(1)?)?;
         let pick = |table: Tensor| table.reshape(-1)?.index_select(&picked, 0);
         let (ids, scores) = (pick(ids)?, pick(scores)?);
-        let nodes = trail.push(&ids, &scores, &self.open.nodes.index_select(&rows, 0)?)?;
+        let nodes = history.push(&ids, &scores, &self.open.nodes.index_select(&rows, 0)?)?;
 
-        let ends = generation.ends(&ids, &trail.steps()?)?;
-        let length = trail.steps()?.cast(DType::F32)?;
+        let ends = generation.ends(&ids, &history.steps()?)?;
+        let length = history.steps()?.cast(DType::F32)?;
         // A text may finish only if it would have had a beam.
         let means = ends.select(&sums / &length, VACANT)?.slice(0, ..self.width as isize)?;
         let contenders = Texts {
@@ -61,7 +62,7 @@ impl Search for Beams {
             scores: concat(&[&self.finished.scores, &means], 0)?,
         };
         (self.finished, _) = contenders.best(self.width)?;
-        trail.best = self.finished.nodes.slice(0, ..1)?;
+        history.best = self.finished.nodes.slice(0, ..1)?;
 
         let kept;
         (self.open, kept) = Texts { nodes, scores: ends.select(VACANT, sums)? }.best(self.width)?;

@@ -1,8 +1,11 @@
+#![expect(deprecated, reason = "the field `hidden` holds the intermediate size")]
+
 use serde_json::json;
 
+use super::names::ARCHITECTURES;
 use crate::Result;
-use crate::models::ModelFiles;
-use crate::models::fields::{Fields, check_fractions, check_multiple, check_scale, check_sizes};
+use crate::hub::{Fields, ModelFiles};
+use crate::models::checks::{check_fractions, check_multiple, check_sizes};
 
 /// The sizes and settings of a GPT-2 model. The default is that of GPT-2 124M.
 #[derive(Debug, Clone, PartialEq)]
@@ -19,6 +22,7 @@ pub struct Config {
     /// The attention heads in each block.
     pub heads: usize,
     /// The width inside each MLP, if it is not four times `width`.
+    #[deprecated = "use `intermediate_size` and `set_intermediate_size`"]
     pub hidden: Option<usize>,
     /// Added to the variance in layer norms.
     pub eps: f64,
@@ -69,25 +73,29 @@ impl Default for Config {
 }
 
 impl Config {
-    pub(in crate::models) const MODEL_TYPE: &str = "gpt2";
-
     /// Reads a model's `config.json`. An option that would change the mathematics is an error.
     pub fn read(files: &ModelFiles) -> Result<Config> {
-        files.config(Config::from_fields)
+        files.config(Config::parse)
+    }
+
+    /// The width inside each MLP.
+    pub fn intermediate_size(&self) -> usize {
+        self.hidden.unwrap_or(self.width.saturating_mul(4))
+    }
+
+    /// Sets the width inside each MLP.
+    pub fn set_intermediate_size(&mut self, size: usize) {
+        self.hidden = Some(size);
     }
 
     /// The number of parameters, in a type that no configuration overflows.
-    pub(crate) fn parameters(&self) -> f64 {
+    pub(super) fn parameters(&self) -> f64 {
         let [vocabulary, positions, width, layers] =
             [self.vocabulary, self.positions, self.width, self.layers].map(|size| size as f64);
-        let hidden = self.hidden.map_or(4.0 * width, |hidden| hidden as f64);
-        let block = width * (4.0 * width + 2.0 * hidden + 9.0) + hidden;
+        let intermediate = self.intermediate_size() as f64;
+        let block = width * (4.0 * width + 2.0 * intermediate + 9.0) + intermediate;
         let tables = if self.tied { 1.0 } else { 2.0 };
         (tables * vocabulary + positions + 2.0) * width + layers * block
-    }
-
-    pub(super) fn check_scale(&self) -> Result<(), String> {
-        check_scale(("n_layer", self.layers), self.width / self.heads, self.parameters())
     }
 
     pub(super) fn check(&self) -> Result<(), String> {
@@ -110,8 +118,8 @@ impl Config {
         ])
     }
 
-    pub(in crate::models) fn from_fields(fields: &Fields) -> Result<Config, String> {
-        fields.model_type(&[Config::MODEL_TYPE])?;
+    pub(super) fn parse(fields: &Fields) -> Result<Config, String> {
+        fields.architecture(&ARCHITECTURES)?;
         let tanh_gelus = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"].map(|name| json!(name));
         fields.only("activation_function", &tanh_gelus)?;
         fields.only("scale_attn_weights", &[json!(true)])?;

@@ -1,9 +1,12 @@
+#![expect(deprecated, reason = "the field `hidden` holds the intermediate size")]
+
 use serde_json::json;
 
-use super::RopeScaling;
+use super::names::ARCHITECTURES;
+use super::rope::RopeScaling;
 use crate::Result;
-use crate::models::ModelFiles;
-use crate::models::fields::{Fields, check_fractions, check_multiple, check_scale, check_sizes};
+use crate::hub::{Fields, ModelFiles};
+use crate::models::checks::{check_fractions, check_multiple, check_sizes};
 
 /// The sizes and settings of a Llama model. The default is that of the first Llama 7B.
 #[derive(Debug, Clone, PartialEq)]
@@ -24,6 +27,7 @@ pub struct Config {
     /// The width of each head.
     pub head_width: usize,
     /// The width inside each MLP.
+    #[deprecated = "use `intermediate_size` and `set_intermediate_size`"]
     pub hidden: usize,
     /// Added to the mean square in norms.
     pub eps: f64,
@@ -81,29 +85,33 @@ impl Default for Config {
 }
 
 impl Config {
-    pub(in crate::models) const MODEL_TYPES: [&str; 3] = ["llama", "mistral", "qwen2"];
-
     /// Reads a model's `config.json`. An option that cannot be honoured is an error.
     pub fn read(files: &ModelFiles) -> Result<Config> {
-        files.config(Config::from_fields)
+        files.config(Config::parse)
+    }
+
+    /// The width inside each MLP.
+    pub fn intermediate_size(&self) -> usize {
+        self.hidden
+    }
+
+    /// Sets the width inside each MLP.
+    pub fn set_intermediate_size(&mut self, size: usize) {
+        self.hidden = size;
     }
 
     /// The number of parameters, in a type that no configuration overflows.
-    pub(crate) fn parameters(&self) -> f64 {
-        let [vocabulary, width, layers, hidden, head_width] =
+    pub(super) fn parameters(&self) -> f64 {
+        let [vocabulary, width, layers, intermediate, head_width] =
             [self.vocabulary, self.width, self.layers, self.hidden, self.head_width]
                 .map(|size| size as f64);
         let [queries, keys] = [self.heads, self.groups].map(|heads| heads as f64 * head_width);
         let biases = f64::from(self.biases.attention_inputs) * (queries + 2.0 * keys)
             + f64::from(self.biases.attention_output) * width
-            + f64::from(self.biases.mlp) * (2.0 * hidden + width);
-        let block = width * (2.0 * (queries + keys) + 3.0 * hidden + 2.0) + biases;
+            + f64::from(self.biases.mlp) * (2.0 * intermediate + width);
+        let block = width * (2.0 * (queries + keys) + 3.0 * intermediate + 2.0) + biases;
         let tables = if self.tied { 1.0 } else { 2.0 };
         (tables * vocabulary + 1.0) * width + layers * block
-    }
-
-    pub(super) fn check_scale(&self) -> Result<(), String> {
-        check_scale(("num_hidden_layers", self.layers), self.head_width, self.parameters())
     }
 
     pub(super) fn check(&self) -> Result<(), String> {
@@ -126,8 +134,8 @@ impl Config {
         check_fractions(&[("attention_dropout", self.dropout), ("rms_norm_eps", self.eps)])
     }
 
-    pub(in crate::models) fn from_fields(fields: &Fields) -> Result<Config, String> {
-        let kind = fields.model_type(&Config::MODEL_TYPES)?;
+    pub(super) fn parse(fields: &Fields) -> Result<Config, String> {
+        let (kind, _) = fields.architecture(&ARCHITECTURES)?;
         fields.only("hidden_act", &[json!("silu"), json!("swish")])?;
         fields.only("rope_interleaved", &[json!(false)])?;
 

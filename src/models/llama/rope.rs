@@ -4,7 +4,7 @@ use std::f64::consts::TAU;
 
 use serde_json::json;
 
-use crate::models::fields::Fields;
+use crate::hub::Fields;
 use crate::nn::Rotary;
 
 /// How rotary positions are slowed, by up to `factor`, to cover more than the `context` on which

@@ -1,0 +1,16 @@
+//! The files of Hugging Face models: finding them in a folder or on the hub, reading their weights
+//! and tokenizers, and writing them back.
+
+mod export;
+mod fields;
+mod file_names;
+mod files;
+mod repository;
+mod tokenizer;
+mod weights;
+
+pub use export::Export;
+pub(crate) use fields::Fields;
+pub use files::ModelFiles;
+pub use weights::Weights;
+pub(crate) use weights::{HEAD, Names, Pretrained, WeightKind};

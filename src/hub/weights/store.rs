@@ -1,0 +1,135 @@
+//! The tensors of a set of safetensors files, by name.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use oarlock_core::progress::Working;
+
+use super::adapter::Adapter;
+use super::file::{Stored, TensorFile};
+use crate::errors::{in_file, invalid};
+use crate::nn::{Loader, Params};
+use crate::{Error, Layout, Plan, Result, Shape, Tensor};
+
+/// Weights in safetensors files, of which each rank reads only its own shards.
+#[derive(Debug)]
+pub struct Weights {
+    files: Vec<TensorFile>,
+    /// The file that has each tensor.
+    pub(super) names: BTreeMap<String, usize>,
+    pub(super) adapter: Option<Adapter>,
+    pub(super) has_own_head: OnceLock<bool>,
+    /// Whether tensors that the configuration has no place for are passed over.
+    pub(super) is_lenient: bool,
+}
+
+/// What `transformers` most often puts before the paths of a model that has an output layer.
+const USUAL_BASES: [&str; 2] = ["transformer.", "model."];
+
+impl Weights {
+    /// Reads the files' headers, and checks that the files are whole.
+    pub fn open(paths: impl IntoIterator<Item = PathBuf>) -> Result<Weights> {
+        let files: Vec<_> = paths.into_iter().map(TensorFile::open).collect::<Result<_>>()?;
+        let mut names = BTreeMap::new();
+        for (index, file) in files.iter().enumerate() {
+            for name in file.names() {
+                if let Some(earlier) = names.insert(name.clone(), index) {
+                    let earlier = files[earlier].path.display();
+                    return Err(in_file(&file.path, format!("`{name}` is also in {earlier}")));
+                }
+            }
+        }
+        let has_own_head = OnceLock::new();
+        Ok(Weights { files, names, adapter: None, has_own_head, is_lenient: false })
+    }
+
+    /// The file of the adapter that is merged into them.
+    pub(crate) fn adapter(&self) -> Option<&Path> {
+        self.adapter.as_ref().map(Adapter::path)
+    }
+
+    /// What scales the adapter, which its file does not say.
+    pub(crate) fn adapter_scaling(&self) -> Option<String> {
+        self.adapter.as_ref().map(Adapter::scaling)
+    }
+
+    /// All that are read, the adapter's last.
+    pub(crate) fn files(&self) -> impl Iterator<Item = (&Path, &File)> {
+        let files = self.files.iter().chain(self.adapter.as_ref().map(|it| &it.file));
+        files.map(|it| (&*it.path, &it.file))
+    }
+
+    pub(in crate::hub) fn with_adapter(self, adapter: Option<Adapter>) -> Weights {
+        Weights { adapter, ..self }
+    }
+
+    /// The same, read only as far as the configuration asks for them, with a tied head tied.
+    pub(in crate::hub) fn lenient(self) -> Weights {
+        Weights { has_own_head: false.into(), is_lenient: true, ..self }
+    }
+
+    /// Reads the parameter at `path` from `stored`, and merges the adapter into it.
+    pub(super) fn read(
+        &self,
+        stored: Option<Stored>,
+        (base, path, inputs_first): (&str, &str, Option<bool>),
+        shape: &Shape,
+        layout: &Layout,
+    ) -> Result<Tensor> {
+        let _working = Working::start();
+        let stored = stored.ok_or_else(|| self.lacks(path))?;
+        let weight = stored.load(shape, layout)?;
+        match &self.adapter {
+            Some(it) => it.merged(spellings(base, path), (stored.shape(), inputs_first), weight),
+            None => Ok(weight),
+        }
+    }
+
+    pub(super) fn lacks(&self, path: &str) -> Error {
+        let message = format!("the weights have no tensor `{path}`");
+        self.files.first().map_or_else(|| invalid(&message), |it| in_file(&it.path, &message))
+    }
+
+    pub(super) fn stored_name(&self, base: &str, path: &str) -> Option<&str> {
+        spellings(base, path).find_map(|name| Some(self.names.get_key_value(&name)?.0.as_str()))
+    }
+
+    pub(super) fn find<'a>(&'a self, base: &str, path: &'a str) -> Option<Stored<'a>> {
+        Some(self.exact(self.stored_name(base, path)?)?.called(path))
+    }
+
+    pub(super) fn exact<'a>(&'a self, name: &'a str) -> Option<Stored<'a>> {
+        self.files[*self.names.get(name)?].get(name)
+    }
+}
+
+impl Loader for Weights {
+    fn load(&self, path: &str, shape: &Shape, layout: &Layout) -> Result<Tensor> {
+        self.read(self.find("", path), ("", path, None), shape, layout)
+    }
+
+    fn as_any(&self) -> Option<&dyn Any> {
+        Some(self)
+    }
+}
+
+impl<'a> Params<'a> {
+    /// Parameters from files, found by their paths. A [pretrained model](crate::models) finds its
+    /// own under their usual names, in whichever field of your struct it is.
+    pub fn stored(plan: &'a Plan, weights: &'a Weights) -> Params<'a> {
+        Params::loaded(plan, weights)
+    }
+}
+
+/// The names that a parameter may have in a file, in the order in which they are tried.
+fn spellings(base: &str, path: &str) -> impl Iterator<Item = String> {
+    ["", base].into_iter().chain(USUAL_BASES).map(move |base| format!("{base}{path}"))
+}
+
+/// The path of the parameter that has this name in a file.
+pub(super) fn path_of<'a>(base: &str, name: &'a str) -> &'a str {
+    [base].iter().chain(&USUAL_BASES).find_map(|base| name.strip_prefix(base)).unwrap_or(name)
+}

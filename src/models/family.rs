@@ -1,0 +1,134 @@
+//! What a family of language models must provide, and what is the same for all of them.
+
+use std::io::Write;
+
+use super::checks::check_scale;
+use super::kv_cache::KvCache;
+use crate::errors::invalid;
+use crate::hub::{Fields, Names, Pretrained};
+use crate::nn::{Embedding, Params};
+use crate::{Key, Result, Tensor, Tree};
+
+/// A family, as its configuration. `docs/models.md` says how to add one.
+pub(super) trait Family {
+    type Model: Decoder + Tree
+    where
+        Self: Sized;
+
+    /// Each `model_type` that it reads, with the class that `transformers` loads an export into.
+    fn architectures() -> &'static [(&'static str, &'static str)]
+    where
+        Self: Sized;
+
+    /// Reads `config.json`. An option that changes the mathematics is honoured or refused by name.
+    fn from_fields(fields: &Fields) -> Result<Self, String>
+    where
+        Self: Sized;
+
+    /// Makes the layers, whose parameters have the paths that `transformers` gives them.
+    fn layers(&self, params: &Params) -> Result<Self::Model>
+    where
+        Self: Sized;
+
+    /// Fails if no model has this configuration, which a program may have changed.
+    fn validate(&self) -> Result<(), String>;
+
+    fn outline(&self) -> Outline<'_>;
+
+    fn names(&self) -> &'static Names;
+
+    /// The parameters that a `tensor` axis of so many ranks shards, and the dimension of each.
+    fn tensor_shards(&self, ranks: usize) -> Vec<(&'static str, usize)>;
+
+    /// Uses one probability wherever the family has dropout.
+    fn set_dropout(&mut self, probability: f64);
+
+    /// Gives the output layer a weight of its own.
+    fn untie(&mut self);
+}
+
+/// What the configuration of every family says.
+pub(super) struct Outline<'a> {
+    pub vocabulary: usize,
+    pub positions: usize,
+    pub width: usize,
+    pub head_width: usize,
+    /// The name of the field in `config.json`, and its value.
+    pub layers: (&'static str, usize),
+    pub tied: bool,
+    pub end_of_text: &'a [u32],
+    /// Their number, in a type that no configuration overflows.
+    pub parameters: f64,
+}
+
+/// A family's model. The forward pass is in three parts, since not every caller needs all three.
+pub(super) trait Decoder {
+    fn family(&self) -> &dyn Family;
+
+    fn embedding(&self) -> &Embedding;
+
+    /// Embeds `tokens`, which follow those in the cache, and runs all layers.
+    fn forward(&self, tokens: &Tensor, pass: &mut Pass) -> Result<Tensor>;
+
+    fn final_norm(&self, states: &Tensor) -> Result<Tensor>;
+
+    /// The logits of states that have been through the final norm.
+    fn head(&self, states: &Tensor) -> Result<Tensor>;
+
+    fn last_hidden_state(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
+        self.final_norm(&self.forward(tokens, &mut Pass::new(key))?)
+    }
+}
+
+/// What one forward pass takes and leaves behind, besides the tokens and the last layer's output.
+pub(super) struct Pass {
+    /// Selects the dropout. Without one there is none.
+    pub key: Option<Key>,
+    pub cache: KvCache,
+    /// The input of each layer so far, if the caller wants them.
+    pub states: Option<Vec<Tensor>>,
+}
+
+impl Pass {
+    /// A pass that keeps nothing.
+    pub fn new(key: Option<Key>) -> Pass {
+        Pass { key, cache: KvCache::off(), states: None }
+    }
+
+    /// A model calls this with the input of each layer.
+    pub fn record(&mut self, state: &Tensor) {
+        self.states.iter_mut().for_each(|states| states.push(state.clone()));
+    }
+}
+
+/// Draws a model's parameters, or loads them as `transformers` would.
+pub(super) fn build<F: Family + Clone>(params: &Params, config: &F) -> Result<F::Model> {
+    config.validate().map_err(invalid)?;
+    let Outline { layers, head_width, parameters, tied, .. } = config.outline();
+    check_scale(layers, head_width, parameters).map_err(invalid)?;
+    let Some(weights) = params.loader() else { return config.layers(params) };
+
+    let stored = Pretrained { weights, names: config.names(), field: &params.path };
+    if let (field, count) = layers
+        && stored.has_layer(count)
+    {
+        return Err(invalid(format!("the weights have more blocks than `{field}` ({count})")));
+    }
+    if stored.is_part_of_files() {
+        return config.layers(params);
+    }
+    let mut config = config.clone();
+    if tied && stored.has_own_head()? {
+        config.untie();
+    }
+    let model = config.layers(&Params::loaded(params.plan, &stored).at(&params.path))?;
+    // The planner builds the model again on every rank, with no device.
+    let world = params.plan.mesh().world();
+    if let Some(warning) = stored.check_used(&model)?
+        && world.rank() == 0
+        && !world.device().is_meta()
+    {
+        let _ = writeln!(std::io::stderr(), "warning: {warning}");
+    }
+    Ok(model)
+}

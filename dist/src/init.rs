@@ -36,7 +36,7 @@ pub fn init(device: Device) -> Result<World> {
     let cpu = oarlock_kernels::Device::cpu(rank::threads().map_err(invalid)?)?;
     let hosts = host::Group::world(join(device)?, cpu.clone(), timeout);
     if hosts.members().len() > 1 || rank::launched_as().map_err(invalid)?.is_some() {
-        hosts.start_pulse(timeout)?;
+        hosts.start_heartbeat(timeout)?;
     }
     match device {
         Device::Cpu => Ok(World::new(cpu, Arc::new(hosts))),
@@ -44,7 +44,7 @@ pub fn init(device: Device) -> Result<World> {
     }
 }
 
-/// Whether both of this rank's outputs reach a terminal as they are written, so that it can draw a
+/// Whether this rank's standard output and error both go to a terminal, so that it can draw a
 /// progress bar. Under `launch`, only rank 0's can.
 pub fn on_terminal() -> bool {
     rank::on_terminal()

@@ -28,7 +28,7 @@ pub struct StopRequest {
 }
 
 impl StopRequest {
-    /// Opts in, for the rest of the process's life. Until then, these signals end it as usual.
+    /// Catches these signals for the rest of the process's life. Until then, they end it as usual.
     pub fn watch(world: &World) -> Result<StopRequest> {
         let flag = StopFlag::watch()
             .map_err(|cause| failure(format_args!("cannot watch for signals: {cause}")))?;

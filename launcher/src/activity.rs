@@ -8,12 +8,12 @@ use sysinfo::ProcessStatus;
 
 use crate::process;
 
-/// A process that takes less of a core than this only wakes up to look around.
+/// A process that takes less of a core than this counts as idle: it is only polling.
 const IDLE_SHARE: f64 = 0.01;
 
 /// Watches the other threads of this process. One thread makes it and uses it.
 pub struct Threads {
-    looked: Instant,
+    checked: Instant,
     processor_time: Duration,
     bytes_moved: u64,
 }
@@ -22,17 +22,17 @@ impl Threads {
     /// Starts to watch.
     pub fn watch() -> Threads {
         Threads {
-            looked: Instant::now(),
+            checked: Instant::now(),
             processor_time: process::time_of_other_threads(),
             bytes_moved: bytes_of_other_threads().unwrap_or(0),
         }
     }
 
-    /// Whether they have computed, read or written since the last look.
+    /// Whether they have computed, read or written since the last check.
     pub fn have_worked(&mut self) -> bool {
         let before = std::mem::replace(self, Threads::watch());
         let computed = self.processor_time.saturating_sub(before.processor_time);
-        computed > (self.looked - before.looked).mul_f64(IDLE_SHARE)
+        computed > (self.checked - before.checked).mul_f64(IDLE_SHARE)
             || self.bytes_moved != before.bytes_moved
     }
 }
@@ -45,7 +45,7 @@ pub struct Descendants {
 }
 
 impl Descendants {
-    /// Whether any has computed, started or ended since the last look.
+    /// Whether any has computed, started or ended since the last check.
     pub fn have_worked(&mut self) -> bool {
         let before = std::mem::take(self);
         let Some(all) = process::all() else { return true };
@@ -62,7 +62,7 @@ impl Descendants {
         self.milliseconds != before.milliseconds
     }
 
-    /// Whether a signal had stopped any at the last look.
+    /// Whether a signal had stopped any at the last check.
     pub(crate) fn any_is_stopped(&self) -> bool {
         self.any_is_stopped
     }

@@ -3,10 +3,11 @@
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 
+use crate::error::context;
 use crate::options::{Backend, Options};
-use crate::{context, hosts, rank, trace};
+use crate::{hosts, rank, trace};
 
-/// What all ranks of one start have in common.
+/// What all ranks have in common, from one start or restart to the next.
 pub(crate) struct Environment<'a> {
     options: &'a Options,
     restarts: usize,
@@ -25,11 +26,11 @@ impl Environment<'_> {
         Ok(Environment { options, restarts, master_port })
     }
 
-    /// The keeper adds the compute threads, which depend on its host.
+    /// The watchdog adds the compute threads, which depend on its host.
     pub(crate) fn of(&self, rank: usize) -> Vec<(String, String)> {
         let options = self.options;
         let master = match &options.master_addr {
-            None if options.has_remote_keepers() => hosts::public_name(&options.hosts[0]),
+            None if options.has_remote_watchdogs() => hosts::public_name(&options.hosts[0]),
             _ => options.master().0.into(),
         };
         let variables = [
@@ -44,7 +45,7 @@ impl Environment<'_> {
             (rank::TERMINAL, u8::from(rank == 0 && rank::has_terminal()).to_string()),
             (rank::NEEDS_GPU, u8::from(options.backend == Backend::Nccl).to_string()),
         ];
-        // NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+        // NCCL refuses two ranks on one GPU, unless they appear to be on different hosts.
         let as_a_host = [
             ("NCCL_HOSTID", format!("oarlock-rank-{rank}")),
             ("NCCL_NET", "Socket".into()),

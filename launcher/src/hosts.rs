@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use crate::{context, control};
+use crate::error::{context, invalid};
 
 /// A name or an address, with a user before it if ssh needs one.
 pub(crate) fn parse_name(text: &str) -> Result<String, String> {
@@ -20,7 +20,7 @@ pub(crate) fn parse_name(text: &str) -> Result<String, String> {
 
 pub(crate) fn read_file(path: &Path) -> io::Result<Vec<String>> {
     let parse = |bytes: Vec<u8>| parse_file(&String::from_utf8_lossy(&bytes));
-    (fs::read(path).and_then(|bytes| parse(bytes).map_err(control::invalid)))
+    (fs::read(path).and_then(|bytes| parse(bytes).map_err(invalid)))
         .map_err(context(format!("cannot read the hosts in {}", path.display())))
 }
 

@@ -1,51 +1,50 @@
 //! Starts and watches the ranks of a job.
 //!
 //! ```text
-//! launch ──(mpirun)── keeper ── rank
-//!    └───── control connections ──┘
+//! launch ──(mpirun)── watchdog ── rank
+//!    └────── control connections ───┘
 //! ```
 //!
-//! Each rank is the child of a keeper: a second `launch` process that relays the rank's output and
-//! exit status, and kills it if the launcher vanishes. Supervision is therefore the same whether
-//! the launcher or `mpirun` started the keepers. A rank that calls `init` connects too, through
-//! [`rank::Membership`]. With `--nnodes`, each host has a launcher, and they share their news.
+//! Each rank is the child of a watchdog: a second `launch` process that relays the rank's output
+//! and exit status, and kills it if the launcher dies. Supervision is therefore the same whether
+//! the launcher or `mpirun` started the watchdogs. A rank that calls `init` connects too, through
+//! [`rank::Membership`]. With `--nnodes`, each host has a launcher, and they exchange events.
 
 pub mod activity;
 mod control;
-mod door;
 mod environment;
+mod error;
 mod hosts;
-mod keeper;
 mod net;
 mod nodes;
 mod options;
 mod output;
-mod patience;
 mod peers;
 mod port;
 mod process;
 mod program;
 pub mod rank;
+mod rendezvous;
 mod signals;
 mod starter;
 mod stop;
 mod supervisor;
+mod timer;
 mod torchrun;
 pub mod trace;
+mod watchdog;
 
 use std::process::ExitCode;
-use std::{env, fmt, io};
+use std::{env, io};
 
+pub use options::GpusFor;
 use options::Options;
 pub use stop::StopFlag;
 
-/// Counts the host's GPUs, or says what it lacks to give each of this many ranks one.
-pub type GpusFor = fn(usize) -> Result<usize, String>;
-
-/// The whole of the `launch` command.
+/// Runs the `launch` command.
 pub fn main(gpus_for: GpusFor) -> ExitCode {
     let result = match env::args_os().skip(1).collect::<Vec<_>>().as_slice() {
-        [flag, rank] if flag == keeper::FLAG => keeper::run(rank).map(|()| 0),
+        [flag, rank] if flag == watchdog::FLAG => watchdog::run(rank).map(|()| 0),
         _ => launch(Options::from_command_line(), gpus_for),
     };
     ExitCode::from(result.unwrap_or_else(|error| {
@@ -68,12 +67,4 @@ fn launch(mut options: Options, gpus_for: GpusFor) -> io::Result<u8> {
     runtime.shutdown_background();
     let traced = options.trace.as_deref().map_or(Ok(()), trace::end);
     status.and_then(|status| traced.map(|()| status))
-}
-
-/// Says what was being done when an error came.
-fn context<E: Into<io::Error>>(doing: impl fmt::Display) -> impl FnOnce(E) -> io::Error {
-    move |cause| {
-        let cause = cause.into();
-        io::Error::new(cause.kind(), format!("{doing}: {cause}"))
-    }
 }

@@ -1,17 +1,13 @@
-//! Reaching a door on this host or another, and noticing when that host falls silent.
+//! A host's addresses, and noticing when another host stops answering.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::AsFd;
-use std::sync::mpsc;
-use std::thread;
 use std::time::Duration;
 
 use rustix::net::sockopt;
 
-use crate::context;
-use crate::control::Role;
-use crate::door::{HELLO_TIMEOUT, Secret};
+use crate::error::context;
 
 /// This host's IPv4 addresses that another host might reach.
 pub(crate) fn own_addresses() -> io::Result<Vec<IpAddr>> {
@@ -19,8 +15,8 @@ pub(crate) fn own_addresses() -> io::Result<Vec<IpAddr>> {
     Ok(all.iter().map(|it| it.ip()).filter(|ip| ip.is_ipv4() && !ip.is_loopback()).collect())
 }
 
-/// Which of a host's addresses to try from this one. Hosts can have some in common, such as that of
-/// a container bridge; with all in common, this is that host.
+/// Which of a host's addresses to try from this one. An address that both have, such as that of a
+/// container bridge, is left out. If all are shared, it is the same host, and loopback is used.
 pub(crate) fn worth_trying(addresses: &[SocketAddr], own: &[IpAddr]) -> Vec<SocketAddr> {
     let foreign = addresses.iter().copied().filter(|address| !own.contains(&address.ip()));
     match (Vec::from_iter(foreign), addresses.first()) {
@@ -29,44 +25,9 @@ pub(crate) fn worth_trying(addresses: &[SocketAddr], own: &[IpAddr]) -> Vec<Sock
     }
 }
 
-/// Gets through a door at whichever of its addresses answers first.
-pub(crate) fn dial(
-    addresses: &[SocketAddr],
-    secret: &Secret,
-    role: Role,
-    index: usize,
-) -> io::Result<TcpStream> {
-    let (sender, answers) = mpsc::channel();
-    for &address in addresses {
-        let sender = sender.clone();
-        let connect = move || _ = sender.send(TcpStream::connect_timeout(&address, HELLO_TIMEOUT));
-        thread::Builder::new().spawn(connect)?;
-    }
-    drop(sender);
-    let enter = |mut stream: TcpStream| {
-        stream.set_nodelay(true)?;
-        // A launcher on this host is there for sure, but may be suspended.
-        let is_remote = !stream.peer_addr()?.ip().is_loopback();
-        stream.set_read_timeout(is_remote.then_some(3 * HELLO_TIMEOUT))?;
-        secret.knock(&mut stream, role, index)?;
-        stream.set_read_timeout(None)?;
-        Ok(stream)
-    };
-    let mut failure = io::Error::from(ErrorKind::AddrNotAvailable);
-    for answer in answers {
-        match answer.and_then(enter) {
-            Ok(stream) => return Ok(stream),
-            // A refusal says more than an address that leads nowhere.
-            Err(_) if failure.kind() == ErrorKind::Other => {}
-            Err(cause) => failure = cause,
-        }
-    }
-    Err(failure)
-}
-
-/// Has the connection fail once the peer's host has not answered for `limit`. Its kernel answers
-/// for it, so a process that is slow or suspended is left alone.
-pub(crate) fn expect_answers(socket: impl AsFd, peer: IpAddr, limit: Duration) -> io::Result<()> {
+/// Makes the connection fail once the peer's host has not answered for `limit`. The kernel there
+/// answers the probes, so a process that is slow or suspended does not time out.
+pub(crate) fn set_keepalive(socket: impl AsFd, peer: IpAddr, limit: Duration) -> io::Result<()> {
     if peer.is_loopback() {
         return Ok(());
     }
@@ -81,7 +42,7 @@ pub(crate) fn expect_answers(socket: impl AsFd, peer: IpAddr, limit: Duration) -
 }
 
 /// Whether a connection ended because the far host fell silent, and not because a process ended.
-pub(crate) fn is_cut(cause: &io::Error) -> bool {
+pub(crate) fn is_unreachable(cause: &io::Error) -> bool {
     use ErrorKind::{HostUnreachable, NetworkDown, NetworkUnreachable, TimedOut};
     matches!(cause.kind(), TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown)
 }

@@ -9,10 +9,13 @@ use std::time::Duration;
 use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, ValueEnum};
 
-use crate::door::{SECRET, Secret};
+use crate::hosts;
 use crate::rank::{DEFAULT_TIMEOUT, NODES_NEED_GPUS, cores, parse_count, parse_seconds};
+use crate::rendezvous::{SECRET, Secret};
 use crate::torchrun::{self, Torchrun};
-use crate::{GpusFor, hosts};
+
+/// Counts the host's GPUs, or says what is missing to give this many ranks a GPU each.
+pub type GpusFor = fn(usize) -> Result<usize, String>;
 
 /// Starts the ranks of a job, passes on their output, and ends them all when one fails.
 #[derive(Parser)]
@@ -25,8 +28,8 @@ use crate::{GpusFor, hosts};
                       launch --nproc N [OPTIONS] --example NAME [-- ARGS...]"
 )]
 pub(crate) struct Options {
-    /// Ranks on each host; `gpu` is one for each GPU, `cpu` for each core, and `auto` the first if
-    /// there are GPUs
+    /// Ranks on each host; `gpu` starts one for each GPU, `cpu` one for each core, and `auto`
+    /// means `gpu` if there are GPUs
     #[arg(long = "nproc", value_name = "N", default_value = "1", value_parser = parse_ranks)]
     #[arg(visible_alias = "nproc-per-node", alias = "nproc_per_node")]
     ranks: Ranks,
@@ -128,7 +131,7 @@ enum Ranks {
     Exactly(usize),
 }
 
-/// More ranks than this on one host is a slip of the finger, and would swamp it.
+/// More ranks than this on one host is a typing error, and would overload it.
 const MAX_RANKS: usize = 1024;
 const MAX_NODES: usize = 4096;
 
@@ -181,7 +184,7 @@ impl Options {
         rules.into_iter().find_map(|(is_broken, message)| is_broken.then_some(message))
     }
 
-    /// Settles the hosts and the number of ranks, and fails early if this host lacks what they need.
+    /// Resolves the hosts and the number of ranks, and fails early if this host lacks what they need.
     pub(crate) fn fit_to_host(&mut self, gpus_for: GpusFor) -> io::Result<()> {
         if let Some(path) = &self.hostfile {
             self.hosts = hosts::read_file(path)?;
@@ -200,7 +203,7 @@ impl Options {
                 io::Error::other(format!("--nnodes needs the same random {SECRET} on every node"))
             })?;
         }
-        if self.nnodes > 1 || self.backend == Backend::Nccl && !self.has_remote_keepers() {
+        if self.nnodes > 1 || self.backend == Backend::Nccl && !self.has_remote_watchdogs() {
             gpus_for(self.nproc).map_err(io::Error::other)?;
         }
         Ok(())
@@ -230,7 +233,7 @@ impl Options {
         self.backend == Backend::Mpi || !self.hosts.is_empty()
     }
 
-    pub(crate) fn has_remote_keepers(&self) -> bool {
+    pub(crate) fn has_remote_watchdogs(&self) -> bool {
         !self.hosts.iter().all(|host| hosts::is_this_one(host))
     }
 

@@ -5,10 +5,10 @@ use std::time::Duration;
 use std::{io, thread};
 
 use crate::control::{self, Order, Role};
-use crate::door::{Door, Guest, Secret};
-use crate::{context, net};
+use crate::error::{context, invalid};
+use crate::rendezvous::{self, Connection, Rendezvous, Secret};
 
-/// Each rank calls those before it, and is called by those after it. Its own entry is empty.
+/// Each rank connects to the lower ranks and accepts the higher ones. Its own entry is empty.
 pub(crate) fn connect(
     launcher: &mut TcpStream,
     rank: usize,
@@ -26,16 +26,16 @@ pub(crate) fn connect(
                 "rank {peer} has exited without joining the job"
             )));
         }
-        _ => return Err(control::invalid("the launcher's reply names no peers")),
+        _ => return Err(invalid("the launcher's reply names no peers")),
     };
-    let (door_secret, size) = (secret.clone(), addresses.len());
+    let (server_secret, size) = (secret.clone(), addresses.len());
     // On its own thread, it can have a runtime whether or not the program has one.
     let callers = thread::Builder::new().spawn(move || {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        runtime.block_on(answer(listener, door_secret, rank, size, timeout))
+        runtime.block_on(answer(listener, server_secret, rank, size, timeout))
     })?;
     let call = |(peer, &address)| {
-        (net::dial(&[address], &secret, Role::Peer, rank).map(Some))
+        (rendezvous::dial(&[address], &secret, Role::Peer, rank).map(Some))
             .map_err(context(format!("rank {rank} cannot reach rank {peer} at {address}")))
     };
     let mut streams =
@@ -53,10 +53,11 @@ async fn answer(
     limit: Duration,
 ) -> io::Result<Vec<Option<TcpStream>>> {
     listener.set_nonblocking(true)?;
-    let mut door = Door::new(tokio::net::TcpListener::from_std(listener)?, secret);
+    let mut server = Rendezvous::new(tokio::net::TcpListener::from_std(listener)?, secret);
     let mut streams = Vec::from_iter((rank + 1..size).map(|_| None));
     while let Some(absent) = streams.iter().position(Option::is_none) {
-        let Ok(Guest { stream, role, index }) = tokio::time::timeout(limit, door.next()).await
+        let Ok(Connection { stream, role, index }) =
+            tokio::time::timeout(limit, server.accept()).await
         else {
             let peer = rank + 1 + absent;
             return Err(io::Error::other(format!(

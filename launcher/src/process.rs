@@ -1,4 +1,4 @@
-//! What Linux offers for keeping hold of processes.
+//! What Linux offers for tracking and ending processes.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -8,7 +8,7 @@ use std::{fs, io, thread};
 use rustix::process::{self, Signal, WaitOptions};
 use sysinfo::{Process, ProcessRefreshKind, RefreshKind, System};
 
-/// Has the kernel kill the command's process when the thread that spawns it ends.
+/// Makes the kernel kill the command's process when the thread that spawns it ends.
 pub(crate) fn die_with_parent(command: &mut Command) {
     let parent = process::getpid();
     let ask = move || {
@@ -44,7 +44,7 @@ pub(crate) fn ignore(signal: Signal) {
     unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) };
 }
 
-/// Ends this process as if the signal had no handler. It is safe within one.
+/// Ends this process as if the signal had no handler. A signal handler may call it.
 pub(crate) fn die_of(signal: Signal) {
     // SAFETY: this installs no handler, so no code of ours runs in a signal's context.
     unsafe { libc::signal(signal.as_raw(), libc::SIG_DFL) };

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, io};
 
+use crate::error::context;
 use crate::options::Options;
-use crate::{context, process};
+use crate::process;
 
 /// The path of the program, and then its arguments.
 pub(crate) fn find(options: &Options) -> io::Result<Vec<OsString>> {

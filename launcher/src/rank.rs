@@ -2,20 +2,19 @@
 
 use std::io::{self, IsTerminal};
 use std::net::{IpAddr, TcpStream};
-use std::path::PathBuf;
 use std::time::Duration;
 use std::{env, thread};
 
-use bincode::{Decode, Encode};
-
+pub use crate::control::Transport;
 use crate::control::{self, Order, Role};
-pub use crate::patience::{Patience, pulse_interval};
-use crate::peers;
+use crate::error::invalid;
+pub use crate::timer::{ProgressTimer, heartbeat_interval};
+use crate::{peers, rendezvous};
 
 /// How long ranks wait for one that makes no progress, unless told otherwise.
 pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// What the start of a job on several hosts may take, on top of the time-out.
+/// Extra time, beyond the time-out, for a job on several hosts to start.
 pub const STARTING_TIME: Duration = Duration::from_secs(20);
 
 /// Why a program on the CPU cannot run with [`Transport::Tcp`].
@@ -34,31 +33,20 @@ pub struct Membership {
     pub rank: usize,
     /// The number of ranks.
     pub size: usize,
-    /// How the ranks reach each other's memory.
+    /// How the ranks exchange tensors.
     pub transport: Transport,
     connection: TcpStream,
-}
-
-/// How the ranks of a job reach each other's memory.
-#[derive(Debug, Clone, Encode, Decode)]
-pub enum Transport {
-    /// Through the launcher's memory file, empty at first, which this path opens.
-    Shm(PathBuf),
-    /// Through MPI: `mpirun` started them.
-    Mpi,
-    /// They do not: GPU ranks on several nodes only talk, and listen on this address for that.
-    Tcp(IpAddr),
 }
 
 impl Membership {
     /// Joins the job, if `launch` started this process. Each rank can join once.
     pub fn join() -> io::Result<Option<Membership>> {
         let Some(rank) = launched_as()? else { return Ok(None) };
-        match control::connect(Role::Rank, rank)? {
+        match rendezvous::connect(Role::Rank, rank)? {
             (connection, Order::Welcome { size, transport }) if rank < size => {
                 Ok(Some(Membership { rank, size, transport, connection }))
             }
-            _ => Err(control::invalid("the launcher's reply is not a welcome")),
+            _ => Err(invalid("the launcher's reply is not a welcome")),
         }
     }
 
@@ -77,7 +65,7 @@ impl Membership {
                     _ => {}
                 }
             }
-            // The keeper does this too, unless it was killed along with the launcher.
+            // The watchdog does this too, unless it was killed along with the launcher.
             rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL)
         };
         thread::Builder::new().name("oarlock-control".into()).spawn(listen).map(drop)
@@ -94,7 +82,7 @@ pub fn timeout() -> io::Result<Duration> {
     Ok(setting(TIMEOUT, parse_seconds)?.unwrap_or(DEFAULT_TIMEOUT))
 }
 
-/// Whether both outputs reach a terminal as they are written. Under `launch`, only rank 0's can.
+/// Whether standard output and error both go to a terminal. Under `launch`, only rank 0's can.
 pub fn on_terminal() -> bool {
     has_terminal() || is_on(TERMINAL)
 }
@@ -124,7 +112,7 @@ pub fn launched_as() -> io::Result<Option<usize>> {
         return Ok(None);
     }
     let rank = setting("RANK", |text| text.parse().map_err(|_| "expected a number"))?;
-    rank.map(Some).ok_or_else(|| control::invalid("RANK is not set"))
+    rank.map(Some).ok_or_else(|| invalid("RANK is not set"))
 }
 
 type Parsed<T> = Result<T, &'static str>;
@@ -147,5 +135,5 @@ fn is_on(name: &str) -> bool {
 fn setting<T>(name: &str, parse: fn(&str) -> Parsed<T>) -> io::Result<Option<T>> {
     let Some(value) = env::var_os(name) else { return Ok(None) };
     let value = value.to_string_lossy();
-    parse(&value).map(Some).map_err(|cause| control::invalid(format!("{name}={value}: {cause}")))
+    parse(&value).map(Some).map_err(|cause| invalid(format!("{name}={value}: {cause}")))
 }

@@ -1,4 +1,4 @@
-//! Starting the keepers, directly or through `mpirun`.
+//! Starting the watchdogs, directly or through `mpirun`.
 
 use std::fs::{self, File};
 use std::net::IpAddr;
@@ -12,10 +12,11 @@ use rustix::fs::{MemfdFlags, Mode, fchmod, memfd_create};
 use tokio::process::Command;
 use tokio::task::JoinSet;
 
+use crate::error::context;
 use crate::options::Options;
 use crate::port::Port;
 use crate::rank::{Transport, cores};
-use crate::{context, control, door, keeper, process};
+use crate::{control, process, rendezvous, watchdog};
 
 /// The launcher's children. None of them ends by itself while the job runs.
 pub(crate) struct Starter {
@@ -23,13 +24,13 @@ pub(crate) struct Starter {
     _memory: Option<File>,
     children: JoinSet<String>,
     mpirun: Option<u32>,
-    /// What the children say for themselves. It is shown only if one of them ends early, since
-    /// `mpirun` has much to say about ranks that the launcher has already reported.
+    /// The children's own output. It is shown only if one of them ends early, since
+    /// `mpirun` prints long notes about ranks that the launcher has already reported.
     log: File,
 }
 
 impl Starter {
-    /// Starts a keeper for each of this launcher's ranks. A node of several has an `address`.
+    /// Starts a watchdog for each of this launcher's ranks. With `--nnodes`, it has an `address`.
     pub(crate) fn start(
         options: &Options,
         port: &Port,
@@ -50,15 +51,15 @@ impl Starter {
         };
         if options.uses_mpirun() {
             let mut command = mpirun(options)?;
-            command.arg(launch).args([keeper::FLAG, keeper::RANK_FROM_MPI]);
+            command.arg(launch).args([watchdog::FLAG, watchdog::RANK_FROM_MPI]);
             let asked = if options.hosts.is_empty() { "--backend mpi" } else { "a list of hosts" };
             starter.mpirun = (starter.spawn("mpirun".into(), command, port))
                 .map_err(context(format!("{asked} needs Open MPI, but mpirun cannot be run")))?;
         } else {
             for rank in options.own_ranks() {
                 let mut command = Command::new(&launch);
-                command.args([keeper::FLAG, &rank.to_string()]);
-                (starter.spawn(format!("the keeper of rank {rank}"), command, port))
+                command.args([watchdog::FLAG, &rank.to_string()]);
+                (starter.spawn(format!("the watchdog of rank {rank}"), command, port))
                     .map_err(context(format!("cannot start rank {rank}")))?;
             }
         }
@@ -72,7 +73,7 @@ impl Starter {
         Some(format!("{ending}\n{}", String::from_utf8_lossy(&log)).trim_end().into())
     }
 
-    /// Waits for the children, which end once the launcher has hung up on the keepers.
+    /// Waits for the children, which end once the launcher has disconnected from the watchdogs.
     pub(crate) async fn finish(mut self) {
         let all = async { while self.children.join_next().await.is_some() {} };
         if tokio::time::timeout(Duration::from_secs(3), all).await.is_err() {
@@ -89,10 +90,12 @@ impl Starter {
         mut command: Command,
         port: &Port,
     ) -> io::Result<Option<u32>> {
-        command.env(control::ADDRESS, &port.addresses).env(door::SECRET, port.secret.reveal());
+        command
+            .env(control::ADDRESS, &port.addresses)
+            .env(rendezvous::SECRET, port.secret.reveal());
         command.stdin(Stdio::null()).stdout(self.log.try_clone()?).stderr(self.log.try_clone()?);
-        // In a group of its own it is spared the terminal's signals, and outlasts a launcher that
-        // is killed with its group for long enough to clean up.
+        // In its own process group it gets no signals from the terminal, and can still clean up
+        // when the launcher's group is killed.
         let mut child = command.process_group(0).kill_on_drop(true).spawn()?;
         let pid = child.id();
         tracing::debug!(pid, "started {name}");
@@ -116,7 +119,7 @@ fn mpirun(options: &Options) -> io::Result<Command> {
     command.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
     // As variables, these give way to the user's own.
     let defaults = [
-        // The keepers have ended the ranks by the time that mpirun would, so it need not wait.
+        // The watchdogs have ended the ranks by the time that mpirun would, so it need not wait.
         ("odls_base_sigkill_timeout", true, "0"),
         ("orte_allowed_exit_without_sync", true, "1"),
         ("mpi_yield_when_idle", options.nproc > cores(), "1"),
@@ -130,7 +133,7 @@ fn mpirun(options: &Options) -> io::Result<Command> {
     // Bound to one core, a rank's compute threads would take turns.
     command.args(["-n", &options.size().to_string(), "--oversubscribe", "--bind-to", "none"]);
     // By name, which keeps the secret off the command line.
-    command.args(["-x", control::ADDRESS, "-x", door::SECRET]);
+    command.args(["-x", control::ADDRESS, "-x", rendezvous::SECRET]);
     if !options.hosts.is_empty() {
         // A host for each rank, or else mpirun would put its own host first.
         let hosts = (0..options.size()).map(|rank| &*options.hosts[rank / options.nproc]);

@@ -1,4 +1,4 @@
-//! A rank's side of a request to stop, for programs that would sooner save than be killed.
+//! A rank's side of a request to stop, for programs that save before they exit.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
@@ -6,7 +6,7 @@ use std::time::Instant;
 use std::{io, thread};
 
 use crate::control::{self, Order, Role};
-use crate::{process, rank, signals};
+use crate::{process, rank, rendezvous, signals};
 
 /// Whether this process has been asked to stop, by a signal or by its launcher.
 pub struct StopFlag(Arc<AtomicBool>);
@@ -16,10 +16,10 @@ impl StopFlag {
     pub fn watch() -> io::Result<StopFlag> {
         let raised = Arc::new(AtomicBool::new(false));
         catch_signals(&raised)?;
-        // The launcher sends word in place of its signal, which would count twice where a
-        // scheduler signals both, and would end a shell script that wraps this program.
+        // The launcher sends a message and not a signal. A signal would count twice when a
+        // scheduler signals both processes, and would end a shell script that wraps this program.
         if let Some(rank) = rank::launched_as()? {
-            let (mut connection, _) = control::connect(Role::Watcher, rank)?;
+            let (mut connection, _) = rendezvous::connect(Role::StopListener, rank)?;
             let raised = raised.clone();
             let listen = move || {
                 while let Ok(Order::Stop) = control::read(&mut connection) {

@@ -12,13 +12,13 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
 
 use crate::control::{self, Ending, Order, Role, Start};
-use crate::door::Secret;
 use crate::environment::Environment;
-use crate::nodes::{News, Nodes};
+use crate::nodes::{NodeEvent, Nodes};
 use crate::options::Options;
 use crate::output::{self, Output};
 use crate::port::{Event, Port};
 use crate::rank::{STARTING_TIME, Transport};
+use crate::rendezvous::Secret;
 use crate::signals;
 use crate::starter::Starter;
 
@@ -27,10 +27,10 @@ use crate::starter::Starter;
 const GRACE: Duration = Duration::from_millis(500);
 
 /// From the first failure to SIGKILL.
-const LAST_CHANCE: Duration = Duration::from_millis(1000);
+const KILL_DELAY: Duration = Duration::from_millis(1000);
 
-/// The least time that another host gets to answer, and that a rank gets to join after the first.
-const PATIENCE: Duration = Duration::from_secs(2);
+/// A lower bound on the time-out, for another host to answer and for a rank to join.
+const MIN_WAIT: Duration = Duration::from_secs(2);
 
 /// Runs the job, and returns the launcher's exit status.
 pub(crate) async fn run(options: &Options, program: &[OsString]) -> io::Result<u8> {
@@ -59,15 +59,15 @@ struct Job<'a> {
     environment: Environment<'a>,
     is_last: bool,
     nodes: &'a mut Nodes,
-    /// Those of other nodes too.
+    /// Every rank of the job, on any node.
     ranks: Vec<Rank>,
     first_failure: Option<(usize, Ending)>,
     stop_asked: bool,
-    /// Whether this launcher was asked itself. A scheduler asks every node's, and means it once.
+    /// Whether this launcher got a signal itself. One that reaches every node counts only once.
     was_signalled: bool,
-    /// Whether any rank has watched for a request to stop.
-    is_watched: bool,
-    /// The signals sent so far, for keepers that have yet to connect.
+    /// Whether any rank has listened for a request to stop.
+    has_stop_listener: bool,
+    /// The signals sent so far, for watchdogs that have yet to connect.
     sent: Vec<Signal>,
     /// What is due, latest first.
     schedule: Vec<(Instant, Step)>,
@@ -75,13 +75,13 @@ struct Job<'a> {
 
 #[derive(Default)]
 struct Rank {
-    keeper: Option<OwnedWriteHalf>,
+    watchdog: Option<OwnedWriteHalf>,
     member: Option<OwnedWriteHalf>,
     /// Whether the process that joined has ended.
     has_left: bool,
-    /// What its keeper was last told.
+    /// The last [`Order::Straggles`] sent to its watchdog.
     straggles: bool,
-    watchers: Vec<OwnedWriteHalf>,
+    stop_listeners: Vec<OwnedWriteHalf>,
     address: Option<SocketAddr>,
     ending: Option<Ending>,
 }
@@ -89,12 +89,12 @@ struct Rank {
 #[derive(Clone, Copy)]
 enum Step {
     Send(Signal),
-    /// Fails the job if a keeper has not connected.
-    CountKeepers,
+    /// Fails the job if a watchdog has not connected.
+    CountWatchdogs,
     /// Fails the job if a rank has not joined, which the others cannot tell from within `init`.
     CountMembers,
     /// Gives up on the ranks that have not been seen to end.
-    WriteOff,
+    GiveUp,
     StopWaiting,
 }
 
@@ -115,7 +115,7 @@ impl<'a> Job<'a> {
             first_failure: None,
             stop_asked: false,
             was_signalled: false,
-            is_watched: false,
+            has_stop_listener: false,
             sent: Vec::new(),
             schedule: Vec::new(),
         })
@@ -135,14 +135,16 @@ impl<'a> Job<'a> {
         let secret = secret.map_or_else(Secret::random, Ok)?;
         let mut port = Port::open(self.options, secret, output.reports()).await?;
         let mut starter = Starter::start(self.options, &port, host)?;
-        self.plan(self.options.timeout().saturating_add(STARTING_TIME), Step::CountKeepers);
+        self.after(self.options.timeout().saturating_add(STARTING_TIME), Step::CountWatchdogs);
         let mut broken = None;
         while broken.is_none() && self.ranks.iter().any(|rank| rank.ending.is_none()) {
             self.mark_stragglers().await;
             let due = self.schedule.last().map(|(time, _)| *time);
             tokio::select! {
                 Some(event) = port.events.recv() => self.handle(event, &starter.transport).await,
-                Some((node, news)) = self.nodes.hear() => self.hear(node, news, &output).await,
+                Some((node, event)) = self.nodes.receive() => {
+                    self.receive(node, event, &output).await
+                }
                 Some(signal) = signals.recv() => self.forward(signal).await,
                 // As in any pipeline, the job has no reason to go on once its reader has left.
                 () = output.closed(), if !self.stop_asked => self.forward(Signal::TERM).await,
@@ -160,7 +162,7 @@ impl<'a> Job<'a> {
                             starter.finish().await;
                             return Ok(Some(Ending::Signal(libc::SIGKILL as u8)));
                         }
-                        Some((_, count)) => broken = self.absentee(count),
+                        Some((_, count)) => broken = self.missing_rank(count),
                     }
                 }
             }
@@ -183,60 +185,64 @@ impl<'a> Job<'a> {
 
     async fn handle(&mut self, event: Event, transport: &Transport) {
         match event {
-            Event::Connected(Role::Keeper, rank, line) => self.start(rank, line).await,
-            Event::Connected(Role::Rank, rank, line) => self.welcome(rank, line, transport).await,
-            Event::Connected(Role::Watcher, rank, mut line) => {
+            Event::Connected(Role::Watchdog, rank, writer) => self.start(rank, writer).await,
+            Event::Connected(Role::Rank, rank, writer) => {
+                self.welcome(rank, writer, transport).await
+            }
+            Event::Connected(Role::StopListener, rank, mut writer) => {
                 let missed = self.stop_asked.then_some(Order::Stop);
-                tell(&mut line, [Order::Noted].into_iter().chain(missed)).await;
-                self.ranks[rank].watchers.push(line);
-                self.is_watched = true;
+                tell(&mut writer, [Order::Admitted].into_iter().chain(missed)).await;
+                self.ranks[rank].stop_listeners.push(writer);
+                self.has_stop_listener = true;
             }
             Event::Connected(Role::Node | Role::Peer, ..) => {}
-            Event::Unwatched(rank) => self.ranks[rank].watchers.clear(),
+            Event::StopListenerLeft(rank) => self.ranks[rank].stop_listeners.clear(),
             Event::Left(rank) => self.ranks[rank].has_left = true,
             Event::Listening(rank, address) => {
-                self.share(News::Listening(rank, address), None).await
+                self.share(NodeEvent::Listening(rank, address), None).await
             }
-            Event::Ended(rank, ending) => self.share(News::Ended(rank, ending), None).await,
+            Event::Ended(rank, ending) => self.share(NodeEvent::Ended(rank, ending), None).await,
         }
     }
 
-    async fn hear(&mut self, node: usize, news: io::Result<News>, output: &Output) {
-        let all = match news {
-            Ok(news) => vec![news],
-            // Node 0 speaks for all the others.
+    async fn receive(&mut self, node: usize, event: io::Result<NodeEvent>, output: &Output) {
+        let all = match event {
+            Ok(event) => vec![event],
+            // Losing node 0 loses all other nodes, since their events come through it.
             Err(cause) => (0..self.ranks.len())
                 .filter(|rank| node == 0 || rank / self.options.nproc == node)
                 .filter(|rank| !self.options.own_ranks().contains(rank))
                 .filter(|&rank| self.ranks[rank].ending.is_none())
-                .map(|rank| News::Ended(rank, Ending::lost(&format!("node {node}"), &cause)))
+                .map(|rank| NodeEvent::Ended(rank, Ending::lost(&format!("node {node}"), &cause)))
                 .collect(),
         };
-        for news in all {
-            match &news {
-                News::Ended(rank, _) | News::Listening(rank, _) if *rank >= self.ranks.len() => {
+        for event in all {
+            match &event {
+                NodeEvent::Ended(rank, _) | NodeEvent::Listening(rank, _)
+                    if *rank >= self.ranks.len() =>
+                {
                     continue;
                 }
-                News::Ended(rank, ending) => output.note_end(*rank, ending.clone()),
+                NodeEvent::Ended(rank, ending) => output.note_end(*rank, ending.clone()),
                 _ => {}
             }
-            self.share(news, Some(node)).await;
+            self.share(event, Some(node)).await;
         }
     }
 
-    /// Passes news on to the other nodes, and acts on it.
-    async fn share(&mut self, news: News, from: Option<usize>) {
-        self.nodes.tell(&news, from).await;
-        match news {
-            News::Ended(rank, ending) => self.end(rank, ending).await,
-            News::Listening(rank, address) => {
+    /// Forwards an event to the other nodes, and acts on it.
+    async fn share(&mut self, event: NodeEvent, from: Option<usize>) {
+        self.nodes.broadcast(&event, from).await;
+        match event {
+            NodeEvent::Ended(rank, ending) => self.end(rank, ending).await,
+            NodeEvent::Listening(rank, address) => {
                 self.ranks[rank].address = Some(address);
                 let all: Option<Vec<_>> = self.ranks.iter().map(|rank| rank.address).collect();
                 if let Some(all) = all {
                     self.tell_members(Order::Peers(all)).await;
                 }
             }
-            News::Stop(number) => {
+            NodeEvent::Stop(number) => {
                 let is_first = !std::mem::replace(&mut self.stop_asked, true);
                 match Signal::from_named_raw(number) {
                     Some(signal) if is_first || signal == Signal::KILL => self.send(signal).await,
@@ -246,7 +252,7 @@ impl<'a> Job<'a> {
         }
     }
 
-    async fn start(&mut self, rank: usize, mut keeper: OwnedWriteHalf) {
+    async fn start(&mut self, rank: usize, mut watchdog: OwnedWriteHalf) {
         let start = Order::Start(Start {
             command: self.program.iter().map(|word| word.as_bytes().to_vec()).collect(),
             environment: self.environment.of(rank),
@@ -254,8 +260,8 @@ impl<'a> Job<'a> {
             timeout: self.options.timeout(),
         });
         let missed = self.sent.iter().map(|signal| Order::Signal(signal.as_raw()));
-        tell(&mut keeper, [start].into_iter().chain(missed)).await;
-        self.ranks[rank].keeper = Some(keeper);
+        tell(&mut watchdog, [start].into_iter().chain(missed)).await;
+        self.ranks[rank].watchdog = Some(watchdog);
     }
 
     async fn welcome(&mut self, rank: usize, mut member: OwnedWriteHalf, transport: &Transport) {
@@ -265,7 +271,7 @@ impl<'a> Job<'a> {
         }
         let is_first = self.ranks.iter().all(|rank| rank.member.is_none());
         if is_first && !matches!(transport, Transport::Shm(_)) {
-            self.plan(self.options.timeout().max(PATIENCE), Step::CountMembers);
+            self.after(self.options.timeout().max(MIN_WAIT), Step::CountMembers);
         }
         let size = self.ranks.len();
         let exited = (0..size).filter(|&peer| self.ranks[peer].ending == Some(Ending::Status(0)));
@@ -274,32 +280,32 @@ impl<'a> Job<'a> {
         self.ranks[rank].member = Some(member);
     }
 
-    /// A process that has joined watches its own progress. Any other is left to its keeper.
+    /// A process that has joined watches its own progress. Any other is left to its watchdog.
     async fn mark_stragglers(&mut self) {
         let one_has_finished = self.ranks.iter().any(|it| it.ending == Some(Ending::Status(0)));
         for rank in self.ranks.iter_mut().filter(|rank| rank.ending.is_none()) {
             let straggles = one_has_finished && (rank.member.is_none() || rank.has_left);
-            if let Some(keeper) = &mut rank.keeper
+            if let Some(watchdog) = &mut rank.watchdog
                 && std::mem::replace(&mut rank.straggles, straggles) != straggles
             {
-                tell(keeper, [Order::Straggles(straggles)]).await;
+                tell(watchdog, [Order::Straggles(straggles)]).await;
             }
         }
     }
 
     /// Names the first rank that has not done what `step` expects of it by now.
-    fn absentee(&self, step: Step) -> Option<String> {
+    fn missing_rank(&self, step: Step) -> Option<String> {
         let own = self.options.own_ranks();
         self.ranks.iter().enumerate().filter(|(_, it)| it.ending.is_none()).find_map(
             |(rank, it)| {
                 let what = match step {
-                    Step::CountKeepers if it.keeper.is_none() && own.contains(&rank) => {
+                    Step::CountWatchdogs if it.watchdog.is_none() && own.contains(&rank) => {
                         "has not started within --timeout"
                     }
                     Step::CountMembers if it.member.is_none() && it.address.is_none() => {
                         "has not joined the job within --timeout of the first rank to do so"
                     }
-                    Step::WriteOff => "has not been seen to end: its host may be cut off",
+                    Step::GiveUp => "has not been seen to end: its host may be cut off",
                     _ => return None,
                 };
                 Some(format!("rank {rank}{} {what}", self.options.place(rank)))
@@ -307,26 +313,26 @@ impl<'a> Job<'a> {
         )
     }
 
-    /// Peers hear only of a success. After a failure they are ended where they wait, so that they
-    /// print no errors of their own to bury its cause.
+    /// Peers are told only of a success. After a failure they are killed where they wait, so that
+    /// errors of their own do not hide the cause.
     async fn end(&mut self, rank: usize, ending: Ending) {
         tracing::debug!(rank, ?ending, "ended");
         self.ranks[rank].ending = Some(ending.clone());
         if ending.is_success() {
             self.tell_members(Order::Exited(rank)).await;
         } else if self.first_failure.is_none() {
-            self.plan(LAST_CHANCE, Step::Send(Signal::KILL));
+            self.after(KILL_DELAY, Step::Send(Signal::KILL));
             if !self.stop_asked {
                 let grace = if let Ending::Status(_) = ending { GRACE } else { Duration::ZERO };
-                self.plan(grace, Step::Send(Signal::TERM));
+                self.after(grace, Step::Send(Signal::TERM));
             }
             // It takes a second request to kill a rank that watches for the first.
             let killed_by = |signal: &Signal| ending == Ending::Signal(signal.as_raw() as u8);
-            self.stop_asked |= self.is_watched && signals::STOPS.iter().any(killed_by);
-            if self.options.has_remote_keepers() || self.options.nnodes > 1 {
+            self.stop_asked |= self.has_stop_listener && signals::STOPS.iter().any(killed_by);
+            if self.options.has_remote_watchdogs() || self.options.nnodes > 1 {
                 // New ranks must not meet the old, which can be slow to give their GPUs back.
                 let wait = if self.may_restart() { self.options.timeout() } else { Duration::ZERO };
-                self.plan(wait.max(PATIENCE).saturating_add(LAST_CHANCE), Step::WriteOff);
+                self.after(wait.max(MIN_WAIT).saturating_add(KILL_DELAY), Step::GiveUp);
             }
             self.first_failure = Some((rank, ending));
         }
@@ -334,14 +340,14 @@ impl<'a> Job<'a> {
 
     /// The second request to stop kills the ranks.
     async fn forward(&mut self, mut signal: Signal) {
-        if !(signals::asks_to_stop(signal) || self.is_watched && signal == Signal::USR1) {
+        if !(signals::asks_to_stop(signal) || self.has_stop_listener && signal == Signal::USR1) {
             return self.send(signal).await;
         }
         if std::mem::replace(&mut self.was_signalled, true) {
-            self.plan(LAST_CHANCE, Step::StopWaiting);
+            self.after(KILL_DELAY, Step::StopWaiting);
             signal = Signal::KILL;
         }
-        self.share(News::Stop(signal.as_raw()), None).await;
+        self.share(NodeEvent::Stop(signal.as_raw()), None).await;
     }
 
     async fn send(&mut self, signal: Signal) {
@@ -349,16 +355,16 @@ impl<'a> Job<'a> {
         if !self.sent.contains(&signal) {
             self.sent.push(signal);
         }
-        for Rank { keeper, watchers, .. } in &mut self.ranks {
-            let Some(keeper) = keeper else { continue };
-            if watchers.is_empty() || !signals::STOPS.contains(&signal) {
-                tell(keeper, [Order::Signal(signal.as_raw())]).await;
+        for Rank { watchdog, stop_listeners, .. } in &mut self.ranks {
+            let Some(watchdog) = watchdog else { continue };
+            if stop_listeners.is_empty() || !signals::STOPS.contains(&signal) {
+                tell(watchdog, [Order::Signal(signal.as_raw())]).await;
             } else if self.first_failure.is_some() {
                 // It could not finish its step without the rank that failed.
-                tell(keeper, [Order::Signal(libc::SIGKILL)]).await;
+                tell(watchdog, [Order::Signal(libc::SIGKILL)]).await;
             } else {
-                for watcher in watchers {
-                    tell(watcher, [Order::Stop]).await;
+                for listener in stop_listeners {
+                    tell(listener, [Order::Stop]).await;
                 }
             }
         }
@@ -370,17 +376,17 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// A step beyond the clock's range is never due.
-    fn plan(&mut self, delay: Duration, step: Step) {
+    /// Schedules a step. One beyond the clock's range is never due.
+    fn after(&mut self, delay: Duration, step: Step) {
         self.schedule.extend(Instant::now().checked_add(delay).map(|time| (time, step)));
         self.schedule.sort_by_key(|(time, _)| std::cmp::Reverse(*time));
     }
 }
 
-async fn tell(line: &mut OwnedWriteHalf, orders: impl IntoIterator<Item = Order>) {
+async fn tell(writer: &mut OwnedWriteHalf, orders: impl IntoIterator<Item = Order>) {
     for order in orders {
-        // The process has ended if this fails, which its keeper's connection reports.
-        if let Err(cause) = control::write_async(line, &order).await {
+        // The process has ended if this fails, which its watchdog's connection reports.
+        if let Err(cause) = control::write_async(writer, &order).await {
             tracing::debug!(%cause, "an order was not delivered");
         }
     }

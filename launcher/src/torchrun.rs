@@ -1,4 +1,4 @@
-//! What torchrun's command line has beyond other spellings of our own options.
+//! The options that only torchrun has: those that `launch` accepts, and advice for the rest.
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 use clap::{Args, ValueEnum};
@@ -8,17 +8,17 @@ use crate::rank::parse_count;
 #[derive(Args)]
 #[command(next_help_heading = "As in torchrun")]
 pub(crate) struct Torchrun {
-    /// Run on this host alone, and pass over --rdzv-endpoint
+    /// Run on this host alone, and ignore --rdzv-endpoint
     #[arg(long)]
     pub standalone: bool,
 
-    /// --master-addr and --master-port in one, and in their place
+    /// Node 0's address and port; overrides --master-addr and --master-port
     #[arg(long, value_name = "HOST[:PORT]", alias = "rdzv_endpoint", value_parser = parse_endpoint)]
     rdzv_endpoint: Option<Endpoint>,
 
-    /// Either way, the nodes meet at node 0, and each needs its --node-rank
+    /// With either, the nodes meet at node 0, and each needs its --node-rank
     #[arg(long, value_name = "NAME", alias = "rdzv_backend", default_value = "static")]
-    rdzv_backend: Rendezvous,
+    rdzv_backend: RendezvousBackend,
 
     /// The job's name, which must be the same on all nodes
     #[arg(long, value_name = "ID", alias = "rdzv_id", default_value = "none")]
@@ -30,7 +30,7 @@ pub(crate) struct Torchrun {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Rendezvous {
+enum RendezvousBackend {
     Static,
     C10d,
 }
@@ -65,8 +65,8 @@ impl Torchrun {
     pub(crate) fn master(&self) -> Option<(String, Option<u16>)> {
         let Endpoint { host, port } = self.rdzv_endpoint.clone().filter(|_| !self.standalone)?;
         let usual = match self.rdzv_backend {
-            Rendezvous::Static => 29500,
-            Rendezvous::C10d => 29400,
+            RendezvousBackend::Static => 29500,
+            RendezvousBackend::C10d => 29400,
         };
         Some((host, Some(port.unwrap_or(usual)).filter(|&port| port != 0)))
     }

@@ -17,7 +17,7 @@ use tracing::span::{Attributes, Id};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::{LookupSpan, Registry};
 
-use crate::{context, control};
+use crate::error::{context, invalid};
 
 const PATH: &str = "OARLOCK_TRACE";
 
@@ -31,7 +31,7 @@ pub fn record(rank: usize) -> io::Result<()> {
     let began = serde_json::from_str(opening.trim_start_matches('['))
         .ok()
         .and_then(|event: Value| event["args"]["unix_ns"].as_u64())
-        .ok_or_else(|| doing()(control::invalid("launch did not begin it")))?;
+        .ok_or_else(|| doing()(invalid("launch did not begin it")))?;
 
     let offset = since_epoch().saturating_sub(Duration::from_nanos(began));
     let recorder = Recorder { file, rank, started: Instant::now(), offset };
@@ -87,7 +87,7 @@ impl Recorder {
         self.offset + self.started.elapsed()
     }
 
-    /// A full disk costs the events, and not the job.
+    /// On a full disk the events are lost, and the job goes on.
     fn append(&self, event: &Value) {
         _ = (&self.file).write_all(format!(",{event}\n").as_bytes());
     }

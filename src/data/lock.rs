@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use indicatif::ProgressBar;
 use oarlock_core::progress::{self, report_progress};
-use oarlock_launcher::rank::{self, Patience};
+use oarlock_launcher::rank::{self, ProgressTimer};
 
 use crate::host;
 
@@ -28,7 +28,7 @@ impl Lock {
     pub fn take(path: PathBuf, bar: &ProgressBar) -> io::Result<Option<Lock>> {
         let file = File::options().write(true).create(true).truncate(false).open(&path)?;
         let timeout = rank::timeout()?;
-        let (mut patience, mut last) = (Patience::new(timeout), Vec::new());
+        let (mut timer, mut last) = (ProgressTimer::new(timeout), Vec::new());
         loop {
             match file.try_lock() {
                 Ok(()) => break,
@@ -40,7 +40,7 @@ impl Lock {
             // Opening the file anew makes NFS fetch it.
             let news = fs::read(&path).unwrap_or_default();
             news.first_chunk().into_iter().for_each(|&it| bar.set_position(u64::from_le_bytes(it)));
-            if patience.runs_out(news != last) {
+            if timer.has_expired(news != last) {
                 let holder = news.get(16..).map_or("its holder".into(), String::from_utf8_lossy);
                 let message = format!(
                     "timed out after {timeout:?} waiting for the token cache: {holder} makes no progress"

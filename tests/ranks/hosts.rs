@@ -109,7 +109,7 @@ fn a_cut_link_ends_the_job_on_both_sides() {
     network.cut();
     let job = job.finish();
     // Either the launcher or the rank beside it is the first to give up.
-    let named = ["lost rank 1: its keeper on", "waiting for rank 1 in barrier"];
+    let named = ["lost rank 1: its watchdog on", "waiting for rank 1 in barrier"];
     assert!(job.status == Some(1) && named.iter().any(|it| job.stderr.contains(it)), "{job:#?}");
     network.assert_nothing_is_left();
 }

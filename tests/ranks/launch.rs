@@ -172,12 +172,12 @@ fn nothing_outlives_a_killed_launcher() {
         world.communicator().barrier(here())?;
         let mut daemon = Command::new("setsid").args(["sleep", "600"]).spawn().unwrap();
         let me = std::process::id().to_string();
-        let keeper = stat(&me).unwrap().1;
-        let starter = stat(&keeper).unwrap().1;
+        let watchdog = stat(&me).unwrap().1;
+        let starter = stat(&watchdog).unwrap().1;
         let maps = fs::read_to_string("/proc/self/maps").unwrap();
         let files = maps.split_whitespace().filter(|word| word.starts_with("/dev/shm/"));
         let files = files.collect::<Vec<_>>().join(" ");
-        println!("left: {} {me} {keeper} {starter} {files}", daemon.id());
+        println!("left: {} {me} {watchdog} {starter} {files}", daemon.id());
         daemon.wait().unwrap();
         Ok(())
     });

@@ -13,15 +13,15 @@ use std::time::{Duration, Instant};
 use oarlock_core::Result;
 use serde::{Deserialize, Serialize};
 
+use super::files::{fault, open_file, refusal, warn};
 use super::manifest::{self, Manifest};
 use super::ranks::Ranks;
-use super::{fault, refusal, warn};
 
 const LOCK: &str = ".lock";
 /// Starts the name of a checkpoint that is being written or deleted.
 const UNFINISHED: &str = ".unfinished-";
 /// The time that a killed job gets to let go of the lock, and a new file to show on another host.
-const PATIENCE: Duration = Duration::from_secs(2);
+const GRACE: Duration = Duration::from_secs(2);
 
 /// A directory that this job has locked.
 #[derive(Clone)]
@@ -42,7 +42,7 @@ pub(super) struct Entry {
 impl Directory {
     pub fn claim(ranks: Ranks, path: &Path) -> Result<Directory> {
         let mut held = None;
-        let job = ranks.ask_first(|| {
+        let job = ranks.on_rank_0(|| {
             let job = RandomState::new().hash_one(std::process::id());
             held = Some(Arc::new(lock(path, job)?));
             Ok(job)
@@ -80,7 +80,7 @@ impl Directory {
         for Entry { name, .. } in damaged.iter().filter(|entry| self.has_written(entry)) {
             self.set_aside(name, format!("damaged-{name}"))?;
         }
-        // The step's work must not be lost for want of its name.
+        // Move aside whatever has the new checkpoint's name, so that the save cannot fail on it.
         let name = name_of(step);
         if self.path.join(&name).symlink_metadata().is_ok() {
             let (path, aside) = (self.path.join(&name), self.set_aside(&name, format!("{name}~"))?);
@@ -100,7 +100,7 @@ impl Directory {
             .map_err(|cause| fault(&path, cause))
     }
 
-    /// Whether it is a checkpoint, whole or not, as a save leaves it: no link, and no other name.
+    /// Whether it is a checkpoint, intact or not, with exactly a save's name, and not a link.
     pub fn has_written(&self, entry: &Entry) -> bool {
         let path = self.path.join(&entry.name);
         entry.name == name_of(entry.step) && !path.is_symlink() && is_checkpoint(&path)
@@ -152,18 +152,6 @@ pub(super) fn names(path: &Path) -> Result<Vec<String>> {
 pub(super) fn is_checkpoint(path: &Path) -> bool {
     let is_part = |name: &String| name.starts_with("rank-") && name.ends_with(".safetensors");
     names(path).is_ok_and(|names| names.iter().any(is_part)) || manifest::is_in(path)
-}
-
-/// Asks before it opens, which waits for ever on a pipe.
-pub(super) fn open_file(path: &Path) -> io::Result<File> {
-    match path.metadata() {
-        Ok(found) if found.is_file() => File::open(path),
-        Ok(_) => Err(io::Error::other("this is not a regular file")),
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
-            Err(io::Error::other("the file is missing"))
-        }
-        Err(cause) => Err(cause),
-    }
 }
 
 /// What cannot be deleted only takes up room, which is no reason to stop a job.
@@ -238,7 +226,7 @@ fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
 fn eventually(mut holds: impl FnMut() -> bool) -> bool {
     let started = Instant::now();
     while !holds() {
-        if started.elapsed() > PATIENCE {
+        if started.elapsed() > GRACE {
             return false;
         }
         thread::sleep(Duration::from_millis(20));

@@ -14,10 +14,11 @@ use oarlock_kernels::with_element;
 use serde::Deserialize;
 
 use super::directory::{self, Entry};
+use super::files::{fault, refusal, warn};
 use super::manifest::{self, Manifest, StoredTensor};
 use super::ranks::Ranks;
 use super::shard::{self, PieceReader};
-use super::{fault, is_below, refusal, warn};
+use super::values::is_below;
 
 /// One saved step, open for reading. [`Checkpoints`](super::Checkpoints) writes them.
 ///
@@ -36,19 +37,19 @@ impl Checkpoint {
     pub fn open(world: &World, path: impl AsRef<Path>) -> Result<Checkpoint> {
         let (ranks, path) = (Ranks::of(world), path.as_ref());
         let list = || (!directory::is_checkpoint(path)).then(|| directory::list(path)).transpose();
-        match ranks.ask_first(list)? {
+        match ranks.on_rank_0(list)? {
             None => Checkpoint::at(ranks, path.into()),
             Some(entries) if entries.is_empty() => Err(fault(path, "there is no checkpoint here")),
             Some(entries) => Checkpoint::newest(ranks, path, &entries, &mut |_| Ok(())),
         }
     }
 
-    /// The newest in a directory that opens, with no word of those that do not.
+    /// The newest checkpoint in a directory that opens. It does not warn of those that do not.
     #[doc(hidden)]
     #[track_caller]
     pub fn peek(world: &World, directory: &Path) -> Option<Checkpoint> {
         let ranks = Ranks::of(world);
-        let entries = ranks.ask_first(|| directory::list(directory)).ok()?;
+        let entries = ranks.on_rank_0(|| directory::list(directory)).ok()?;
         entries.iter().find_map(|entry| Checkpoint::at(ranks, directory.join(&entry.name)).ok())
     }
 

@@ -10,9 +10,8 @@ use oarlock_core::{DType, Key, Result, Tensor};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::directory::open_file;
+use super::files::{fault, open_file, refusal};
 use super::values::Values;
-use super::{fault, refusal};
 
 pub(super) const NAME: &str = "manifest.json";
 /// Each checksum of a piece covers this many bytes, so a reader can check just what it reads.

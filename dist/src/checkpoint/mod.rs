@@ -1,6 +1,7 @@
 //! Sharded checkpoints. `docs/checkpoints.md` defines their format.
 
 mod directory;
+mod files;
 mod load;
 mod manifest;
 mod ranks;
@@ -10,15 +11,14 @@ mod shard;
 mod snapshot;
 mod values;
 
-use std::fmt::Display;
-use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::Path;
 
-use oarlock_core::{Error, ErrorKind, Result, Tree, World};
+use oarlock_core::{Result, Tree, World};
 use serde::Serialize;
 
 use directory::{Directory, Entry};
+use files::refusal;
 pub use load::Checkpoint;
 use ranks::Ranks;
 use retention::Retention;
@@ -28,7 +28,7 @@ use values::Values;
 /// A directory of checkpoints, to which this job alone writes.
 ///
 /// Every rank makes the same calls, and gets the same errors. Each writes its own part of the
-/// tensors while the program goes on, and any number of ranks can load them in any layout.
+/// tensors in the background, and any number of ranks can load them in any layout.
 ///
 /// ```
 /// use oarlock_core::Placement::Shard;
@@ -52,14 +52,14 @@ use values::Values;
 /// # Ok::<(), oarlock_core::Error>(())
 /// ```
 pub struct Checkpoints {
-    // First, so that it ends before the directory's lock is let go.
+    // First, so that it ends before the directory's lock is released.
     pending: Option<Save>,
     world: World,
     directory: Directory,
     retention: Retention,
     /// Checkpoints that were there at the start, and that the job has not resumed from.
     unclaimed: Vec<Entry>,
-    /// Those that resuming passed over. The next save moves them out of its way.
+    /// Damaged checkpoints that `resume` skipped. The next save renames them.
     damaged: Vec<Entry>,
     last_step: Option<u64>,
 }
@@ -72,7 +72,7 @@ impl Checkpoints {
     pub fn open(world: &World, directory: impl AsRef<Path>) -> Result<Checkpoints> {
         let (ranks, path) = (Ranks::of(world), directory.as_ref());
         let directory = Directory::claim(ranks, path)?;
-        let unclaimed = ranks.ask_first(|| directory::list(path))?;
+        let unclaimed = ranks.on_rank_0(|| directory::list(path))?;
         Ok(Checkpoints {
             pending: None,
             world: world.clone(),
@@ -84,7 +84,7 @@ impl Checkpoints {
         })
     }
 
-    /// Keeps this many checkpoints. Older ones go once a new one is whole.
+    /// Keeps this many checkpoints. Older ones are deleted once a new one is complete.
     ///
     /// Otherwise a job keeps as many as the one that it resumes did, and a new job keeps two.
     pub fn keep(mut self, count: NonZeroUsize) -> Checkpoints {
@@ -92,7 +92,7 @@ impl Checkpoints {
         self
     }
 
-    /// Tells how many were kept by a job whose checkpoints do not say so.
+    /// Supplies the `keep` count of an earlier job whose checkpoints do not record it.
     #[doc(hidden)]
     pub fn assume_kept(mut self, count: Option<NonZeroUsize>) -> Checkpoints {
         self.retention.assume(count);
@@ -105,16 +105,16 @@ impl Checkpoints {
         (self.retention.inherited, self.retention.count())
     }
 
-    /// Loads the newest whole checkpoint into `tree`, as [`Checkpoint::load`] does. It returns
+    /// Loads the newest intact checkpoint into `tree`, as [`Checkpoint::load`] does. It returns
     /// `None` only if the directory has no checkpoints, and it changes no file.
     ///
-    /// A damaged checkpoint is passed over, with a warning on standard error. It is an error if all
+    /// A damaged checkpoint is skipped, with a warning on standard error. It is an error if all
     /// are damaged, or if one has other tensors or host values than `tree`, or a newer format.
     #[track_caller]
     pub fn resume(&mut self, tree: &mut impl Tree) -> Result<Option<Checkpoint>> {
         self.wait()?;
         let (ranks, path) = (Ranks::of(&self.world), self.directory.path());
-        let mut entries = ranks.ask_first(|| directory::list(path))?;
+        let mut entries = ranks.on_rank_0(|| directory::list(path))?;
         if entries.is_empty() {
             return Ok(None);
         }
@@ -128,7 +128,7 @@ impl Checkpoints {
     }
 
     /// Starts to write `tree` and `metadata` to `step-<step>/`, once the last save has ended.
-    /// Steps must rise, and checkpoints of an earlier job must have been resumed from.
+    /// Steps must increase. If the directory has an earlier job's checkpoints, resume first.
     ///
     /// What is written is the value at this call, whatever happens to `tree` later. That takes up
     /// to one copy of this rank's part in the host's memory, and none on a GPU. The metadata is
@@ -149,7 +149,7 @@ impl Checkpoints {
         let metadata = serde_json::to_value(metadata)
             .map_err(|cause| refusal(path, format!("the metadata is not JSON: {cause}")));
         let metadata = ranks.agree(metadata)?;
-        ranks.ask_first(|| self.directory.prepare(step, &self.damaged))?;
+        ranks.on_rank_0(|| self.directory.prepare(step, &self.damaged))?;
         self.damaged.clear();
 
         let commit = (self.world.rank() == 0).then(|| Commit {
@@ -180,32 +180,12 @@ impl Checkpoints {
         self.wait().map(|()| false)
     }
 
-    /// Returns once the last save is whole and on disk. If it failed, the earlier checkpoints are
-    /// as they were, and the job may save again.
+    /// Returns once the last save is complete and on disk. If it failed, the earlier checkpoints
+    /// are unchanged, and the job may save again.
     #[track_caller]
     pub fn wait(&mut self) -> Result<()> {
         let Some(save) = self.pending.take() else { return Ok(()) };
         self.last_step = Some(save.finish(Ranks::of(&self.world))?);
         Ok(())
     }
-}
-
-/// Whether a path in a tree is `prefix`, or lies below it.
-fn is_below(prefix: &str, path: &str) -> bool {
-    let rest = path.strip_prefix(prefix);
-    prefix.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
-}
-
-/// A file is missing, damaged or cannot be written. Another checkpoint may serve.
-fn fault(path: &Path, cause: impl Display) -> Error {
-    Error::new(ErrorKind::Input, format!("{}: {cause}", path.display()))
-}
-
-/// The call does not fit what is there, and trying another checkpoint would hide that.
-fn refusal(path: &Path, cause: impl Display) -> Error {
-    Error::new(ErrorKind::Invalid, format!("{}: {cause}", path.display()))
-}
-
-fn warn(message: impl Display) {
-    let _ = writeln!(io::stderr(), "warning: {message}");
 }

@@ -16,7 +16,7 @@ pub(super) struct Ranks<'a> {
     site: Site,
 }
 
-/// Gravest first. Only after the last may another checkpoint be tried.
+/// Most serious first. Only an `Input` error lets an older checkpoint be tried.
 const KINDS: [ErrorKind; 5] = {
     use ErrorKind::*;
     [Transport, Device, Invalid, Value, Input]
@@ -44,7 +44,7 @@ impl Ranks<'_> {
     }
 
     /// Runs `body` on rank 0, and gives every rank its outcome.
-    pub fn ask_first<T: Serialize + DeserializeOwned>(
+    pub fn on_rank_0<T: Serialize + DeserializeOwned>(
         self,
         body: impl FnOnce() -> Result<T>,
     ) -> Result<T> {

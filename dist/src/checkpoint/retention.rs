@@ -1,4 +1,4 @@
-//! Which old checkpoints go.
+//! Which old checkpoints are deleted.
 
 use std::num::NonZeroUsize;
 
@@ -7,16 +7,16 @@ use oarlock_core::Result;
 use super::directory::{self, Directory, Entry};
 use super::manifest::Manifest;
 
-const USUAL: NonZeroUsize = NonZeroUsize::new(2).unwrap();
+const DEFAULT: NonZeroUsize = NonZeroUsize::new(2).unwrap();
 
 /// How many of the newest checkpoints are kept.
 #[derive(Clone, Copy)]
 pub(super) struct Retention {
-    /// By this job. It holds for earlier jobs' checkpoints too.
+    /// Set by this job. It applies to earlier jobs' checkpoints too.
     pub given: Option<NonZeroUsize>,
     /// From the checkpoint that this job resumed.
     pub inherited: Option<NonZeroUsize>,
-    /// By the program, for checkpoints that do not say.
+    /// Supplied by the program, for checkpoints that record no count.
     pub assumed: Option<NonZeroUsize>,
     /// How many there were at the start.
     found: usize,
@@ -28,21 +28,21 @@ impl Retention {
         Retention { given: None, inherited: None, assumed: None, found }
     }
 
-    /// A count is not believed if more were found.
+    /// The count is ignored if the directory has more checkpoints than that.
     pub fn assume(&mut self, count: Option<NonZeroUsize>) {
-        self.assumed = Some(count.unwrap_or(USUAL)).filter(|count| self.found <= count.get());
+        self.assumed = Some(count.unwrap_or(DEFAULT)).filter(|count| self.found <= count.get());
     }
 
-    /// What a new checkpoint says, unless that goes without saying.
+    /// The count that a new checkpoint records, or `None` if a reader would assume the default.
     pub fn recorded(self) -> Option<NonZeroUsize> {
-        self.given.or(self.inherited).or(self.assumed).or(self.is_crowded().then_some(USUAL))
+        self.given.or(self.inherited).or(self.assumed).or(self.is_crowded().then_some(DEFAULT))
     }
 
     pub fn count(self) -> NonZeroUsize {
-        self.recorded().unwrap_or(USUAL)
+        self.recorded().unwrap_or(DEFAULT)
     }
 
-    /// What was not written here under its name neither counts nor goes.
+    /// Folders that no save wrote under that name are neither counted nor deleted.
     pub fn prune(self, directory: &Directory, newest: u64) -> Result<()> {
         let entries = directory::list(directory.path())?;
         let own = entries.iter().filter(|it| it.step <= newest && directory.has_written(it));
@@ -51,7 +51,7 @@ impl Retention {
                 continue;
             };
             let count = self.given.or(manifest.keep).or(self.assumed);
-            let count = count.or((!self.is_crowded()).then_some(USUAL));
+            let count = count.or((!self.is_crowded()).then_some(DEFAULT));
             if manifest.step == entry.step && count.is_some_and(|count| newer >= count.get()) {
                 directory.delete(entry, &manifest);
             }
@@ -59,8 +59,8 @@ impl Retention {
         Ok(())
     }
 
-    /// Then an earlier job kept more than usual, and those that do not say how many must all stay.
+    /// Whether an earlier job kept more than the default. Checkpoints with no count then all stay.
     fn is_crowded(self) -> bool {
-        self.found > USUAL.get()
+        self.found > DEFAULT.get()
     }
 }

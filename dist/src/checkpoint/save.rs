@@ -15,25 +15,25 @@ use oarlock_core::{Error, ErrorKind, Result};
 use tempfile::NamedTempFile;
 
 use super::directory::{self, Directory};
+use super::files::{fault, warn};
 use super::manifest::{self, Manifest};
 use super::ranks::Ranks;
 use super::retention::Retention;
 use super::shard::{self, Written};
 use super::snapshot::HeldPiece;
-use super::{fault, warn};
 
 const RECEIPT: &str = ".receipt";
 /// How long a network file system may take to show files that all ranks have written.
-const LAG: Duration = Duration::from_secs(90);
+const FILE_SYSTEM_LAG: Duration = Duration::from_secs(90);
 /// How long rank 0 waits for the others if the program drops the save unfinished.
-const LAST_CHANCE: Duration = Duration::from_secs(1);
+const WAIT_ON_DROP: Duration = Duration::from_secs(1);
 
 pub(super) struct Save {
     step: u64,
     writer: Task,
     committer: Task,
     /// Tells the committer how much longer to wait for receipts.
-    patience: Sender<Duration>,
+    time_left: Sender<Duration>,
 }
 
 /// Rank 0's part.
@@ -52,13 +52,13 @@ impl Save {
         pieces: Vec<HeldPiece>,
         commit: Option<Commit>,
     ) -> Result<Save> {
-        let (patience, orders) = mpsc::channel();
+        let (time_left, orders) = mpsc::channel();
         let writer = Task::start(move || write(&draft, rank, pieces))?;
         let committer = match commit {
             Some(commit) => Task::start(move || commit.run(&orders))?,
             None => Task::Ended(Ok(())),
         };
-        Ok(Save { step, writer, committer, patience })
+        Ok(Save { step, writer, committer, time_left })
     }
 
     /// Whether some rank is still at work, and none has failed.
@@ -72,7 +72,7 @@ impl Save {
     /// Waits for the end, and returns the step.
     pub fn finish(mut self, ranks: Ranks) -> Result<u64> {
         let written = ranks.agree(self.writer.join());
-        let _ = self.patience.send(if written.is_ok() { LAG } else { Duration::ZERO });
+        let _ = self.time_left.send(if written.is_ok() { FILE_SYSTEM_LAG } else { Duration::ZERO });
         let committed = self.committer.join();
         // The caller hears of a failure, so `drop` need not warn.
         self.committer = Task::Ended(Ok(()));
@@ -88,7 +88,7 @@ impl Save {
 impl Drop for Save {
     fn drop(&mut self) {
         let _ = self.writer.join();
-        let _ = self.patience.send(LAST_CHANCE);
+        let _ = self.time_left.send(WAIT_ON_DROP);
         if let Err(cause) = self.committer.join() {
             warn(format_args!("step {} was not waited for, and is not saved: {cause}", self.step));
         }
@@ -136,9 +136,9 @@ impl Commit {
                 return Err(fault(draft, message));
             }
             match orders.recv_timeout(pause) {
-                Ok(patience) => deadline = Some(Instant::now() + patience),
+                Ok(time_left) => deadline = Some(Instant::now() + time_left),
                 Err(RecvTimeoutError::Disconnected) => deadline = Some(Instant::now()),
-                Err(RecvTimeoutError::Timeout) => pause = (2 * pause).min(LAST_CHANCE / 10),
+                Err(RecvTimeoutError::Timeout) => pause = (2 * pause).min(WAIT_ON_DROP / 10),
             }
         }
     }

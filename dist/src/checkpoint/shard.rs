@@ -12,8 +12,7 @@ use oarlock_core::{DType, Result};
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::{Deserialize, Serialize};
 
-use super::directory::open_file;
-use super::fault;
+use super::files::{fault, open_file};
 use super::manifest::{BLOCK_BYTES, Piece, StoredFile, dtype_name};
 use super::snapshot::HeldPiece;
 
@@ -27,7 +26,7 @@ pub(super) struct Written {
     pub pieces: Vec<(String, Piece)>,
 }
 
-/// Lets go of each piece once it is written.
+/// Frees each piece once it is written.
 pub(super) fn write(folder: &Path, name: String, mut held: Vec<HeldPiece>) -> io::Result<Written> {
     let _working = Working::start();
     // With the widest elements first, all are aligned.

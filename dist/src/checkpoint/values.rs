@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::ranks::Ranks;
 use crate::host::failure;
 
-/// By path: once if all ranks had the same, and else for each rank.
+/// The values by path: one map if all ranks had the same, or else one for each rank.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Values(Vec<BTreeMap<String, Value>>);
 
@@ -50,7 +50,7 @@ impl Values {
         let Some(own) = self.0.get(if is_same_job { world.rank() } else { 0 }) else {
             return Ok(());
         };
-        let mut left = BTreeMap::from_iter(own.iter().filter(|it| super::is_below(prefix, it.0)));
+        let mut left = BTreeMap::from_iter(own.iter().filter(|it| is_below(prefix, it.0)));
         let (count, mut fault) = (left.len(), None);
         tree.visit_host_values(prefix, &mut |path, value| {
             let path = path.to_owned();
@@ -68,6 +68,12 @@ impl Values {
         let extra = left.keys().next().filter(|_| needs_all || left.len() < count);
         fault.or(extra.map(|path| format!("it also has `{path}`"))).map_or(Ok(()), Err)
     }
+}
+
+/// Whether a path in a tree is `prefix`, or lies below it.
+pub(super) fn is_below(prefix: &str, path: &str) -> bool {
+    let rest = path.strip_prefix(prefix);
+    prefix.is_empty() || rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 fn json(stored: Stored) -> Value {

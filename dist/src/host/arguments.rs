@@ -1,12 +1,11 @@
-//! The checks of a collective's arguments, and the room for its results, on any device.
+//! The checks of a collective's arguments, and the arrays for its results, on any device.
 
 use std::ops::Range;
 
 use oarlock_core::Result;
-use oarlock_core::spmd::{Combine, Communicator};
+use oarlock_core::spmd::Combine;
 use oarlock_kernels::{Array, DType, Device};
 
-use super::Group;
 use super::call::PerPeer;
 
 /// Returns an `Invalid` error unless the condition holds.
@@ -22,7 +21,8 @@ pub(super) use ensure;
 
 /// The arguments of calls in one group, whose arrays must lie on `device`.
 pub(crate) struct Arguments<'a> {
-    pub group: &'a Group,
+    pub rank: usize,
+    pub size: usize,
     pub device: &'a Device,
 }
 
@@ -31,7 +31,7 @@ type Ranges = PerPeer<Range<usize>>;
 
 impl Arguments<'_> {
     pub(crate) fn broadcast(&self, data: &Array, root: usize) -> Result<()> {
-        let ranks = self.group.size();
+        let ranks = self.size;
         ensure!(root < ranks, "cannot broadcast from rank {root} of {ranks}");
         self.sendable(data, data.dtype())
     }
@@ -53,7 +53,7 @@ impl Arguments<'_> {
 
     pub(crate) fn all_gather(&self, piece: &Array, counts: &[usize]) -> Result<Ranges> {
         self.sendable(piece, piece.dtype())?;
-        let (me, ranges) = (self.group.rank(), self.ranges(counts, piece.dtype())?);
+        let (me, ranges) = (self.rank, self.ranges(counts, piece.dtype())?);
         ensure!(counts[me] == piece.len(), "{piece:?} is not piece {me} of {counts:?}");
         Ok(ranges)
     }
@@ -65,12 +65,12 @@ impl Arguments<'_> {
         counts: &[usize],
         exchange: impl FnOnce(DType, &[(usize, Array)], &[(usize, usize)]) -> Result<Vec<Array>>,
     ) -> Result<Vec<Array>> {
-        let (me, ranks) = (self.group.rank(), self.group.size());
+        let (me, ranks) = (self.rank, self.size);
         ensure!(
             pieces.len() == ranks && counts.len() == ranks && pieces[me].len() == counts[me],
             "{pieces:?} and the counts {counts:?} do not fit rank {me} of {ranks}"
         );
-        let peers = || self.group.peers().map(|(rank, _)| rank);
+        let peers = || (me + 1..ranks).chain(0..me);
         let sends: PerPeer<_> = peers().map(|to| (to, pieces[to].clone())).collect();
         let receives: PerPeer<_> = peers().map(|from| (from, counts[from])).collect();
         let mut results = exchange(pieces[me].dtype(), &sends, &receives)?;
@@ -87,7 +87,7 @@ impl Arguments<'_> {
         sends: &[(usize, Array)],
         receives: &[(usize, usize)],
     ) -> Result<Vec<Array>> {
-        let (me, ranks) = (self.group.rank(), self.group.size());
+        let (me, ranks) = (self.rank, self.size);
         for &peer in sends.iter().map(|(to, _)| to).chain(receives.iter().map(|(from, _)| from)) {
             ensure!(peer < ranks && peer != me, "rank {me} of {ranks} has no peer {peer}");
         }
@@ -107,7 +107,7 @@ impl Arguments<'_> {
     }
 
     fn ranges(&self, counts: &[usize], dtype: DType) -> Result<Ranges> {
-        let ranks = self.group.size();
+        let ranks = self.size;
         ensure!(counts.len() == ranks, "the counts {counts:?} do not fit {ranks} ranks");
         let mut ranges = PerPeer::new();
         let mut start = 0_usize;

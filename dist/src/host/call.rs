@@ -6,27 +6,27 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use oarlock_core::{Error, Result, progress};
-use oarlock_launcher::rank::{Patience, pulse_interval};
+use oarlock_launcher::rank::{ProgressTimer, heartbeat_interval};
 use smallvec::SmallVec;
 
 use super::fold::Fold;
-use super::notice::{self, Chain, Notice, Survey, Way};
 use super::signature::Signature;
+use super::status::{self, Chain, Direction, Status, WaitGraph};
 use super::{Link, failure};
 
 /// A short list with one entry for each peer.
 pub(crate) type PerPeer<T> = SmallVec<[T; 8]>;
 
-/// How long a rank waits before it posts a notice, and then between looks at the others'.
-const LOOK: Duration = Duration::from_millis(500);
+/// How long a rank waits before it posts a status, and then between checks of the others'.
+const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A rank's link, which all of its groups share.
 pub(super) struct Endpoint {
     link: Box<dyn Link>,
     timeout: Duration,
-    /// The packets so far, for each peer and [`Way`].
+    /// The packets so far, for each peer and [`Direction`].
     packets: Vec<[u64; 2]>,
-    pace: Pace,
+    progress: Progress,
     /// A call that fails leaves the streams in mid-message, so every later one fails alike.
     broken: Option<Error>,
 }
@@ -37,28 +37,28 @@ pub(super) struct Call<'a> {
     timeout: Duration,
     signature: Signature,
     packets: &'a mut [[u64; 2]],
-    pace: &'a mut Pace,
+    progress: &'a mut Progress,
 }
 
-/// What a rank tells its peers of its progress.
-struct Pace {
+/// The progress that a rank reports to its peers.
+struct Progress {
     /// The calls and waits that have ended.
     moves: u64,
     posted: Instant,
 }
 
-impl Pace {
-    fn progress(&self) -> u64 {
+impl Progress {
+    fn count(&self) -> u64 {
         self.moves + progress::count()
     }
 
-    fn post(&mut self, link: &mut dyn Link, notice: Notice) -> Result<()> {
+    fn post(&mut self, link: &mut dyn Link, status: Status) -> Result<()> {
         self.posted = Instant::now();
-        link.post_notice(notice.with_progress(self.progress()).words())
+        link.post_status(status.with_progress(self.count()).words())
     }
 
     fn post_blank(&mut self, link: &mut dyn Link) -> Result<()> {
-        let blank = Notice::blank(link.size());
+        let blank = Status::blank(link.size());
         self.post(link, blank)
     }
 }
@@ -73,22 +73,22 @@ pub(super) struct Message<Bytes> {
 
 impl Endpoint {
     pub(super) fn new(link: Box<dyn Link>, timeout: Duration) -> Endpoint {
-        let pace = Pace { moves: 0, posted: Instant::now() };
-        Endpoint { packets: vec![[0; 2]; link.size()], link, timeout, pace, broken: None }
+        let progress = Progress { moves: 0, posted: Instant::now() };
+        Endpoint { packets: vec![[0; 2]; link.size()], link, timeout, progress, broken: None }
     }
 
     /// Rises while this rank makes progress.
     pub(super) fn progress(&self) -> u64 {
-        self.pace.progress()
+        self.progress.count()
     }
 
-    /// Tells the peers of it, between calls.
+    /// Reports this rank's progress to its peers, between calls.
     pub(super) fn announce(&mut self) -> Result<()> {
-        // After a failure, the notice that stands helps the peers to explain theirs.
-        if self.broken.is_some() { Ok(()) } else { self.pace.post_blank(&mut *self.link) }
+        // After a failure, the last status stays, so that the peers' errors can cite it.
+        if self.broken.is_some() { Ok(()) } else { self.progress.post_blank(&mut *self.link) }
     }
 
-    /// Runs `body`, then sees its packets to `peers` on their way.
+    /// Runs `body`, then waits until its packets to `peers` have been sent.
     pub(super) fn call(
         &mut self,
         signature: Signature,
@@ -103,14 +103,14 @@ impl Endpoint {
             timeout: self.timeout,
             signature,
             packets: &mut self.packets,
-            pace: &mut self.pace,
+            progress: &mut self.progress,
         };
         let result = body(&mut call).and_then(|()| {
             peers
                 .iter()
-                .try_for_each(|&peer| call.wait(peer, Way::Out, |link| link.is_flushed(peer)))
+                .try_for_each(|&peer| call.wait(peer, Direction::Out, |link| link.is_flushed(peer)))
         });
-        self.pace.moves += 1;
+        self.progress.moves += 1;
         self.broken = result.as_ref().err().cloned();
         result
     }
@@ -122,31 +122,31 @@ struct Stall {
     since: Option<Instant>,
     /// A peer that had left before the last try, which therefore saw all that it sent.
     gone: Option<usize>,
-    /// Once it has lasted long enough for this rank to post its notice.
-    watch: Option<Watch>,
+    /// Set once the stall has lasted long enough for this rank to post its status.
+    check: Option<StallCheck>,
 }
 
-/// What a stalled rank has learnt from the notices.
-struct Watch {
-    looked: Instant,
-    patience: Patience,
+/// What a stalled rank has learnt from the statuses.
+struct StallCheck {
+    checked_at: Instant,
+    timer: ProgressTimer,
     progress: BTreeMap<usize, u64>,
-    /// A circle counts once it is seen twice, since MPI may yet complete a send with no help from
+    /// A cycle counts once it is seen twice, since MPI may yet complete a send with no help from
     /// its receiver.
-    circle: Option<Chain>,
+    cycle: Option<Chain>,
 }
 
-impl Watch {
+impl StallCheck {
     /// Whether none of the ranks that hold this one up has made progress for too long.
     fn is_overdue(&mut self, progress: BTreeMap<usize, u64>) -> bool {
         let mut has_risen = false;
         for (rank, now) in progress {
-            // A notice that is being rewritten, or has yet to come, reads as zero.
+            // A status that is being rewritten, or has yet to come, reads as zero.
             let highest = self.progress.entry(rank).or_insert(now);
             has_risen |= now > *highest;
             *highest = now.max(*highest);
         }
-        self.patience.runs_out(has_risen)
+        self.timer.has_expired(has_risen)
     }
 }
 
@@ -158,14 +158,14 @@ impl Call<'_> {
     /// Sends one packet.
     pub(super) fn send(&mut self, to: usize, payload: &[u8]) -> Result<()> {
         let signature = self.signature;
-        self.wait(to, Way::Out, |link| link.try_send(to, &signature, payload))?;
-        self.packets[to][Way::Out as usize] += 1;
+        self.wait(to, Direction::Out, |link| link.try_send(to, &signature, payload))?;
+        self.packets[to][Direction::Out as usize] += 1;
         Ok(())
     }
 
     /// Receives one packet.
     pub(super) fn receive(&mut self, from: usize, out: &mut [u8]) -> Result<()> {
-        self.wait(from, Way::In, |link| link.poll(from))?;
+        self.wait(from, Direction::In, |link| link.poll(from))?;
         out.copy_from_slice(self.checked(from, &self.signature, out.len())?);
         self.consume(from);
         Ok(())
@@ -183,7 +183,7 @@ impl Call<'_> {
         let me = self.link.rank();
         let peers = members.iter().copied().filter(|&member| member != me);
         for peer in peers.clone() {
-            self.wait(peer, Way::In, |link| link.poll(peer))?;
+            self.wait(peer, Direction::In, |link| link.poll(peer))?;
             self.checked(peer, &self.signature, out.len())?;
         }
         let part = |&member| if member == me { own } else { Some(self.link.packet(member).1) };
@@ -207,7 +207,7 @@ impl Call<'_> {
                 if !self.link.try_send(message.peer, &signature, payload)? {
                     return Ok(false);
                 }
-                self.packets[message.peer][Way::Out as usize] += 1;
+                self.packets[message.peer][Direction::Out as usize] += 1;
                 message.bytes = rest;
                 Ok(true)
             })?;
@@ -226,8 +226,8 @@ impl Call<'_> {
             if sent || received {
                 self.resume(std::mem::take(&mut stall))?;
             } else {
-                let awaited = receives.iter().map(|it| ((it.peer, Way::In), it.elements));
-                let full = sends.iter().map(|it| ((it.peer, Way::Out), it.elements));
+                let awaited = receives.iter().map(|it| ((it.peer, Direction::In), it.elements));
+                let full = sends.iter().map(|it| ((it.peer, Direction::Out), it.elements));
                 let (peers, sizes): (PerPeer<_>, PerPeer<_>) = awaited.chain(full).unzip();
                 self.signature = self.signature.with_elements(sizes[0]);
                 self.pause(&mut stall, &peers)?;
@@ -238,7 +238,7 @@ impl Call<'_> {
 
     fn consume(&mut self, from: usize) {
         self.link.consume(from);
-        self.packets[from][Way::In as usize] += 1;
+        self.packets[from][Direction::In as usize] += 1;
     }
 
     /// The payload of the peer's packet, if the peer is doing what this rank expects.
@@ -253,27 +253,27 @@ impl Call<'_> {
     fn wait(
         &mut self,
         peer: usize,
-        way: Way,
+        direction: Direction,
         mut ready: impl FnMut(&mut dyn Link) -> Result<bool>,
     ) -> Result<()> {
         let mut stall = Stall::default();
         while !ready(self.link)? {
-            self.pause(&mut stall, &[(peer, way)])?;
+            self.pause(&mut stall, &[(peer, direction)])?;
         }
         self.resume(stall)
     }
 
-    /// Withdraws the notice of a wait that is over.
+    /// Withdraws the status of a wait that is over.
     fn resume(&mut self, stall: Stall) -> Result<()> {
-        self.pace.moves += u64::from(stall.since.is_some());
-        match stall.watch {
-            Some(_) => self.pace.post_blank(self.link),
+        self.progress.moves += u64::from(stall.since.is_some());
+        match stall.check {
+            Some(_) => self.progress.post_blank(self.link),
             None => Ok(()),
         }
     }
 
-    /// Follows a try in which none of the `awaited` peers was ready.
-    fn pause(&mut self, stall: &mut Stall, awaited: &[(usize, Way)]) -> Result<()> {
+    /// Called after a try in which none of the `awaited` peers was ready.
+    fn pause(&mut self, stall: &mut Stall, awaited: &[(usize, Direction)]) -> Result<()> {
         let (me, call) = (self.link.rank(), &self.signature);
         if let Some(peer) = stall.gone {
             return Err(failure(format_args!(
@@ -288,52 +288,52 @@ impl Call<'_> {
         }
         let now = Instant::now();
         let since = *stall.since.get_or_insert(now);
-        let looked = stall.watch.as_ref().map_or(since, |watch| watch.looked);
-        if now - looked >= LOOK.min(self.timeout / 4) {
-            self.look(stall, awaited)?;
+        let checked_at = stall.check.as_ref().map_or(since, |check| check.checked_at);
+        if now - checked_at >= CHECK_INTERVAL.min(self.timeout / 4) {
+            self.check_stall(stall, awaited)?;
         }
-        if now.saturating_duration_since(self.pace.posted) >= pulse_interval(self.timeout) {
-            let notice = match stall.watch {
-                Some(_) => self.notice(awaited),
-                None => Notice::blank(self.link.size()),
+        if now.saturating_duration_since(self.progress.posted) >= heartbeat_interval(self.timeout) {
+            let status = match stall.check {
+                Some(_) => self.status(awaited),
+                None => Status::blank(self.link.size()),
             };
-            self.pace.post(self.link, notice)?;
+            self.progress.post(self.link, status)?;
         }
         self.link.idle(now - since)
     }
 
-    fn notice(&self, awaited: &[(usize, Way)]) -> Notice {
-        Notice::new(&self.signature, self.packets, awaited).with_progress(self.pace.progress())
+    fn status(&self, awaited: &[(usize, Direction)]) -> Status {
+        Status::new(&self.signature, self.packets, awaited).with_progress(self.progress.count())
     }
 
-    /// Fails if the notices show that a wait will never end, or no progress toward its end.
-    fn look(&mut self, stall: &mut Stall, awaited: &[(usize, Way)]) -> Result<()> {
-        let (me, limit, notice) = (self.link.rank(), self.timeout, self.notice(awaited));
-        if stall.watch.is_none() {
-            self.pace.post(self.link, notice.clone())?;
+    /// Fails if the statuses show that a wait will never end, or no progress toward its end.
+    fn check_stall(&mut self, stall: &mut Stall, awaited: &[(usize, Direction)]) -> Result<()> {
+        let (me, limit, status) = (self.link.rank(), self.timeout, self.status(awaited));
+        if stall.check.is_none() {
+            self.progress.post(self.link, status.clone())?;
         }
-        let looked = Instant::now();
-        let watch = stall.watch.get_or_insert_with(|| Watch {
-            looked,
-            patience: Patience::new(limit),
+        let checked_at = Instant::now();
+        let check = stall.check.get_or_insert_with(|| StallCheck {
+            checked_at,
+            timer: ProgressTimer::new(limit),
             progress: BTreeMap::new(),
-            circle: None,
+            cycle: None,
         });
-        watch.looked = looked;
-        let mut survey = Survey::new(self.link, notice);
-        if watch.is_overdue(survey.progress()?) {
+        check.checked_at = checked_at;
+        let mut graph = WaitGraph::new(self.link, status);
+        if check.is_overdue(graph.progress()?) {
             let ((peer, _), call) = (awaited[0], &self.signature);
-            let beyond = survey.trace(peer)?;
+            let beyond = graph.describe_chain(peer)?;
             return Err(failure(format_args!(
                 "rank {me} timed out after {limit:?} waiting for rank {peer} in {call}{beyond}"
             )));
         }
-        match survey.circle()? {
-            Some(circle) if watch.circle.as_ref() == Some(&circle) => {
-                Err(failure(notice::describe(&circle)))
+        match graph.cycle()? {
+            Some(cycle) if check.cycle.as_ref() == Some(&cycle) => {
+                Err(failure(status::describe(&cycle)))
             }
-            circle => {
-                watch.circle = circle;
+            cycle => {
+                check.cycle = cycle;
                 Ok(())
             }
         }

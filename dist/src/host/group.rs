@@ -15,7 +15,7 @@ use oarlock_kernels::{Array, DType, Device};
 use super::arguments::{Arguments, ensure};
 use super::call::{Call, Endpoint, Message, PerPeer};
 use super::signature::{Kind, Signature, digest};
-use super::{Link, failure, fold, pulse};
+use super::{Link, failure, fold, heartbeat};
 
 /// Below this many bytes sent by a rank, an all-reduce saves a step by sending all to everyone.
 const ONE_STEP_BYTES: usize = 32 << 10;
@@ -29,7 +29,7 @@ pub(crate) struct Group {
     rank: usize,
     id: u32,
     collectives: AtomicU64,
-    /// Of the next call.
+    /// The digest of the next call's global shapes and placements.
     subject: AtomicU32,
 }
 
@@ -49,8 +49,8 @@ impl Group {
     }
 
     /// From now on, this process tells its peers of its progress, and ends itself if it hangs.
-    pub(crate) fn start_pulse(&self, timeout: Duration) -> Result<()> {
-        pulse::start(self.endpoint.clone(), self.members[self.rank], timeout)
+    pub(crate) fn start_heartbeat(&self, timeout: Duration) -> Result<()> {
+        heartbeat::start(self.endpoint.clone(), self.members[self.rank], timeout)
     }
 
     /// Each member's rank in the job.
@@ -118,7 +118,7 @@ impl Group {
     }
 
     /// The sends and receives of an exchange or an all-to-all.
-    fn trade(
+    fn send_and_receive(
         &self,
         kind: Kind,
         dtype: DType,
@@ -138,8 +138,8 @@ impl Group {
         Ok(results)
     }
 
-    /// The other members, as ranks in the group and in the job. Each rank starts with another.
-    pub(super) fn peers(&self) -> impl Iterator<Item = (usize, usize)> {
+    /// The other members, as ranks in the group and in the job. Each rank starts at its successor.
+    fn peers(&self) -> impl Iterator<Item = (usize, usize)> {
         (self.rank + 1..self.size()).chain(0..self.rank).map(|rank| (rank, self.members[rank]))
     }
 
@@ -166,7 +166,7 @@ impl Group {
     }
 
     fn arguments(&self) -> Arguments<'_> {
-        Arguments { group: self, device: &self.device }
+        Arguments { rank: self.rank, size: self.size(), device: &self.device }
     }
 }
 
@@ -321,7 +321,7 @@ impl Communicator for Group {
 
     fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>> {
         self.arguments().all_to_all(pieces, counts, |dtype, sends, receives| {
-            self.trade(Kind::AllToAll, dtype, sends, receives, site)
+            self.send_and_receive(Kind::AllToAll, dtype, sends, receives, site)
         })
     }
 
@@ -332,7 +332,7 @@ impl Communicator for Group {
         receives: &[(usize, usize)],
         site: Site,
     ) -> Result<Vec<Array>> {
-        self.trade(Kind::Exchange, dtype, sends, receives, site)
+        self.send_and_receive(Kind::Exchange, dtype, sends, receives, site)
     }
 }
 

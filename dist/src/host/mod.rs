@@ -8,12 +8,12 @@ mod arguments;
 mod call;
 mod fold;
 mod group;
+mod heartbeat;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
-mod notice;
-mod pulse;
 pub(crate) mod shm;
 mod signature;
+mod status;
 pub(crate) mod tcp;
 
 use std::ffi::c_int;
@@ -62,13 +62,13 @@ pub(crate) trait Link: Send {
     /// Whether the peer has left the job. If so, `poll` finds all that it ever sent.
     fn is_gone(&mut self, peer: usize) -> Result<bool>;
 
-    /// Replaces this rank's [`notice`], which reaches its peers whatever packets are waiting.
-    fn post_notice(&mut self, words: &[u64]) -> Result<()>;
+    /// Replaces this rank's [`status`], which reaches its peers whatever packets are waiting.
+    fn post_status(&mut self, words: &[u64]) -> Result<()>;
 
-    /// Copies the latest notice that has come from the peer, if any, over these zeros.
-    fn read_notice(&mut self, peer: usize, words: &mut [u64]) -> Result<()>;
+    /// Copies the peer's latest status into `words`, which stay zero if there is none.
+    fn read_status(&mut self, peer: usize, words: &mut [u64]) -> Result<()>;
 
-    /// Passes a little time, after a try in which no stream moved. `waited` is since one last did.
+    /// Spins or sleeps briefly, after a try in which no packet moved. `waited` is since one did.
     fn idle(&mut self, waited: Duration) -> Result<()>;
 }
 
@@ -87,7 +87,7 @@ pub(crate) fn failure(message: impl Display) -> Error {
     Error::new(ErrorKind::Transport, message)
 }
 
-/// The last resort, for a rank that is stuck where no error can reach it.
+/// Prints the error and ends the process, for a rank that is stuck where no call can return it.
 pub(crate) fn exit(error: &Error) -> ! {
     unsafe extern "C" {
         // Unlike `exit`, it skips the handlers of CUDA and MPI, which may wait.

@@ -18,7 +18,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::futex;
 
 use super::signature::Signature;
-use super::{Link, failure, notice};
+use super::{Link, failure, status};
 
 /// What the rings from one rank may take up together. Its resident share of the segment is twice
 /// this, until there are so many peers that packets reach their least size.
@@ -39,9 +39,9 @@ const NAP: futex::Timespec = futex::Timespec { tv_sec: 0, tv_nsec: 100_000_000 }
 /// Two cache lines, which processors fetch together. Each part of the segment starts on one.
 const LINE: usize = 128;
 
-/// A job's shared memory: a [`Door`] for each rank, then a ring for each pair. A ring is a line
+/// A job's shared memory: a [`Doorbell`] for each rank, then a ring for each pair. A ring is a line
 /// that counts the packets consumed, then a [`Header`] and a payload for each slot. Last
-/// comes each rank's notice.
+/// comes each rank's status.
 #[derive(Clone)]
 pub(crate) struct Segment {
     map: Arc<MmapRaw>,
@@ -51,12 +51,12 @@ pub(crate) struct Segment {
 }
 
 #[repr(C, align(128))]
-struct Door {
+struct Doorbell {
     /// A futex. Its rank sets it before sleeping; a peer that has news for it clears it.
     asleep: AtomicU32,
     gone: AtomicU32,
-    /// Goes up before and after the rank rewrites its notice.
-    edition: AtomicU64,
+    /// Goes up before and after the rank rewrites its status.
+    seqlock: AtomicU64,
 }
 
 #[repr(C)]
@@ -67,7 +67,7 @@ struct Header {
     signature: Signature,
 }
 
-const _: () = assert!(size_of::<Header>() <= LINE && size_of::<Door>() == LINE);
+const _: () = assert!(size_of::<Header>() <= LINE && size_of::<Doorbell>() == LINE);
 
 struct ShmLink {
     segment: Segment,
@@ -100,7 +100,7 @@ impl Segment {
                 .and_then(|rings| rings.checked_mul(ring_bytes(slots, packet_bytes)))
                 .and_then(|bytes| bytes.checked_add(ranks * LINE))
                 .and_then(|bytes| {
-                    bytes.checked_add(ranks * notice::words(ranks) * size_of::<u64>())
+                    bytes.checked_add(ranks * status::words(ranks) * size_of::<u64>())
                 })
                 .ok_or(io::ErrorKind::OutOfMemory)?;
             // Every rank sets the same length. Pages take up memory only once they are used.
@@ -127,24 +127,24 @@ impl Segment {
 
     /// Tells all ranks that this one will send no more.
     pub(crate) fn mark_gone(&self, rank: usize) {
-        self.door(rank).gone.store(1, Release);
+        self.doorbell(rank).gone.store(1, Release);
         (0..self.ranks).for_each(|peer| self.wake(peer));
     }
 
     fn wake(&self, rank: usize) {
         // Pairs with the fence in `idle`: either the sleeper sees the news, or this sees it asleep.
         fence(SeqCst);
-        let asleep = &self.door(rank).asleep;
+        let asleep = &self.doorbell(rank).asleep;
         if asleep.load(Relaxed) == 1 && asleep.swap(0, SeqCst) == 1 {
             // It cannot fail on mapped memory, and a sleeper would wake after its nap anyway.
             let _ = futex::wake(asleep, futex::Flags::empty(), 1);
         }
     }
 
-    fn door(&self, rank: usize) -> &Door {
+    fn doorbell(&self, rank: usize) -> &Doorbell {
         assert!(rank < self.ranks);
-        // SAFETY: the page-aligned map starts with a door for each rank, made only of atomics.
-        unsafe { &*self.map.as_ptr().cast::<Door>().add(rank) }
+        // SAFETY: the page-aligned map starts with a doorbell for each rank, made only of atomics.
+        unsafe { &*self.map.as_ptr().cast::<Doorbell>().add(rank) }
     }
 
     fn ring(&self, from: usize, to: usize) -> *mut u8 {
@@ -154,9 +154,9 @@ impl Segment {
         self.map.as_mut_ptr().wrapping_add(offset)
     }
 
-    fn notice(&self, rank: usize) -> &[AtomicU64] {
+    fn status(&self, rank: usize) -> &[AtomicU64] {
         assert!(rank < self.ranks);
-        let words = notice::words(self.ranks);
+        let words = status::words(self.ranks);
         // SAFETY: the map ends with this many aligned words for each rank, used only as atomics.
         unsafe {
             let end = self.map.as_ptr().add(self.map.len()).cast::<AtomicU64>();
@@ -257,33 +257,33 @@ impl Link for ShmLink {
     }
 
     fn is_gone(&mut self, peer: usize) -> Result<bool> {
-        Ok(self.segment.door(peer).gone.load(Acquire) == 1)
+        Ok(self.segment.doorbell(peer).gone.load(Acquire) == 1)
     }
 
-    fn post_notice(&mut self, words: &[u64]) -> Result<()> {
-        let edition = &self.segment.door(self.rank).edition;
-        edition.fetch_add(1, SeqCst);
-        for (place, &word) in self.segment.notice(self.rank).iter().zip(words) {
+    fn post_status(&mut self, words: &[u64]) -> Result<()> {
+        let seqlock = &self.segment.doorbell(self.rank).seqlock;
+        seqlock.fetch_add(1, SeqCst);
+        for (place, &word) in self.segment.status(self.rank).iter().zip(words) {
             place.store(word, SeqCst);
         }
-        edition.fetch_add(1, SeqCst);
+        seqlock.fetch_add(1, SeqCst);
         Ok(())
     }
 
-    fn read_notice(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
-        let edition = &self.segment.door(peer).edition;
-        let before = edition.load(SeqCst);
-        for (word, place) in words.iter_mut().zip(self.segment.notice(peer)) {
+    fn read_status(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
+        let seqlock = &self.segment.doorbell(peer).seqlock;
+        let before = seqlock.load(SeqCst);
+        for (word, place) in words.iter_mut().zip(self.segment.status(peer)) {
             *word = place.load(SeqCst);
         }
-        if before % 2 == 1 || edition.load(SeqCst) != before {
+        if before % 2 == 1 || seqlock.load(SeqCst) != before {
             words.fill(0);
         }
         Ok(())
     }
 
     fn idle(&mut self, waited: Duration) -> Result<()> {
-        let asleep = &self.segment.door(self.rank).asleep;
+        let asleep = &self.segment.doorbell(self.rank).asleep;
         if waited < self.spin {
             std::hint::spin_loop();
         } else if asleep.load(Acquire) == 0 {

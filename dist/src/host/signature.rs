@@ -1,4 +1,4 @@
-//! What a rank believes it is doing. Every packet carries this, and its receiver compares.
+//! Identifies the call that a rank is in. Every packet carries one, which its receiver checks.
 
 use std::fmt;
 use std::hash::{DefaultHasher, Hash, Hasher};

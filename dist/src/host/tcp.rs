@@ -13,13 +13,13 @@ use oarlock_core::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::signature::Signature;
-use super::{Link, failure, notice};
+use super::{Link, failure, status};
 
 const PACKET_BYTES: usize = 16 << 10;
 const SIGNATURE_BYTES: usize = size_of::<Signature>();
 
-/// A frame starts with a word: the length of what follows, or this for a notice.
-const NOTICE: u64 = u64::MAX;
+/// A frame starts with a word: the length of what follows, or this for a status.
+const STATUS: u64 = u64::MAX;
 const WORD: usize = size_of::<u64>();
 
 /// How often a sleeping rank looks at the clock.
@@ -28,7 +28,7 @@ const NAP: Timespec = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
 struct TcpLink {
     rank: usize,
     peers: Vec<Peer>,
-    /// Set by the launcher's word. A socket also closes when its rank fails, and then the launcher
+    /// Set by the launcher. A socket also closes when its rank fails, and then the launcher
     /// ends the job with the cause, which an error from this rank would only bury.
     exited: Arc<[AtomicBool]>,
 }
@@ -41,7 +41,7 @@ struct Peer {
     unparsed: Vec<u8>,
     /// Each in aligned words, with its length in bytes.
     packets: VecDeque<(Vec<u64>, usize)>,
-    notice: Vec<u64>,
+    status: Vec<u64>,
 }
 
 /// There is a socket, and a flag in `exited`, for each rank but this one.
@@ -51,8 +51,8 @@ pub(crate) fn link(
     exited: Arc<[AtomicBool]>,
 ) -> Result<Box<dyn Link>> {
     (sockets.iter().flatten()).try_for_each(|it| it.set_nonblocking(true)).map_err(failure)?;
-    let words = notice::words(sockets.len());
-    let peer = |socket| Peer { socket, notice: vec![0; words], ..Peer::default() };
+    let words = status::words(sockets.len());
+    let peer = |socket| Peer { socket, status: vec![0; words], ..Peer::default() };
     Ok(Box::new(TcpLink { rank, peers: sockets.into_iter().map(peer).collect(), exited }))
 }
 
@@ -68,7 +68,7 @@ impl Peer {
         while !self.unsent.is_empty() {
             match self.socket.as_mut().map(|socket| socket.write(self.unsent.make_contiguous())) {
                 Some(Ok(bytes)) => drop(self.unsent.drain(..bytes)),
-                Some(Err(cause)) if is_passing(&cause) => return false,
+                Some(Err(cause)) if is_transient(&cause) => return false,
                 _ => self.unsent.clear(),
             }
         }
@@ -78,7 +78,7 @@ impl Peer {
     fn receive(&mut self) -> Result<()> {
         let Some(socket) = &mut self.socket else { return Ok(()) };
         // What was read before an error is kept.
-        if !socket.read_to_end(&mut self.unparsed).is_err_and(|cause| is_passing(&cause)) {
+        if !socket.read_to_end(&mut self.unparsed).is_err_and(|cause| is_transient(&cause)) {
             self.socket = None;
         }
         self.parse()
@@ -88,8 +88,8 @@ impl Peer {
         let mut rest = &self.unparsed[..];
         while let Some((head, after)) = rest.split_first_chunk::<WORD>() {
             let head = u64::from_le_bytes(*head);
-            let bytes = if head == NOTICE { self.notice.len() * WORD } else { head as usize };
-            if head != NOTICE
+            let bytes = if head == STATUS { self.status.len() * WORD } else { head as usize };
+            if head != STATUS
                 && !(SIGNATURE_BYTES..=SIGNATURE_BYTES + PACKET_BYTES).contains(&bytes)
             {
                 return Err(failure(format_args!("a peer has sent a packet of {bytes} bytes")));
@@ -98,7 +98,7 @@ impl Peer {
             let mut words = vec![0; bytes.div_ceil(WORD)];
             bytemuck::cast_slice_mut(&mut words)[..bytes].copy_from_slice(body);
             match head {
-                NOTICE => self.notice = words,
+                STATUS => self.status = words,
                 _ => self.packets.push_back((words, bytes)),
             }
             rest = after;
@@ -108,7 +108,7 @@ impl Peer {
     }
 }
 
-fn is_passing(cause: &std::io::Error) -> bool {
+fn is_transient(cause: &std::io::Error) -> bool {
     matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
 }
 
@@ -169,13 +169,13 @@ impl Link for TcpLink {
         Ok(self.peers[peer].socket.is_none() && self.exited[peer].load(Ordering::SeqCst))
     }
 
-    fn post_notice(&mut self, words: &[u64]) -> Result<()> {
-        self.peers.iter_mut().for_each(|peer| peer.send(NOTICE, &[bytemuck::cast_slice(words)]));
+    fn post_status(&mut self, words: &[u64]) -> Result<()> {
+        self.peers.iter_mut().for_each(|peer| peer.send(STATUS, &[bytemuck::cast_slice(words)]));
         Ok(())
     }
 
-    fn read_notice(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
-        words.copy_from_slice(&self.peers[peer].notice);
+    fn read_status(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
+        words.copy_from_slice(&self.peers[peer].status);
         Ok(())
     }
 
@@ -205,15 +205,15 @@ mod tests {
     #[test]
     fn frames_are_read_however_they_are_cut_and_a_bad_length_is_an_error() {
         let packet = [&(SIGNATURE_BYTES as u64 + 3).to_le_bytes()[..], &[7; SIGNATURE_BYTES + 3]];
-        let stream = [&packet.concat(), &NOTICE.to_le_bytes()[..], &9_u64.to_ne_bytes()].concat();
+        let stream = [&packet.concat(), &STATUS.to_le_bytes()[..], &9_u64.to_ne_bytes()].concat();
         for step in 1..stream.len() {
-            let mut peer = Peer { notice: vec![0], ..Peer::default() };
+            let mut peer = Peer { status: vec![0], ..Peer::default() };
             for part in stream.chunks(step) {
                 peer.unparsed.extend(part);
                 peer.parse().unwrap();
             }
             assert_eq!((peer.packets.len(), peer.packets[0].1), (1, SIGNATURE_BYTES + 3));
-            assert_eq!((peer.notice, peer.unparsed.len()), (vec![9], 0));
+            assert_eq!((peer.status, peer.unparsed.len()), (vec![9], 0));
         }
         for length in [0, SIGNATURE_BYTES as u64 - 1, 1 << 40] {
             let mut peer = Peer { unparsed: length.to_le_bytes().into(), ..Peer::default() };

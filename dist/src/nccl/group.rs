@@ -70,7 +70,7 @@ impl Group {
     }
 
     /// The sends and receives of an exchange or an all-to-all.
-    fn trade(
+    fn send_and_receive(
         &self,
         kind: Kind,
         dtype: DType,
@@ -91,7 +91,7 @@ impl Group {
     }
 
     fn arguments(&self) -> Arguments<'_> {
-        Arguments { group: &self.hosts, device: &self.device }
+        Arguments { rank: self.hosts.rank(), size: self.hosts.size(), device: &self.device }
     }
 
     /// Each rank's piece of `whole`, when the pieces lie one after another.
@@ -232,7 +232,7 @@ impl Communicator for Group {
 
     fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>> {
         self.arguments().all_to_all(pieces, counts, |dtype, sends, receives| {
-            self.trade(Kind::AllToAll, dtype, sends, receives, site)
+            self.send_and_receive(Kind::AllToAll, dtype, sends, receives, site)
         })
     }
 
@@ -243,7 +243,7 @@ impl Communicator for Group {
         receives: &[(usize, usize)],
         site: Site,
     ) -> Result<Vec<Array>> {
-        self.trade(Kind::Exchange, dtype, sends, receives, site)
+        self.send_and_receive(Kind::Exchange, dtype, sends, receives, site)
     }
 }
 

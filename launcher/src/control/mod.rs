@@ -4,15 +4,15 @@
 mod tests;
 
 use std::io::{self, Read, Write};
-use std::net::{SocketAddr, TcpStream};
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use bincode::{Decode, Encode};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::door::Secret;
+use crate::error::{context, invalid};
 use crate::net;
-use crate::rank::Transport;
 
 /// The variable that holds the control port's addresses, with commas between.
 pub(crate) const ADDRESS: &str = "OARLOCK_CONTROL";
@@ -21,39 +21,39 @@ pub(crate) const ADDRESS: &str = "OARLOCK_CONTROL";
 pub(crate) const MESSAGE_BYTES: usize = 4 << 20;
 const HEADER_BYTES: usize = 8;
 
-/// Who has come to a door.
+/// What kind of process opened a connection.
 #[derive(Debug, Clone, Copy, PartialEq, Encode, Decode)]
 pub(crate) enum Role {
-    Keeper,
+    Watchdog,
     Rank,
-    /// A rank that watches for a request to stop.
-    Watcher,
-    /// Another launcher, at node 0's.
+    /// A rank's second connection, on which it waits for a request to stop.
+    StopListener,
+    /// Another node's launcher, connecting to node 0.
     Node,
-    /// A rank, at another's.
+    /// A rank, connecting to another rank.
     Peer,
 }
 
-/// From the launcher.
+/// A message from the launcher.
 #[derive(Debug, Clone, Encode, Decode)]
 pub(crate) enum Order {
     /// To anyone, with the reason.
     Refused(String),
-    /// To a keeper, once.
+    /// To a watchdog, once.
     Start(Start),
-    /// To a keeper, for its rank.
+    /// To a watchdog: send your rank this signal.
     Signal(i32),
     /// To a rank, once.
     Welcome { size: usize, transport: Transport },
     /// To a rank: this peer has exited with success.
     Exited(usize),
-    /// To a rank that has said where it listens: where all do.
+    /// To a rank that has reported its address: the addresses of all ranks.
     Peers(Vec<SocketAddr>),
-    /// To a watcher or a node, once: it is admitted.
-    Noted,
-    /// To a watcher.
+    /// To a stop listener or a node, once.
+    Admitted,
+    /// To a stop listener.
     Stop,
-    /// To a keeper: whether another rank has finished, and nothing in this one watches its progress.
+    /// To a watchdog: whether to time out its rank when idle, because another has finished.
     Straggles(bool),
 }
 
@@ -66,7 +66,18 @@ pub(crate) struct Start {
     pub timeout: Duration,
 }
 
-/// From a keeper.
+/// How the ranks of a job exchange tensors.
+#[derive(Debug, Clone, Encode, Decode)]
+pub enum Transport {
+    /// Through a shared memory file at this path, which the launcher creates empty.
+    Shm(PathBuf),
+    /// Through MPI: `mpirun` started them.
+    Mpi,
+    /// Through NCCL, between `--nnodes`. The ranks compare their calls over TCP, on this address.
+    Tcp(IpAddr),
+}
+
+/// A message from a watchdog.
 #[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) enum Report {
     Output(Stream, Vec<u8>),
@@ -85,9 +96,9 @@ pub(crate) enum Ending {
     Status(u8),
     Signal(u8),
     NotStarted(String),
-    /// What reported for the rank is out of reach, for this reason.
+    /// The rank's watchdog or node cannot be reached, for this reason.
     Lost(String),
-    /// Its keeper killed it, once it had done nothing for too long.
+    /// Its watchdog killed it after it made no progress for too long.
     Stalled {
         was_stopped: bool,
     },
@@ -97,7 +108,7 @@ impl Ending {
     /// For a rank whose `reporter` can no longer be read.
     pub(crate) fn lost(reporter: &str, cause: &io::Error) -> Ending {
         Ending::Lost(match cause.kind() {
-            _ if net::is_cut(cause) => {
+            _ if net::is_unreachable(cause) => {
                 format!("{reporter} is cut off, and has not answered within --timeout")
             }
             io::ErrorKind::InvalidData => format!("{reporter} is not understood: {cause}"),
@@ -120,26 +131,8 @@ impl Ending {
     }
 }
 
-/// Opens a connection to the launcher that the environment names, and returns its first order.
-pub(crate) fn connect(role: Role, rank: usize) -> io::Result<(TcpStream, Order)> {
-    let list = std::env::var(ADDRESS).map_err(|_| invalid(format!("{ADDRESS} is not set")))?;
-    let secret = Secret::from_environment()?;
-    let dial = || {
-        let addresses = list.split(',').map(str::parse).collect::<Result<Vec<SocketAddr>, _>>();
-        let mut addresses = addresses.map_err(invalid)?;
-        if addresses.iter().any(|address| !address.ip().is_loopback()) {
-            addresses = net::worth_trying(&addresses, &net::own_addresses()?);
-        }
-        net::dial(&addresses, &secret, role, rank)
-    };
-    let mut stream =
-        dial().map_err(crate::context(format!("cannot reach the launcher at {list}")))?;
-    let order = first_order(&mut stream)?;
-    Ok((stream, order))
-}
-
 pub(crate) fn first_order(stream: &mut impl Read) -> io::Result<Order> {
-    match read(stream).map_err(crate::context("the launcher has not replied"))? {
+    match read(stream).map_err(context("the launcher has not replied"))? {
         Order::Refused(reason) => Err(io::Error::other(reason)),
         order => Ok(order),
     }
@@ -209,8 +202,4 @@ fn within(bytes: usize, limit: usize) -> io::Result<usize> {
         return Err(invalid(format!("a control message of {bytes} bytes is over {limit}")));
     }
     Ok(bytes)
-}
-
-pub(crate) fn invalid(cause: impl ToString) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
 }

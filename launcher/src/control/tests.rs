@@ -7,13 +7,13 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 
 use super::*;
-use crate::door::Hello;
-use crate::nodes::{News, Terms};
+use crate::nodes::{NodeEvent, SharedOptions};
+use crate::rendezvous::Hello;
 
 /// Reads one message, and frames it again.
 type Reader = fn(&[u8]) -> io::Result<Vec<u8>>;
 
-/// Also checks that the blocking reader and the other one agree.
+/// Also checks that the blocking reader and the async one agree.
 fn reread<T: Encode + Decode<()>>(bytes: &[u8]) -> io::Result<Vec<u8>> {
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;
     let other = runtime.block_on(read_async::<T>(&mut &*bytes, MESSAGE_BYTES));
@@ -44,10 +44,10 @@ fn messages() -> impl Strategy<Value = (Vec<u8>, Reader)> {
             case(Order::Stop),
             case(Report::Output(Stream::Stderr, bytes)),
             case(Report::Ended(Ending::NotStarted(text.clone()))),
-            case(News::Ended(number, Ending::Lost(text))),
-            case(News::Listening(number, address)),
+            case(NodeEvent::Ended(number, Ending::Lost(text))),
+            case(NodeEvent::Listening(number, address)),
             (case(hello).0, reread::<Hello>),
-            (case(([number; 3], 7_u32)).0, reread::<Terms>),
+            (case(([number; 3], 7_u32)).0, reread::<SharedOptions>),
         ];
         which.get(&all).clone()
     })

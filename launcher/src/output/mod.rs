@@ -16,8 +16,8 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use crate::context;
 use crate::control::{Ending, Report};
+use crate::error::context;
 use printer::Printer;
 
 /// How often lines that were held back are looked at.
@@ -63,7 +63,7 @@ impl Output {
         Output { reports, culprit, closed, thread }
     }
 
-    /// Where to send what each rank's keeper reports.
+    /// Where to send what each rank's watchdog reports.
     pub(crate) fn reports(&self) -> mpsc::Sender<(usize, Report)> {
         self.reports.clone()
     }

@@ -17,8 +17,8 @@ use oarlock_launcher::rank::STARTING_TIME;
 
 use super::signature::Signature;
 use super::{Link, failure};
-use board::Board;
-use exit::Departure;
+use shutdown::Shutdown;
+use statuses::Statuses;
 
 const PACKET: c_int = 0;
 /// The tag of the last message from a rank that exits with success.
@@ -43,7 +43,7 @@ struct MpiLink {
     packet_bytes: usize,
     outgoing: Vec<Slot>,
     incoming: Vec<Slot>,
-    board: Arc<Mutex<Board>>,
+    statuses: Arc<Mutex<Statuses>>,
     sends: u64,
 }
 
@@ -74,8 +74,8 @@ macro_rules! call {
 }
 
 // After the macro, which they use.
-mod board;
-mod exit;
+mod shutdown;
+mod statuses;
 
 /// Starts MPI, which a process can do once.
 pub(crate) fn link(timeout: Duration) -> Result<Box<dyn Link>> {
@@ -98,14 +98,14 @@ pub(crate) fn link(timeout: Duration) -> Result<Box<dyn Link>> {
         Slot { memory: words.leak().as_mut_ptr().cast(), state: State::Empty }
     };
     let slots = || (0..size).map(slot).collect();
-    let board = Arc::new(Mutex::new(Board::new(rank, size)?));
-    Departure { rank, size, board: board.clone(), timeout }.schedule();
+    let statuses = Arc::new(Mutex::new(Statuses::new(rank, size)?));
+    Shutdown { rank, size, statuses: statuses.clone(), timeout }.schedule();
     Ok(Box::new(MpiLink {
         rank,
         packet_bytes,
         outgoing: slots(),
         incoming: slots(),
-        board,
+        statuses,
         sends: 0,
     }))
 }
@@ -114,14 +114,14 @@ pub(crate) fn link(timeout: Duration) -> Result<Box<dyn Link>> {
 fn deadline(timeout: Duration, what: &'static str) -> Result<mpsc::Sender<()>> {
     // With `launch`, this comes after its own limit, which names the rank.
     let (limit, (pending, done)) = (timeout.saturating_add(STARTING_TIME), mpsc::channel());
-    let watchdog = move || {
+    let timer = move || {
         if done.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
             super::exit(&failure(format_args!(
                 "MPI has not {what} after {limit:?}: a rank is absent or cut off"
             )));
         }
     };
-    thread::Builder::new().spawn(watchdog).map_err(failure)?;
+    thread::Builder::new().spawn(timer).map_err(failure)?;
     Ok(pending)
 }
 
@@ -199,10 +199,10 @@ impl Link for MpiLink {
         if !self.is_flushed(to)? {
             return Ok(false);
         }
-        // A rank that is always the last to arrive reads no notices, which would pile up.
+        // A rank that is always the last to arrive reads no statuses, which would pile up.
         self.sends += 1;
         if self.sends.is_multiple_of(256) {
-            lock(&self.board).tend()?;
+            lock(&self.statuses).poll()?;
         }
         let Slot { memory, state } = &mut self.outgoing[to];
         let count = (HEADER_BYTES + payload.len()) as c_int;
@@ -274,12 +274,12 @@ impl Link for MpiLink {
         Ok(!is_moving && next_from(peer)?.is_some_and(|next| next.MPI_TAG == FAREWELL))
     }
 
-    fn post_notice(&mut self, words: &[u64]) -> Result<()> {
-        lock(&self.board).post(words)
+    fn post_status(&mut self, words: &[u64]) -> Result<()> {
+        lock(&self.statuses).post(words)
     }
 
-    fn read_notice(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
-        lock(&self.board).read(peer, words)
+    fn read_status(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
+        lock(&self.statuses).read(peer, words)
     }
 
     fn idle(&mut self, waited: Duration) -> Result<()> {

@@ -8,18 +8,18 @@ use std::{ptr, thread};
 use mpi::ffi;
 use oarlock_core::Result;
 use oarlock_core::progress::report_progress;
-use oarlock_launcher::rank::Patience;
+use oarlock_launcher::rank::ProgressTimer;
 
-use super::board::Board;
+use super::statuses::Statuses;
 use super::{FAREWELL, FINALIZED, checked, deadline, lock, probe};
 use crate::host::{exit, failure};
 
 const NAP: Duration = Duration::from_millis(1);
 
-pub(super) struct Departure {
+pub(super) struct Shutdown {
     pub rank: usize,
     pub size: usize,
-    pub board: Arc<Mutex<Board>>,
+    pub statuses: Arc<Mutex<Statuses>>,
     pub timeout: Duration,
 }
 
@@ -28,15 +28,15 @@ unsafe extern "C" {
     fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
 }
 
-impl Departure {
+impl Shutdown {
     /// After a success, the process will tell its peers and finalize. After a panic or an error it
     /// does neither, and whatever started the job ends the other ranks.
     pub(super) fn schedule(self) {
-        extern "C" fn handler(status: c_int, departure: *mut c_void) {
+        extern "C" fn handler(status: c_int, shutdown: *mut c_void) {
             // SAFETY: this is the box below, which is never freed.
-            let departure = unsafe { &*departure.cast::<Departure>() };
+            let shutdown = unsafe { &*shutdown.cast::<Shutdown>() };
             if status == 0
-                && let Err(error) = departure.leave()
+                && let Err(error) = shutdown.leave()
             {
                 exit(&error);
             }
@@ -66,13 +66,13 @@ impl Departure {
 
     /// A peer that hangs ends itself, so this need only see that it has not been stopped.
     fn await_farewell(&self, peer: usize) -> Result<()> {
-        let (mut patience, mut heard) = (Patience::new(self.timeout), 0);
+        let (mut timer, mut heard) = (ProgressTimer::new(self.timeout), 0);
         // SAFETY: this constant never changes.
         while probe(peer as c_int, FAREWELL, unsafe { ffi::RSMPI_COMM_WORLD })?.is_none() {
             thread::sleep(NAP);
             report_progress();
-            let notices = lock(&self.board).count_from(peer)?;
-            if patience.runs_out(std::mem::replace(&mut heard, notices) != notices) {
+            let statuses = lock(&self.statuses).count_from(peer)?;
+            if timer.has_expired(std::mem::replace(&mut heard, statuses) != statuses) {
                 return Err(failure(format_args!(
                     "rank {} timed out after {:?} waiting for rank {peer} to exit",
                     self.rank, self.timeout

@@ -1,4 +1,4 @@
-//! The process that holds one rank on the launcher's behalf.
+//! The parent process of one rank: it relays the rank's output and status, and cleans up after it.
 
 use std::ffi::OsStr;
 use std::io::{self, Read};
@@ -15,39 +15,40 @@ use rustix::process::{self as os, Pid, Signal, WaitOptions};
 
 use crate::activity::Descendants;
 use crate::control::{self, Ending, Order, Report, Role, Start, Stream};
-use crate::rank::{Patience, THREADS, cores};
-use crate::{net, process, signals};
+use crate::error::{context, invalid};
+use crate::rank::{ProgressTimer, THREADS, cores};
+use crate::{net, process, rendezvous, signals};
 
-/// The hidden option that makes `launch` a keeper. Its value is a rank, or [`RANK_FROM_MPI`].
-pub(crate) const FLAG: &str = "--keep-rank";
+/// The hidden option that makes `launch` a watchdog. Its value is a rank, or [`RANK_FROM_MPI`].
+pub(crate) const FLAG: &str = "--watchdog";
 pub(crate) const RANK_FROM_MPI: &str = "mpi";
 
-/// Returns once the launcher hangs up. Staying until then keeps `mpirun` from stepping in.
+/// Returns once the launcher disconnects. An earlier exit would make `mpirun` end the other ranks.
 pub(crate) fn run(rank: &OsStr) -> io::Result<()> {
     let is_under_mpirun = rank == RANK_FROM_MPI;
     let rank = match rank.to_str() {
         Some(RANK_FROM_MPI) => env::var("OMPI_COMM_WORLD_RANK").ok(),
         other => other.map(String::from),
     };
-    let rank = (rank.and_then(|rank| rank.parse().ok())).ok_or_else(|| {
-        control::invalid("no rank was given: --backend mpi needs Open MPI's mpirun")
-    })?;
-    let (mut orders, Order::Start(start)) = control::connect(Role::Keeper, rank)? else {
-        return Err(control::invalid("the launcher's reply names no program"));
+    let rank = (rank.and_then(|rank| rank.parse().ok()))
+        .ok_or_else(|| invalid("no rank was given: --backend mpi needs Open MPI's mpirun"))?;
+    let (mut orders, Order::Start(start)) = rendezvous::connect(Role::Watchdog, rank)? else {
+        return Err(invalid("the launcher's reply names no program"));
     };
     let starter = os::getppid();
     let launcher = orders.peer_addr()?;
-    net::expect_answers(&orders, launcher.ip(), start.timeout)?;
+    net::set_keepalive(&orders, launcher.ip(), start.timeout)?;
     // Whichever thread meets the connection's error first is the only one to see it.
     let is_cut_off = AtomicBool::new(false);
-    let note = |cause: &io::Error| _ = is_cut_off.fetch_or(net::is_cut(cause), Ordering::SeqCst);
+    let note =
+        |cause: &io::Error| _ = is_cut_off.fetch_or(net::is_unreachable(cause), Ordering::SeqCst);
     let reports = Mutex::new(orders.try_clone()?);
     let report = |report: Report| {
         control::write(&mut *reports.lock().unwrap_or_else(PoisonError::into_inner), &report)
             .inspect_err(note)
     };
     os::set_child_subreaper(Some(os::getpid()))?;
-    let patience = Patience::of_last_resort(start.timeout);
+    let timer = ProgressTimer::fallback(start.timeout);
     let mut child = match spawn(start, launcher) {
         Ok(child) => child,
         Err(cause) => {
@@ -55,15 +56,15 @@ pub(crate) fn run(rank: &OsStr) -> io::Result<()> {
             return io::copy(&mut orders, &mut io::sink()).map(drop);
         }
     };
-    // A scheduler signals every process of a job. The rank decides what follows, not its keeper.
+    // A scheduler signals every process of a job. The rank decides what follows, not its watchdog.
     signals::FORWARDED.into_iter().for_each(process::ignore);
 
     let rank =
         &Rank { pid: Pid::from_child(&child), reaped: false.into(), straggles: false.into() };
     thread::scope(|scope| {
-        scope.spawn(|| note(&obey(orders, rank)));
+        scope.spawn(|| note(&follow_orders(orders, rank)));
         let (running, ended) = mpsc::channel();
-        let watchdog = scope.spawn(move || watch(rank, patience, &ended));
+        let stall_check = scope.spawn(move || watch(rank, timer, &ended));
         let ending = thread::scope(|relays| {
             let (stdout, stderr) = (child.stdout.take(), child.stderr.take());
             relays.spawn(|| stdout.map(|pipe| relay(pipe, Stream::Stdout, &report)));
@@ -75,7 +76,7 @@ pub(crate) fn run(rank: &OsStr) -> io::Result<()> {
             process::kill_descendants();
             ending
         });
-        let ending = watchdog.join().ok().flatten().unwrap_or(ending);
+        let ending = stall_check.join().ok().flatten().unwrap_or(ending);
         // With the launcher gone there is nobody to tell.
         let _ = report(Report::Ended(ending));
     });
@@ -95,7 +96,7 @@ fn spawn(start: Start, launcher: SocketAddr) -> io::Result<Child> {
     command.args(words).envs(start.environment).process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     process::die_with_parent(&mut command);
-    command.spawn().map_err(crate::context(program.display()))
+    command.spawn().map_err(context(program.display()))
 }
 
 struct Rank {
@@ -115,8 +116,8 @@ impl Rank {
     }
 }
 
-/// Carries out the launcher's orders, and kills the rank if the launcher goes. Returns how that showed.
-fn obey(mut orders: TcpStream, rank: &Rank) -> io::Error {
+/// Follows the launcher's orders, and kills the rank once the connection ends. Returns why it did.
+fn follow_orders(mut orders: TcpStream, rank: &Rank) -> io::Error {
     loop {
         match control::read(&mut orders) {
             Ok(Order::Signal(number)) => {
@@ -132,14 +133,14 @@ fn obey(mut orders: TcpStream, rank: &Rank) -> io::Error {
     }
 }
 
-/// Kills a rank that stays stopped, or idle as a straggler, and returns why. Neither could say so
-/// itself, and there may be no peer left to wait for it.
-fn watch(rank: &Rank, mut patience: Patience, ended: &Receiver<()>) -> Option<Ending> {
+/// Kills a rank that stays stopped by a signal, or idle after others have finished, and says why.
+/// Such a rank cannot report itself, and no peer may be waiting for it.
+fn watch(rank: &Rank, mut timer: ProgressTimer, ended: &Receiver<()>) -> Option<Ending> {
     let mut processes = Descendants::default();
-    while ended.recv_timeout(patience.interval()) == Err(RecvTimeoutError::Timeout) {
+    while ended.recv_timeout(timer.interval()) == Err(RecvTimeoutError::Timeout) {
         let (has_worked, was_stopped) = (processes.have_worked(), processes.any_is_stopped());
         let is_suspect = was_stopped || rank.straggles.load(Ordering::SeqCst);
-        if patience.runs_out(has_worked || !is_suspect) {
+        if timer.has_expired(has_worked || !is_suspect) {
             rank.send(Signal::KILL);
             return Some(Ending::Stalled { was_stopped });
         }
@@ -172,7 +173,7 @@ fn wait(rank: Pid) -> Ending {
                 };
             }
             Ok(_) | Err(rustix::io::Errno::INTR) => {}
-            Err(cause) => return Ending::Lost(format!("its keeper cannot wait for it: {cause}")),
+            Err(cause) => return Ending::Lost(format!("its watchdog cannot wait for it: {cause}")),
         }
     }
 }

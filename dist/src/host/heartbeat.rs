@@ -8,7 +8,7 @@ use std::time::Duration;
 use oarlock_core::Result;
 use oarlock_core::progress::{self, Working};
 use oarlock_launcher::activity::{Descendants, Threads};
-use oarlock_launcher::rank::Patience;
+use oarlock_launcher::rank::ProgressTimer;
 
 use super::call::Endpoint;
 use super::{exit, failure};
@@ -17,16 +17,16 @@ use super::{exit, failure};
 pub(super) fn start(endpoint: Arc<Mutex<Endpoint>>, rank: usize, timeout: Duration) -> Result<()> {
     let beat = move || {
         let (mut threads, mut descendants) = (Threads::watch(), Descendants::default());
-        let (mut patience, mut last) = (Patience::of_last_resort(timeout), None);
+        let (mut timer, mut last) = (ProgressTimer::fallback(timeout), None);
         loop {
-            thread::sleep(patience.interval());
+            thread::sleep(timer.interval());
             let is_busy = threads.have_worked();
             let progress = match endpoint.try_lock() {
                 Ok(mut endpoint) => {
                     if is_busy && Working::is_under_way() {
                         progress::report_progress();
                     }
-                    // The rank's next call meets whatever is wrong with the link.
+                    // The rank's next call reports any error in the link.
                     let _ = endpoint.announce();
                     Some(endpoint.progress())
                 }
@@ -35,14 +35,14 @@ pub(super) fn start(endpoint: Arc<Mutex<Endpoint>>, rank: usize, timeout: Durati
                 Err(TryLockError::Poisoned(_)) => Some(progress::count()),
             };
             let has_moved = std::mem::replace(&mut last, progress) != progress || last.is_none();
-            // While it holds nobody up, a rank may be busy in code of its own for any time.
-            if patience.runs_out(has_moved || is_busy || descendants.have_worked()) {
+            // While no peer waits for it, a rank may be busy in its own code for any time.
+            if timer.has_expired(has_moved || is_busy || descendants.have_worked()) {
                 exit(&failure(format_args!(
                     "rank {rank} timed out: it has made no progress for more than {timeout:?}"
                 )));
             }
         }
     };
-    let thread = thread::Builder::new().name("oarlock-pulse".into()).spawn(beat);
+    let thread = thread::Builder::new().name("oarlock-heartbeat".into()).spawn(beat);
     thread.map(drop).map_err(|cause| failure(format_args!("cannot start a thread: {cause}")))
 }

@@ -20,6 +20,7 @@ mod optimizers;
 mod pipelines;
 mod plans;
 mod recovery;
+mod released;
 mod terminal;
 mod tokens;
 mod watching;

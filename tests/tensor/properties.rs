@@ -74,7 +74,10 @@ fn f32_gives_the_results_of_f64() {
 
 #[test]
 fn fused_kernels_give_the_results_of_their_f64_compositions() {
-    for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::F16, 1e-2), (DType::BF16, 8e-2)] {
+    // The inputs are exact. A second gradient passes through about five 16-bit intermediates, and
+    // rounding each costs up to half a unit in the last place: 2^-11 in f16, and 2^-8 in bf16.
+    let [f16, bf16] = [-11, -8].map(|bits| 5.0 * 2f64.powi(bits));
+    for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::F16, f16), (DType::BF16, bf16)] {
         agree_with_one_rank(&layers(), &[&[1], &[3], &[2, 2]], 3, dtype, tolerance);
     }
 }

@@ -154,11 +154,25 @@ pub fn pytorch() -> Vec<Step> {
 /// Losses within `tolerance`, and gradient norms within ten times that, relatively.
 #[track_caller]
 pub fn assert_same(got: &[Step], want: &[Step], tolerance: f64, what: &str) {
+    assert_within(got, want, [tolerance, 10.0 * tolerance], what);
+}
+
+/// The largest relative error of one rounding to bf16.
+pub const BF16_ROUNDING: f64 = 1.0 / 256.0;
+
+/// How far the tiny GPT-2's loss and gradient norm in bf16 may be from those in `f32`. A logit of
+/// about 1 is off by a rounding or so, and the mean over tokens by less. The gradient is rounded in
+/// both passes.
+pub const IN_BF16: [f64; 2] = [BF16_ROUNDING, 2.0 * BF16_ROUNDING];
+
+/// Losses within `loss`, and gradient norms within `norm`, relatively.
+#[track_caller]
+pub fn assert_within(got: &[Step], want: &[Step], [loss, norm]: [f64; 2], what: &str) {
     assert_eq!(got.len(), want.len(), "{what}");
     for (got, want) in got.iter().zip(want) {
         let close = got.step == want.step
-            && (got.loss - want.loss).abs() <= tolerance
-            && (got.grad_norm / want.grad_norm - 1.0).abs() <= 10.0 * tolerance;
+            && (got.loss - want.loss).abs() <= loss
+            && (got.grad_norm / want.grad_norm - 1.0).abs() <= norm;
         assert!(close, "{what}: got {got:?}, want {want:?}");
     }
 }

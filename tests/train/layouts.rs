@@ -1,6 +1,6 @@
 //! Every layout gives one device's numbers.
 
-use crate::job::{BACKENDS, Job, assert_same, pytorch};
+use crate::job::{BACKENDS, IN_BF16, Job, assert_same, assert_within, pytorch};
 
 pub const LAYOUTS: [(usize, &str); 10] = [
     (1, "--parallel data"),
@@ -58,7 +58,7 @@ fn a_rank_may_have_no_rows() {
 fn bf16_follows_f32_in_every_mode() {
     for (ranks, layout) in &LAYOUTS[..4] {
         let steps = Job::new(*ranks).train(&format!("--dtype bf16 {layout}"));
-        assert_same(&steps, &pytorch(), 2e-2, layout);
+        assert_within(&steps, &pytorch(), IN_BF16, layout);
         assert!((steps[0].loss - pytorch()[0].loss).abs() > 1e-6, "nothing was rounded");
     }
 }

@@ -5,28 +5,30 @@ use oarlock::nn::Params;
 use oarlock::{DType, Key, run_on_threads, value_and_grad};
 use serde_json::{Map, Value, json};
 
-use crate::job::{Job, Step, assert_same, fixture};
+use crate::job::{BF16_ROUNDING, Job, Step, assert_same, assert_within, fixture};
 use crate::layouts::LAYOUTS;
 
 /// Changes to `config.json`, and the first three steps that they give.
 type Reference = (Map<String, Value>, Vec<Step>);
+
+const IN_F32: [f64; 2] = [1e-4, 1e-3];
 
 fn references() -> Vec<Reference> {
     let lines = fixture("llama.jsonl");
     serde_json::Deserializer::from_slice(&lines).into_iter().map(Result::unwrap).collect()
 }
 
-fn check((changes, steps): &Reference, ranks: usize, options: &str, tolerance: f64) {
+fn check((changes, steps): &Reference, ranks: usize, options: &str, tolerance: [f64; 2]) {
     let job = Job::llama(ranks);
     changes.iter().for_each(|(field, value)| job.configure(field, value.clone()));
     let what = format!("{changes:?} on {ranks} ranks, {options}");
-    assert_same(&job.train(&format!("--steps 3 {options}")), steps, tolerance, &what);
+    assert_within(&job.train(&format!("--steps 3 {options}")), steps, tolerance, &what);
 }
 
 #[test]
 fn each_option_gives_the_losses_of_transformers() {
     for reference in references() {
-        check(&reference, 1, "", 1e-4);
+        check(&reference, 1, "", IN_F32);
     }
 }
 
@@ -34,9 +36,11 @@ fn each_option_gives_the_losses_of_transformers() {
 fn each_layout_gives_the_losses_of_transformers() {
     let with_biases_and_padding = &references()[1];
     for (ranks, layout) in LAYOUTS {
-        check(with_biases_and_padding, ranks, layout, 1e-4);
+        check(with_biases_and_padding, ranks, layout, IN_F32);
     }
-    check(with_biases_and_padding, 2, "--parallel tensor --dtype bf16", 3e-2);
+    // The fixture's large weights give larger logits than the tiny GPT-2's, and so larger rounding
+    // errors. PyTorch's own losses in bf16 are up to two roundings from those in `f32`.
+    check(with_biases_and_padding, 2, "--parallel tensor --dtype bf16", [3.0 * BF16_ROUNDING; 2]);
 }
 
 #[test]

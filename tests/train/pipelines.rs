@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::job::{BACKENDS, Job, Step, assert_same, fixture, pytorch};
+use crate::job::{BACKENDS, IN_BF16, Job, Step, assert_same, assert_within, fixture, pytorch};
 
 /// The models have two layers. The batch has five rows.
 const LAYOUTS: [(usize, &str); 8] = [
@@ -43,7 +43,7 @@ fn a_llama_with_dropout_has_the_losses_of_one_rank() {
 fn bf16_follows_f32() {
     for (ranks, layout) in [LAYOUTS[0], LAYOUTS[2], LAYOUTS[4]] {
         let steps = Job::new(ranks).train(&format!("--steps 3 --dtype bf16 {layout}"));
-        assert_same(&steps, &pytorch()[..3], 2e-2, layout);
+        assert_within(&steps, &pytorch()[..3], IN_BF16, layout);
         assert!((steps[0].loss - pytorch()[0].loss).abs() > 1e-6, "nothing was rounded");
     }
 }

@@ -93,6 +93,10 @@ struct Models;
 struct Generate;
 
 #[cfg(doctest)]
+#[doc = include_str!("../docs/optimizers.md")]
+struct Optimizers;
+
+#[cfg(doctest)]
 #[doc = include_str!("../docs/debugging.md")]
 struct Debugging;
 

@@ -33,7 +33,6 @@ impl LanguageModel {
     }
 
     /// Each parameter's path, and what it is in the files of `transformers`.
-    #[allow(dead_code, reason = "parameter groups will choose by it")]
     pub(crate) fn weight_kinds(&self) -> Result<Vec<(String, WeightKind)>> {
         let names = self.decoder().family().names();
         let kind =

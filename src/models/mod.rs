@@ -7,6 +7,7 @@ mod end_tokens;
 mod export;
 mod family;
 mod generate;
+mod groups;
 mod kv_cache;
 mod language;
 mod plan;

@@ -1,12 +1,23 @@
 //! Values that patterns of paths give to parameters.
 
+use oarlock_plan::starts;
+
 use super::tensors::Tensors;
 use crate::Result;
 use crate::errors::invalid;
 
 /// Patterns, each with a value. A path takes the value of the first pattern that it fits.
 #[derive(Debug, Clone, PartialEq)]
-pub(super) struct Patterns<T>(Vec<(String, T)>);
+pub(super) struct Patterns<T>(Vec<Entry<T>>);
+
+#[derive(Debug, Clone, PartialEq)]
+struct Entry<T> {
+    pattern: String,
+    value: T,
+    /// If the library wrote the pattern, the part of the model that the user named. Then only that
+    /// must have trainable parameters, since the user may have frozen some of it.
+    part: Option<String>,
+}
 
 impl<T> Default for Patterns<T> {
     fn default() -> Self {
@@ -15,12 +26,20 @@ impl<T> Default for Patterns<T> {
 }
 
 impl<T: Copy + PartialEq> Patterns<T> {
-    pub fn add(&mut self, patterns: impl IntoIterator<Item = impl AsRef<str>>, value: T) {
-        self.0.extend(patterns.into_iter().map(|it| (it.as_ref().to_owned(), value)));
+    pub fn add(
+        &mut self,
+        part: Option<&str>,
+        patterns: impl IntoIterator<Item = impl AsRef<str>>,
+        value: T,
+    ) {
+        for pattern in patterns {
+            let part = part.map(|it| if it.is_empty() { "**" } else { it }.to_owned());
+            self.0.push(Entry { pattern: pattern.as_ref().to_owned(), value, part });
+        }
     }
 
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = (&str, T)> {
-        self.0.iter().map(|(pattern, value)| (pattern.as_str(), *value))
+    pub fn iter(&self) -> impl Iterator<Item = (&str, T)> {
+        self.0.iter().map(|entry| (entry.pattern.as_str(), entry.value))
     }
 
     pub fn get(&self, path: &str) -> Option<T> {
@@ -29,13 +48,16 @@ impl<T: Copy + PartialEq> Patterns<T> {
 
     /// Fails if a pattern fits no parameter, or loses all of them to patterns that say otherwise.
     pub fn check(&self, parameters: &Tensors) -> Result<()> {
-        for (pattern, wanted) in self.iter() {
-            let paths = parameters.keys().filter(|path| fits(pattern, path));
-            let mut winners = paths.filter_map(|path| self.first_for(path)).peekable();
-            let Some(&(first, _)) = winners.peek() else {
-                return Err(invalid(format!("no trainable parameter's path matches `{pattern}`")));
-            };
-            if !winners.any(|(_, given)| given == wanted) {
+        for Entry { pattern, value, part } in &self.0 {
+            let named = part.as_ref().unwrap_or(pattern);
+            let paths = Vec::from_iter(parameters.keys().filter(|path| starts(named, path)));
+            if paths.is_empty() {
+                return Err(invalid(format!("no trainable parameter's path matches `{named}`")));
+            }
+            if part.is_none()
+                && !paths.iter().any(|path| self.get(path) == Some(*value))
+                && let Some((first, _)) = self.first_for(paths[0])
+            {
                 return Err(invalid(format!(
                     "`{pattern}` has no effect, since `{first}` matches first; put it before that"
                 )));
@@ -45,21 +67,6 @@ impl<T: Copy + PartialEq> Patterns<T> {
     }
 
     fn first_for(&self, path: &str) -> Option<(&str, T)> {
-        self.iter().find(|(pattern, _)| fits(pattern, path))
+        self.iter().find(|(pattern, _)| starts(pattern, path))
     }
-}
-
-/// Whether `path` is, or lies below, what `pattern` names. `*` is one name, and `**` any number.
-fn fits(pattern: &str, path: &str) -> bool {
-    fn starts(pattern: &[&str], path: &[&str]) -> bool {
-        match (pattern, path) {
-            ([], _) => true,
-            (["**", rest @ ..], _) => (0..=path.len()).any(|from| starts(rest, &path[from..])),
-            ([wanted, rest @ ..], [name, below @ ..]) => {
-                (*wanted == "*" || wanted == name) && starts(rest, below)
-            }
-            (_, []) => false,
-        }
-    }
-    starts(&Vec::from_iter(pattern.split('.')), &Vec::from_iter(path.split('.')))
 }

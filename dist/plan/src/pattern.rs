@@ -1,4 +1,6 @@
-//! Patterns of paths, in which `*` stands for any one name or index.
+//! Patterns of paths, in which `*` stands for any one name or index, and `**` for any number.
+
+use std::str::Split;
 
 use oarlock_core::Result;
 
@@ -29,13 +31,25 @@ pub fn check_patterns<T: PartialEq>(
 
 /// Whether a pattern is that of a whole path.
 pub fn matches(pattern: &str, path: &str) -> bool {
-    starts(pattern, path) && pattern.split('.').count() == path.split('.').count()
+    fits(pattern.split('.'), path.split('.'), true)
 }
 
 /// Whether a pattern is that of a path, or of a part of the model that has the path.
 pub fn starts(pattern: &str, path: &str) -> bool {
-    let mut names = path.split('.');
-    pattern
-        .split('.')
-        .all(|wanted| names.next().is_some_and(|name| wanted == "*" || wanted == name))
+    fits(pattern.split('.'), path.split('.'), false)
+}
+
+fn fits(pattern: Split<char>, mut names: Split<char>, is_whole: bool) -> bool {
+    let mut rest = pattern.clone();
+    match rest.next() {
+        None => !is_whole || names.next().is_none(),
+        Some("**") => {
+            fits(rest, names.clone(), is_whole)
+                || names.next().is_some() && fits(pattern, names, is_whole)
+        }
+        Some(wanted) => {
+            names.next().is_some_and(|name| wanted == "*" || wanted == name)
+                && fits(rest, names, is_whole)
+        }
+    }
 }

@@ -57,7 +57,7 @@ impl Groups {
         patterns: impl IntoIterator<Item = impl AsRef<str>>,
         factor: f64,
     ) -> Groups {
-        self.rules.rates.add(patterns, factor);
+        self.rules.rates.add(None, patterns, factor);
         self
     }
 
@@ -67,7 +67,7 @@ impl Groups {
         patterns: impl IntoIterator<Item = impl AsRef<str>>,
         weight_decay: f64,
     ) -> Groups {
-        self.rules.decays.add(patterns, weight_decay);
+        self.rules.decays.add(None, patterns, weight_decay);
         self
     }
 
@@ -77,7 +77,30 @@ impl Groups {
         patterns: impl IntoIterator<Item = impl AsRef<str>>,
         optimizer: impl Optimizer + Send + Sync + 'static,
     ) -> Groups {
-        self.rules.owners.add(patterns, self.optimizers.len());
+        self.rules.owners.add(None, patterns, self.optimizers.len());
+        self.optimizers.push(Box::new(optimizer));
+        self
+    }
+
+    /// For patterns below `part`, of which some may match nothing.
+    pub(crate) fn weight_decay_within(
+        mut self,
+        part: &str,
+        patterns: impl IntoIterator<Item = String>,
+        weight_decay: f64,
+    ) -> Groups {
+        self.rules.decays.add(Some(part), patterns, weight_decay);
+        self
+    }
+
+    /// For patterns below `part`, of which some may match nothing.
+    pub(crate) fn optimizer_within(
+        mut self,
+        part: &str,
+        patterns: Vec<String>,
+        optimizer: impl Optimizer + Send + Sync + 'static,
+    ) -> Groups {
+        self.rules.owners.add(Some(part), patterns, self.optimizers.len());
         self.optimizers.push(Box::new(optimizer));
         self
     }

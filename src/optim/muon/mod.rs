@@ -74,7 +74,13 @@ impl Muon {
         patterns: impl IntoIterator<Item = impl AsRef<str>>,
         matrix: Matrix,
     ) -> Muon {
-        self.matrices.add(patterns, matrix);
+        self.matrices.add(None, patterns, matrix);
+        self
+    }
+
+    /// For a pattern below `part`, which may match nothing.
+    pub(crate) fn matrix_within(mut self, part: &str, pattern: &str, matrix: Matrix) -> Muon {
+        self.matrices.add(Some(part), [pattern], matrix);
         self
     }
 

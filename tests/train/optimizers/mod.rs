@@ -1,6 +1,7 @@
 //! Optimizers and parameter groups, against what `fixtures/make_optimizers.py` got from PyTorch.
 
 mod cases;
+mod language;
 mod muon;
 mod refusals;
 

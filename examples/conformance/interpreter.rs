@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use oarlock::{Attention, Error, ErrorKind, Mesh, Tensor, concat, concat_by, stack};
+use oarlock::{Attention, DType, Error, ErrorKind, Mesh, Tensor, concat, concat_by, stack};
 use serde::de::DeserializeOwned;
 
 use super::case::{DTypeName, Literal, Number, PlacementName, Statement};
@@ -68,9 +68,9 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
     let axes = || it.get::<Vec<i64>>("axes");
     let optional_axes = || it.get::<Option<Vec<i64>>>("axes");
     macro_rules! reduce {
-        ($x:ident, $dropping:ident, $keeping:ident) => {{
+        ($x:ident, $dropping:ident, $keeping:ident $(, $correction:expr)?) => {{
             let axes = optional_axes()?.unwrap_or_else(|| (0..$x.ndim() as i64).collect());
-            if it.flag("keepdim")? { $x.$keeping(axes) } else { $x.$dropping(axes) }
+            if it.flag("keepdim")? { $x.$keeping(axes $(, $correction)?) } else { $x.$dropping(axes $(, $correction)?) }
         }};
     }
     let result = match (it.op.as_str(), operands) {
@@ -87,6 +87,11 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         ("sign", [x]) => x.sign(),
         ("relu", [x]) => x.relu(),
         ("gelu", [x]) => x.gelu(),
+        ("gelu_exact", [x]) => x.gelu_exact(),
+        ("erf", [x]) => x.erf(),
+        ("log1p", [x]) => x.log1p(),
+        ("softplus", [x]) => x.softplus(),
+        ("floor", [x]) => x.floor(),
         ("silu", [x]) => x.silu(),
         ("sin", [x]) => x.sin(),
         ("cos", [x]) => x.cos(),
@@ -111,6 +116,17 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         ("and", &[x, y]) => x.and(y),
         ("or", &[x, y]) => x.or(y),
         ("where", &[condition, x, y]) => condition.select(x, y),
+        ("clamp", &[x, min, max]) => x.clamp(min, max),
+        ("clamp", [x]) => match [it.get::<Option<Number>>("min")?, it.get("max")?]
+            .map(|it| it.map(Number::to_f64))
+        {
+            [Some(min), Some(max)] => x.clamp(min, max),
+            [Some(min), None] => x.clamp_min(min),
+            [None, Some(max)] => x.clamp_max(max),
+            [None, None] => return Err(Stop::Unsupported("`clamp` has no bound".into())),
+        },
+        ("tril", [x]) => x.tril(it.get("diagonal")?),
+        ("triu", [x]) => x.triu(it.get("diagonal")?),
 
         ("cast", [x]) => x.cast(it.get::<DTypeName>("dtype")?.0),
         ("reshard", [x]) => {
@@ -123,6 +139,8 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         ("max", [x]) => reduce!(x, max, max_keepdim),
         ("min", [x]) => reduce!(x, min, min_keepdim),
         ("logsumexp", [x]) => reduce!(x, logsumexp, logsumexp_keepdim),
+        ("var", [x]) => reduce!(x, var, var_keepdim, it.size("correction")?),
+        ("std", [x]) => reduce!(x, std, std_keepdim, it.size("correction")?),
         ("any", [x]) => reduce!(x, any, any_keepdim),
         ("all", [x]) => reduce!(x, all, all_keepdim),
         ("argmax", [x]) => x.argmax(axis()?),
@@ -130,6 +148,10 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         ("softmax", [x]) => x.softmax(axis()?),
         ("log_softmax", [x]) => x.log_softmax(axis()?),
         ("topk", [x]) => return Ok(<[Tensor; 2]>::from(x.topk(it.size("k")?, axis()?)?).into()),
+        ("sort", [x]) => {
+            let sort = if it.flag("descending")? { Tensor::sort_descending } else { Tensor::sort };
+            return Ok(<[Tensor; 2]>::from(sort(x, axis()?)?).into());
+        }
 
         ("reshape", [x]) => x.reshape(it.get::<Vec<i64>>("shape")?),
         ("broadcast_to", [x]) => x.broadcast_to(it.sizes("shape")?),
@@ -165,6 +187,9 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         ("index_select", [x, indices]) => x.index_select(indices, axis()?),
         ("take_along_axis", [x, indices]) => x.take_along_axis(indices, axis()?),
         ("embedding", [table, ids]) => table.embedding(ids),
+        ("scatter_add", [x, indices, values]) => x.scatter_add(indices, values, axis()?),
+        ("index_add", [x, indices, values]) => x.index_add(indices, values, axis()?),
+        ("one_hot", [x]) => x.one_hot(it.get::<i64>("classes")?, DType::I64),
         ("matmul", [a, b]) => a.matmul(b),
         ("layer_norm", [x, weight, bias]) => x.layer_norm(weight, bias, it.get("eps")?),
         ("rms_norm", [x, weight]) => x.rms_norm(weight, it.get("eps")?),

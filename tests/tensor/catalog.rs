@@ -55,6 +55,14 @@ macro_rules! reductions {
     )*]};
 }
 
+macro_rules! spreads {
+    ($($op:ident $keepdim:ident $all:ident),*) => {[$(
+        row!($op, |d| { let (x, axes, correction) = spread(d); one([x], move |[x]| x.$op(&axes, correction)) }),
+        row!($keepdim, |d| { let (x, axes, correction) = spread(d); one([x], move |[x]| x.$keepdim(&axes, correction)) }),
+        row!($all, |d| { let (x, _, correction) = spread(d); one([x], move |[x]| x.$all(correction)) }),
+    )*]};
+}
+
 macro_rules! along_axis {
     ($shape:ident: $($op:ident)*) => {[$(row!($op, |d| {
         let shape = d.$shape();
@@ -92,11 +100,29 @@ fn elementwise() -> Vec<Row> {
             let (shape, key) = (d.shape(), d.0);
             one([floats(d, &shape)], move |[x]| x.dropout(0.4, key))
         }),
+        row!(clamp, |d| {
+            let shape = d.shape();
+            many([floats(d, &shape)], |[x]| {
+                Ok(vec![x.clamp(-0.7, 0.9)?, x.clamp_min(0.1)?, x.clamp_max(-0.3)?])
+            })
+        }),
+        row!(clamp, |d| {
+            let shape = d.shape();
+            let inputs = [(); 3].map(|()| {
+                let own = shrunk(d, &shape);
+                floats(d, &own)
+            });
+            one(inputs, |[x, min, max]| x.clamp(min, max))
+        }),
+        row!(tril, |d| triangle(d, Tensor::tril)),
+        row!(triu, |d| triangle(d, Tensor::triu)),
     ];
     rows.extend(unary!(floats: neg abs sign relu exp tanh sigmoid gelu silu sin cos));
-    rows.extend(unary!(positive: log sqrt rsqrt));
+    rows.extend(unary!(floats: gelu_exact erf softplus floor));
+    rows.extend(unary!(integers: floor));
+    rows.extend(unary!(positive: log log1p sqrt rsqrt));
     rows.extend(unary!(bools: not));
-    rows.extend(binary!(floats, floats: add sub mul maximum minimum lt gt));
+    rows.extend(binary!(floats, floats: add sub mul maximum minimum clamp_min clamp_max lt gt));
     rows.extend(binary!(floats, positive: div));
     rows.extend(binary!(positive, floats: pow));
     rows.extend(binary!(integers, integers: le ge eq ne));
@@ -112,6 +138,9 @@ fn folds() -> Vec<Row> {
         let k = d.size(0..=shape[dim]);
         many([floats(d, &shape)], move |[x]| Ok(<[Tensor; 2]>::from(x.topk(k, axis)?).into()))
     })];
+    rows.push(row!(sort, |d| sorting(d, Tensor::sort)));
+    rows.push(row!(sort_descending, |d| sorting(d, Tensor::sort_descending)));
+    rows.extend(spreads!(var var_keepdim var_all, std std_keepdim std_all));
     rows.extend(reductions!(floats, shape: sum sum_keepdim sum_all));
     rows.extend(reductions!(bools, shape: any any_keepdim any_all, all all_keepdim all_all));
     rows.extend(
@@ -275,6 +304,26 @@ fn lookups() -> Vec<Row> {
             let picks = indices(d, &with(&shape, dim, count), shape[dim]);
             one([floats(d, &shape), picks], move |[x, i]| x.take_along_axis(i, axis))
         }),
+        row!(scatter_add, |d| {
+            let (shape, count) = (d.full_shape(), d.size(0..=5));
+            let (dim, axis) = d.axis(shape.len());
+            let added = with(&shape, dim, count);
+            let inputs = [floats(d, &shape), indices(d, &added, shape[dim]), floats(d, &added)];
+            one(inputs, move |[x, i, values]| x.scatter_add(i, values, axis))
+        }),
+        row!(index_add, |d| {
+            let (shape, count) = (d.full_shape(), d.size(0..=5));
+            let (dim, axis) = d.axis(shape.len());
+            let (picks, added) =
+                (indices(d, &[count], shape[dim]), floats(d, &with(&shape, dim, count)));
+            one([floats(d, &shape), picks, added], move |[x, i, values]| {
+                x.index_add(i, values, axis)
+            })
+        }),
+        row!(one_hot, |d| {
+            let (shape, classes) = (d.shape(), d.size(1..=5));
+            one([indices(d, &shape, classes)], move |[i]| i.one_hot(classes, DType::F32))
+        }),
         // The table is used twice, as tied weights are.
         row!(embedding, |d| {
             let (ids, [rows, width]) = (d.shape(), sizes(d));
@@ -347,6 +396,12 @@ fn creation() -> Vec<Row> {
             .permutation(key, Draw(key).size(0..=9)))),
         row!(uniform, |d| like(d, &[3, 1, 5], |x, key| x.layout().uniform(key, x.dims()))),
         row!(normal, |d| like(d, &[3, 1, 5], |x, key| x.layout().normal(key, x.dims()))),
+        row!(randint, |d| like(d, &[3, 1, 5], |x, key| x.layout().randint(
+            key,
+            x.dims(),
+            -2,
+            x.dim(2)?
+        ))),
     ]
 }
 
@@ -434,6 +489,23 @@ fn rolling(d: &mut Draw) -> (Input, [isize; 2], [isize; 2]) {
     let shape = d.shape();
     let axes = [d.axis(shape.len()).1, d.axis(shape.len()).1];
     (floats(d, &shape), [d.int(-11..=11), d.int(-2..=2)], axes)
+}
+
+fn triangle(d: &mut Draw, op: fn(&Tensor, isize) -> Result<Tensor>) -> Program {
+    let (shape, diagonal) = ([d.shape(), vec![d.size(1..=5)]].concat(), d.int(-3..=3));
+    one([floats(d, &shape)], move |[x]| op(x, diagonal))
+}
+
+fn sorting(d: &mut Draw, op: fn(&Tensor, isize) -> Result<(Tensor, Tensor)>) -> Program {
+    let shape = d.shape();
+    let (_, axis) = d.axis(shape.len());
+    many([floats(d, &shape)], move |[x]| Ok(<[Tensor; 2]>::from(op(x, axis)?).into()))
+}
+
+/// A tensor, some axes, and a correction that leaves a degree of freedom.
+fn spread(d: &mut Draw) -> (Input, Vec<isize>, usize) {
+    let shape = Vec::from_iter(d.full_shape().iter().map(|size| size + 1));
+    (floats(d, &shape), d.axes(shape.len()), d.size(0..=1))
 }
 
 fn classified(d: &mut Draw) -> [Input; 2] {

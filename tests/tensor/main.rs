@@ -8,6 +8,7 @@ mod compiled;
 mod concat;
 mod custom;
 mod errors;
+mod everyday;
 mod extremes;
 mod gradients;
 mod manual;

@@ -62,6 +62,8 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn cumsum(&self, x: &Array, out: &Array) -> Result<()>;
     /// `x` is contiguous `[rows, n]`, and `out` is `i64[rows, k]`.
     fn top_k(&self, x: &Array, out: &Array) -> Result<()>;
+    /// `x` is contiguous `[rows, n]`, and `out` is `i64[rows, n]`.
+    fn argsort(&self, descending: bool, x: &Array, out: &Array) -> Result<()>;
 
     /// `source` is `[outer, n, inner]`, where `n` may be 0. `indices` (`i64`) and `out` are
     /// `[outer, m, inner]`. A stride of 0 along the `inner` of `indices` means whole rows.

@@ -183,6 +183,11 @@ impl Backend for Meta {
         self.pass(0.0, &[x, out])
     }
 
+    fn argsort(&self, _: bool, x: &Array, out: &Array) -> Result<()> {
+        let merges = x.shape[1].next_power_of_two().ilog2().max(1);
+        (0..merges).try_for_each(|_| self.pass(0.0, &[x, out, out]))
+    }
+
     fn gather(&self, _: Window, _: &Array, indices: &Array, out: &Array) -> Result<()> {
         self.pass(0.0, &[indices, out, out])
     }

@@ -1,5 +1,6 @@
 //! Functions of two elements, and the choice between two. Operands broadcast as in NumPy.
 
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, TAU};
 use std::sync::Arc;
 
 use oarlock_kernels::{Array, Binary, Scalar};
@@ -33,6 +34,7 @@ macro_rules! binary_ops {
                 Binary::Mul => "mul",
                 Binary::Div => "div",
                 Binary::GeluGrad => "gelu_grad",
+                Binary::GeluExactGrad => "gelu_exact_grad",
                 $(Binary::$op => stringify!($method),)*
             }
         }
@@ -85,10 +87,6 @@ impl Tensor {
     pub(super) fn binary(self, op: Binary, y: impl Operand) -> Result<Tensor> {
         self.combined(op, y, Side::Right)
     }
-
-    pub(super) fn gelu_grad(self, dy: Tensor) -> Result<Tensor> {
-        self.binary(Binary::GeluGrad, dy)
-    }
 }
 
 impl Op for Binary {
@@ -136,7 +134,7 @@ impl Op for Binary {
             Binary::Add | Binary::Sub => rule.linear_in([0, 1]),
             Binary::Mul => rule.linear_in([0]).linear_in([1]),
             Binary::Div => rule.linear_in([0]),
-            Binary::GeluGrad => rule.linear_in([1]),
+            Binary::GeluGrad | Binary::GeluExactGrad => rule.linear_in([1]),
             _ => rule,
         }
     }
@@ -147,7 +145,9 @@ impl Op for Binary {
 
     fn terms(&self, operands: &[Tensor]) -> Terms {
         let factor = match (self, operands.iter().find_map(Tensor::number)) {
-            (Binary::Add | Binary::Sub | Binary::GeluGrad, _) => return Terms::Grown,
+            (Binary::Add | Binary::Sub | Binary::GeluGrad | Binary::GeluExactGrad, _) => {
+                return Terms::Grown;
+            }
             (Binary::Mul, Some(number)) => number.to_f64().abs(),
             (Binary::Div, Some(number)) => number.to_f64().abs().recip(),
             _ => return Terms::Scaled,
@@ -201,8 +201,9 @@ impl Op for Binary {
                 };
                 unbroadcast(backward, 0, || share(&x, &y), || share(&y, &x))
             }
-            Binary::GeluGrad => {
-                pullback(&[x, y], vec![dz], |it| Ok(vec![(&it[1] * gelu_slope(&it[0]))?]))
+            Binary::GeluGrad | Binary::GeluExactGrad => {
+                let slope = if *self == Binary::GeluGrad { gelu_slope } else { gelu_exact_slope };
+                pullback(&[x, y], vec![dz], |it| Ok(vec![(&it[1] * slope(&it[0]))?]))
             }
             _ => Ok(Vec::new()),
         }
@@ -225,11 +226,16 @@ fn unbroadcast(
 
 fn gelu_slope(x: &Tensor) -> Result<Tensor> {
     const CUBIC: f64 = 0.044715;
-    let scale = std::f64::consts::FRAC_2_PI.sqrt();
+    let scale = FRAC_2_PI.sqrt();
     let square = (x * x)?;
     let tanh = (x * ((&square * (scale * CUBIC))? + scale))?.tanh()?;
     let inner_slope = ((square * (3.0 * scale * CUBIC))? + scale)?;
     ((((1.0 - (&tanh * &tanh)?) * inner_slope) * x + tanh)? + 1)? * 0.5
+}
+
+fn gelu_exact_slope(x: &Tensor) -> Result<Tensor> {
+    let density = (((x * x)? * -0.5)?.exp()? / TAU.sqrt())?;
+    (((x * FRAC_1_SQRT_2)?.erf()? + 1)? * 0.5)? + (x * density)
 }
 
 #[derive(Debug, PartialEq)]

@@ -6,12 +6,13 @@ use oarlock_kernels::{Array, Distribution, Scalar};
 
 use super::random::{shuffled, stream};
 use super::{Local, Op};
+use crate::error::ensure;
 use crate::graph::trace::RowRange;
 use crate::ops::apply::{apply_on, attribute};
 use crate::spmd::layout::Placements;
 use crate::spmd::rule::Rule;
 use crate::tensor::shape::Type;
-use crate::tensor::symbolic::{Binder, SymShape};
+use crate::tensor::symbolic::{Binder, SymInt, SymShape};
 use crate::{DType, Element, Int, Key, Layout, Result, Sizes, Tensor};
 
 impl Layout {
@@ -51,6 +52,34 @@ impl Layout {
     pub fn normal(&self, key: Key, shape: impl Sizes) -> Result<Tensor> {
         let contents = Contents::Random(Distribution::Normal, key);
         self.create("normal", DType::F32, shape, contents)
+    }
+
+    /// `i64` values drawn evenly from `low..high`. They do not depend on the layout.
+    #[track_caller]
+    pub fn randint(
+        &self,
+        key: Key,
+        shape: impl Sizes,
+        low: impl Into<Int>,
+        high: impl Into<Int>,
+    ) -> Result<Tensor> {
+        attribute(self.mesh.world(), "randint", [].into_iter(), || {
+            let (sizes, ends) = (shape.extents()?, [low.into().sym_int()?, high.into().sym_int()?]);
+            let count = SymInt::compute(&self.mesh, "range_length", &ends, |it| {
+                let (range, (count, overflows)) = (it[0]..it[1], it[1].overflowing_sub(it[0]));
+                ensure!(!range.is_empty(), "the range {range:?} is empty");
+                ensure!(!overflows, "the range {range:?} has more than {} values", i64::MAX);
+                Ok(count)
+            })?;
+            // The remainders of only 32 bits would favour the start of a long range.
+            let [upper, lower] = key.split().map(|key| {
+                let contents = Contents::Random(Distribution::Bits, key);
+                self.summed().create("randint", DType::I64, sizes.clone(), contents)
+            });
+            let bits = ((upper? * (1i64 << 32))? + lower)?;
+            let [count, low] = [count, ends[0]].map(|it| Int::of(it, &self.mesh));
+            (bits.rem(count)? + low)?.moved(&self.placements)
+        })
     }
 
     /// The integers from 0 up to `len` in a random order, as `i64`. It does not depend on the

@@ -1,11 +1,11 @@
-//! Look-ups by index. Along a sharded axis each rank looks up what it holds, and gives zero for
-//! the rest, so the result is partial and the table never moves.
+//! Reading and adding at indices. Along a sharded axis each rank looks up what it holds, and gives
+//! zero for the rest, so the result is partial and the table never moves.
 
 use std::sync::Arc;
 
-use oarlock_kernels::{Array, Dims, Window};
+use oarlock_kernels::{Array, Dims, Scalar, Window};
 
-use super::{Local, Op, exactly};
+use super::{Local, Op, exactly, same_dtype};
 use crate::Placement::Shard;
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
@@ -16,7 +16,7 @@ use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule, factors};
 use crate::tensor::shape::Type;
 use crate::tensor::symbolic::SymInt;
-use crate::{DType, Result, Shape, Tensor};
+use crate::{DType, Int, Result, Shape, Tensor};
 
 impl Tensor {
     /// The entries at `indices` along an axis, which the dimensions of `indices` replace.
@@ -52,10 +52,82 @@ impl Tensor {
         })
     }
 
+    /// This tensor with `out[.., indices[.., j, ..], ..] += values[.., j, ..]` along an axis.
+    ///
+    /// As in PyTorch, nothing broadcasts. All three have the same number of dimensions, and values
+    /// beyond the shape of `indices` are left out. An index outside `0..size` is an error at the
+    /// next read by the host.
+    #[track_caller]
+    pub fn scatter_add(&self, indices: &Tensor, values: &Tensor, axis: isize) -> Result<Tensor> {
+        composite("scatter_add", &[self, indices, values], || {
+            let dim = self.shape().dim_of(axis)?;
+            let have_all_dims = [indices.ndim(), values.ndim()] == [self.ndim(); 2];
+            ensure!(have_all_dims, "the numbers of dimensions differ");
+            let (indices, values) = self.lined_up(indices.clone(), values.clone(), dim)?;
+            Lookup { dim, elementwise: true }.add(self, &indices, values)
+        })
+    }
+
+    /// This tensor with each slice of `values` added at its index along an axis. `values` has the
+    /// shape that [`index_select`](Tensor::index_select) would give.
+    #[doc(alias = "segment_sum")]
+    #[track_caller]
+    pub fn index_add(&self, indices: &Tensor, values: &Tensor, axis: isize) -> Result<Tensor> {
+        composite("index_add", &[self, indices, values], || {
+            let lookup = Lookup { dim: self.shape().dim_of(axis)?, elementwise: false };
+            lookup.add(self, indices, values.clone())
+        })
+    }
+
+    /// For each of these indices, a vector of `classes` zeros with a one at the index.
+    ///
+    /// An index outside `0..classes` is an error at the next read by the host.
+    #[track_caller]
+    pub fn one_hot(&self, classes: impl Into<Int>, dtype: DType) -> Result<Tensor> {
+        composite("one_hot", &[self], || {
+            let all = self.mesh().replicated().arange(classes)?;
+            // Looking each index up among the classes gives it back, and checks its range.
+            all.index_select(self, 0)?.unsqueeze(-1)?.eq(all)?.into_dtype(dtype)
+        })
+    }
+
+    /// Cuts the values down to the indices, and pads both to this table's sizes off the axis.
+    /// Sizes that are unknown stay, and must turn out to be equal.
+    fn lined_up(
+        &self,
+        mut indices: Tensor,
+        mut values: Tensor,
+        along: usize,
+    ) -> Result<(Tensor, Tensor)> {
+        for (dim, &size) in indices.shape().clone().iter().enumerate() {
+            let excess = |x: &Tensor| match x.shape()[dim] {
+                Shape::UNKNOWN => 0,
+                own => own.saturating_sub(size),
+            };
+            let axis = dim as isize;
+            if excess(&values) > 0 {
+                values = values.slice(axis, ..size as isize)?;
+            }
+            if dim != along && excess(self) > 0 {
+                // Adding -0 changes no element.
+                indices = indices.pad(axis, 0, excess(self), 0)?;
+                values = values.pad(axis, 0, excess(self), -0.0)?;
+            }
+        }
+        Ok((indices, values))
+    }
+
     pub(super) fn as_indices(&self) -> Result<Tensor> {
         ensure!(self.dtype().is_integer(), "indices must be integers, not {}", self.dtype());
         self.cast(DType::I64)
     }
+}
+
+/// The reverse of a `take_along_axis` whose indices are a permutation of each row.
+pub(super) fn unpermuted(values: Tensor, indices: Tensor, dim: usize) -> Result<Tensor> {
+    // Adding to -0 changes no value.
+    let zeros = indices.layout().filled(indices.extents(), values.dtype(), Scalar::Float(-0.0))?;
+    apply(ScatterAdd(Lookup { dim, elementwise: true }), [zeros, indices, values])
 }
 
 /// How a table, its indices and the values at them line up.
@@ -72,6 +144,14 @@ impl Lookup {
         let (dtype, is_cut) = (table.dtype(), table.placements().contains(&Shard(self.dim)));
         let summable = if dtype == DType::Bool && is_cut { DType::U8 } else { dtype };
         apply(Gather(self), [table.into_dtype(summable)?, indices])?.into_dtype(dtype)
+    }
+
+    /// 16-bit values move as they are, but the ranks' sums are added before they are rounded.
+    fn add(self, table: &Tensor, indices: &Tensor, values: Tensor) -> Result<Tensor> {
+        let dtype = same_dtype(&[&table.spec.ty, &values.spec.ty])?;
+        ensure!(dtype != DType::Bool, "it is not defined on bool");
+        let operands = [table.cast(dtype.widened())?, indices.as_indices()?, values];
+        apply(ScatterAdd(self), operands)?.into_dtype(dtype)
     }
 
     fn values_shape(&self, table: &Shape, indices: &Shape) -> Shape {
@@ -92,6 +172,11 @@ impl Lookup {
         let total = spec.ty.shape[dim];
         let tag = local.fault_tag(Hazard::Index { size: total });
         let window = Window { start: spec.region()[dim].start, total, tag };
+        if spec.ty.shape.contains(&0) {
+            // No kernel reads the indices into a table without elements, but they must be valid.
+            let nothing = Array::zeros(local.device(), table.dtype(), &[0])?;
+            nothing.gather(0, &indices.flatten()?, window)?;
+        }
         if self.elementwise {
             return Ok((indices, window));
         }
@@ -140,16 +225,8 @@ impl Op for Gather {
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let [table, indices] = exactly(operands)?;
-        let (spread, window) = self.0.for_kernel(local, &table, indices.clone())?;
-        if local.results[0].ty.shape.contains(&0) {
-            // Slices with no elements are never looked up, but their indices must still be valid.
-            Array::zeros(local.device(), table.dtype(), &[0])?.gather(
-                0,
-                &indices.flatten()?,
-                window,
-            )?;
-        }
-        let values = table.gather(self.0.dim, &spread, window)?;
+        let (indices, window) = self.0.for_kernel(local, &table, indices)?;
+        let values = table.gather(self.0.dim, &indices, window)?;
         Ok(vec![values.reshape(&local.results[0].local_shape())?])
     }
 
@@ -192,6 +269,14 @@ impl Op for ScatterAdd {
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        let [table, indices, values] = [0, 1, 2].map(|index| &operands[index].shape);
+        if self.0.elementwise {
+            let fits =
+                table.replacing(self.0.dim, &[indices[self.0.dim]]).agreed(indices).is_some();
+            ensure!(fits, "the indices {indices} do not fit the tensor {table} off the axis");
+        }
+        let wanted = self.0.values_shape(table, indices);
+        ensure!(wanted.agreed(values).is_some(), "the values must be {wanted}, not {values}");
         Ok(vec![operands[0].clone()])
     }
 
@@ -208,12 +293,8 @@ impl Op for ScatterAdd {
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let [table, indices, values] = exactly(operands)?;
         let (indices, window) = self.0.for_kernel(local, &table, indices)?;
-        Ok(vec![table.scatter_add(
-            self.0.dim,
-            &indices,
-            &values.reshape(indices.shape())?,
-            window,
-        )?])
+        let values = values.cast(table.dtype())?.reshape(indices.shape())?;
+        Ok(vec![table.scatter_add(self.0.dim, &indices, &values, window)?])
     }
 
     fn saves(&self) -> Saves {

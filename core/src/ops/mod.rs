@@ -6,6 +6,7 @@ mod assign;
 mod attention;
 mod binary;
 mod chain;
+mod clamp;
 mod contract;
 mod create;
 mod cross_entropy;
@@ -22,7 +23,9 @@ mod reduce;
 mod reshape;
 mod scalar;
 mod scan;
+mod triangle;
 mod unary;
+mod variance;
 
 use std::any::Any;
 use std::sync::Arc;

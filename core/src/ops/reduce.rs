@@ -119,12 +119,12 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn fold(
+    pub(super) fn fold(
         &self,
         name: &'static str,
         axes: impl Ints,
         keepdim: bool,
-        fold: fn(&Tensor, Over) -> Result<Tensor>,
+        fold: impl FnOnce(&Tensor, Over) -> Result<Tensor>,
     ) -> Result<Tensor> {
         composite(name, &[self], || {
             fold(self, Over::new(self.shape().dims_of(&known_ints(&axes)?)?, keepdim))
@@ -137,7 +137,7 @@ fn sum(x: &Tensor, over: Over) -> Result<Tensor> {
     over.reduce(Reduction::Sum, x.cast(dtype)?)?.into_dtype(dtype)
 }
 
-fn mean(x: &Tensor, over: Over) -> Result<Tensor> {
+pub(super) fn mean(x: &Tensor, over: Over) -> Result<Tensor> {
     ensure!(x.dtype().is_float(), "it takes floats, not {}", x.dtype());
     let count = Int::of(over.count(x)?, x.mesh());
     over.reduce(Reduction::Sum, x.clone())?.per(count)?.into_dtype(x.dtype())
@@ -145,9 +145,9 @@ fn mean(x: &Tensor, over: Over) -> Result<Tensor> {
 
 /// The dimensions that a reduction folds.
 #[derive(Debug, Clone, PartialEq)]
-struct Over {
-    dims: Dims,
-    keepdim: bool,
+pub(super) struct Over {
+    pub dims: Dims,
+    pub keepdim: bool,
 }
 
 impl Over {
@@ -158,7 +158,7 @@ impl Over {
     }
 
     #[track_caller]
-    fn reduce(self, reduction: Reduction, x: Tensor) -> Result<Tensor> {
+    pub fn reduce(self, reduction: Reduction, x: Tensor) -> Result<Tensor> {
         apply(Reduce { reduction, over: self, needs_elements: false }, [x])
     }
 
@@ -166,7 +166,7 @@ impl Over {
         apply(Reduce { reduction, over: self, needs_elements: true }, [x.clone()])
     }
 
-    fn count(&self, x: &Tensor) -> Result<SymInt> {
+    pub fn count(&self, x: &Tensor) -> Result<SymInt> {
         let sizes = x.extents();
         SymInt::product(x.mesh(), &Vec::from_iter(self.dims.iter().map(|&dim| sizes[dim])))
     }

@@ -1,11 +1,13 @@
-//! Running sums and the largest elements. Along a sharded axis, ranks exchange only summaries.
+//! Running sums, the largest elements, and sorting. Along a sharded axis, ranks exchange only
+//! summaries for the first two.
 
 use oarlock_kernels::{Array, Binary, Dims, Reduction, Window};
 
-use super::{Local, Op};
-use crate::autodiff::{Backward, Gradients};
+use super::index::unpermuted;
+use super::{Local, Op, exactly};
+use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
-use crate::ops::apply::{apply, composite};
+use crate::ops::apply::{apply, apply_all, composite};
 use crate::spmd::layout::{Spec, piece};
 use crate::spmd::rule::{Rule, factors};
 use crate::tensor::shape::Type;
@@ -40,6 +42,29 @@ impl Tensor {
             let dim = self.shape().dim_of(axis)?;
             ensure!(self.shape()[dim] > 0, "the axis is empty");
             apply(TopK { k: 1, dim }, [self.clone()])?.squeeze(axis)
+        })
+    }
+
+    /// The elements in ascending order along an axis, and their `i64` indices. Equal elements keep
+    /// their order, and NaN comes last.
+    #[doc(alias = "argsort")]
+    #[track_caller]
+    pub fn sort(&self, axis: isize) -> Result<(Tensor, Tensor)> {
+        self.sorted(axis, false)
+    }
+
+    /// [`sort`](Tensor::sort) in descending order. Equal elements still keep their order, and NaN
+    /// comes first.
+    #[track_caller]
+    pub fn sort_descending(&self, axis: isize) -> Result<(Tensor, Tensor)> {
+        self.sorted(axis, true)
+    }
+
+    #[track_caller]
+    fn sorted(&self, axis: isize, descending: bool) -> Result<(Tensor, Tensor)> {
+        composite("sort", &[self], || {
+            let op = Sort { dim: self.shape().dim_of(axis)?, descending };
+            exactly(apply_all(op, [self.clone()])?).map(<(Tensor, Tensor)>::from)
         })
     }
 }
@@ -158,8 +183,7 @@ impl Op for TopK {
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
         let last = operands[0].ndim() - 1;
-        let mut swapped: Dims = (0..=last).collect();
-        swapped.swap(self.dim, last);
+        let swapped = swapped_with_last(self.dim, last);
         let x = operands[0].permute(&swapped)?;
         let best = x.top_k(self.k.min(x.shape()[last]))?;
         let sharers = Sharers::of(&local.operands[0], self.dim);
@@ -197,6 +221,55 @@ impl TopK {
         }
         Ok(pooled)
     }
+}
+
+/// Gives the values and the indices. Each rank needs whole rows.
+#[derive(Debug, PartialEq)]
+struct Sort {
+    dim: usize,
+    descending: bool,
+}
+
+impl Op for Sort {
+    fn name(&self) -> &'static str {
+        "sort"
+    }
+
+    fn attributes(&self) -> String {
+        format!("{}{}", self.dim, if self.descending { ", descending" } else { "" })
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![operands[0].clone(), Type { dtype: DType::I64, ..operands[0].clone() }])
+    }
+
+    fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
+        let mut rows = factors(0..operands[0].ndim());
+        rows[self.dim] = None;
+        Rule::new([rows.clone()], [rows.clone(), rows])
+    }
+
+    fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let swapped = swapped_with_last(self.dim, operands[0].ndim() - 1);
+        let x = operands[0].permute(&swapped)?.contiguous()?;
+        let order = x.argsort(self.descending)?;
+        Ok(vec![pick(&x, &order)?.permute(&swapped)?, order.permute(&swapped)?])
+    }
+
+    fn saves(&self) -> Saves {
+        Saves::Results
+    }
+
+    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        Ok(vec![Some(unpermuted(backward.cotangent(0)?, backward.result(1)?, self.dim)?)])
+    }
+}
+
+/// The permutation that swaps `dim` and the last dimension, and so also swaps them back.
+fn swapped_with_last(dim: usize, last: usize) -> Dims {
+    let mut order: Dims = (0..=last).collect();
+    order.swap(dim, last);
+    order
 }
 
 /// The elements at valid `positions` along the last dimension.

@@ -1,6 +1,8 @@
 //! Functions of one element, casts, and changes of placement.
 
-use oarlock_kernels::{Array, Unary};
+use std::f64::consts::FRAC_2_SQRT_PI;
+
+use oarlock_kernels::{Array, Binary, Unary};
 
 use super::{Local, Op, exactly};
 use crate::autodiff::{Backward, Gradients, Saves};
@@ -39,10 +41,14 @@ unary_ops! {
     sign => Sign,
     /// `max(x, 0)`, with gradient 0 at 0.
     relu => Relu,
+    /// The largest whole number that is not above `x`, in the same dtype. Its gradient is 0.
+    floor => Floor,
     /// `e^x`.
     exp => Exp,
     /// The natural logarithm.
     log => Log,
+    /// `log(1 + x)`, which stays accurate for small `x`.
+    log1p => Log1p,
     /// The square root.
     sqrt => Sqrt,
     /// `1 / sqrt(x)`.
@@ -53,6 +59,12 @@ unary_ops! {
     sigmoid => Sigmoid,
     /// The Gaussian error linear unit, in its tanh form.
     gelu => Gelu,
+    /// `x * (1 + erf(x / sqrt(2))) / 2`, which is PyTorch's default GELU.
+    gelu_exact => GeluExact,
+    /// The error function.
+    erf => Erf,
+    /// `log(1 + e^x)`. As in PyTorch, it is `x` itself above 20.
+    softplus => Softplus,
     /// `x * sigmoid(x)`.
     silu => Silu,
     /// The sine.
@@ -130,26 +142,37 @@ impl Op for Unary {
     fn saves(&self) -> Saves {
         use Unary::*;
         match self {
-            Neg | Sign | SignedZero | Not => Saves::Nothing,
+            Neg | Sign | SignedZero | Floor | Not => Saves::Nothing,
             Relu | Exp | Sqrt | Rsqrt | Tanh | Sigmoid => Saves::Results,
-            Abs | Log | Gelu | Silu | Sin | Cos => Saves::Operands,
+            Abs | Log | Log1p | Gelu | GeluExact | Erf | Softplus | Silu | Sin | Cos => {
+                Saves::Operands
+            }
         }
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         let dy = backward.cotangent(0)?;
         let dx = match self {
-            Unary::Sign | Unary::SignedZero | Unary::Not => return Ok(Vec::new()),
+            Unary::Sign | Unary::SignedZero | Unary::Floor | Unary::Not => return Ok(Vec::new()),
             Unary::Neg => -dy,
             Unary::Abs => dy * backward.operand(0)?.sign(),
             Unary::Relu => backward.result(0)?.le(0)?.select(0, dy),
             Unary::Exp => dy * backward.result(0),
             Unary::Log => dy / backward.operand(0),
+            Unary::Log1p => dy / (backward.operand(0)? + 1),
             Unary::Sqrt => dy / (backward.result(0)? * 2),
             Unary::Rsqrt => backward.result(0).and_then(|y| dy * (y.pow(3)? * -0.5)),
             Unary::Tanh => backward.result(0).and_then(|y| dy * (1.0 - (&y * &y)?)),
             Unary::Sigmoid => backward.result(0).and_then(|y| dy * ((1.0 - &y) * y)),
-            Unary::Gelu => backward.operand(0)?.gelu_grad(dy),
+            Unary::Gelu => backward.operand(0)?.binary(Binary::GeluGrad, dy),
+            Unary::GeluExact => backward.operand(0)?.binary(Binary::GeluExactGrad, dy),
+            Unary::Erf => {
+                let x = backward.operand(0)?;
+                dy * ((-(&x * &x)?)?.exp()? * FRAC_2_SQRT_PI)
+            }
+            Unary::Softplus => {
+                backward.operand(0).and_then(|x| dy * x.gt(20)?.select(1, x.sigmoid()))
+            }
             Unary::Silu => {
                 let x = backward.operand(0)?;
                 let gate = x.sigmoid()?;

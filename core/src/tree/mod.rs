@@ -4,12 +4,13 @@ pub(crate) mod host_value;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::panic::Location;
 
 use oarlock_kernels::Scalar;
 
 use crate::tensor::Data;
 use crate::tree::host_value::{HostValue, Stored};
-use crate::{DType, Key, Result, Tensor};
+use crate::{DType, Error, Key, Result, Tensor};
 
 /// A structure whose leaves are tensors: a model, its gradients, a batch.
 ///
@@ -83,6 +84,25 @@ pub trait Tree: Clone {
             *leaf = f(&path, leaf)?;
         }
         Ok(mapped)
+    }
+
+    /// The same structure with `f(path, leaf, other_leaf)` in place of each leaf. The other tree
+    /// must have leaves at the same paths, as a model's gradients do. Its host values are ignored.
+    #[doc(alias = "tree_map")]
+    #[track_caller]
+    fn zip_leaves(
+        &self,
+        other: &impl Tree,
+        mut f: impl FnMut(&str, &Tensor, &Tensor) -> Result<Tensor>,
+    ) -> Result<Self> {
+        let (paths, others): (Vec<_>, Vec<_>) = other.leaves().into_iter().unzip();
+        let own_paths = self.leaves().into_iter().map(|(path, _)| path);
+        if let Some(path) = first_unmatched(own_paths, paths.into_iter()) {
+            let error = Error::invalid(format!("the trees differ at {}", describe_path(&path)));
+            return Err(error.locate(Location::caller(), |it| format!("zip_leaves: {it}")));
+        }
+        let mut others = others.into_iter();
+        self.map_leaves(|path, leaf| f(path, leaf, others.next().expect("the paths are the same")))
     }
 }
 

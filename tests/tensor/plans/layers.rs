@@ -56,6 +56,15 @@ pub const INDEPENDENT: &[(&str, Layer)] = &[
     }),
     ("a norm", |x, it| x.rms_norm(&it.w.sum(0)?, 1e-3)),
     ("moves within rows", |x, it| dense(&x.roll(1, 1)?.flip(2)?, it.w)?.cumsum(1)?.softmax(2)),
+    ("order and spread within rows", |x, it| {
+        let y = dense(&x, it.w)?;
+        (y.sort(1)?.0.tril(1)? + y.std_keepdim([1, 2], 1))?.clamp(-0.4, 0.9)
+    }),
+    ("a scatter within rows", |x, it| {
+        let added = dense(&x, it.w)?.slice(2, ..1)?;
+        x.scatter_add(&it.ids.unsqueeze(2)?, &added, 2)? + it.ids.one_hot(WIDTH, DType::F32)
+    }),
+    ("a triangle across rows", |x, it| dense(&x, it.w)?.transpose(0, 1)?.triu(-1)?.transpose(0, 1)),
     ("a write", |x, it| {
         let mut out = everywhere(&x).zeros(x.shape(), DType::F32)?;
         out.assign_slice(1, 1.., dense(&x, it.w)?.slice(1, 1..))?;
@@ -90,6 +99,9 @@ pub const INDEPENDENT: &[(&str, Layer)] = &[
         let noise = everywhere(&x).uniform(it.key, [TIME * rows(&x), WIDTH])?;
         let tokens = dense(&x, it.w)?.transpose(0, 1)?.reshape(noise.shape())?;
         (tokens * noise)?.reshape([TIME, rows(&x), WIDTH])?.transpose(0, 1)
+    }),
+    ("random ids", |x, it| {
+        x + it.w.embedding(&everywhere(it.ids).randint(it.key, it.ids.shape(), 0, WIDTH)?)
     }),
     ("a shuffled rank", |x, it| {
         dense(&x, it.w)? * per_row(everywhere(&x).permutation(it.key, rows(&x)))?.cos()
@@ -200,6 +212,9 @@ pub const COUPLED: &[(&str, Layer)] = &[
     ("pad", |x, it| dense(&x.pad(0, 1, 0, 0f32)?.slice(0, ..rows(&x) as isize)?, it.w)? + x),
     ("max", |x, it| dense(&x, it.w)? - x.max(0)),
     ("topk", |x, it| dense(&x, it.w)? - x.topk(1, 0)?.0),
+    ("sort", |x, it| dense(&x, it.w)?.sort(0)?.0 + x),
+    ("var", |x, it| dense(&x, it.w)? * x.var(0, 1)),
+    ("index_add", |x, it| x.index_add(&it.ids.sum(1)?.rem(2)?, &dense(&x, it.w)?, 0)),
     ("index_select", |x, it| dense(&x.index_select(&everywhere(&x).scalar(0i64)?, 0)?, it.w)? + x),
     ("embedding", |x, it| x.reshape([-1, WIDTH as isize])?.embedding(it.ids)? + dense(&x, it.w)),
     ("einsum", |x, it| {
@@ -265,6 +280,10 @@ pub const ENDINGS: &[(&str, Ending)] = &[
     ("a mean with a penalty", |x, it| {
         let penalty = (it.earlier.sum_of_squares()? * 0.1)?;
         Ok(((dense(&x, it.w)?.mean_all()? + penalty)?, everywhere(&x).scalar(1i64)?))
+    }),
+    ("a total for each id", |x, it| {
+        let totals = it.earlier.index_add(it.ids, &dense(&x, it.w)?, 0)?;
+        Ok(((totals * it.w)?.sum_all()?, it.ids.one_hot(WIDTH, DType::I64)?.sum_all()?))
     }),
     ("a total that a loop keeps", |x, it| {
         let (total, each) =

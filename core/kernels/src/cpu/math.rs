@@ -1,8 +1,9 @@
 //! Elementary functions without branches or calls, so that loops over them vectorise.
 //!
-//! Each reduces its argument to a short interval and sums a Taylor series there.
+//! Each reduces its argument to a short interval and evaluates a polynomial there.
 
 use std::f32::consts::{LOG2_E, TAU};
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
 use super::number::Float;
 
@@ -13,10 +14,34 @@ const LN_2_REST: f32 = (std::f64::consts::LN_2 - LN_2 as f64) as f32;
 const MANTISSA_BITS: u32 = 23;
 
 /// `sqrt(2 / π)`, doubled because `(1 + tanh u) / 2` is the sigmoid of `2u`.
-const GELU_LINEAR: f64 = std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::SQRT_2;
+const GELU_LINEAR: f64 = FRAC_2_SQRT_PI * std::f64::consts::SQRT_2;
 const GELU_CUBIC: f64 = GELU_LINEAR * 0.044715;
 /// Beyond this, GELU's slope is exactly 0 or 1 even in `f64`.
 const GELU_FLAT: f64 = 30.0;
+
+// These two polynomials interpolate their functions at Chebyshev nodes, to within 1e-7 of each value.
+/// `erf(x) / x` in `x²`, for `x` from 0 to 1.
+const ERF: [f32; 7] = [
+    FRAC_2_SQRT_PI as f32,
+    -0.37612626,
+    0.11283594,
+    -0.026854211,
+    0.005189087,
+    -0.0008016864,
+    0.00007875875,
+];
+/// `erfc(x) exp(x²) / t` in `t - 1/2`, where `t = 2 / (2 + x)`, for `x` from 0 to 10.1.
+const ERFC: [f32; 9] = [
+    0.51079136,
+    0.68716085,
+    0.5589384,
+    0.14574793,
+    -0.17185257,
+    -0.10312356,
+    0.095328964,
+    0.04895525,
+    -0.059780326,
+];
 
 #[inline(always)]
 pub(super) fn exp(x: f32) -> f32 {
@@ -57,6 +82,28 @@ pub(super) fn ln(x: f32) -> f32 {
     if (x > 0.0) & (x < f32::INFINITY) { ordinary } else { special }
 }
 
+#[inline(always)]
+pub(super) fn ln_1p(x: f32) -> f32 {
+    let sum = 1.0 + x;
+    // What the sum lost to rounding, times the slope of the logarithm.
+    let correction = (x - (sum - 1.0)) / sum;
+    let result = ln(sum) + if correction.is_nan() { 0.0 } else { correction };
+    if sum == 1.0 { x } else { result }
+}
+
+#[inline(always)]
+pub(super) fn erf(x: f32) -> f32 {
+    let (near, far) = (x * polynomial(x * x, ERF), (1.0 - erfc(x.abs())).copysign(x));
+    if x.abs() < 1.0 { near } else { far }
+}
+
+/// For arguments from zero up.
+#[inline(always)]
+pub(super) fn erfc(x: f32) -> f32 {
+    let t = 2.0 / (2.0 + x);
+    t * polynomial(t - 0.5, ERFC) * exp_weight(-x * x)
+}
+
 /// The cosine and sine of `turns` whole circles, for `turns` in `0.0..1.0`.
 #[inline(always)]
 pub(super) fn cos_sin(turns: f32) -> [f32; 2] {
@@ -91,6 +138,26 @@ pub(super) fn gelu_slope<T: Float>(x: T) -> T {
     let low = small * high;
     let gate = if x < T::ZERO { low } else { high };
     gate + high * low * x * (linear + T::of(3.0 * GELU_CUBIC) * square)
+}
+
+/// The probability that a standard normal variable is below `x`. `1 + erf` would cancel for
+/// negative `x`.
+#[inline(always)]
+pub(super) fn normal_cdf<T: Float>(x: T) -> T {
+    let tail = T::of(0.5) * (x.abs() * T::of(FRAC_1_SQRT_2)).erfc();
+    if x < T::ZERO { tail } else { T::ONE - tail }
+}
+
+#[inline(always)]
+pub(super) fn gelu_exact_slope<T: Float>(x: T) -> T {
+    let density = (T::of(-0.5) * x * x).exp_weight() * T::of(0.5 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2);
+    normal_cdf(x) + x * density
+}
+
+#[inline(always)]
+pub(super) fn softplus<T: Float>(x: T) -> T {
+    let curved = x.exp().ln_1p();
+    if x > T::of(20.0) { x } else { curved }
 }
 
 /// Returns `n` and `rest` such that `e^x = 2^n (1 + rest)`.

@@ -159,6 +159,10 @@ impl Backend for Cpu {
         with_number!(x.dtype, T => reduce::top_k::<<T as number::Number>::Wide>(self, x, out))
     }
 
+    fn argsort(&self, descending: bool, x: &Array, out: &Array) -> Result<()> {
+        with_number!(x.dtype, T => reduce::argsort::<<T as number::Number>::Wide>(self, descending, x, out))
+    }
+
     fn gather(&self, window: Window, source: &Array, indices: &Array, out: &Array) -> Result<()> {
         index::gather(self, window, source, indices, out)
     }

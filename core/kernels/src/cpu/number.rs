@@ -77,6 +77,11 @@ pub(super) trait Float:
     fn exp_weight(self) -> Self;
     fn tanh(self) -> Self;
     fn ln(self) -> Self;
+    fn ln_1p(self) -> Self;
+    fn erf(self) -> Self;
+    /// For arguments from zero up. Results too small to be normal may be zero.
+    fn erfc(self) -> Self;
+    fn floor(self) -> Self;
     fn sqrt(self) -> Self;
     fn abs(self) -> Self;
     fn copysign(self, sign: Self) -> Self;
@@ -134,11 +139,13 @@ macro_rules! float {
 
         impl Float for $type {
             forward!(sqrt() => $type::sqrt, abs() => $type::abs, powf(y) => $type::powf);
-            forward!(copysign(sign) => $type::copysign);
+            forward!(copysign(sign) => $type::copysign, floor() => $type::floor);
             forward!(sin() => $type::sin, cos() => $type::cos, $($own)+);
         }
     };
 }
 
-float!(f32, exp() => math::exp, exp_weight() => math::exp_weight, tanh() => math::tanh, ln() => math::ln);
-float!(f64, exp() => f64::exp, exp_weight() => f64::exp, tanh() => f64::tanh, ln() => f64::ln);
+float!(f32, exp() => math::exp, exp_weight() => math::exp_weight, tanh() => math::tanh,
+    ln() => math::ln, ln_1p() => math::ln_1p, erf() => math::erf, erfc() => math::erfc);
+float!(f64, exp() => f64::exp, exp_weight() => f64::exp, tanh() => f64::tanh,
+    ln() => f64::ln, ln_1p() => f64::ln_1p, erf() => libm::erf, erfc() => libm::erfc);

@@ -1,4 +1,4 @@
-//! Reductions, running sums and top-k. Long sums gather their blocks in `f64`.
+//! Reductions, running sums, top-k and sorting. Long sums gather their blocks in `f64`.
 
 use std::cmp::Ordering;
 use std::ops::Range;
@@ -9,7 +9,7 @@ use super::simd::{self, vectorized};
 use super::threads::{pieces, share};
 use super::view::{BLOCK, Block, Line, Matrix};
 use super::{Cpu, lock};
-use crate::{Array, DType, Reduction, Result};
+use crate::{Array, DType, Reduction, Result, Scalar};
 
 /// Lines shorter than this are not worth a call each.
 const SHORT: usize = 16;
@@ -118,6 +118,44 @@ pub(super) fn top_k<T: Number>(cpu: &Cpu, x: &Array, out: &Array) -> Result<()> 
 
 fn descending<T: Number>(x: T, y: T) -> Ordering {
     y.partial_cmp(&x).unwrap_or_else(|| y.is_nan().cmp(&x.is_nan()))
+}
+
+/// Each thread sorts whole rows, as pairs of a key and a position. No two pairs are equal, so a
+/// sort that is not stable gives the stable order.
+pub(super) fn argsort<T: Number>(
+    cpu: &Cpu,
+    descending: bool,
+    x: &Array,
+    out: &Array,
+) -> Result<()> {
+    let n = x.shape[1];
+    cpu.threads.split(x.shape[0], 16 * n, |rows| {
+        let mut buffer = cpu.allocator.scratch::<T>(n)?;
+        let mut pairs = cpu.allocator.scratch::<i128>(n)?;
+        let mut order = cpu.allocator.scratch::<i64>(n)?;
+        for row in rows {
+            let values = Matrix::of(x, &[]).row(row).read(&mut buffer);
+            for ((pair, &value), position) in pairs.iter_mut().zip(values).zip(0..) {
+                let key = if descending { !sort_key(value) } else { sort_key(value) };
+                *pair = i128::from(key) << 64 | position;
+            }
+            pairs.sort_unstable();
+            order.iter_mut().zip(pairs.iter()).for_each(|(slot, &pair)| *slot = pair as i64);
+            // SAFETY: threads write disjoint rows of `out`.
+            unsafe { Matrix::of(out, &[]).row(row).store(&order[..]) };
+        }
+        Ok(())
+    })
+}
+
+/// An integer that orders as the number does, with both zeros equal and NaN above all.
+fn sort_key(x: impl Number) -> i64 {
+    match x.to_scalar() {
+        Scalar::Int(x) => x,
+        Scalar::Float(x) if x.is_nan() => i64::MAX,
+        Scalar::Float(x) if x < 0.0 => -(x.abs().to_bits() as i64),
+        Scalar::Float(x) => x.abs().to_bits() as i64,
+    }
 }
 
 /// Cuts a range of the row-major positions in `[outer, inner]` into blocks within one row.

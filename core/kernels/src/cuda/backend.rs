@@ -103,6 +103,10 @@ impl Backend for Gpu {
         reduce::top_k(self, x, out)
     }
 
+    fn argsort(&self, descending: bool, x: &Array, out: &Array) -> Result<()> {
+        reduce::argsort(self, descending, x, out)
+    }
+
     fn gather(&self, window: Window, source: &Array, indices: &Array, out: &Array) -> Result<()> {
         index::gather(self, window, source, indices, out)
     }

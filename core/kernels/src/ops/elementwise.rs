@@ -13,14 +13,20 @@ pub enum Unary {
     SignedZero,
     /// NaN and -0 stay as they are.
     Relu,
+    Floor,
     Exp,
     Log,
+    Log1p,
     Sqrt,
     Rsqrt,
     Tanh,
     Sigmoid,
     /// The tanh form.
     Gelu,
+    GeluExact,
+    Erf,
+    /// Above 20 it is the element itself, as in PyTorch.
+    Softplus,
     Silu,
     Sin,
     Cos,
@@ -32,7 +38,9 @@ impl Unary {
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
             Unary::Not => dtype == DType::Bool,
-            Unary::Neg | Unary::Abs | Unary::Sign | Unary::Relu => dtype != DType::Bool,
+            Unary::Neg | Unary::Abs | Unary::Sign | Unary::Relu | Unary::Floor => {
+                dtype != DType::Bool
+            }
             _ => dtype.is_float(),
         }
     }
@@ -47,9 +55,9 @@ pub enum Binary {
     Mul,
     Div,
     Pow,
-    /// NaN wins.
+    /// NaN wins, and the first operand wins a tie.
     Maximum,
-    /// NaN wins.
+    /// NaN wins, and the first operand wins a tie.
     Minimum,
     /// Rounds as in Python. A divisor of zero is a [`Fault`](crate::Fault).
     FloorDiv,
@@ -57,6 +65,8 @@ pub enum Binary {
     Rem,
     /// The slope of [`Unary::Gelu`] at the first operand, times the second.
     GeluGrad,
+    /// The same for [`Unary::GeluExact`].
+    GeluExactGrad,
     Lt,
     Le,
     Gt,
@@ -75,7 +85,7 @@ impl Binary {
             Lt | Le | Gt | Ge | Eq | Ne => Some(DType::Bool),
             And | Or => (dtype == DType::Bool).then_some(dtype),
             Add | Sub | Mul | Maximum | Minimum => (dtype != DType::Bool).then_some(dtype),
-            Div | Pow | GeluGrad => dtype.is_float().then_some(dtype),
+            Div | Pow | GeluGrad | GeluExactGrad => dtype.is_float().then_some(dtype),
             FloorDiv | Rem => dtype.is_integer().then_some(dtype),
         }
     }

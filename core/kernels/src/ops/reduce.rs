@@ -96,4 +96,12 @@ impl Array {
         x.compute(DType::I64, &[x.shape[0], k], |backend, out| backend.top_k(&x, out))?
             .reshape(&shape)
     }
+
+    /// The positions that put the last dimension in order, as `i64`. NaN is above all, and equal
+    /// elements keep their order.
+    pub fn argsort(&self, descending: bool) -> Result<Array> {
+        let x = self.contiguous()?.rows()?;
+        x.compute(DType::I64, &x.shape, |backend, out| backend.argsort(descending, &x, out))?
+            .reshape(&self.shape)
+    }
 }

@@ -4,18 +4,39 @@ use oarlock_kernels::{Array, DType, Fault};
 
 use crate::support::*;
 
-const UNARY: [Unary; 16] = [
+const UNARY: [Unary; 21] = [
     Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin, Cos,
-    Not,
+    Not, Floor, Log1p, GeluExact, Erf, Softplus,
 ];
-const BINARY: [Binary; 18] = [
-    Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad, Lt, Le, Gt, Ge, Eq, Ne,
-    And, Or,
+const BINARY: [Binary; 19] = [
+    Add,
+    Sub,
+    Mul,
+    Div,
+    Pow,
+    Maximum,
+    Minimum,
+    FloorDiv,
+    Rem,
+    GeluGrad,
+    Lt,
+    Le,
+    Gt,
+    Ge,
+    Eq,
+    Ne,
+    And,
+    Or,
+    GeluExactGrad,
 ];
 const SHAPES: [&[usize]; 4] = [&[], &[3, 0], &[3, 5, 7], &[1031]];
 
 fn gelu_argument(x: f64) -> f64 {
     (2.0 / std::f64::consts::PI).sqrt() * (x + 0.044715 * x.powi(3))
+}
+
+fn normal_cdf(x: f64) -> f64 {
+    0.5 * (1.0 + libm::erf(x / 2f64.sqrt()))
 }
 
 fn unary(op: Unary, x: f64) -> f64 {
@@ -26,6 +47,12 @@ fn unary(op: Unary, x: f64) -> f64 {
         Neg => -x,
         Abs => x.abs(),
         Relu => x.max(0.0),
+        Floor => x.floor(),
+        Log1p => x.ln_1p(),
+        GeluExact => x * normal_cdf(x),
+        Erf => libm::erf(x),
+        Softplus if x > 20.0 => x,
+        Softplus => x.exp().ln_1p(),
         Exp => x.exp(),
         Log => x.ln(),
         Sqrt => x.sqrt(),
@@ -58,6 +85,9 @@ fn binary(op: Binary, x: f64, y: f64) -> f64 {
             let tanh = gelu_argument(x).tanh();
             let inner = (2.0 / std::f64::consts::PI).sqrt() * (1.0 + 3.0 * 0.044715 * x * x);
             0.5 * (1.0 + tanh + x * (1.0 - tanh * tanh) * inner) * y
+        }
+        GeluExactGrad => {
+            (normal_cdf(x) + x * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()) * y
         }
         Lt => (x < y).into(),
         Le => (x <= y).into(),
@@ -131,7 +161,9 @@ fn special_values_behave_as_in_f64() {
         for op in [Add, Div, Maximum, Minimum, Lt, Le, Gt, Ge, Eq, Ne] {
             check_binary(op, x.clone(), x.permute(&[1, 0]).unwrap());
         }
-        check_binary(GeluGrad, x.clone(), array(x.device(), dtype, &vec![2.0; n * n], &[n, n]));
+        for op in [GeluGrad, GeluExactGrad] {
+            check_binary(op, x.clone(), array(x.device(), dtype, &vec![2.0; n * n], &[n, n]));
+        }
     }
 }
 
@@ -139,7 +171,7 @@ fn special_values_behave_as_in_f64() {
 fn vectorised_functions_are_within_three_ulp() {
     let inputs: Vec<f32> = (0..=u32::MAX).step_by(16_411).map(f32::from_bits).collect();
     let x = Array::from_slice(&cpu(), &inputs, &[inputs.len()]).unwrap();
-    for op in [Exp, Log, Tanh, Sigmoid] {
+    for op in [Exp, Log, Log1p, Tanh, Sigmoid, Erf, Softplus, Floor] {
         let results = x.clone().unary(op).unwrap().to_vec::<f32>().unwrap();
         for (&x, found) in inputs.iter().zip(results) {
             let wanted = unary(op, x.into()) as f32;

@@ -117,3 +117,20 @@ fn top_k_puts_nan_first_and_breaks_ties_by_position() {
         assert_eq!(x.top_k(5).unwrap().to_vec::<i64>().unwrap(), expected);
     }
 }
+
+#[test]
+fn argsort_is_stable_and_puts_nan_above_all() {
+    let x = array(&cpu(), DType::F32, &[0.0, -f64::NAN, -0.0, INF, -1.0, f64::NAN, -INF], &[7]);
+    assert_eq!(values(&x.argsort(false).unwrap()), [6.0, 4.0, 0.0, 2.0, 3.0, 1.0, 5.0]);
+    assert_eq!(values(&x.argsort(true).unwrap()), [1.0, 5.0, 3.0, 0.0, 2.0, 4.0, 6.0]);
+    for (device, dtype) in on_devices(DType::ALL) {
+        let x = sample(&device, dtype, &[37, 901], 1);
+        let order = |row: &[f64]| {
+            let mut order: Vec<i64> = (0..901).collect();
+            order.sort_by(|&i, &j| row[i as usize].partial_cmp(&row[j as usize]).unwrap());
+            order
+        };
+        let expected: Vec<i64> = values(&x).chunks(901).flat_map(order).collect();
+        assert_eq!(x.argsort(false).unwrap().to_vec::<i64>().unwrap(), expected);
+    }
+}

@@ -10,7 +10,7 @@ fn unary_functions() {
     use Unary::*;
     let ops = [
         Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin,
-        Cos, Not,
+        Cos, Not, Floor, Log1p, GeluExact, Erf, Softplus,
     ];
     suite(|suite| {
         for (op, dtype) in pairs(&ops, DType::ALL).into_iter().filter(|(op, x)| op.accepts(*x)) {
@@ -27,7 +27,19 @@ fn unary_functions() {
 #[test]
 fn arithmetic() {
     use Binary::*;
-    binary_functions(&[Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad]);
+    binary_functions(&[
+        Add,
+        Sub,
+        Mul,
+        Div,
+        Pow,
+        Maximum,
+        Minimum,
+        FloorDiv,
+        Rem,
+        GeluGrad,
+        GeluExactGrad,
+    ]);
 }
 
 #[test]
@@ -53,7 +65,7 @@ fn binary_functions(ops: &[Binary]) {
         for (op, dtype) in pairs(ops, DType::ALL) {
             let within = match op {
                 _ if op.result(dtype).is_none() => continue,
-                Binary::Pow | Binary::GeluGrad => Roundings(16.),
+                Binary::Pow | Binary::GeluGrad | Binary::GeluExactGrad => Roundings(16.),
                 _ => Exactly,
             };
             suite.check(&format!("{op:?} {dtype} edges"), within, |on| {

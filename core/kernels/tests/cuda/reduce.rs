@@ -91,3 +91,18 @@ fn running_sums_and_ranks() {
         }
     });
 }
+
+#[test]
+fn sorting() {
+    suite(|suite| {
+        for (dtype, descending) in pairs(DType::ALL, &[false, true]) {
+            suite.check_all(&format!("{dtype}, descending: {descending}"), Exactly, |on| {
+                let sorted = |n| sample(on, dtype, &[3, n], 1)?.argsort(descending);
+                let ties = array(on, dtype, &[13], |at| [f64::NAN, 0., 1., -0.][at % 4])?;
+                let (ties, edges) =
+                    (ties.argsort(descending)?, edges(on, dtype)?.argsort(descending)?);
+                Ok([sorted(1)?, sorted(2)?, sorted(37)?, sorted(64)?, sorted(301)?, ties, edges])
+            });
+        }
+    });
+}

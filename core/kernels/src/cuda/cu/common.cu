@@ -95,9 +95,9 @@ inline u64 wrapping(i64 x) { return x; }
 template <class A> A add(A x, A y) { return wrapping(x) + wrapping(y); }
 template <class A> A subtract(A x, A y) { return wrapping(x) - wrapping(y); }
 template <class A> A multiply(A x, A y) { return wrapping(x) * wrapping(y); }
-// NaN wins.
-template <class A> A maximum(A x, A y) { return x > y || x != x ? x : y; }
-template <class A> A minimum(A x, A y) { return x < y || x != x ? x : y; }
+// NaN wins, and x wins a tie.
+template <class A> A maximum(A x, A y) { return x >= y || x != x ? x : y; }
+template <class A> A minimum(A x, A y) { return x <= y || x != x ? x : y; }
 
 // The hardware's approximation is far more precise than a 16-bit T.
 template <class T> Wide<T> exp_for(Wide<T> x) {

@@ -95,6 +95,10 @@ template <class A> A signed_zero(A x) {
     if constexpr (same<A, f64>) return bit_cast<f64>(bit_cast<u64>(x) >> 63 << 63);
     else return bit_cast<f32>(bit_cast<u32>(x) >> 31 << 31);
 }
+template <class A> A round_down(A x) {
+    if constexpr (is_float<A>) return floor(x);
+    else return x;
+}
 
 template <class T> Wide<T> sigmoid(Wide<T> x) {
     if constexpr (is_half<T>) return __fdividef(1, 1 + __expf(-x));
@@ -111,6 +115,12 @@ template <class T, class A> A gelu_slope(A x) {
     A gate = gelu_gate<T>(x), bend = gate * (1 - gate);
     // Far from zero, the cube could overflow.
     return bend == 0 ? gate : gate + bend * x * ((A)GELU_LINEAR + (A)(3 * GELU_CUBIC) * x * x);
+}
+
+// 1 + erf would cancel for negative x.
+template <class A> A normal_cdf(A x) { return erfc(x * (A)-0.7071067811865476) / 2; }
+template <class A> A gelu_exact_slope(A x) {
+    return normal_cdf(x) + x * (exp(x * x / -2) * (A)0.3989422804014327);
 }
 
 // Division as in Python.

@@ -1,4 +1,4 @@
-// Kernels whose results depend on the order of a line: running sums and ranks.
+// Kernels whose results depend on the order of a line: running sums, ranks and sorting.
 
 // Each row of a block takes one line of [outer, n, inner], a pack for each thread at a time.
 // A row is at most a warp wide.
@@ -44,4 +44,27 @@ template <class T> KERNEL top_k(i64 rows, i64 n, i64 k, const T* x, i64* out) {
         }
     }
     if (rank < k) out[row * k + rank] = position;
+}
+
+// One pass of a merge sort of each row's positions: sorted runs of length `run` are merged in pairs.
+// Each thread takes one position, and finds by bisection how many of the other run come before it.
+// The first pass does not read `from`.
+template <class T>
+KERNEL merge_runs(i64 rows, i64 n, i64 run, i64 descending, const T* x, const i64* from, i64* to) {
+    i64 row = thread_in_grid() / n, at = thread_in_grid() % n;
+    if (row >= rows) return;
+    x += row * n;
+    auto position = [&](i64 place) { return run == 1 ? place : from[row * n + place]; };
+    i64 own_start = at / run * run, other_start = own_start ^ run, own = position(at);
+    auto mine = widen(x[own]);
+    i64 low = 0, high = minimum(run, n - other_start);
+    while (low < high) {
+        i64 middle = (low + high) / 2;
+        auto other = widen(x[position(other_start + middle)]);
+        bool tied = other == mine || (other != other && mine != mine);
+        bool above = other > mine || other != other;
+        if (tied ? other_start < own_start : above == (descending != 0)) low = middle + 1;
+        else high = middle;
+    }
+    to[row * n + minimum(own_start, other_start) + at - own_start + low] = own;
 }

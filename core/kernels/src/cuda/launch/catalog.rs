@@ -55,7 +55,10 @@ fn catalog() -> Vec<Kernel> {
     let mut kernels = vec![fused::adamw_kernel()];
     kernels.extend(formulas().into_iter().map(|formula| formula.kernel));
     for &dtype in DType::ALL {
-        kernels.extend([index::gather_kernel(dtype), reduce::top_k_kernel(dtype)]);
+        kernels.extend(
+            [index::gather_kernel, reduce::top_k_kernel, reduce::merge_runs_kernel]
+                .map(|of| of(dtype)),
+        );
         for by_columns in [false, true] {
             use Reduction::*;
             for op in [Sum, Max, Min, SumOfSquares, WideSumOfSquares, LogSumExp] {
@@ -95,9 +98,10 @@ fn formulas() -> Vec<Formula> {
     use {Binary::*, Unary::*};
     let unary = [
         Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin,
-        Cos, Not,
+        Cos, Not, Floor, Log1p, GeluExact, Erf, Softplus,
     ];
-    let arithmetic = [Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad];
+    let arithmetic =
+        [Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad, GeluExactGrad];
     let mut formulas = vec![Formula::iota()];
     formulas.extend(
         [Distribution::Bits, Distribution::Uniform, Distribution::Normal].map(Formula::random),

@@ -1,4 +1,4 @@
-//! Reductions, running sums and ranks.
+//! Reductions, running sums, ranks and sorting.
 
 use super::{THREADS, WARP, pack};
 use crate::cuda::Gpu;
@@ -90,6 +90,23 @@ pub(crate) fn top_k(gpu: &Gpu, x: &Array, out: &Array) -> Result<()> {
     unsafe { gpu.launch(&kernel, grid, parameters![rows, n, k, x.address(), out.address()]) }
 }
 
+pub(crate) fn argsort(gpu: &Gpu, descending: bool, x: &Array, out: &Array) -> Result<()> {
+    let (rows, n, descending) = (x.shape[0], x.shape[1], i64::from(descending));
+    let (kernel, spare) =
+        (merge_runs_kernel(x.dtype), Array::scratch(x.device(), DType::I64, &x.shape)?);
+    let passes = n.next_power_of_two().ilog2().max(1);
+    for pass in 0..passes {
+        // The passes go back and forth between two arrays, and the last writes `out`.
+        let [from, to] = if (passes - pass) % 2 == 1 { [&spare, out] } else { [out, &spare] };
+        let ([x, from, to], run) = ([x, from, to].map(Array::address), 1usize << pass);
+        let grid = Grid::of_threads(rows * n);
+        // SAFETY: all three arrays are contiguous, with these sizes, and the pass before has
+        // filled `from` with positions below `n`.
+        unsafe { gpu.launch(&kernel, grid, parameters![rows, n, run, descending, x, from, to]) }?;
+    }
+    Ok(())
+}
+
 pub(super) fn reduce_kernel(op: Reduction, by_columns: bool, from: DType, to: DType) -> Kernel {
     let by = if by_columns { "columns" } else { "rows" };
     Kernel::new(&REDUCE, format!("reduce_{by}<{op:?}<{from}>, {from}, {to}>"))
@@ -105,4 +122,8 @@ pub(super) fn cumsum_kernel(dtype: DType) -> Kernel {
 
 pub(super) fn top_k_kernel(dtype: DType) -> Kernel {
     Kernel::new(&ORDER, format!("top_k<{dtype}>"))
+}
+
+pub(super) fn merge_runs_kernel(dtype: DType) -> Kernel {
+    Kernel::new(&ORDER, format!("merge_runs<{dtype}>"))
 }

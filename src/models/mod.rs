@@ -2,6 +2,7 @@
 //!
 //! The manual's page `models.md` shows how to use one in a struct of your own.
 
+mod activation;
 mod checks;
 mod end_tokens;
 mod export;
@@ -12,6 +13,7 @@ mod kv_cache;
 mod language;
 mod plan;
 
+pub use activation::Activation;
 pub(crate) use end_tokens::EndTokens;
 use family::{Decoder, Family};
 pub use generate::{Continuation, Decoding, Generation, Sampling};

@@ -229,3 +229,17 @@ fn options_that_do_not_fit_are_refused() {
     job.fails("--betas 0.9", 2, "give two numbers");
     job.fails("--lr 1e30", 1, "diverged");
 }
+
+/// `llama.jsonl` compares each activation with `transformers`.
+#[test]
+fn gpt2_uses_the_activation_that_its_configuration_names() {
+    let [exact, tanh, silu] = ["gelu", "gelu_new", "silu"].map(|name| {
+        let job = Job::new(1);
+        job.remove("model/model.safetensors");
+        job.configure("initializer_range", 0.3);
+        job.configure("activation_function", name);
+        job.train("--steps 1")[0].grad_norm
+    });
+    let [near, far] = [tanh, silu].map(|other| (other / exact - 1.0).abs());
+    assert!(0.0 < near && near < 1e-3 && 1e-3 < far, "{exact}, {tanh} and {silu}");
+}

@@ -60,7 +60,7 @@ fn a_new_tied_model_with_dropout_is_the_same_in_any_layout() {
 #[test]
 fn a_configuration_that_cannot_be_honoured_is_refused_by_name() {
     let cases = [
-        (json!({"hidden_act": "gelu"}), "`hidden_act` is \"gelu\""),
+        (json!({"hidden_act": "relu"}), "`hidden_act` is \"relu\""),
         (json!({"rope_scaling": {"type": "longrope"}}), "`rope_type` is \"longrope\""),
         (json!({"rope_scaling": {"type": "linear"}}), "`rope_scaling`: `factor` is missing"),
         (json!({"rope_theta": 0}), "`rope_theta` is 0, which is not positive"),

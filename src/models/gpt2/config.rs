@@ -5,6 +5,7 @@ use serde_json::json;
 use super::names::ARCHITECTURES;
 use crate::Result;
 use crate::hub::{Fields, ModelFiles};
+use crate::models::Activation;
 use crate::models::checks::{check_fractions, check_multiple, check_sizes};
 
 /// The sizes and settings of a GPT-2 model. The default is that of GPT-2 124M.
@@ -24,6 +25,8 @@ pub struct Config {
     /// The width inside each MLP, if it is not four times `width`.
     #[deprecated = "use `intermediate_size` and `set_intermediate_size`"]
     pub hidden: Option<usize>,
+    /// The function inside each MLP.
+    pub activation: Activation,
     /// Added to the variance in layer norms.
     pub eps: f64,
     /// The standard deviation of new weights.
@@ -63,6 +66,7 @@ impl Default for Config {
             layers: 12,
             heads: 12,
             hidden: None,
+            activation: Activation::GeluTanh,
             eps: 1e-5,
             init_deviation: 0.02,
             tied: true,
@@ -120,12 +124,11 @@ impl Config {
 
     pub(super) fn parse(fields: &Fields) -> Result<Config, String> {
         fields.architecture(&ARCHITECTURES)?;
-        let tanh_gelus = ["gelu_new", "gelu_pytorch_tanh", "gelu_fast"].map(|name| json!(name));
-        fields.only("activation_function", &tanh_gelus)?;
         fields.only("scale_attn_weights", &[json!(true)])?;
         fields.only("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
 
         let mut config = Config::default();
+        config.activation.set(fields, "activation_function")?;
         fields.set(&mut config.vocabulary, &["vocab_size"])?;
         fields.set(&mut config.positions, &["n_positions", "max_position_embeddings"])?;
         fields.set(&mut config.width, &["n_embd", "hidden_size"])?;

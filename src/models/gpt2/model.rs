@@ -1,6 +1,7 @@
 //! The mathematics. Where the tensors lie is up to a plan.
 
 use super::config::{Config, Dropout};
+use crate::models::Activation;
 use crate::models::family::{Decoder, Family, Pass, build};
 use crate::models::kv_cache::{Past, Positions};
 use crate::nn::{Embedding, Init, LayerNorm, Linear, Params};
@@ -36,6 +37,8 @@ struct SelfAttention {
 #[derive(Debug, Clone, Tree)]
 struct Mlp {
     c_fc: Linear,
+    #[tree(skip)]
+    activation: Activation,
     c_proj: Linear,
 }
 
@@ -125,6 +128,7 @@ impl Block {
             ln_2: LayerNorm::new(&params.at("ln_2"), width, eps)?,
             mlp: Mlp {
                 c_fc: Linear::new(&mlp.at("c_fc"), &[width], &[intermediate], init)?,
+                activation: config.activation,
                 c_proj: Linear::new(&mlp.at("c_proj"), &[intermediate], &[width], residual_init)?,
             },
         })
@@ -151,6 +155,6 @@ impl SelfAttention {
 
 impl Mlp {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.c_proj.forward(&self.c_fc.forward(x)?.gelu()?)
+        self.c_proj.forward(&self.activation.apply(&self.c_fc.forward(x)?)?)
     }
 }

@@ -6,6 +6,7 @@ use super::names::ARCHITECTURES;
 use super::rope::RopeScaling;
 use crate::Result;
 use crate::hub::{Fields, ModelFiles};
+use crate::models::Activation;
 use crate::models::checks::{check_fractions, check_multiple, check_sizes};
 
 /// The sizes and settings of a Llama model. The default is that of the first Llama 7B.
@@ -29,6 +30,8 @@ pub struct Config {
     /// The width inside each MLP.
     #[deprecated = "use `intermediate_size` and `set_intermediate_size`"]
     pub hidden: usize,
+    /// The function inside each MLP.
+    pub activation: Activation,
     /// Added to the mean square in norms.
     pub eps: f64,
     /// The base of the rotary frequencies.
@@ -71,6 +74,7 @@ impl Default for Config {
             groups: 32,
             head_width: 128,
             hidden: 11008,
+            activation: Activation::Silu,
             eps: 1e-6,
             rope_base: 1e4,
             rope_scaling: RopeScaling::None,
@@ -136,11 +140,11 @@ impl Config {
 
     pub(super) fn parse(fields: &Fields) -> Result<Config, String> {
         let (kind, _) = fields.architecture(&ARCHITECTURES)?;
-        fields.only("hidden_act", &[json!("silu"), json!("swish")])?;
         fields.only("rope_interleaved", &[json!(false)])?;
 
         // The relatives differ from Llama in their defaults, their biases and a window.
         let mut config = Config::default();
+        config.activation.set(fields, "hidden_act")?;
         let (mut groups, mut window) = (None, None);
         match kind {
             "mistral" => {

@@ -1,6 +1,7 @@
 //! The mathematics. Where the tensors lie is up to a plan.
 
 use super::config::Config;
+use crate::models::Activation;
 use crate::models::family::{Decoder, Family, Pass, build};
 use crate::models::kv_cache::{Past, Positions};
 use crate::nn::{Embedding, Init, Params, RmsNorm, Rotary, Rotation};
@@ -38,6 +39,8 @@ struct SelfAttention {
 
 #[derive(Debug, Clone, Tree)]
 struct Mlp {
+    #[tree(skip)]
+    activation: Activation,
     gate_proj: Projection,
     up_proj: Projection,
     down_proj: Projection,
@@ -142,6 +145,7 @@ impl Block {
             },
             post_attention_layernorm: norm("post_attention_layernorm")?,
             mlp: Mlp {
+                activation: config.activation,
                 gate_proj: project("mlp.gate_proj", &[width], &[intermediate], biases.mlp)?,
                 up_proj: project("mlp.up_proj", &[width], &[intermediate], biases.mlp)?,
                 down_proj: project("mlp.down_proj", &[intermediate], &[width], biases.mlp)?,
@@ -185,7 +189,7 @@ impl SelfAttention {
 impl Mlp {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
         const EQUATION: &str = "bti,oi->bto";
-        let gate = self.gate_proj.forward(EQUATION, x)?.silu()?;
+        let gate = self.activation.apply(&self.gate_proj.forward(EQUATION, x)?)?;
         self.down_proj.forward(EQUATION, &(gate * self.up_proj.forward(EQUATION, x))?)
     }
 }

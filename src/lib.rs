@@ -31,7 +31,8 @@
 //! | Create tensors, and see what they move | [`Mesh::place`], [`Layout`], [`World::explain`] |
 //! | Write a model, or load one | [`nn`], [`Tree`](trait@Tree), [`models`], [`hub`] |
 //! | Place it, by hand or by search | [`Plan`], [`Planner`] |
-//! | Train it | [`data`], [`Plan::value_and_grad`], [`optim`], [`Checkpoints`] |
+//! | Train it | [`train::Trainer`], [`optim`], [`data`] |
+//! | Write the training step yourself | [`Plan::value_and_grad`], [`Checkpoints`] |
 //! | Capture a graph, with loops and branches | [`compile`], [`while_loop`], [`cond`], [`scan`] |
 //!
 //! The manual is in the package's `docs` folder. Its page `own-model.md` has a whole program.
@@ -39,6 +40,7 @@
 // Lets `#[derive(Tree)]` name this crate from within it.
 extern crate self as oarlock;
 
+mod agreement;
 #[doc(hidden)]
 pub mod cli;
 pub mod data;
@@ -51,6 +53,7 @@ pub mod nn;
 pub mod optim;
 mod planner;
 mod progress;
+pub mod train;
 
 pub use oarlock_core::PipelineSchedule;
 pub use oarlock_core::Placement::{Partial, Replicate, Shard};

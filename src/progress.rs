@@ -1,8 +1,34 @@
+//! What a run prints: lines, warnings and progress bars.
+
+use std::fmt::Display;
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 
 use console::Term;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle, TermLike};
+
+use crate::World;
+
+/// A reader that went away, as `head` does, is no reason to stop training.
+pub(crate) fn say(line: impl Display) {
+    let _ = writeln!(io::stdout(), "{line}");
+}
+
+pub(crate) fn warn(message: impl Display) {
+    let _ = writeln!(io::stderr(), "warning: {message}");
+}
+
+/// A line on standard error that every rank has, and only rank 0 prints.
+pub(crate) fn note(world: &World, line: impl Display) {
+    if world.rank() == 0 {
+        let _ = writeln!(io::stderr(), "{line}");
+    }
+}
+
+/// A warning that every rank has.
+pub(crate) fn remark(world: &World, message: impl Display) {
+    note(world, format_args!("warning: {message}"));
+}
 
 /// A bar on standard error, if both outputs end up on a terminal.
 pub(crate) fn bar(length: u64, template: &str) -> Option<ProgressBar> {

@@ -4,16 +4,16 @@ use std::path::PathBuf;
 
 use clap::Args;
 
-use super::agreement::Terms;
 use super::memory::{LOADING, check_room};
-use super::options::Stored;
 use super::pretrained;
 use super::recovery::Record;
-use super::report::say;
+use super::values::Stored;
+use crate::agreement::Terms;
 use crate::errors::in_file;
 use crate::hub::{Export, HEAD, ModelFiles};
 use crate::models::{LanguageModel, ModelConfig};
 use crate::nn::Params;
+use crate::progress::say;
 use crate::{Checkpoint, Device, Error, Key, Result};
 
 #[derive(Args)]

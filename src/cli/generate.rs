@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use serde_json::json;
 
-use super::agreement::Terms;
 use super::inputs::BYTE_VOCABULARY;
 use super::memory::{LOADING, check_room};
-use super::options::{Precision, Processor, non_negative, positive};
 use super::pretrained;
-use super::report::warn;
+use super::values::{Precision, Processor, non_negative, positive};
+use crate::agreement::Terms;
 use crate::data::Tokenizer;
 use crate::errors::in_file;
 use crate::models::{Decoding, Generation, ModelConfig, ModelFiles, Sampling};
+use crate::progress::warn;
 use crate::{DType, Key, Result, Tree};
 
 const DEFAULT_NEW_TOKENS: usize = 50;

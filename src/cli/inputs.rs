@@ -3,11 +3,10 @@
 use std::path::PathBuf;
 
 use super::options::Options;
-use super::pretrained::remark;
-use super::report::warn;
 use crate::data::{Batches, Corpus, RecordFields, Tokenizer, Tokens};
 use crate::errors::in_file;
 use crate::models::{EndTokens, ModelConfig, ModelFiles};
+use crate::progress::{remark, warn};
 use crate::{Result, World};
 
 /// All bytes, and an end of text.

@@ -2,14 +2,18 @@
 
 use indicatif::HumanBytes;
 
+use super::optimizer::Algorithm;
 use crate::models::axis_kind;
 use crate::{Error, ErrorKind, Result, World, host};
 
 /// What is done with a model, and the bytes that each parameter takes for that.
 type Use = (&'static str, f64);
-/// A weight, its gradient and AdamW's two moments, all `f32`.
-pub(super) const TRAINING: Use = ("training", 16.0);
 pub(super) const LOADING: Use = ("loading", 4.0);
+
+/// A weight, its gradient and the optimizer's moments, all `f32`. Only AdamW always has two.
+pub(super) fn training(optimizer: Algorithm) -> Use {
+    ("training", if optimizer == Algorithm::Adamw { 16.0 } else { 12.0 })
+}
 
 /// Refuses a model that cannot fit even without its activations. Ranks would take their memory a
 /// little at a time, until the system killed one of them. With no `axes`, any plan may follow.

@@ -5,19 +5,15 @@ mod export;
 mod generate;
 mod inputs;
 mod memory;
-mod metrics;
+mod optimizer;
 mod options;
 mod placement;
 mod plan;
-mod planned;
 mod pretrained;
 mod recovery;
-mod report;
 mod settings;
-mod step;
-mod tensorboard;
 mod train;
-mod validation;
+mod values;
 
 use std::process::ExitCode;
 
@@ -51,7 +47,7 @@ pub fn main() -> ExitCode {
         Command::Generate(options) => generate::run(&options, &resolved),
         Command::Export(options) => export::run(&options, &resolved),
         Command::Doctor => {
-            report::say(oarlock_dist::doctor().trim_end());
+            crate::progress::say(oarlock_dist::doctor().trim_end());
             Ok(())
         }
     };
@@ -67,14 +63,20 @@ pub fn main() -> ExitCode {
 /// The command, and the values of its options. A usage error ends the process.
 fn parse() -> (Command, toml::Table) {
     let (mut program, mut arguments) = (Command::command(), Vec::from_iter(std::env::args_os()));
-    let from_file = settings::from_file(&program, &arguments).unwrap_or_else(|error| {
-        clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{error}\n")).exit()
-    });
+    let from_file =
+        settings::from_file(&program, &arguments).unwrap_or_else(|error| usage_error(error));
     arguments.extend(from_file.into_iter().map(Into::into));
     let matches = program.try_get_matches_from_mut(arguments).unwrap_or_else(|error| error.exit());
     let resolved = matches
         .subcommand()
         .and_then(|(name, given)| Some(settings::resolved(program.find_subcommand(name)?, given)));
     let command = Command::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    if let Command::Train(options) = &command {
+        options.optimizer.check().unwrap_or_else(|cause| usage_error(cause));
+    }
     (command, resolved.unwrap_or_default())
+}
+
+fn usage_error(cause: impl std::fmt::Display) -> ! {
+    clap::Error::raw(clap::error::ErrorKind::InvalidValue, format!("{cause}\n")).exit()
 }

@@ -2,11 +2,13 @@
 
 use std::num::{NonZeroU64, NonZeroUsize};
 use std::path::PathBuf;
-use std::str::FromStr;
 
 use clap::{Args, ValueEnum};
 
-use crate::{DType, Device};
+use super::optimizer::OptimizerOptions;
+use super::placement::PlacementOptions;
+use super::values::{Precision, Processor, Stored, fraction, non_negative, positive};
+use crate::optim::Schedule;
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
@@ -72,21 +74,14 @@ pub(super) struct Options {
     #[arg(long, value_name = "N", value_parser = positive::<NonZeroU64>, requires = "val_data", help_heading = "Watching")]
     pub val_batches: Option<NonZeroU64>,
 
-    /// The peak learning rate of AdamW
+    /// The peak learning rate
     #[arg(long, default_value = "1e-4", value_parser = non_negative, help_heading = "Optimizer")]
     pub lr: f64,
-    /// The decay of the two moments
-    #[arg(long, value_name = "B1,B2", default_value = "0.9,0.999", value_parser = betas, help_heading = "Optimizer")]
-    pub betas: [f64; 2],
-    /// Applies to every parameter
-    #[arg(long, value_name = "W", default_value_t = 0.01, value_parser = non_negative, help_heading = "Optimizer")]
-    pub weight_decay: f64,
-    /// The largest global norm of the gradients; 0 turns clipping off
-    #[arg(long, value_name = "NORM", default_value_t = 1.0, value_parser = non_negative, help_heading = "Optimizer")]
-    pub clip: f64,
+    #[command(flatten)]
+    pub optimizer: OptimizerOptions,
     /// How the learning rate goes on after the warm-up
     #[arg(long, default_value = "cosine", help_heading = "Optimizer")]
-    pub schedule: Decay,
+    pub schedule: Curve,
     /// Steps over which the learning rate rises to its peak [default: a twentieth of the steps]
     #[arg(long, value_name = "N", help_heading = "Optimizer")]
     pub warmup: Option<u64>,
@@ -102,77 +97,37 @@ pub(super) struct Options {
     pub eager: bool,
 
     #[command(flatten)]
-    pub placement: super::placement::PlacementOptions,
-    #[command(flatten)]
-    pub recovery: super::recovery::RecoveryOptions,
+    pub placement: PlacementOptions,
+
+    /// Save to DIR/step-N/, also at the end and on SIGTERM, SIGINT or SIGUSR1. Resume from the
+    /// newest whole checkpoint there
+    #[arg(long, value_name = "DIR", help_heading = "Checkpoints")]
+    pub checkpoint_dir: Option<PathBuf>,
+    /// Steps from one checkpoint to the next
+    #[arg(long, value_name = "N", default_value = "1000", value_parser = positive::<NonZeroU64>, requires = "checkpoint_dir", help_heading = "Checkpoints")]
+    pub checkpoint_every: NonZeroU64,
+    /// How many of the newest checkpoints are kept [default: 2, or as many as the run has kept]
+    #[arg(long, value_name = "K", value_parser = two_or_more, requires = "checkpoint_dir", help_heading = "Checkpoints")]
+    pub checkpoint_keep: Option<NonZeroUsize>,
 }
 
 impl Options {
     pub fn warmup(&self) -> u64 {
         self.warmup.unwrap_or(self.steps.get() / 20)
     }
+
+    pub fn schedule(&self) -> Schedule {
+        match self.schedule {
+            Curve::Constant => Schedule::constant(self.lr, self.warmup()),
+            Curve::Cosine => Schedule::cosine(self.lr, self.warmup(), self.steps.get()),
+        }
+    }
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-pub(super) enum Decay {
+pub(super) enum Curve {
     Constant,
     Cosine,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(super) enum Processor {
-    Cpu,
-    Cuda,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(super) enum Precision {
-    F32,
-    Bf16,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(super) enum Stored {
-    F32,
-    Bf16,
-    F16,
-}
-
-impl From<Processor> for Device {
-    fn from(processor: Processor) -> Device {
-        match processor {
-            Processor::Cpu => Device::Cpu,
-            Processor::Cuda => Device::Cuda,
-        }
-    }
-}
-
-impl From<Precision> for DType {
-    fn from(precision: Precision) -> DType {
-        match precision {
-            Precision::F32 => DType::F32,
-            Precision::Bf16 => DType::BF16,
-        }
-    }
-}
-
-impl From<Stored> for DType {
-    fn from(stored: Stored) -> DType {
-        match stored {
-            Stored::F32 => DType::F32,
-            Stored::Bf16 => DType::BF16,
-            Stored::F16 => DType::F16,
-        }
-    }
-}
-
-pub(super) fn positive<T: FromStr>(text: &str) -> Result<T, String> {
-    text.parse().map_err(|_| format!("`{text}` is not a positive whole number"))
-}
-
-fn betas(text: &str) -> Result<[f64; 2], String> {
-    let (first, second) = text.split_once(',').ok_or("give two numbers, such as 0.9,0.999")?;
-    Ok([fraction(first)?, fraction(second)?])
 }
 
 fn two_names(text: &str) -> Result<[String; 2], String> {
@@ -182,14 +137,7 @@ fn two_names(text: &str) -> Result<[String; 2], String> {
     }
 }
 
-pub(super) fn fraction(text: &str) -> Result<f64, String> {
-    number_below(text, 1.0).ok_or(format!("`{text}` is not a number from 0 up to, but without, 1"))
-}
-
-pub(super) fn non_negative(text: &str) -> Result<f64, String> {
-    number_below(text, f64::INFINITY).ok_or(format!("`{text}` is not a finite number of 0 or more"))
-}
-
-fn number_below(text: &str, limit: f64) -> Option<f64> {
-    text.trim().parse().ok().filter(|number| (0.0..limit).contains(number))
+fn two_or_more(text: &str) -> Result<NonZeroUsize, String> {
+    let count = positive::<NonZeroUsize>(text)?;
+    (count.get() >= 2).then_some(count).ok_or("keep at least 2, in case one is damaged".into())
 }

@@ -5,17 +5,21 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
+use indicatif::HumanBytes;
 use oarlock_plan::{Axis, Placements, PlanSpec};
-use oarlock_plan::{Request, choose, complete};
+use oarlock_plan::{Request, complete};
 
-use super::options::positive;
+use super::optimizer::OptimizerOptions;
+use super::values::positive;
 use crate::data::Batch;
 use crate::errors::{in_file, invalid};
 use crate::models::{LanguageModel, ModelConfig, axis_kind};
 use crate::nn::Params;
-use crate::planner::Training;
+use crate::optim::Groups;
+use crate::planner::{Recipe, Training, typical};
 use crate::{
-    Cluster, DType, IGNORED_LABEL, Key, PipelineSchedule, Plan, Result, Shard, Tensor, Tree, World,
+    Cluster, DType, Error, ErrorKind, IGNORED_LABEL, Key, PipelineSchedule, Plan, Planner, Result,
+    Shard, Tensor, Tree, World,
 };
 
 pub(super) const PLAIN: [&str; 4] = ["data", "fsdp", "tensor", "pipeline"];
@@ -55,22 +59,44 @@ pub(super) enum Order {
 #[derive(Clone)]
 pub(super) struct Axes(pub Vec<(String, usize)>);
 
-pub(super) type Step = Training<'static, LanguageModel, Batch>;
+pub(super) type Step = Training<'static, LanguageModel, Batch, Groups>;
 
 /// The sum of the tokens' losses, and how many count.
-pub(super) fn loss(model: &LanguageModel, batch: &Batch, key: Key) -> Result<(Tensor, Tensor)> {
-    let losses = model.logits(&batch.inputs, Some(key))?.cross_entropies(&batch.targets)?;
+pub(super) fn loss(
+    model: &LanguageModel,
+    batch: &Batch,
+    key: Option<Key>,
+) -> Result<(Tensor, Tensor)> {
+    let losses = model.logits(&batch.inputs, key)?.cross_entropies(&batch.targets)?;
     Ok((losses.sum_all()?, batch.targets.ne(IGNORED_LABEL)?.sum_all()?))
 }
 
 /// The training step of a model on batches of this shape, with nothing allocated.
-pub(super) fn step(config: &ModelConfig, shape: [usize; 2], dtype: DType) -> Result<Step> {
-    let build = |plan: &Plan| {
+pub(super) fn step(
+    config: &ModelConfig,
+    optimizer: &OptimizerOptions,
+    shape: [usize; 2],
+    dtype: DType,
+) -> Result<Step> {
+    let recipe = Recipe { dtype, ..Recipe::new(loss, optimizer.for_model(config)?) };
+    Training::new(recipe, |plan| {
         let tokens = plan.batch().zeros(shape, DType::I64)?;
         let batch = Batch { inputs: tokens.clone(), targets: tokens };
         Ok((LanguageModel::new(&Params::random(plan, Key::new(0)), config)?, batch))
-    };
-    Training::new(build, &loss, dtype)
+    })
+}
+
+pub(super) fn parameters(step: &Step) -> usize {
+    step.model.leaves().iter().map(|(_, leaf)| leaf.shape().numel()).sum()
+}
+
+pub(super) fn check_seq(seq: usize, config: &ModelConfig) -> Result<()> {
+    match config.positions() {
+        positions if seq <= positions => Ok(()),
+        positions => {
+            Err(invalid(format!("--seq {seq} is more than the model's {positions} positions")))
+        }
+    }
 }
 
 impl PlacementOptions {
@@ -102,13 +128,43 @@ impl PlacementOptions {
         }
     }
 
-    /// The saved plan, the hand-written one or the planner's. Only the last asks for `request`.
+    pub fn planner(&self, world: &World) -> Planner {
+        let count = self.micro_batches.map(NonZeroUsize::get);
+        let planner = Planner::new(world).micro_batches(count, self.schedule());
+        self.memory_limit.into_iter().fold(planner, Planner::memory_limit)
+    }
+
+    /// The plan of [`spec`](Self::spec) for this job, if it is within `--memory-limit`.
+    pub fn given(
+        &self,
+        world: &World,
+        config: &ModelConfig,
+        step: &Step,
+        rows: usize,
+    ) -> Result<Option<Plan>> {
+        let (ranks, cluster) = (world.size(), typical(world));
+        let Some(spec) = self.spec((config, step, rows), (ranks, cluster.clone()))? else {
+            return Ok(None);
+        };
+        if let Some(limit) = self.memory_limit
+            && let peak = self.request(cluster, ranks, limit).predict(step, &spec)?.peak_bytes
+            && peak > limit
+        {
+            let (peak, limit) = (HumanBytes(peak), HumanBytes(limit));
+            let message = format!(
+                "this plan needs about {peak} a rank, over the --memory-limit of {limit}; try --parallel auto"
+            );
+            return Err(Error::new(ErrorKind::Device, message));
+        }
+        spec.on(world).map(Some)
+    }
+
+    /// The saved plan or the hand-written one, or `None` if the planner is to choose.
     pub fn spec(
         &self,
         (config, step, rows): (&ModelConfig, &Step, usize),
         (ranks, typical): (usize, Cluster),
-        request: impl FnOnce() -> Result<Request>,
-    ) -> Result<PlanSpec> {
+    ) -> Result<Option<PlanSpec>> {
         let wanted = self.micro_batches.map(NonZeroUsize::get);
         if let Some(count) = wanted.filter(|&count| count > rows) {
             return Err(invalid(format!(
@@ -120,9 +176,9 @@ impl PlacementOptions {
             saved.micro_batches = wanted.unwrap_or(saved.micro_batches);
             saved.schedule = self.pipeline_schedule.map_or(saved.schedule, |_| self.schedule());
             check_saved(&saved, step, [ranks, rows]).map_err(|cause| in_file(path, cause))?;
-            return Ok(saved);
+            return Ok(Some(saved));
         }
-        let Some(axes) = self.axes(ranks)? else { return choose(step, &request()?) };
+        let Some(axes) = self.axes(ranks)? else { return Ok(None) };
         let mut spec = PlanSpec::of(&config.plan(&World::meta(0, ranks).mesh(axes)?)?, &step.model);
         (spec.micro_batches, spec.schedule) = (wanted.unwrap_or(1), self.schedule());
         if spec.stages() > 1 {
@@ -132,7 +188,7 @@ impl PlacementOptions {
             spec.micro_batches = wanted.unwrap_or((rows / sharers).clamp(1, 4 * spec.stages()));
             complete(step, typical, &mut spec)?;
         }
-        Ok(spec)
+        Ok(Some(spec))
     }
 
     pub fn schedule(&self) -> PipelineSchedule {

@@ -1,20 +1,19 @@
 //! Opening and loading the model that a command starts from, with a word on all that is left out.
 
-use std::fmt::Display;
 use std::panic::Location;
 
 use serde_json::Value;
 
 use super::options::Options;
-use super::report::warn;
 use crate::models::{LanguageModel, ModelConfig, ModelFiles, Weights};
 use crate::nn::Params;
+use crate::progress::{remark, warn};
 use crate::{Checkpoint, Error, ErrorKind, Plan, Result, World};
 
 /// The files of `--model`. A run that resumes reads them as it did when it started.
 pub(super) fn files(world: &World, options: &Options) -> Result<ModelFiles> {
     let mut files = ModelFiles::open(&options.model)?;
-    let directory = options.recovery.checkpoint_dir.as_deref();
+    let directory = options.checkpoint_dir.as_deref();
     let saved = directory.and_then(|it| Checkpoint::peek(world, it)?.metadata::<Value>().ok());
     files.is_lenient = saved.is_some_and(|record| record["model"]["read_whole"] != true);
     if world.rank() == 0 {
@@ -72,11 +71,5 @@ pub(super) fn load(plan: &Plan, weights: &Weights, config: &ModelConfig) -> Resu
     match all.iter().find(|message| !message.is_empty()) {
         Some(first) => Err(Error::new(ErrorKind::Input, String::from_utf8_lossy(first))),
         None => outcome,
-    }
-}
-
-pub(super) fn remark(world: &World, message: impl Display) {
-    if world.rank() == 0 {
-        warn(message);
     }
 }

@@ -1,29 +1,29 @@
 //! `oarlock train`.
 
-use std::num::NonZeroUsize;
-use std::path::Path;
-use std::time::Instant;
+use std::num::{NonZeroU64, NonZeroUsize};
+use std::path::{Path, PathBuf};
 
-use super::agreement::Terms;
+use serde_json::json;
+
 use super::inputs;
-use super::memory::{TRAINING, check_room};
-use super::options::{Decay, Options, Processor};
-use super::planned::Planned;
+use super::memory::{check_room, training};
+use super::options::Options;
+use super::placement;
 use super::pretrained;
 use super::recovery::{Record, Recovery};
-use super::report::{Reporter, Step};
-use super::step::{State, Stepper};
-use super::validation::Validation;
-use crate::data::Batches;
-use crate::errors::invalid;
-use crate::models::{Export, LanguageModel, ModelConfig};
+use super::values::Processor;
+use crate::agreement::Terms;
+use crate::data::{Batch, Batches};
+use crate::models::{Export, LanguageModel, ModelConfig, ModelFiles};
 use crate::nn::Params;
-use crate::optim::{AdamW, Schedule};
-use crate::{DType, Key, Result, Tree};
+use crate::progress::note;
+use crate::train::{Format, Trainer};
+use crate::{DType, Key, PipelineSchedule, Plan, Result, World};
 
 const DEFAULT_SEQ: usize = 128;
+const DEFAULT_VALIDATION_BATCHES: u64 = 20;
 
-pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
+pub(super) fn run(options: &Options, mut resolved: toml::Table) -> Result<()> {
     let world = crate::init(options.device.into())?;
     let axes = options.placement.axes(world.size())?;
     terms_of(options, &resolved, axes.as_deref()).agree(&world)?;
@@ -37,89 +37,114 @@ pub(super) fn run(options: &Options, resolved: toml::Table) -> Result<()> {
     }
     let seq = options.seq.map_or(DEFAULT_SEQ.min(config.positions()), NonZeroUsize::get);
     Terms::default().and_config(&files)?.and("--seq", seq).agree(&world)?;
-    checked_seq(seq, config.positions())?;
+    placement::check_seq(seq, &config)?;
     if let Processor::Cpu = options.device {
-        check_room(&world, TRAINING, config.parameters(), axes.as_deref())?;
+        check_room(
+            &world,
+            training(options.optimizer.optimizer),
+            config.parameters(),
+            axes.as_deref(),
+        )?;
     }
-    let mut recovery = Recovery::open(&world, options)?;
+    let (recovery, checkpoints) = Recovery::open(&world, options)?;
     let export_to =
         |folder: &Path| Export::new(&world, &files, folder, options.export_dtype.into());
     let export = options.export.as_deref().map(export_to).transpose()?;
+    let had_export =
+        options.export.as_ref().is_some_and(|it| it.join("model.safetensors").exists());
     let tokens = inputs::tokens(&world, &options.data, options, &files, &config)?;
     Terms::default().and_tokens("--data", &tokens).agree(&world)?;
-    let (rows, token_count, data) =
-        (options.batch.get(), tokens.count(), inputs::describe(&tokens));
-    let digest = tokens.digest();
+    let (rows, data) = (options.batch.get(), inputs::describe(&tokens));
+    let (token_count, digest) = (tokens.count(), tokens.digest());
     let batches = Batches::new(tokens, rows, seq, (!options.no_shuffle).then_some(order_key))?;
     inputs::warn_of_long_pairs(&world, "--data", &batches)?;
-    let validation = Validation::new(&world, options, &files, &config, seq)?;
-    let mut reporter = Reporter::new(&world, options, rows * seq)?;
-
-    let dtype = DType::from(options.dtype);
+    let validation = validation(&world, options, &files, &config, seq)?;
     let weights = pretrained::weights(&world, &files, &mut config)?;
     Terms::default().and_weights(&world, weights.as_ref())?.agree(&world)?;
-    let planned = Planned::new(&world, options, &config, [rows, seq])?;
-    let plan = planned.spec.on(&world)?;
-    let mesh = plan.mesh();
-    Terms::default().and_fields("the plan", "", &planned.spec.to_value()).agree(&world)?;
-    let model = match &weights {
-        Some(weights) => pretrained::load(&plan, weights, &config)?,
-        None => LanguageModel::new(&Params::random(&plan, weights_key), &config)?,
-    };
-    let mut optimizer = AdamW::new(&model)?;
-    (optimizer.betas, optimizer.weight_decay) = (options.betas, options.weight_decay);
-    optimizer.clip = (options.clip > 0.0).then_some(options.clip);
-    let schedule = schedule(options);
 
-    let parameters: usize = model.leaves().iter().map(|(_, leaf)| leaf.shape().numel()).sum();
-    let origin = if weights.is_some() { "pretrained" } else { "random" };
-    let mut state = State { model, optimizer };
-    let done = recovery.resume(&mut state, |start| {
-        let pretrained = weights.as_ref().map(|_| &start.model);
-        Record::new(options, &files, pretrained, (&batches, token_count, digest), (mesh, &planned))
-    })?;
-    if world.rank() == 0 {
-        save_options(options, &recovery, resolved, seq, validation.as_ref())?;
-    }
-    let (device, backend) = (world.device(), world.backend());
-    let summary = format!(
-        "{parameters} {origin} parameters, {data}, batches of {rows} x {seq}; \
-         {dtype} on {device}, mesh {mesh} over {backend}{}",
-        planned.remarks()
-    );
-    reporter.start(done, summary);
-    let validate = |step, state: &State| match &validation {
-        Some(validation) => validation.after(step, &state.model, &plan, dtype),
-        None => Ok(None),
-    };
-    if done == 0
-        && let Some(loss) = validate(0, &state)?
-    {
-        reporter.validation(0, loss);
-    }
-
-    let mut stepper = Stepper::new(&plan, dtype, dropout_key, options.eager);
-    for step in done + 1..=options.steps.get() {
-        let (started, received) = (Instant::now(), world.bytes_received());
-        let (batch, lr) = (batches.get(step - 1, &plan.batch())?, schedule.at(step));
-        let (loss, grad_norm);
-        (state, loss, grad_norm) =
-            stepper.run(state, batch, step, lr).map_err(|error| recovery.fail(error))?;
-        let (seconds, bytes_received) =
-            (started.elapsed().as_secs_f64(), world.bytes_received() - received);
-        let figures = Step { step, loss, grad_norm, lr, seconds, bytes_received };
-        reporter.step(figures, validate(step, &state)?)?;
-        if recovery.after_step(step, &state)? {
-            break;
+    let dtype = DType::from(options.dtype);
+    let step = placement::step(&config, &options.optimizer, [rows, seq], dtype)?;
+    let model = |plan: &Plan| match &weights {
+        Some(weights) if !plan.mesh().world().device().is_meta() => {
+            pretrained::load(plan, weights, &config)
         }
+        _ => LanguageModel::new(&Params::random(plan, weights_key), &config),
+    };
+    let record = Box::new(|start: &LanguageModel, plan: &Plan| {
+        let (pretrained, data) = (weights.as_ref().map(|_| start), (&batches, token_count, digest));
+        Ok(recovery.with(Record::new(options, &files, pretrained, data, plan.mesh())?))
+    });
+    let origin = if weights.is_some() { "pretrained" } else { "random" };
+    let parameters = placement::parameters(&step);
+    let mut builder =
+        Trainer::builder(&world, model, |it, layout| batches.get(it, layout), placement::loss)
+            .optimizer(step.recipe.optimizer.clone())
+            .schedule(options.schedule())
+            .steps(options.steps.get())
+            .clip(Some(options.optimizer.clip).filter(|&norm| norm > 0.0))
+            .dtype(dtype)
+            .key(dropout_key)
+            .eager(options.eager)
+            .stop_on_signal(export.is_some())
+            .throughput("tokens", |batch: &Batch| batch.inputs.shape().numel())
+            .perplexity()
+            .description(format!(
+                "{parameters} {origin} parameters, {data}, batches of {rows} x {seq}"
+            ))
+            .format(Format { question: question(&world, options, [rows, seq]), record });
+    builder = match options.placement.given(&world, &config, &step, rows)? {
+        Some(plan) => builder.plan(plan),
+        None => builder.planner(options.placement.planner(&world)),
+    };
+    drop(step);
+    if let Some(checkpoints) = checkpoints {
+        builder = builder.checkpoints(checkpoints).checkpoint_every(options.checkpoint_every.get());
     }
-    reporter.finish();
-    if let Some((folder, export)) = recovery.finish()?.zip(export) {
-        let is_as_asked = options.export.as_ref() == Some(&folder);
-        let export = if is_as_asked { export } else { export_to(&folder)? };
-        export.write(&state.model)?;
-        reporter.show(format_args!("exported to {}", folder.display()));
+    if let Some(file) = &options.metrics {
+        builder = builder.metrics(file);
     }
+    if let Some(folder) = &options.tensorboard {
+        builder = builder.tensorboard(folder);
+    }
+    let mut derived = vec![("seq", seq as u64), ("warmup", options.warmup())];
+    if let Some(Validation { batches, count, every }) = validation {
+        builder = builder
+            .validation(count, move |it, layout| batches.get(it, layout))
+            .validate_every(every);
+        derived.extend([("val-every", every), ("val-batches", count)]);
+    }
+
+    let mut trainer = builder.build()?;
+    if let Some(checkpoints) = trainer.checkpoints().filter(|_| world.rank() == 0) {
+        for (name, value) in derived {
+            resolved.entry(name).or_insert((value as i64).into());
+        }
+        recovery.save_options(resolved, checkpoints, trainer.is_done())?;
+    }
+    trainer.run()?;
+
+    let Some((folder, export)) = options.export.as_deref().zip(export) else { return Ok(()) };
+    let (folder, export) = match (trainer.was_stopped(), &options.checkpoint_dir) {
+        (false, _) => (folder.to_owned(), export),
+        (true, Some(_)) => return Ok(()),
+        (true, None) => {
+            let (step, steps) = (trainer.steps_done(), options.steps);
+            note(
+                &world,
+                format_args!(
+                    "stopped at step {step} of {steps}, and exporting the model as it is; only a run \
+                 with --checkpoint-dir can be resumed"
+                ),
+            );
+            // An unfinished model must not replace one that may be finished.
+            match had_export.then(|| beside(folder, step)) {
+                Some(other) => (other.clone(), export_to(&other)?),
+                None => (folder.to_owned(), export),
+            }
+        }
+    };
+    export.write(trainer.model()?)?;
+    trainer.print(format_args!("exported to {}", folder.display()));
     Ok(())
 }
 
@@ -135,36 +160,52 @@ fn terms_of(options: &Options, resolved: &toml::Table, axes: Option<&[(String, u
         .and_any("--memory-limit", options.placement.memory_limit)
 }
 
-pub(super) fn checked_seq(seq: usize, positions: usize) -> Result<usize> {
-    match seq <= positions {
-        true => Ok(seq),
-        false => {
-            Err(invalid(format!("--seq {seq} is more than the model's {positions} positions")))
-        }
-    }
+/// What decides the planner's choice, as released checkpoints have it.
+fn question(world: &World, options: &Options, shape: [usize; 2]) -> serde_json::Value {
+    let placement = &options.placement;
+    let is_gpipe = placement.schedule() == PipelineSchedule::GPipe;
+    let choices = (placement.memory_limit, placement.micro_batches, is_gpipe, options.dropout);
+    json!([
+        world.size(),
+        shape,
+        DType::from(options.dtype).name(),
+        world.device().is_host(),
+        choices
+    ])
 }
 
-/// Beside the checkpoints, with the defaults that depend on the model and the data filled in.
-fn save_options(
+struct Validation {
+    batches: Batches,
+    /// How many of the first batches are used, every time.
+    count: u64,
+    every: u64,
+}
+
+/// `None` without `--val-data`.
+fn validation(
+    world: &World,
     options: &Options,
-    recovery: &Recovery,
-    mut resolved: toml::Table,
+    files: &ModelFiles,
+    config: &ModelConfig,
     seq: usize,
-    validation: Option<&Validation>,
-) -> Result<()> {
-    let Some(folder) = &options.recovery.checkpoint_dir else { return Ok(()) };
-    let validation = validation.map(|it| [("val-every", it.every), ("val-batches", it.count)]);
-    let derived = [("seq", seq as u64), ("warmup", options.warmup())];
-    for (name, value) in derived.into_iter().chain(validation.into_iter().flatten()) {
-        resolved.entry(name).or_insert((value as i64).into());
+) -> Result<Option<Validation>> {
+    if options.val_data.is_empty() {
+        return Ok(None);
     }
-    recovery.save_options(resolved, folder)
+    let tokens = inputs::tokens(world, &options.val_data, options, files, config)?;
+    let terms = Terms::default().and_tokens("--val-data", &tokens);
+    let batches = Batches::padded(tokens, options.batch.get(), seq)?;
+    inputs::warn_of_long_pairs(world, "--val-data", &batches)?;
+    let count = options.val_batches.map_or(DEFAULT_VALIDATION_BATCHES, NonZeroU64::get);
+    let count = count.min(batches.in_a_pass());
+    let every = options.val_every.map_or(options.steps.get().div_ceil(10), NonZeroU64::get);
+    terms.and("--val-batches", count).and("--val-every", every).agree(world)?;
+    Ok(Some(Validation { batches, count, every }))
 }
 
-fn schedule(options: &Options) -> Schedule {
-    let (steps, warmup) = (options.steps.get(), options.warmup());
-    match options.schedule {
-        Decay::Constant => Schedule::constant(options.lr, warmup),
-        Decay::Cosine => Schedule::cosine(options.lr, warmup, steps),
-    }
+/// `DIR-step-N` for `DIR`.
+fn beside(folder: &Path, step: u64) -> PathBuf {
+    let mut folder = folder.canonicalize().unwrap_or(folder.into());
+    folder.as_mut_os_string().push(format!("-step-{step}"));
+    folder
 }

@@ -1,16 +1,17 @@
-//! Finds a [`Plan`] for any model. The search itself is in `oarlock-dist`; here are the step that
+//! Finds a [`Plan`] for any model. The search itself is in `oarlock-plan`; here are the step that
 //! it plans for, and the measurement of the ranks.
 
 mod measure;
 mod step;
 
-use oarlock_plan::Axis;
-use oarlock_plan::{PlanSpec, Request, choose};
+use oarlock_plan::{Axis, PlanSpec, Request, Workload, choose};
+use serde_json::{Value, json};
 
 pub(crate) use measure::{free_bytes, measured, typical};
-pub(crate) use step::{Inputs, Outputs, State, Training, step};
+pub(crate) use step::{Inputs, Outputs, Recipe, State, Training};
 
 use crate::errors::invalid;
+use crate::optim::AdamW;
 use crate::{
     Cluster, DType, Key, PipelineSchedule, Placement, Plan, Prediction, Result, Tensor, Tree, World,
 };
@@ -18,8 +19,9 @@ use crate::{
 /// Chooses the mesh, the placement of every tensor, the stages of a pipeline, the micro-batches and
 /// what to recompute, for the fastest training step that fits in memory.
 ///
-/// It plans for [`Plan::value_and_grad`] followed by [`AdamW`](crate::optim::AdamW). Every rank
-/// makes the same calls, and gets the same plan.
+/// Given to a [`Trainer`](crate::train::Trainer), it plans for that trainer's step. On its own, it
+/// plans for [`Plan::value_and_grad`] followed by [`AdamW`], with no state for a parameter that
+/// the loss [freezes](crate::freeze). Every rank makes the same calls, and gets the same plan.
 #[derive(Clone)]
 pub struct Planner {
     world: World,
@@ -94,8 +96,7 @@ impl Planner {
         build: impl FnOnce(&Plan) -> Result<(M, B)>,
         loss: impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
     ) -> Result<Plan> {
-        let training = Training::new(build, &loss, self.dtype)?;
-        choose(&training, &self.request()?)?.on(&self.world)
+        self.choose(&self.training(build, &loss)?)?.on(&self.world)
     }
 
     /// What a step costs under any plan for so many ranks. The arguments are those of
@@ -106,11 +107,44 @@ impl Planner {
         build: impl FnOnce(&Plan) -> Result<(M, B)>,
         loss: impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
     ) -> Result<Prediction> {
-        let training = Training::new(build, &loss, self.dtype)?;
+        let training = self.training(build, &loss)?;
         self.request()?.predict(&training, &PlanSpec::of(plan, &training.model))
     }
 
-    pub(crate) fn request(&self) -> Result<Request> {
+    pub(crate) fn choose(&self, workload: &dyn Workload) -> Result<PlanSpec> {
+        choose(workload, &self.request()?)
+    }
+
+    /// Whether a dry run of the plan succeeds. Nothing is measured.
+    pub(crate) fn can_run(&self, workload: &dyn Workload, spec: &PlanSpec) -> bool {
+        let request = self.clone().cluster(typical(&self.world)).memory_limit(0).request();
+        request.and_then(|it| it.predict(workload, spec)).is_ok()
+    }
+
+    /// What the user has asked of the plan.
+    pub(crate) fn constraints(&self) -> Value {
+        json!({
+            "cluster": self.cluster.as_ref().map(|it| &it.name),
+            "memory_limit": self.memory_limit,
+            "mesh": self.mesh,
+            "micro_batches": self.micro_batches,
+            "schedule": format!("{:?}", self.schedule),
+            "pins": format!("{:?}", self.pins),
+        })
+    }
+
+    fn training<'a, M: Tree, B: Tree>(
+        &self,
+        build: impl FnOnce(&Plan) -> Result<(M, B)>,
+        loss: &'a impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
+    ) -> Result<Training<'a, M, B, AdamW>> {
+        // The planner never evaluates, so there is always a key.
+        let loss =
+            |model: &M, batch: &B, key: Option<Key>| loss(model, batch, key.unwrap_or(Key::new(0)));
+        Training::new(Recipe { dtype: self.dtype, ..Recipe::new(loss, AdamW::default()) }, build)
+    }
+
+    fn request(&self) -> Result<Request> {
         if self.micro_batches == Some(0) {
             return Err(invalid("there must be at least one micro-batch"));
         }

@@ -1,55 +1,139 @@
 //! One step of training: what the trainer runs, and what the planner dry-runs.
 
-use oarlock_plan::{DryRun, Trace, Workload, rows_of, trace_loss};
+use oarlock_plan::{DryRun, Outcome, Trace, Workload, rows_of, trace_loss};
 
-use crate::optim::AdamW;
-use crate::{DType, Key, Mesh, Plan, Result, Tensor, Tree, World, stack};
+use crate::errors::invalid;
+use crate::optim::{self, Optimizer};
+use crate::{DType, Key, Loss, Mesh, Plan, Result, Tensor, Tree, World, stack};
 
-type Loss<'a, M, B> = &'a dyn Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>;
+/// With a key in training, and without one in evaluation.
+pub(crate) type LossFn<'a, M, B> = Box<dyn Fn(&M, &B, Option<Key>) -> Result<Loss> + 'a>;
+
+/// All that defines a step, apart from its plan and its tensors.
+pub(crate) struct Recipe<'a, M, B, O> {
+    pub loss: LossFn<'a, M, B>,
+    /// It has settings, and no state yet.
+    pub optimizer: O,
+    pub clip: Option<f64>,
+    pub dtype: DType,
+    /// Varied by the number of the step, it is the key of the loss.
+    pub key: Key,
+}
 
 /// All that a step changes.
 #[derive(Clone, Tree)]
-pub(crate) struct State<M> {
+pub(crate) struct State<M, O> {
     pub model: M,
-    pub optimizer: AdamW,
+    pub optimizer: O,
+}
+
+/// What a step reports, in one tensor so that the host waits only once.
+#[derive(Clone, Tree)]
+pub(crate) struct Figures {
+    /// The loss, the norm of the gradients, and then the loss's extra terms and metrics.
+    pub values: Tensor,
+    /// Those of the extra terms and metrics.
+    pub names: Vec<String>,
 }
 
 /// The state, the batch, the number of the step and the learning rate.
-pub(crate) type Inputs<M, B> = (State<M>, B, Tensor, Tensor);
-/// The new state, and a vector of the loss and the norm of the gradients.
-pub(crate) type Outputs<M> = (State<M>, Tensor);
+pub(crate) type Inputs<M, B, O> = (State<M, O>, B, Tensor, Tensor);
+pub(crate) type Outputs<M, O> = (State<M, O>, Figures);
 
-pub(crate) fn step<M: Tree, B: Tree>(
-    plan: &Plan,
-    (dtype, key, loss): (DType, Key, Loss<M, B>),
-    (mut state, batch, number, lr): Inputs<M, B>,
-) -> Result<Outputs<M>> {
-    let (loss, gradients) =
-        plan.value_and_grad(&state.model, &batch, key.varied(&number)?, dtype, loss)?;
-    let norm = state.optimizer.step(&mut state.model, gradients, lr)?;
-    Ok((state, stack(&[&loss.cast(norm.dtype())?, &norm], 0)?))
-}
+impl<'a, M: Tree, B: Tree, O: Optimizer> Recipe<'a, M, B, O> {
+    /// In `f32`, with no clipping.
+    pub fn new<L: Into<Loss>>(
+        loss: impl Fn(&M, &B, Option<Key>) -> Result<L> + 'a,
+        optimizer: O,
+    ) -> Self {
+        let loss = Box::new(move |model: &M, batch: &B, key| loss(model, batch, key).map(L::into));
+        Recipe { loss, optimizer, clip: None, dtype: DType::F32, key: Key::new(0) }
+    }
 
-/// A model and a batch that have only types.
-pub(crate) struct Training<'a, M, B> {
-    pub model: M,
-    batch: B,
-    loss: Loss<'a, M, B>,
-    dtype: DType,
-}
+    /// The paths of the parameters that can get a gradient.
+    pub fn trainable(&self, plan: &Plan, model: &M, batch: &B) -> Result<Vec<String>> {
+        plan.trainable(model, batch, self.dtype, self.training_loss())
+    }
 
-impl<'a, M: Tree, B: Tree> Training<'a, M, B> {
-    pub fn new(
-        build: impl FnOnce(&Plan) -> Result<(M, B)>,
-        loss: Loss<'a, M, B>,
-        dtype: DType,
-    ) -> Result<Self> {
-        let (model, batch) = build(&Plan::new(&World::meta(0, 1).mesh([("rank", 1)])?))?;
-        Ok(Training { model, batch, loss, dtype })
+    /// The state before the first step. The optimizer has state only for what trains.
+    pub fn start(&self, model: M, trainable: &[String]) -> Result<State<M, O>> {
+        let (mut optimizer, mut all) = (self.optimizer.clone(), optim::parameters(&model));
+        let trained =
+            optim::Tensors::from_iter(trainable.iter().filter_map(|it| all.remove_entry(it)));
+        if trained.is_empty() {
+            return Err(invalid(
+                "nothing can be trained: no parameter gets a gradient from the loss",
+            ));
+        }
+        optimizer.init(&trained).map(|()| State { model, optimizer })
+    }
+
+    /// [`update`](Recipe::update) as a function that can be compiled.
+    pub fn step(&self, plan: &Plan, inputs: Inputs<M, B, O>) -> Result<Outputs<M, O>> {
+        let (mut state, batch, number, lr) = inputs;
+        self.update(plan, &mut state, &batch, &number, lr).map(|figures| (state, figures))
+    }
+
+    pub fn update(
+        &self,
+        plan: &Plan,
+        State { model, optimizer }: &mut State<M, O>,
+        batch: &B,
+        number: &Tensor,
+        lr: Tensor,
+    ) -> Result<Figures> {
+        let Outcome { loss, figures, gradients, mut updates, .. } = plan.gradients(
+            model,
+            batch,
+            self.key.varied(number)?,
+            self.dtype,
+            self.training_loss(),
+        )?;
+        let norm = optim::step(optimizer, model, gradients, lr, self.clip)?;
+        model.visit_mut("", &mut |path, leaf| {
+            updates.remove(path).into_iter().for_each(|it| *leaf = it)
+        });
+        let values = [&loss, &norm].into_iter().chain(figures.values());
+        let values = values.map(|it| it.cast(norm.dtype())).collect::<Result<Vec<_>>>()?;
+        Ok(Figures {
+            values: stack(&Vec::from_iter(&values), 0)?,
+            names: figures.into_keys().collect(),
+        })
+    }
+
+    fn training_loss(&self) -> impl Fn(&M, &B, Key) -> Result<Loss> {
+        |model, batch, key| (self.loss)(model, batch, Some(key))
     }
 }
 
-impl<M: Tree, B: Tree> Workload for Training<'_, M, B> {
+/// A recipe, with a model and a batch that have only types.
+pub(crate) struct Training<'a, M, B, O> {
+    pub recipe: Recipe<'a, M, B, O>,
+    pub model: M,
+    pub batch: B,
+    pub trainable: Vec<String>,
+    /// How many numbers the optimizer keeps for each one that it trains.
+    moments: f64,
+}
+
+impl<'a, M: Tree, B: Tree, O: Optimizer> Training<'a, M, B, O> {
+    pub fn new(
+        recipe: Recipe<'a, M, B, O>,
+        build: impl FnOnce(&Plan) -> Result<(M, B)>,
+    ) -> Result<Self> {
+        let plan = Plan::new(&World::meta(0, 1).mesh([("rank", 1)])?);
+        let (model, batch) = build(&plan)?;
+        let trainable = recipe.trainable(&plan, &model, &batch)?;
+        let state = recipe.start(stored_zeros(&plan, &model)?, &trainable)?;
+        let (kept, parameters) = (optim::parameters(&state.optimizer), optim::parameters(&model));
+        let size = |it: &Tensor| it.shape().numel() as f64;
+        let trained: f64 = trainable.iter().filter_map(|it| parameters.get(it)).map(size).sum();
+        let moments = kept.values().map(size).sum::<f64>() / trained.max(1.0);
+        Ok(Training { recipe, model, batch, trainable, moments })
+    }
+}
+
+impl<M: Tree, B: Tree, O: Optimizer> Workload for Training<'_, M, B, O> {
     fn rows(&self) -> Option<usize> {
         rows_of(&self.batch)
     }
@@ -62,20 +146,25 @@ impl<M: Tree, B: Tree> Workload for Training<'_, M, B> {
         self.batch.leaves().len()
     }
 
+    fn moments(&self) -> f64 {
+        self.moments
+    }
+
     fn trace(&self, mesh: &Mesh) -> Result<Trace> {
-        trace_loss(mesh, &self.model, &self.batch, self.dtype, self.loss)
+        trace_loss(mesh, &self.model, &self.batch, self.recipe.dtype, self.recipe.training_loss())
     }
 
     fn dry_run(&self, run: &mut DryRun) -> Result<()> {
         let plan = &run.plan;
-        let model = self.model.map_leaves(|path, leaf| {
-            plan.stored(path, leaf.shape()).zeros(leaf.shape(), leaf.dtype())
-        })?;
+        let state = self.recipe.start(stored_zeros(plan, &self.model)?, &self.trainable)?;
         let batch =
             self.batch.map_leaves(|_, leaf| plan.batch().zeros(leaf.shape(), leaf.dtype()))?;
-        let (state, everywhere) =
-            (State { optimizer: AdamW::new(&model)?, model }, plan.mesh().replicated());
+        let everywhere = plan.mesh().replicated();
         let inputs = (state, batch, everywhere.scalar(1i64)?, everywhere.scalar(0.0)?);
-        run.step(|plan, inputs| step(plan, (self.dtype, Key::new(0), self.loss), inputs), inputs)
+        run.step(|plan, inputs| self.recipe.step(plan, inputs), inputs)
     }
+}
+
+fn stored_zeros<M: Tree>(plan: &Plan, model: &M) -> Result<M> {
+    model.map_leaves(|path, leaf| plan.stored(path, leaf.shape()).zeros(leaf.shape(), leaf.dtype()))
 }

@@ -16,6 +16,7 @@ mod layouts;
 mod llama;
 mod meshes;
 mod optim;
+mod optimizer_options;
 mod optimizers;
 mod pipelines;
 mod plans;

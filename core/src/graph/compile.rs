@@ -76,6 +76,13 @@ impl<I: Tree, O: Tree> Compiled<'_, I, O> {
         Ok(graph.outputs.filled(graph.function.call(arguments)?))
     }
 
+    /// Captures the graph for such inputs now, if it is new, and runs nothing. So an error in the
+    /// function shows while the caller still has the inputs.
+    #[track_caller]
+    pub fn prepare(&self, inputs: &I) -> Result<()> {
+        self.function_for(inputs).map(drop)
+    }
+
     /// The graph for such inputs as it was captured: ops on global tensors, and their placements.
     #[track_caller]
     pub fn logical(&self, inputs: &I) -> Result<String> {

@@ -105,6 +105,12 @@ impl Checkpoints {
         (self.retention.inherited, self.retention.count())
     }
 
+    /// The newest checkpoint here that opens, without loading it. Every rank must call it.
+    #[track_caller]
+    pub fn newest(&self) -> Option<Checkpoint> {
+        Checkpoint::peek(&self.world, self.directory.path())
+    }
+
     /// Loads the newest intact checkpoint into `tree`, as [`Checkpoint::load`] does. It returns
     /// `None` only if the directory has no checkpoints, and it changes no file.
     ///

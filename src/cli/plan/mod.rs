@@ -8,16 +8,17 @@ use std::path::PathBuf;
 
 use clap::Args;
 use oarlock_launcher::rank::cores;
-use oarlock_plan::PlanSpec;
+use oarlock_plan::{PlanSpec, choose};
 use serde_json::{Map, Value, json};
 
-use super::options::{Precision, positive};
+use super::optimizer::{Algorithm, OptimizerOptions};
 use super::placement::{self, PLAIN, PlacementOptions};
-use super::report::say;
+use super::values::{Precision, fraction, positive};
 use crate::errors::in_file;
 use crate::files::{LARGEST_SETTINGS, read_text};
 use crate::models::{ModelConfig, ModelFiles};
 use crate::planner::{free_bytes, measured, typical};
+use crate::progress::say;
 use crate::{Cluster, DType, Prediction, Result, Shape, Tree, run_on_threads};
 
 #[derive(Args)]
@@ -38,8 +39,11 @@ pub(super) struct Options {
     #[arg(long, default_value = "f32")]
     dtype: Precision,
     /// The dropout probability [default: those in the model's config.json]
-    #[arg(long, value_name = "P", value_parser = super::options::fraction)]
+    #[arg(long, value_name = "P", value_parser = fraction)]
     dropout: Option<f64>,
+    /// The optimizer, whose state takes memory
+    #[arg(long, value_name = "NAME", default_value = "adamw")]
+    optimizer: Algorithm,
     /// A cluster file, or `h100` [default: this host's processors, measured]
     #[arg(long, value_name = "FILE")]
     cluster: Option<PathBuf>,
@@ -96,15 +100,18 @@ fn report(options: &Options) -> Result<Report> {
     files.local_weights().map(|weights| config.untie_for(&weights)).transpose()?;
     options.dropout.into_iter().for_each(|probability| config.set_dropout(probability));
     let (ranks, rows) = (options.ranks as usize, options.batch.get());
-    let seq = super::train::checked_seq(options.seq.get(), config.positions())?;
+    let seq = options.seq.get();
+    placement::check_seq(seq, &config)?;
     let (cluster, reference) = cluster(options)?;
     let dtype = DType::from(options.dtype);
-    let step = placement::step(&config, [rows, seq], dtype)?;
+    let optimizer =
+        OptimizerOptions { optimizer: options.optimizer, ..OptimizerOptions::default() };
+    let step = placement::step(&config, &optimizer, [rows, seq], dtype)?;
     let request =
         options.placement.request(cluster.clone(), ranks, cluster.device.memory_bytes as u64);
     let costed = |name, placement: &PlacementOptions| {
-        let spec = placement
-            .spec((&config, &step, rows), (ranks, reference.clone()), || Ok(request.clone()))?;
+        let spec = placement.spec((&config, &step, rows), (ranks, reference.clone()))?;
+        let spec = spec.map_or_else(|| choose(&step, &request), Ok)?;
         Ok(Costed { name, prediction: request.predict(&step, &spec)?, spec })
     };
     let plain = |name: &'static str| {
@@ -121,8 +128,7 @@ fn report(options: &Options) -> Result<Report> {
     let parameters = Vec::from_iter(
         step.model.leaves().into_iter().map(|(path, leaf)| (path, leaf.shape().clone())),
     );
-    let count: usize = parameters.iter().map(|(_, shape)| shape.numel()).sum();
-    let model = options.model.display();
+    let (model, count) = (options.model.display(), placement::parameters(&step));
     Ok(Report {
         subject: format!(
             "{model}: {count} parameters, batches of {rows} x {seq}, {dtype}, on {ranks} of: {}",

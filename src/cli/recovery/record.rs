@@ -7,12 +7,14 @@ use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use crate::cli::agreement::PROVENANCE;
 use crate::cli::options::Options;
-use crate::cli::planned::Planned;
 use crate::cli::settings;
 use crate::data::Batches;
+use crate::errors::in_file;
 use crate::models::ModelFiles;
-use crate::{Mesh, Result, Tensor, Tree};
+use crate::train::{changes, plain};
+use crate::{Checkpoint, Mesh, Result, Tensor, Tree};
 
 /// Which run a checkpoint belongs to, and how far that has read its data.
 #[derive(Serialize, Deserialize)]
@@ -23,9 +25,6 @@ pub(in crate::cli) struct Record {
     data: Data,
     /// Those that may change when the run resumes.
     options: Map<String, Value>,
-    /// Its plan, and what the planner was asked.
-    #[serde(default)]
-    planned: Value,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -66,8 +65,6 @@ pub(super) enum Tokenizing {
     Corrected,
 }
 
-/// Fields of `config.json` that say only where it came from.
-pub(in crate::cli) const PROVENANCE: [&str; 2] = ["_name_or_path", "transformers_version"];
 const ELSEWHERE: &str = "give a new run its own --checkpoint-dir";
 
 impl Record {
@@ -76,24 +73,11 @@ impl Record {
         files: &ModelFiles,
         pretrained: Option<&impl Tree>,
         (batches, tokens, digest): (&Batches, usize, u64),
-        (mesh, planned): (&Mesh, &Planned),
+        mesh: &Mesh,
     ) -> Result<Record> {
         let first = batches.get(0, &mesh.replicated())?.inputs;
         let corners = |model| Result::from_iter(Tree::leaves(model).iter().map(|it| corner(it.1)));
         let corners: Option<Vec<Tensor>> = pretrained.map(corners).transpose()?;
-        let changeable = [
-            ("steps", json!(options.steps)),
-            ("lr", json!(options.lr)),
-            ("betas", json!(options.betas)),
-            ("weight-decay", json!(options.weight_decay)),
-            ("clip", json!(options.clip)),
-            ("schedule", name(&options.schedule)),
-            ("warmup", json!(options.warmup())),
-            ("dropout", json!(options.dropout)),
-            ("dtype", name(&options.dtype)),
-            ("device", name(&options.device)),
-            ("mesh", json!(mesh.to_string())),
-        ];
         let folder = std::path::absolute(&options.model).ok().filter(|it| it.is_dir());
         Ok(Record {
             model: Model {
@@ -103,7 +87,6 @@ impl Record {
                 start_crc32: corners.map(|corners| checksum(&corners)).transpose()?,
                 read_whole: !files.is_lenient,
             },
-            planned: planned.record(),
             seed: options.seed,
             data: Data {
                 source: Vec::from_iter(options.data.iter().map(|it| it.to_string_lossy()))
@@ -116,7 +99,10 @@ impl Record {
                 shuffle: !options.no_shuffle,
                 next_batch: 0,
             },
-            options: changeable.into_iter().map(|(name, value)| (name.into(), value)).collect(),
+            options: changeable(options)
+                .into_iter()
+                .chain([("mesh".into(), json!(mesh.to_string()))])
+                .collect(),
         })
     }
 
@@ -177,17 +163,12 @@ impl Record {
         self.data.seq
     }
 
-    pub(super) fn has_option(&self, name: &str) -> bool {
-        self.options.contains_key(name)
-    }
-
     /// A clause for each option that is not as it was.
     pub(super) fn changes(&self, saved: &Record) -> String {
-        let clause = |(name, now): (&String, &Value)| {
-            let before = saved.options.get(name).filter(|&before| before != now)?;
-            Some(format!("; --{name} was {}, and is now {}", plain(before), plain(now)))
-        };
-        self.options.iter().filter_map(clause).collect()
+        let mut before = saved.options.clone();
+        // Oarlock 0.1 decayed every parameter.
+        before.entry("decay").or_insert("all".into());
+        changes("--", &before, &self.options)
     }
 }
 
@@ -231,6 +212,39 @@ impl Data {
     }
 }
 
+/// The options that a checkpoint lists, by name. All but the optimizer may change on resuming.
+pub(super) fn changeable(options: &Options) -> Map<String, Value> {
+    let optimizer = &options.optimizer;
+    let all = [
+        ("steps", json!(options.steps)),
+        ("optimizer", name(&optimizer.optimizer)),
+        ("lr", json!(options.lr)),
+        ("betas", json!(optimizer.betas)),
+        ("momentum", json!(optimizer.momentum)),
+        ("weight-decay", json!(optimizer.weight_decay)),
+        ("decay", name(&optimizer.decay)),
+        ("clip", json!(optimizer.clip)),
+        ("schedule", name(&options.schedule)),
+        ("warmup", json!(options.warmup())),
+        ("dropout", json!(options.dropout)),
+        ("dtype", name(&options.dtype)),
+        ("device", name(&options.device)),
+    ];
+    all.into_iter().map(|(name, value)| (name.into(), value)).collect()
+}
+
+/// One optimizer cannot use another's state. Other faults are for resuming to report.
+pub(super) fn check_optimizer(options: &Options, checkpoint: &Checkpoint) -> Result<()> {
+    let Ok(saved) = checkpoint.metadata::<Record>() else { return Ok(()) };
+    // Oarlock 0.1 had only AdamW.
+    let before = saved.options.get("optimizer").map_or("adamw".into(), plain);
+    let now = plain(&name(&options.optimizer.optimizer));
+    let message = format!(
+        "the checkpoint has the state of another optimizer than {now}: use --optimizer {before}, or {ELSEWHERE}"
+    );
+    if before == now { Ok(()) } else { Err(in_file(checkpoint.path(), message)) }
+}
+
 /// Whether two values of `--data` have the same names in another order.
 fn is_reordered(own: &str, saved: &str) -> bool {
     let names =
@@ -260,12 +274,4 @@ pub(super) fn checksum(tensors: &[Tensor]) -> Result<u32> {
 
 fn name(choice: &impl ValueEnum) -> Value {
     json!(choice.to_possible_value().as_ref().map(|value| value.get_name()))
-}
-
-fn plain(value: &Value) -> String {
-    match value {
-        Value::Null => "unset".into(),
-        Value::String(text) => text.clone(),
-        other => other.to_string(),
-    }
 }

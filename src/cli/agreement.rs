@@ -1,22 +1,58 @@
-//! Whether the ranks' files of weights hold the same bytes.
-//!
-//! A rank loads only its own shards, so its tensors say nothing of a peer's. Where all ranks have
-//! opened the very same files, nothing is read. Otherwise the ranks of each copy share one reading.
+//! What the ranks of a command compare: its options, and the contents of the files that they name.
 
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 
-use super::{Terms, gather};
+use crate::agreement::{Terms, gather};
+use crate::data::Tokens;
 use crate::errors::in_file;
-use crate::models::Weights;
+use crate::models::{ModelFiles, Weights};
 use crate::{Result, World};
 
+/// Options of which only rank 0's matter.
+const OF_RANK_0: [&str; 3] = ["metrics", "tensorboard", "json"];
+/// Paths may differ between hosts, so what they hold is compared instead.
+const PATHS: [&str; 6] = ["model", "data", "val-data", "plan", "export", "checkpoint-dir"];
+/// Fields of `config.json` that say only where it came from.
+pub(super) const PROVENANCE: [&str; 2] = ["_name_or_path", "transformers_version"];
 const BLOCK_BYTES: u64 = 1 << 20;
 
 impl Terms {
+    /// A command and all its options, so that none is forgotten, less those that are `set_apart`.
+    pub fn of_command(command: &str, options: &toml::Table, set_apart: &[&str]) -> Terms {
+        let program = format!("oarlock {} {command}", env!("CARGO_PKG_VERSION"));
+        let mut terms = Terms::default().and("the command", program);
+        for (name, value) in options {
+            if ![&OF_RANK_0, set_apart].iter().any(|names| names.contains(&&**name)) {
+                let shown = match value {
+                    _ if PATHS.contains(&&**name) => "one".to_owned(),
+                    toml::Value::String(text) if name == "prompt" => format!("{text:?}"),
+                    toml::Value::String(text) => plain(text),
+                    other => plain(&other.to_string()),
+                };
+                terms = terms.and(format_args!("--{name}"), shown);
+            }
+        }
+        terms
+    }
+
+    pub fn and_config(self, files: &ModelFiles) -> Result<Terms> {
+        let mut fields = files.config_fields()?;
+        fields.retain(|name, _| !PROVENANCE.contains(&&**name));
+        Ok(self.and_fields("the model's config.json", "", &fields.into()))
+    }
+
+    pub fn and_tokens(self, option: &str, tokens: &Tokens) -> Terms {
+        let value = format!("{} tokens with the checksum {:016x}", tokens.count(), tokens.digest());
+        self.and(format_args!("the contents of {option}"), value)
+    }
+
     /// `None` stands for random weights. Every rank must call it.
+    ///
+    /// A rank loads only its own shards, so its tensors say nothing of a peer's. Where all ranks have
+    /// opened the very same files, nothing is read. Otherwise the ranks of each copy share one reading.
     pub fn and_weights(self, world: &World, weights: Option<&Weights>) -> Result<Terms> {
         const NAME: &str = "the model's weights";
         let terms = self.and_any("the model's adapter", weights.and_then(Weights::adapter_scaling));
@@ -42,6 +78,15 @@ impl Terms {
             None => terms.and(NAME, "random ones"),
         })
     }
+}
+
+/// An option's value, with its numbers in one spelling.
+fn plain(text: &str) -> String {
+    let number = |word: &str| {
+        let whole = word.parse::<u64>().map(|it| it.to_string());
+        whole.or_else(|_| word.parse::<f64>().map(|it| it.to_string())).unwrap_or(word.into())
+    };
+    Vec::from_iter(text.split(',').map(|word| number(word.trim()))).join(",")
 }
 
 /// The same on all hosts that share a file. No copy has both its inode and its time of change.

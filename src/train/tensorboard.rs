@@ -41,18 +41,19 @@ impl Events {
         self.write(step, nested(field::EVENT_SESSION_LOG, &start))
     }
 
-    pub fn scalars(&mut self, step: u64, scalars: &[(&str, f64)]) -> io::Result<()> {
-        let value = |&(tag, value): &(&str, f64)| {
+    pub fn scalars(
+        &mut self,
+        step: u64,
+        scalars: impl Iterator<Item = (String, f64)>,
+    ) -> io::Result<()> {
+        let value = |(tag, value): (String, f64)| {
             let number = fixed(field::VALUE_SIMPLE_VALUE, &(value as f32).to_le_bytes());
             nested(
                 field::SUMMARY_VALUE,
                 &[nested(field::VALUE_TAG, tag.as_bytes()), number].concat(),
             )
         };
-        self.write(
-            step,
-            nested(field::EVENT_SUMMARY, &Vec::from_iter(scalars.iter().flat_map(value))),
-        )
+        self.write(step, nested(field::EVENT_SUMMARY, &Vec::from_iter(scalars.flat_map(value))))
     }
 
     fn write(&mut self, step: u64, content: Vec<u8>) -> io::Result<()> {

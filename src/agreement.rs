@@ -1,8 +1,6 @@
 //! Checks that all ranks have been given the same job. Each reads its own command line and its own
 //! files, and ranks that differed would go on to numbers that no single run has.
 
-mod weights;
-
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::panic::Location;
@@ -11,16 +9,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::recovery::PROVENANCE;
-use crate::data::Tokens;
 use crate::errors::invalid;
-use crate::models::ModelFiles;
 use crate::{Result, World};
-
-/// Options of which only rank 0's matter.
-const OF_RANK_0: [&str; 3] = ["metrics", "tensorboard", "json"];
-/// Paths may differ between hosts, so what they hold is compared instead.
-const PATHS: [&str; 6] = ["model", "data", "val-data", "plan", "export", "checkpoint-dir"];
 
 const MOST_DIFFERENCES: usize = 4;
 const MOST_RANKS: usize = 8;
@@ -28,27 +18,9 @@ const MOST_LETTERS: usize = 80;
 
 /// Things that must be the same on all ranks, each with a name and a value that an error can show.
 #[derive(Default)]
-pub(super) struct Terms(BTreeMap<String, String>);
+pub(crate) struct Terms(BTreeMap<String, String>);
 
 impl Terms {
-    /// A command and all its options, so that none is forgotten, less those that are `set_apart`.
-    pub fn of_command(command: &str, options: &toml::Table, set_apart: &[&str]) -> Terms {
-        let program = format!("oarlock {} {command}", env!("CARGO_PKG_VERSION"));
-        let mut terms = Terms::default().and("the command", program);
-        for (name, value) in options {
-            if ![&OF_RANK_0, set_apart].iter().any(|names| names.contains(&&**name)) {
-                let shown = match value {
-                    _ if PATHS.contains(&&**name) => "one".to_owned(),
-                    toml::Value::String(text) if name == "prompt" => format!("{text:?}"),
-                    toml::Value::String(text) => plain(text),
-                    other => plain(&other.to_string()),
-                };
-                terms = terms.and(format_args!("--{name}"), shown);
-            }
-        }
-        terms
-    }
-
     pub fn and(mut self, name: impl Display, value: impl Display) -> Terms {
         self.0.insert(name.to_string(), value.to_string());
         self
@@ -59,10 +31,8 @@ impl Terms {
         value.into_iter().fold(self, |terms, value| terms.and(&name, value))
     }
 
-    pub fn and_config(self, files: &ModelFiles) -> Result<Terms> {
-        let mut fields = files.config_fields()?;
-        fields.retain(|name, _| !PROVENANCE.contains(&&**name));
-        Ok(self.and_fields("the model's config.json", "", &fields.into()))
+    pub fn and_all(self, all: impl IntoIterator<Item = (impl Display, impl Display)>) -> Terms {
+        all.into_iter().fold(self, |terms, (name, value)| terms.and(name, value))
     }
 
     /// A term for each field of a document, however deep it lies below `path`.
@@ -73,11 +43,6 @@ impl Terms {
         fields.iter().fold(self, |terms, (name, value)| {
             terms.and_fields(document, &crate::join_path(path, name), value)
         })
-    }
-
-    pub fn and_tokens(self, option: &str, tokens: &Tokens) -> Terms {
-        let value = format!("{} tokens with the checksum {:016x}", tokens.count(), tokens.digest());
-        self.and(format_args!("the contents of {option}"), value)
     }
 
     /// Every rank must call it. If they differ, all get the same error.
@@ -98,22 +63,13 @@ impl Terms {
 }
 
 /// Every rank's value, in rank order.
-fn gather<T: Serialize + DeserializeOwned>(world: &World, own: &T) -> Result<Vec<T>> {
+pub(crate) fn gather<T: Serialize + DeserializeOwned>(world: &World, own: &T) -> Result<Vec<T>> {
     let all = world.gather_lists(&encoded(own)?, Location::caller())?;
     all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(invalid)).collect()
 }
 
 fn encoded(value: &impl Serialize) -> Result<Vec<u8>> {
     serde_json::to_vec(value).map_err(invalid)
-}
-
-/// An option's value, with its numbers in one spelling.
-fn plain(text: &str) -> String {
-    let number = |word: &str| {
-        let whole = word.parse::<u64>().map(|it| it.to_string());
-        whole.or_else(|_| word.parse::<f64>().map(|it| it.to_string())).unwrap_or(word.into())
-    };
-    Vec::from_iter(text.split(',').map(|word| number(word.trim()))).join(",")
 }
 
 /// Which ranks have which value, unless all have one.

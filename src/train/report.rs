@@ -1,0 +1,246 @@
+//! What a run shows of itself: a bar or plain lines, the metrics file and TensorBoard's events.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use indicatif::{FormattedDuration, HumanBytes, ProgressBar};
+use serde::Serialize;
+
+use super::figures::{Evaluation, Step};
+use super::log::Log;
+use super::metrics::MetricsFile;
+use super::tensorboard::Events;
+use crate::errors::invalid;
+use crate::progress::{self, say, warn};
+use crate::{Result, World};
+
+/// What is reported, and where to. Only rank 0's matter.
+#[derive(Default)]
+pub(super) struct Outputs {
+    pub metrics: Option<PathBuf>,
+    pub tensorboard: Option<PathBuf>,
+    pub is_quiet: bool,
+    pub has_perplexity: bool,
+}
+
+/// Every rank has one and calls it alike. Only rank 0 writes.
+pub(super) struct Reporter {
+    world: World,
+    steps: Option<u64>,
+    /// What the throughput counts, such as `tokens`.
+    unit: String,
+    prints: bool,
+    has_perplexity: bool,
+    metrics: Option<Log<MetricsFile>>,
+    events: Option<Log<Events>>,
+    bar: Option<ProgressBar>,
+    /// This process's first step, which is slower than the rest, and when it ended.
+    first: Option<(u64, Instant)>,
+}
+
+/// The most that any rank has used.
+#[derive(Clone, Copy, Serialize)]
+pub(super) struct Usage {
+    pub peak_rss_bytes: i64,
+    pub peak_tensor_bytes: i64,
+    pub comm_bytes: i64,
+}
+
+/// A line of the metrics file.
+#[derive(Serialize)]
+struct Line {
+    step: u64,
+    loss: f64,
+    grad_norm: f64,
+    lr: f64,
+    seconds: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    seconds_left: Option<f64>,
+    #[serde(flatten)]
+    usage: Usage,
+    backend: &'static str,
+    /// The throughput, the loss's own metrics, and those of a validation.
+    #[serde(flatten)]
+    named: BTreeMap<String, f64>,
+}
+
+impl Reporter {
+    pub fn new(world: &World, outputs: &Outputs, steps: Option<u64>, unit: &str) -> Result<Self> {
+        let is_first = world.rank() == 0;
+        let [metrics, events] = [&outputs.metrics, &outputs.tensorboard]
+            .map(|path| path.as_deref().filter(|_| is_first));
+        Ok(Reporter {
+            world: world.clone(),
+            steps,
+            unit: unit.to_owned(),
+            prints: is_first && !outputs.is_quiet,
+            has_perplexity: outputs.has_perplexity,
+            metrics: metrics.map(|it| Log::open(it, "metrics", MetricsFile::open)).transpose()?,
+            events: events.map(|it| Log::open(it, "events", Events::create)).transpose()?,
+            bar: None,
+            first: None,
+        })
+    }
+
+    /// Fails if a metric would take the place of another field of the metrics file.
+    pub fn check_names<'n>(&self, mut names: impl Iterator<Item = &'n String>) -> Result<()> {
+        const FIELDS: &str = "step loss grad_norm lr seconds seconds_left peak_rss_bytes \
+                              peak_tensor_bytes comm_bytes backend";
+        let is_taken = |name: &&String| {
+            FIELDS.split(' ').any(|field| field == *name)
+                || name.starts_with("val_")
+                || **name == format!("{}_per_s", self.unit)
+        };
+        match names.find(is_taken) {
+            Some(name) => Err(invalid(format!(
+                "the trainer's own metrics use the name `{name}`; give the loss's metric another"
+            ))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn start(&mut self, done: u64, summary: impl Display) {
+        if let Some(steps) = self.steps.filter(|_| self.prints) {
+            self.bar = progress::bar(steps, "[{bar:16}] {pos}/{len} eta {eta:3}  {wide_msg}");
+        }
+        if let Some(bar) = &self.bar {
+            bar.set_position(done);
+            bar.reset_eta();
+        }
+        self.show(summary);
+        self.record(|events| events.start_at(if done == 0 { 0 } else { done + 1 }));
+    }
+
+    /// `units` is how many of the throughput's unit the batch had.
+    pub fn step(&mut self, figures: &Step, units: usize, usage: Usage) {
+        let Step { step, loss, grad_norm, lr, seconds, .. } = *figures;
+        let (speed_name, speed) = (format!("{}_per_s", self.unit), units as f64 / seconds);
+        let mut named = figures.metrics.clone();
+        let validated = figures.validation.iter().flat_map(|it| self.means(it));
+        named.extend(validated.map(|(name, mean)| (format!("val_{name}"), mean)));
+        named.insert(speed_name.clone(), speed);
+        let (seconds_left, backend) = (self.seconds_left(figures), self.world.backend());
+        let line = Line { step, loss, grad_norm, lr, seconds, seconds_left, usage, backend, named };
+        let trouble = self.metrics.as_mut().and_then(|log| log.write(|it| it.append(&line)));
+        self.warn_of(trouble);
+
+        let own = [("loss", loss), ("grad_norm", grad_norm), ("lr", lr)];
+        let system = [
+            (&*speed_name, speed),
+            ("peak_rss_bytes", usage.peak_rss_bytes as f64),
+            ("peak_tensor_bytes", usage.peak_tensor_bytes as f64),
+            ("comm_bytes", usage.comm_bytes as f64),
+        ];
+        let train = tagged("train", own.into_iter().chain(pairs(&figures.metrics)));
+        self.record(|events| events.scalars(step, train.chain(tagged("system", system))));
+        self.display(&line, &figures.metrics, speed);
+        if let Some(validation) = &figures.validation {
+            self.validation(step, validation);
+        }
+    }
+
+    pub fn validation(&mut self, step: u64, evaluation: &Evaluation) {
+        let means = self.means(evaluation);
+        self.show(format_args!("validation at step {step}{}", listed(means.iter().copied())));
+        self.record(|events| events.scalars(step, tagged("validation", means)));
+    }
+
+    /// Puts the last step's figures in place of the bar.
+    pub fn finish(&self) {
+        if let Some(bar) = self.bar.as_ref().filter(|bar| !bar.is_finished()) {
+            let (step, figures) = (bar.position(), bar.message());
+            bar.finish_and_clear();
+            self.show(format_args!("{}  {figures}", self.position(step)));
+        }
+    }
+
+    /// Lines around a bar share its stream, since `launch` cannot keep two streams in order.
+    pub fn print(&self, line: impl Display) {
+        match &self.bar {
+            Some(bar) => bar.suspend(|| drop(writeln!(io::stderr(), "{line}"))),
+            None if self.world.rank() == 0 => say(line),
+            None => {}
+        }
+    }
+
+    fn show(&self, line: impl Display) {
+        if self.prints {
+            self.print(line);
+        }
+    }
+
+    fn means<'e>(&self, evaluation: &'e Evaluation) -> Vec<(&'e str, f64)> {
+        let perplexity = self.has_perplexity.then(|| ("perplexity", evaluation.loss.exp()));
+        let own = [("loss", evaluation.loss)].into_iter().chain(perplexity);
+        own.chain(pairs(&evaluation.metrics)).collect()
+    }
+
+    fn position(&self, step: u64) -> String {
+        self.steps.map_or_else(|| format!("step {step}"), |steps| format!("step {step}/{steps}"))
+    }
+
+    /// At the mean pace so far, validation and checkpoints included.
+    fn seconds_left(&mut self, step: &Step) -> Option<f64> {
+        let (first, ended) = *self.first.get_or_insert((step.step, Instant::now()));
+        let pace = match step.step - first {
+            0 => step.seconds,
+            since => ended.elapsed().as_secs_f64() / since as f64,
+        };
+        Some(pace * (self.steps? - step.step) as f64)
+    }
+
+    fn display(&self, line: &Line, metrics: &BTreeMap<String, f64>, speed: f64) {
+        let Line { step, loss, grad_norm, usage, .. } = *line;
+        let memory = HumanBytes(match self.world.device().is_host() {
+            true => usage.peak_rss_bytes,
+            false => usage.peak_tensor_bytes,
+        } as u64);
+        let (metrics, unit) = (listed(pairs(metrics)), &self.unit);
+        let figures =
+            format!("loss {loss:.4}{metrics}  norm {grad_norm:.3}  {speed:.0} {unit}/s  {memory}");
+        match &self.bar {
+            Some(bar) => {
+                bar.set_message(figures);
+                bar.set_position(step);
+            }
+            None => {
+                let left = line.seconds_left.map(|it| Duration::from_secs(it as u64));
+                let left =
+                    left.map_or(String::new(), |it| format!("  {} left", FormattedDuration(it)));
+                self.show(format_args!("{}  {figures}{left}", self.position(step)));
+            }
+        }
+    }
+
+    fn record(&mut self, write: impl FnOnce(&mut Events) -> io::Result<()>) {
+        let trouble = self.events.as_mut().and_then(|log| log.write(write));
+        self.warn_of(trouble);
+    }
+
+    fn warn_of(&self, trouble: Option<String>) {
+        match (trouble, &self.bar) {
+            (Some(trouble), Some(bar)) => bar.suspend(|| warn(trouble)),
+            (Some(trouble), None) => warn(trouble),
+            (None, _) => {}
+        }
+    }
+}
+
+fn pairs(metrics: &BTreeMap<String, f64>) -> impl Iterator<Item = (&str, f64)> {
+    metrics.iter().map(|(name, value)| (&**name, *value))
+}
+
+fn tagged<'n>(
+    group: &str,
+    values: impl IntoIterator<Item = (&'n str, f64)>,
+) -> impl Iterator<Item = (String, f64)> {
+    values.into_iter().map(move |(name, value)| (format!("{group}/{name}"), value))
+}
+
+fn listed<'n>(values: impl Iterator<Item = (&'n str, f64)>) -> String {
+    let digits = |name| if name == "perplexity" { 2 } else { 4 };
+    values.map(|(name, value)| format!("  {name} {value:.*}", digits(name))).collect()
+}

@@ -60,8 +60,8 @@ pub use oarlock_core::Placement::{Partial, Replicate, Shard};
 pub use oarlock_core::progress::report_progress;
 pub use oarlock_core::{
     Attention, DType, Element, Error, ErrorKind, HostValue, IGNORED_LABEL, Ints, Key, Layout,
-    MemoryUse, Mesh, Operand, Placement, Result, Shape, Tensor, Tree, World, bf16, concat, einsum,
-    f16, grad, join_path, stack, value_and_grad,
+    MaskedAttention, MemoryUse, Mesh, Operand, Placement, Result, Shape, Tensor, Tree, World, bf16,
+    concat, einsum, f16, grad, join_path, stack, value_and_grad,
 };
 pub use oarlock_core::{Combine, CustomOp, Explanation, Ragged, Shards, Transfer, concat_by};
 pub use oarlock_core::{

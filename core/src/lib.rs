@@ -39,7 +39,8 @@ pub use graph::{Compiled, PipelineSchedule, compile, recompute};
 pub use oarlock_derive::Tree;
 pub use oarlock_kernels::{DType, Element, MemoryUse, bf16, f16};
 pub use ops::{
-    AdamWStep, Attention, CustomOp, IGNORED_LABEL, Operand, concat, concat_by, einsum, stack,
+    AdamWStep, Attention, CustomOp, IGNORED_LABEL, MaskedAttention, Operand, concat, concat_by,
+    einsum, stack,
 };
 pub use spmd::Combine;
 pub use spmd::layout::{Layout, Placement};

@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 
-use oarlock::{Attention, DType, Error, ErrorKind, Mesh, Tensor, concat, concat_by, stack};
+use oarlock::{
+    Attention, DType, Error, ErrorKind, MaskedAttention, Mesh, Tensor, concat, concat_by, stack,
+};
 use serde::de::DeserializeOwned;
 
 use super::case::{DTypeName, Literal, Number, PlacementName, Statement};
@@ -194,9 +196,15 @@ fn evaluate(it: &Statement, mesh: &Mesh, operands: &[&Tensor]) -> Result<Vec<Ten
         ("layer_norm", [x, weight, bias]) => x.layer_norm(weight, bias, it.get("eps")?),
         ("rms_norm", [x, weight]) => x.rms_norm(weight, it.get("eps")?),
         ("cross_entropy", [logits, labels]) => logits.cross_entropy(labels)?.cast(logits.dtype()),
-        ("attention", [q, k, v]) => {
-            let causal = it.flag("causal")?;
-            q.attention(k, v, if causal { Attention::causal() } else { Attention::full() })
+        ("attention", [q, k, v, per_score @ ..]) => {
+            let plain = if it.flag("causal")? { Attention::causal() } else { Attention::full() };
+            let scale: Option<f64> = it.get("scale")?;
+            let scaled = scale.map_or(plain, |scale| plain.with_scale(scale));
+            let add = |options: MaskedAttention, x: &&Tensor| match x.dtype() {
+                DType::Bool => options.with_mask(x),
+                _ => options.with_bias(x),
+            };
+            q.attention(k, v, per_score.iter().fold(scaled.into(), add))
         }
         ("grad", [y, xs @ ..]) => return Ok(y.gradients(xs)?),
 

@@ -377,6 +377,8 @@ pub fn layers() -> Vec<Row> {
         row!(cross_entropies, |d| one(classified(d), |[x, labels]| x.cross_entropies(labels))),
         row!(attention, |d| attending(d, 0.0)),
         row!(attention, |d| attending(d, 0.3)),
+        row!(attention, |d| attending_masked(d, 0.0)),
+        row!(attention, |d| attending_masked(d, 0.3)),
     ]
 }
 
@@ -516,6 +518,27 @@ fn classified(d: &mut Draw) -> [Input; 2] {
 }
 
 fn attending(d: &mut Draw, dropout: f64) -> Program {
+    let (qkv, options) = attention_inputs(d, dropout);
+    one(qkv, move |[q, k, v]| q.attention(k, v, options))
+}
+
+/// With a bias, a mask or both, each of any shape that broadcasts.
+fn attending_masked(d: &mut Draw, dropout: f64) -> Program {
+    let ([q, k, v], options) = attention_inputs(d, dropout);
+    let options = if d.flag() { options.with_scale(d.int(-2..=3) as f64 / 4.0) } else { options };
+    let scores = with(&q.shape, q.shape.len() - 1, k.shape[2]);
+    let ([of_bias, of_mask], kind) = ([(); 2].map(|()| shrunk(d, &scores)), d.size(0..=3));
+    one([q, k, v, floats(d, &of_bias), bools(d, &of_mask)], move |[q, k, v, bias, mask]| {
+        let options = match kind {
+            0 => options.with_mask(mask),
+            1 => options.with_bias(bias),
+            _ => options.with_mask(mask).with_bias(bias),
+        };
+        q.attention(k, v, options)
+    })
+}
+
+fn attention_inputs(d: &mut Draw, dropout: f64) -> ([Input; 3], Attention) {
     let ([t, width], extra) = (sizes(d), d.size(0..=2));
     let (batch, groups, heads) = (d.size(1..=3), d.size(1..=3), d.size(1..=2));
     let options = if d.flag() { Attention::causal() } else { Attention::full() };
@@ -523,7 +546,5 @@ fn attending(d: &mut Draw, dropout: f64) -> Program {
     let heads = if d.flag() { vec![groups, heads] } else { vec![groups * heads] };
     let (queries, keys) =
         ([&[batch], &heads[..], &[t, width]].concat(), [batch, groups, t + extra, width]);
-    one([floats(d, &queries), floats(d, &keys), floats(d, &keys)], move |[q, k, v]| {
-        q.attention(k, v, options)
-    })
+    ([floats(d, &queries), floats(d, &keys), floats(d, &keys)], options)
 }

@@ -1,6 +1,7 @@
 //! Tensors and their ops, through the public API, with ranks as threads.
 
 mod assign;
+mod attention;
 mod building;
 mod catalog;
 mod checkpoints;

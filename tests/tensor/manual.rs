@@ -1,6 +1,6 @@
 //! The code in `docs/ops.md`, put to work.
 
-use oarlock::{Combine, CustomOp, Replicate, Shard, grad, run_on_threads};
+use oarlock::{Attention, Combine, CustomOp, DType, Replicate, Shard, grad, run_on_threads};
 
 use crate::support::{counting, values};
 
@@ -44,6 +44,24 @@ fn the_snippets_do_what_the_manual_says() {
         let y = row_dot.apply(&[&matrix, &vector])?;
         assert_eq!(values(&y)?, [5.0, 14.0, 23.0, 32.0]);
         assert_eq!(values(&grad(&y.sum_all()?, [&vector])?[0])?, [18.0, 22.0, 26.0]);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn attention_gives_padding_no_weight() {
+    const PAD: i64 = 0;
+    run_on_threads(2, |world| {
+        let rows = world.mesh([("data", 2)])?.place([Shard(0)]);
+        let ids = rows.from_slice(&[7, PAD, PAD, 8], [2, 2])?;
+        let v = counting(&rows, [2, 1, 2, 1], 1)?;
+        let (q, k, alibi) = (v.clone(), v.clone(), rows.mesh().replicated().ones([2], DType::F32)?);
+
+        let is_token = ids.ne(PAD)?.unsqueeze(1)?.unsqueeze(1)?; // bool[batch, 1, 1, keys]
+        let options = Attention::causal().with_mask(&is_token).with_bias(&alibi).with_scale(0.125);
+        let y = q.attention(&k, &v, options)?;
+        assert_eq!(values(&y)?, [1.0, 1.0, 0.0, 4.0]);
         Ok(())
     })
     .unwrap();

@@ -87,7 +87,8 @@ impl Bench {
         let scores = [batch, heads, 1, t, t];
         let dropout = Dropout { probability: 0.1, stream: stream(&scores) };
         for (name, dropout) in [("attention", None), ("attention with dropout", Some(dropout))] {
-            let (attention, qkv) = (Attention { causal: true, dropout }, [&q, &k, &k]);
+            let (attention, qkv) =
+                (Attention { causal: true, dropout, ..Attention::default() }, [&q, &k, &k]);
             let forward = attention.forward(qkv)?;
             self.time(name, &scores, || attention.forward(qkv))?;
             self.time("  attention back", &scores, || {

@@ -183,7 +183,8 @@ impl Bench {
     fn attention(&self) -> Result<()> {
         let (q, k) =
             (self.normal(F32, &[16, 12, 1, 1024, 64])?, self.normal(F32, &[16, 12, 1024, 64])?);
-        let (attention, flops) = (Attention { causal: true, dropout: None }, 2 * 1024 * q.len());
+        let (attention, flops) =
+            (Attention { causal: true, ..Attention::default() }, 2 * 1024 * q.len());
         let saved = attention.forward([&q, &k, &k])?;
         self.time("attention, f32", Flops(flops), || attention.forward([&q, &k, &k]))?;
         self.time("attention gradient, f32", Flops(flops * 5 / 2), || {

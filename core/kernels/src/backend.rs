@@ -106,7 +106,8 @@ pub(crate) trait Backend: Any + Send + Sync {
         dy: &Array,
         out: [&Array; 3],
     ) -> Result<()>;
-    /// The last dimension of every array has stride 1. Only `log_sums` is contiguous.
+    /// The bias and the mask have the scores' shape, and any strides. The last dimension of every
+    /// other array has stride 1, and only `log_sums` is contiguous.
     fn attention(
         &self,
         attention: &Attention,
@@ -115,7 +116,8 @@ pub(crate) trait Backend: Any + Send + Sync {
         log_sums: &Array,
     ) -> Result<()>;
     /// Strides are as in `attention`. `forward` has its result and log sums. `out` has the
-    /// gradients of `qkv`.
+    /// gradients of `qkv`. `d_bias` is contiguous `f32` zeros, to be replaced by the gradient of the
+    /// scores, summed over those of the first four dimensions in which its size is 1.
     fn attention_grad(
         &self,
         attention: &Attention,
@@ -123,6 +125,7 @@ pub(crate) trait Backend: Any + Send + Sync {
         forward: [&Array; 2],
         dy: &Array,
         out: [&Array; 3],
+        d_bias: Option<&Array>,
     ) -> Result<()>;
     /// `logits` and `out` are `[rows, classes]` with the same strides: rows may be padded.
     /// `out` may be the very same view. `per_row` has the contiguous labels (`i64`), pairs of

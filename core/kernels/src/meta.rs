@@ -208,19 +208,22 @@ impl Backend for Meta {
         self.pass(0.0, &[x, dy, out[0]])
     }
 
-    fn attention(&self, _: &Attention, qkv: [&Array; 3], out: &Array, _: &Array) -> Result<()> {
-        self.pass(2.0 * score_flops(qkv), &[&qkv[..], &[out]].concat())
+    fn attention(&self, op: &Attention, qkv: [&Array; 3], out: &Array, _: &Array) -> Result<()> {
+        let per_score = Vec::from_iter(op.bias.iter().chain(&op.mask));
+        self.pass(2.0 * score_flops(qkv), &[&qkv[..], &per_score, &[out]].concat())
     }
 
     fn attention_grad(
         &self,
-        _: &Attention,
+        op: &Attention,
         qkv: [&Array; 3],
         forward: [&Array; 2],
         dy: &Array,
         out: [&Array; 3],
+        d_bias: Option<&Array>,
     ) -> Result<()> {
-        self.pass(5.0 * score_flops(qkv), &[&qkv[..], &forward, &[dy], &out].concat())
+        let per_score = Vec::from_iter(op.bias.iter().chain(&op.mask).chain(d_bias));
+        self.pass(5.0 * score_flops(qkv), &[&qkv[..], &per_score, &forward, &[dy], &out].concat())
     }
 
     fn cross_entropy_grad(

@@ -31,7 +31,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 pub use adamw::AdamWStep;
-pub use attention::Attention;
+pub use attention::{Attention, MaskedAttention};
 pub use contract::einsum;
 pub use cross_entropy::IGNORED_LABEL;
 pub use custom::CustomOp;

@@ -93,6 +93,21 @@ pub const INDEPENDENT: &[(&str, Layer)] = &[
         let options = Attention::causal().with_dropout(0.3, it.key);
         heads.attention(&heads, &heads, options)?.transpose(1, 2)?.reshape(x.shape())
     }),
+    ("attention with padding and a learned bias", |x, it| {
+        let heads = dense(&x, it.w)?.reshape([rows(&x), TIME, 2, 2])?.transpose(1, 2)?;
+        let padding = it.ids.gt(0)?.reshape([rows(&x), 1, 1, TIME])?;
+        let bias = it.earlier.slice(0, ..2)?.slice(1, ..TIME as isize)?.unsqueeze(1)?;
+        let options = Attention::causal().with_mask(&padding).with_bias(&bias);
+        let y = heads.attention(&heads, &heads, options.with_dropout(0.3, it.key))?;
+        y.transpose(1, 2)?.reshape(x.shape())
+    }),
+    ("attention with noise for each row's bias", |x, it| {
+        let heads = dense(&x, it.w)?.reshape([rows(&x), TIME, 2, 2])?.transpose(1, 2)?;
+        let bias = everywhere(&x).normal(it.key, [rows(&x), 2, TIME, TIME])?;
+        let (shared, options) = (heads.slice(1, ..1)?, Attention::full().with_scale(0.4));
+        let y = heads.attention(&shared, &shared, options.with_bias(&bias))?;
+        y.transpose(1, 2)?.reshape(x.shape())
+    }),
     ("noise for each row", |x, it| dense(&x, it.w)? + everywhere(&x).normal(it.key, x.shape())),
     ("noise for all rows", |x, it| dense(&x, it.w)? + everywhere(&x).normal(it.key, [WIDTH])),
     ("flat noise, time first", |x, it| {

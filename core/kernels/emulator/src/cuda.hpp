@@ -84,6 +84,7 @@ BINARY(fmax)
 #undef UNARY
 #undef BINARY
 
+inline float fmaf(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
 inline float rsqrt(float x) { return 1 / sqrt(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float sinpif(float x) { return sin(x * 3.141592653589793); }

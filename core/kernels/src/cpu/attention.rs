@@ -9,10 +9,11 @@ use super::copy::{copy_matrix, unravel};
 use super::matmul::product;
 use super::random::{self, LONGEST};
 use super::simd::{self, vectorized};
-use super::threads::pieces;
-use super::view::{Block, Matrix};
+use super::threads::{pieces, share};
+use super::view::{BLOCK, Block, Matrix};
 use super::{Cpu, math};
-use crate::{Array, Attention, Dropout, Result};
+use crate::backend::Backend;
+use crate::{Array, Attention, DType, Dims, Dropout, Reduction, Result};
 
 /// Queries in a block. Fewer skip more of a causal mask, and more reuse each key better.
 const QUERIES: usize = 32;
@@ -36,6 +37,7 @@ pub(super) fn forward(
         let (mut queries, mut scores, mut result) =
             (tile(block, d)?, tile(block, s)?, tile(block, d)?);
         let (mut words, mut row_log_sums) = (Block::new(), [0.0; QUERIES]);
+        let mut modifier = Modifier::of(attention, d);
         for item in range.clone() {
             let head = unravel(item, heads);
             if item == range.start || head[2] == 0 {
@@ -55,6 +57,14 @@ pub(super) fn forward(
                     q.fetch_row(query + block);
                     [out, k, v].iter().for_each(|x| x.fetch_row(query));
                     let (row, visible) = sizes.masked(&mut scores, i, query, seen);
+                    if let Some(modifier) = &mut modifier {
+                        modifier.apply(&head, query, &mut row[..visible]);
+                        if vectorized!(simd::maximum(row)) == f32::NEG_INFINITY {
+                            row.fill(0.0);
+                            row_log_sums[i] = f32::NEG_INFINITY;
+                            continue;
+                        }
+                    }
                     row_log_sums[i] = vectorized!(softmax(row, sizes.scale));
                     if let Some(dropout) = &attention.dropout {
                         drop_out(dropout, &head, query, &mut words, &mut row[..visible]);
@@ -80,10 +90,19 @@ pub(super) fn backward(
     [y, log_sums]: [&Array; 2],
     dy: &Array,
     [dq, dk, dv]: [&Array; 3],
+    d_bias: Option<&Array>,
 ) -> Result<()> {
     let sizes @ Sizes { t, s, d, .. } = Sizes::new(attention, q, k);
     let (groups, heads, block) = (&q.shape[..2], q.shape[2], QUERIES.min(t));
-    cpu.threads.split(groups.iter().product(), heads * t * s * d / 2, |range| {
+    let items = groups.iter().product();
+    let parts = cpu.threads.parts(items, heads * t * s * d / 2);
+    let d_bias = d_bias.map(|out| BiasGradient::new(out, q, parts)).transpose()?;
+    let group_of = |item| match &d_bias {
+        Some(d_bias) => d_bias.group_of(item, groups),
+        None => unravel(item, groups),
+    };
+    cpu.threads.run(parts, &|thread| {
+        let range = share(items, parts, thread);
         let tile = |rows, columns| Tile::new(cpu, rows, columns);
         let (mut keys, mut keys_t, mut values_t) = (tile(s, d)?, tile(d, s)?, tile(d, s)?);
         let (mut d_keys, mut d_values) = (tile(s, d)?, tile(s, d)?);
@@ -92,8 +111,9 @@ pub(super) fn backward(
         let (mut weights, mut d_scores) = (tile(block, s)?, tile(block, s)?);
         let (mut words, mut kept) = (Block::new(), tile(1, s)?.values);
         kept.fill(1.0);
+        let mut modifier = Modifier::of(attention, d);
         for item in range.clone() {
-            let [group, next] = [item, (item + 1).min(range.end - 1)].map(|it| unravel(it, groups));
+            let [group, next] = [item, (item + 1).min(range.end - 1)].map(group_of);
             let wanted_later = [(dk, &group), (dv, &group), (k, &next), (v, &next)]
                 .map(|(x, group)| Matrix::of(x, group));
             keys.load(Matrix::of(k, &group));
@@ -126,6 +146,13 @@ pub(super) fn backward(
                         drop_out(dropout, &head, query, &mut words, &mut kept[..visible]);
                     }
                     let (mut log_sum, scale): (f32, f32) = (log_sums.get(query), sizes.scale);
+                    if let Some(modifier) = &mut modifier {
+                        modifier.apply(&head, query, &mut weights[..visible]);
+                        // Any finite number gives no weights to a query that sees no key.
+                        if log_sum == f32::NEG_INFINITY {
+                            log_sum = 0.0;
+                        }
+                    }
                     vectorized!({
                         if log_sum.abs() > LARGEST_LOG_SUM {
                             log_sum = remove_offset(weights, scale);
@@ -133,6 +160,13 @@ pub(super) fn backward(
                         let mean = simd::dot(results.row(i, d), d_results.row(i, d));
                         softmax_grad(weights, d_scores, kept, [scale, log_sum, mean]);
                     });
+                    if let Some(d_bias) = &d_bias {
+                        // SAFETY: this is that thread, and `group_of` gave it the group.
+                        unsafe { d_bias.add(thread, &head, query, &d_scores[..visible]) };
+                    }
+                    if let Some(Modifier { scale, .. }) = modifier {
+                        vectorized!(d_scores.iter_mut().for_each(|it| *it *= scale));
+                    }
                 }
                 d_values.add_product(weights.view(n, seen).transposed(), d_results.view(n, d))?;
                 d_keys.add_product(d_scores.view(n, seen).transposed(), queries.view(n, d))?;
@@ -147,7 +181,8 @@ pub(super) fn backward(
             }
         }
         Ok(())
-    })
+    })?;
+    d_bias.map_or(Ok(()), |d_bias| d_bias.finish(cpu))
 }
 
 #[derive(Clone, Copy)]
@@ -156,13 +191,15 @@ struct Sizes {
     s: usize,
     d: usize,
     causal: bool,
+    /// What the softmax multiplies by, which is 1 after a [`Modifier`].
     scale: f32,
 }
 
 impl Sizes {
     fn new(attention: &Attention, q: &Array, k: &Array) -> Sizes {
         let (t, s, d) = (q.shape[3], k.shape[2], q.shape[4]);
-        Sizes { t, s, d, causal: attention.causal, scale: (d as f64).sqrt().recip() as f32 }
+        let scale = if attention.modifies_scores() { 1.0 } else { attention.scale_for(d) as f32 };
+        Sizes { t, s, d, causal: attention.causal, scale }
     }
 
     fn seen_by(self, query: usize) -> usize {
@@ -181,6 +218,100 @@ impl Sizes {
         let (row, visible) = (scores.row(i, seen.next_multiple_of(2 * LINE)), self.seen_by(query));
         row[visible..].fill(f32::NEG_INFINITY);
         (row, visible)
+    }
+}
+
+/// Turns dot products into scores: scales them, adds the bias, and hides what the mask hides.
+struct Modifier<'a> {
+    attention: &'a Attention,
+    scale: f32,
+    buffer: Block<f32>,
+}
+
+impl Modifier<'_> {
+    fn of(attention: &Attention, width: usize) -> Option<Modifier<'_>> {
+        let scale = attention.scale_for(width) as f32;
+        attention.modifies_scores().then(|| Modifier { attention, scale, buffer: Block::new() })
+    }
+
+    /// `row` has one query's dot products, from the first key on.
+    fn apply(&mut self, head: &[usize], query: usize, row: &mut [f32]) {
+        let (Attention { bias, mask, .. }, scale) = (self.attention, self.scale);
+        for keys in pieces(0..row.len(), BLOCK) {
+            let (scores, buffer) = (&mut row[keys.clone()], self.buffer.first(keys.len()));
+            let line = |array| Matrix::of(array, head).row(query).part(keys.clone());
+            match bias {
+                Some(bias) => {
+                    let bias = line(bias).read(buffer);
+                    vectorized!(for (score, &bias) in scores.iter_mut().zip(bias) {
+                        *score = score.mul_add(scale, bias);
+                    });
+                }
+                None => vectorized!(scores.iter_mut().for_each(|score| *score *= scale)),
+            }
+            if let Some(mask) = mask {
+                let mask = line(mask).read(buffer);
+                vectorized!(for (score, &seen) in scores.iter_mut().zip(mask) {
+                    *score = if seen == 0.0 { f32::NEG_INFINITY } else { *score };
+                });
+            }
+        }
+    }
+}
+
+/// Where threads sum the gradient of a bias.
+///
+/// Groups that share a part of the bias are taken in a row, so only neighbouring threads add to
+/// one element. Those get different copies, which are summed at the end in a fixed order.
+struct BiasGradient<'a> {
+    out: &'a Array,
+    /// `[copy, batch, group, head, t, s]`, broadcast as the bias is.
+    sums: Array,
+    /// `[copy, ..out.shape]`, unless `out` is the only copy.
+    copies: Option<Array>,
+}
+
+impl<'a> BiasGradient<'a> {
+    fn new(out: &'a Array, q: &Array, threads: usize) -> Result<Self> {
+        let groups = q.shape[0] * q.shape[1];
+        let sharing = groups / (out.shape[0] * out.shape[1]);
+        // The most threads whose shares can meet so many groups in a row.
+        let count = threads.min((sharing - 1).div_ceil(groups / threads) + 1);
+        let zeros = || Array::zeros(out.device(), DType::F32, &[&[count], out.shape()].concat());
+        let copies = (count > 1).then(zeros).transpose()?;
+        let all = [&[count], &q.shape[..4], &out.shape[4..]].concat();
+        Ok(BiasGradient { out, sums: copies.as_ref().unwrap_or(out).broadcast_to(&all)?, copies })
+    }
+
+    /// The batch and group that come at this place in the order.
+    fn group_of(&self, item: usize, groups: &[usize]) -> Dims {
+        let (batches, is_shared_by_batches) = (groups[0], self.out.shape[0] == 1);
+        match is_shared_by_batches {
+            true => Dims::from_slice(&[item % batches, item / batches]),
+            false => unravel(item, groups),
+        }
+    }
+
+    /// Adds the gradient of one query's scores, from the first key on.
+    ///
+    /// # Safety
+    /// The caller is that thread, and the head is in its share of the order of `group_of`.
+    unsafe fn add(&self, thread: usize, head: &[usize; 3], query: usize, d_scores: &[f32]) {
+        let index = [thread % self.sums.shape[0], head[0], head[1], head[2]];
+        let row = Matrix::of(&self.sums, &index).row(query).part(0..d_scores.len());
+        // SAFETY: every other thread that reaches this part of the bias has another copy.
+        let sums: &mut [f32] = unsafe { row.as_mut_slice() }.expect("the sums are dense `f32`");
+        vectorized!(sums.iter_mut().zip(d_scores).for_each(|(sum, term)| *sum += term));
+    }
+
+    fn finish(self, cpu: &Cpu) -> Result<()> {
+        let Some(copies) = self.copies else { return Ok(()) };
+        let (count, len) = (copies.shape[0], self.out.len());
+        cpu.reduce(
+            Reduction::Sum,
+            &copies.reshape(&[1, count, len])?,
+            &self.out.reshape(&[1, len])?,
+        )
     }
 }
 

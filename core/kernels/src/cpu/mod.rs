@@ -220,8 +220,9 @@ impl Backend for Cpu {
         forward: [&Array; 2],
         dy: &Array,
         out: [&Array; 3],
+        d_bias: Option<&Array>,
     ) -> Result<()> {
-        attention::backward(self, attention, qkv, forward, dy, out)
+        attention::backward(self, attention, qkv, forward, dy, out, d_bias)
     }
 
     fn cross_entropy_grad(

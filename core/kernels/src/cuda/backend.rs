@@ -168,8 +168,9 @@ impl Backend for Gpu {
         forward: [&Array; 2],
         dy: &Array,
         out: [&Array; 3],
+        d_bias: Option<&Array>,
     ) -> Result<()> {
-        flash::backward(self, attention, qkv, forward, dy, out)
+        flash::backward(self, attention, qkv, forward, dy, out, d_bias)
     }
 
     fn cross_entropy_grad(

@@ -4,25 +4,33 @@ use crate::{Array, DType, Dropout, Error, Result};
 /// Scaled dot-product attention, in memory that grows linearly with the sequence.
 ///
 /// Queries are `[batch, group, head, t, d]`, and keys and values are `[batch, group, s, d]`: the
-/// heads of a group share them. Scores are scaled by `1 / sqrt(d)`.
-#[derive(Debug, Clone)]
+/// heads of a group share them. The scores are `[batch, group, head, t, s]`. A query whose scores
+/// the mask and the bias make all -∞ gives zeros, and a log-sum-exp of -∞.
+#[derive(Debug, Clone, Default)]
 pub struct Attention {
     /// Query `j` sees only the keys up to `j + s - t`. Needs `s >= t`.
     pub causal: bool,
-    /// Applied to the probabilities, as an array `[batch, group, head, t, s]`.
+    /// Applied to the probabilities, as an array shaped as the scores.
     pub dropout: Option<Dropout>,
+    /// The factor of the dot products. By default, `1 / sqrt(d)`.
+    pub scale: Option<f64>,
+    /// Added to the scaled dot products. It is `f32` or has the queries' dtype, and broadcasts to
+    /// the scores.
+    pub bias: Option<Array>,
+    /// Booleans that broadcast to the scores. A query sees a key only where they are true.
+    pub mask: Option<Array>,
 }
 
 impl Attention {
-    /// Returns the result, shaped as the queries, and the log-sum-exp of each query's scaled
-    /// scores, as `f32[batch, group, head, t]`.
+    /// Returns the result, shaped as the queries, and the log-sum-exp of each query's scores,
+    /// as `f32[batch, group, head, t]`.
     pub fn forward(&self, qkv: [&Array; 3]) -> Result<[Array; 2]> {
-        let qkv = self.checked(qkv)?;
+        let (attention, qkv) = self.checked(qkv)?;
         let q = &qkv[0];
         let out = token_major(q)?;
         let log_sums = Array::scratch(q.device(), DType::F32, &q.shape[..4])?;
         if !out.is_empty() {
-            q.backend().attention(self, qkv.each_ref(), &out, &log_sums)?;
+            q.backend().attention(&attention, qkv.each_ref(), &out, &log_sums)?;
         }
         Ok([out, log_sums])
     }
@@ -35,7 +43,47 @@ impl Attention {
         forward: [&Array; 2],
         dy: &Array,
     ) -> Result<[Array; 3]> {
-        let qkv = self.checked(qkv)?;
+        self.gradients(qkv, forward, dy, None)
+    }
+
+    /// As [`backward`](Attention::backward), and then the gradient of the bias, as `f32`. The
+    /// bias must have five dimensions.
+    pub fn backward_with_bias(
+        &self,
+        qkv: [&Array; 3],
+        forward: [&Array; 2],
+        dy: &Array,
+    ) -> Result<[Array; 4]> {
+        let Some(bias) = self.bias.as_ref().filter(|bias| bias.ndim() == 5) else {
+            return Err(Error::Invalid(format!("{:?} is no bias of five dimensions", self.bias)));
+        };
+        let d_bias = Array::zeros(bias.device(), DType::F32, &bias.shape)?;
+        // Softmax ignores what is added to all the scores of a query.
+        let wanted = (bias.shape[4] > 1).then_some(&d_bias);
+        let [dq, dk, dv] = self.gradients(qkv, forward, dy, wanted)?;
+        Ok([dq, dk, dv, d_bias])
+    }
+
+    /// The factor of the dot products, for heads of this width.
+    pub(crate) fn scale_for(&self, width: usize) -> f64 {
+        self.scale.unwrap_or_else(|| (width as f64).sqrt().recip())
+    }
+
+    /// Whether a kernel must turn dot products into scores in a step of its own. Otherwise the
+    /// scale keeps their order, and is applied within the softmax.
+    pub(crate) fn modifies_scores(&self) -> bool {
+        let is_positive = |scale: f64| scale as f32 >= f32::MIN_POSITIVE;
+        self.bias.is_some() || self.mask.is_some() || !self.scale.is_none_or(is_positive)
+    }
+
+    fn gradients(
+        &self,
+        qkv: [&Array; 3],
+        forward: [&Array; 2],
+        dy: &Array,
+        d_bias: Option<&Array>,
+    ) -> Result<[Array; 3]> {
+        let (attention, qkv) = self.checked(qkv)?;
         let [q, k, v] = &qkv;
         q.expect(forward[0], q.dtype, &q.shape)?;
         q.expect(forward[1], DType::F32, &q.shape[..4])?;
@@ -47,17 +95,19 @@ impl Attention {
         let forward = [dense_rows(forward[0])?, forward[1].contiguous()?];
         let (dy, out) = (dense_rows(dy)?, [token_major(q)?, token_major(k)?, token_major(v)?]);
         q.backend().attention_grad(
-            self,
+            &attention,
             qkv.each_ref(),
             forward.each_ref(),
             &dy,
             out.each_ref(),
+            d_bias,
         )?;
         Ok(out)
     }
 
-    fn checked(&self, [q, k, v]: [&Array; 3]) -> Result<[Array; 3]> {
-        let (&[batch, groups, _, t, d], &[_, _, s, _]) = (q.shape(), k.shape()) else {
+    /// The arguments as a back end takes them.
+    fn checked(&self, [q, k, v]: [&Array; 3]) -> Result<(Attention, [Array; 3])> {
+        let (&[batch, groups, heads, t, d], &[_, _, s, _]) = (q.shape(), k.shape()) else {
             return Err(Error::Invalid(format!("{q:?} cannot attend to {k:?}")));
         };
         q.expect_fusable()?;
@@ -69,7 +119,17 @@ impl Attention {
         if let Some(dropout) = &self.dropout {
             dropout.check(5)?;
         }
-        Ok([dense_rows(q)?, dense_rows(k)?, dense_rows(v)?])
+        let per_score = |array: &Array, dtype| {
+            q.expect(array, dtype, &array.shape)?;
+            array.broadcast_to(&[batch, groups, heads, t, s])
+        };
+        let bias_dtype = |bias: &Array| if bias.dtype == q.dtype { q.dtype } else { DType::F32 };
+        let attention = Attention {
+            bias: self.bias.as_ref().map(|it| per_score(it, bias_dtype(it))).transpose()?,
+            mask: self.mask.as_ref().map(|it| per_score(it, DType::Bool)).transpose()?,
+            ..self.clone()
+        };
+        Ok((attention, [dense_rows(q)?, dense_rows(k)?, dense_rows(v)?]))
     }
 }
 

@@ -1,7 +1,7 @@
-use oarlock_kernels::{Array, Attention, Device, Dropout, Element, Stream, with_element};
+use oarlock_kernels::{Array, Attention, DType, Device, Dropout, Element, Stream, with_element};
 
 use crate::support::Within::Roundings;
-use crate::support::{FUSABLE, Layout, pairs, suite};
+use crate::support::{FUSABLE, Layout, array, pairs, suite};
 
 /// Batch, groups, heads, queries, keys and features. No tensor-core kernel takes these head sizes,
 /// so all arithmetic is in `f32`.
@@ -23,7 +23,7 @@ fn attention_and_its_gradient() {
                 let strides = [900_001, 300_007, 40_009, 203, 1][..].into();
                 let stream = Stream { key: 9, origin: 6, strides };
                 let dropout = dropped.then_some(Dropout { probability: 0.25, stream });
-                let attention = Attention { causal, dropout };
+                let attention = Attention { causal, dropout, ..Attention::default() };
                 let layout = if dropped { Layout::Contiguous } else { Layout::Unaligned };
                 let inputs = |on: &Device| {
                     let shapes: [(&[usize], _); 4] =
@@ -44,6 +44,65 @@ fn attention_and_its_gradient() {
                     attention.backward([&q, &k, &v], saved.each_ref(), &dy)
                 });
             }
+        }
+    });
+}
+
+#[test]
+fn attention_with_a_bias_a_mask_or_a_scale() {
+    // Two tiles of queries and of keys.
+    let [batch, groups, heads, t, s, d] = [2, 2, 2, 66, 70, 5];
+    let cases = [
+        (DType::F32, Some([1, 1, 1, t, s]), Some([batch, 1, 1, 1, s]), None),
+        (DType::BF16, Some([1, groups, heads, 1, s]), None, Some(0.3)),
+        (DType::BF16, Some([batch, 1, heads, t, s]), Some([1, 1, 1, t, s]), None),
+        (DType::F32, Some([batch, groups, heads, 1, s]), Some([batch, 1, 1, t, 1]), Some(-0.4)),
+        (DType::F16, Some([1, groups, 1, t, s]), None, Some(0.)),
+        (DType::F32, None, Some([batch, groups, heads, t, s]), None),
+        (DType::F32, None, None, Some(0.9)),
+    ];
+    suite(|suite| {
+        for (case, (dtype, bias, mask, scale)) in cases.into_iter().enumerate() {
+            let (layout, is_even) = (Layout::ALL[case % 4], case % 2 == 0);
+            let attention = |on: &Device| {
+                let strides = [900_001, 300_007, 40_009, 203, 1][..].into();
+                let stream = Stream { key: 9, origin: 6, strides };
+                // A row may be all -∞, or all so low that its log-sum-exp is rounded coarsely.
+                let value = |index: usize| match (index / s % 9, index % 11) {
+                    (3, _) | (_, 4) => f64::NEG_INFINITY,
+                    (2, _) => -1e30,
+                    _ => (index % 13) as f64 / 4.,
+                };
+                let bias_dtype = if is_even { dtype } else { DType::F32 };
+                let stored = |shape: &[usize]| array(on, bias_dtype, shape, value);
+                Attention {
+                    causal: is_even,
+                    dropout: (case % 3 == 0).then_some(Dropout { probability: 0.25, stream }),
+                    scale,
+                    bias: bias.map(|shape| layout.arrange(&shape, stored).unwrap()),
+                    mask: mask.map(|shape| layout.sample(on, DType::Bool, &shape, 5).unwrap()),
+                }
+            };
+            let inputs = |on: &Device| {
+                let draw = |shape: &[usize], seed| layout.sample(on, dtype, shape, seed).unwrap();
+                let [q, dy] = [1, 2].map(|seed| draw(&[batch, groups, heads, t, d], seed));
+                let [k, v] = [3, 4].map(|seed| draw(&[batch, groups, s, d], seed));
+                [q, k, v, dy]
+            };
+            let forward = |on: &Device| {
+                let [q, k, v, _] = inputs(on);
+                attention(on).forward([&q, &k, &v])
+            };
+            suite.check_all(&format!("case {case}"), Roundings(64.), forward);
+            let saved = forward(&Device::cpu(1).unwrap()).unwrap();
+            suite.check_all(&format!("gradient of case {case}"), Roundings(128.), |on| {
+                let ([q, k, v, dy], saved) = (inputs(on), saved.each_ref().map(|x| moved(x, on)));
+                if bias.is_some() {
+                    return attention(on).backward_with_bias([&q, &k, &v], saved.each_ref(), &dy);
+                }
+                let [dq, dk, dv] = attention(on).backward([&q, &k, &v], saved.each_ref(), &dy)?;
+                Ok([dq, dk, dv, dy])
+            });
         }
     });
 }

@@ -1,10 +1,19 @@
 // Attention for any head size, in f32 arithmetic. Scores exist one tile at a time, with queries
 // as rows and keys as columns. A block computes one tile of a result: 64 tokens by 64 features.
+//
+// With MODIFIED, the scale, bias and mask are applied to each tile of dot products, and a query
+// may see no key. Without it there is only a positive scale, which the softmax applies.
 
 // An array [batch, group, head, token, feature]. Keys and values have a head stride of 0.
 template <class T> struct Heads {
     T* start;
     i64 batch_stride, group_stride, head_stride, token_stride;
+};
+
+// An array [batch, group, head, query, key], or none if `start` is null.
+struct PerScore {
+    const void* start;
+    i64 strides[5];
 };
 
 struct Problem {
@@ -13,6 +22,9 @@ struct Problem {
     // Dropout keeps the elements whose random word is at least `threshold`.
     u64 threshold, random_key, origin, position_strides[4];
     f64 kept_scale;
+    PerScore bias, mask;
+    // Otherwise the bias has the queries' type.
+    i64 bias_is_f32;
 
     // `head` counts over batches and groups too.
     template <class T> Matrix<T> of(Heads<T> array, i64 head, i64 tokens) const {
@@ -20,6 +32,31 @@ struct Problem {
         T* start =
             array.start + group / groups * array.batch_stride + group % groups * array.group_stride;
         return {start + head % heads * array.head_stride, tokens, features, array.token_stride, 1};
+    }
+
+    template <class T> Matrix<const T> of(const PerScore& array, i64 head) const {
+        const i64 group = head / heads, *strides = array.strides;
+        const T* start = (const T*)array.start + group / groups * strides[0] +
+                         group % groups * strides[1] + head % heads * strides[2];
+        return {start, queries, keys, strides[3], strides[4]};
+    }
+
+    // What is left for the softmax to multiply by.
+    template <bool MODIFIED> f32 softmax_scale() const { return MODIFIED ? 1 : (f32)scale; }
+
+    // Turns the tile of dot products at `query` and `key` into scores. Every pass must round them
+    // alike, since a large bias leaves few bits.
+    template <class T> void modify(Patch<f32>& scores, i64 head, i64 query, i64 key) const {
+        auto wide = of<f32>(bias, head);
+        auto narrow = of<T>(bias, head);
+        auto seen = of<u8>(mask, head);
+        for_patch([&](int i, int j, int row, int column) {
+            i64 y = query + row, x = key + column;
+            if (!seen.has(y, x)) return;
+            f32 added = !bias.start ? 0 : bias_is_f32 ? wide(y, x) : widen(narrow(y, x));
+            bool is_hidden = mask.start && !seen(y, x);
+            scores.at[i][j] = is_hidden ? lowest<f32>() : fmaf(scores.at[i][j], (f32)scale, added);
+        });
     }
 
     // How many keys, from the first, a query sees.
@@ -76,7 +113,7 @@ struct Largest {
 };
 
 // Softmax is computed online: what has been summed is rescaled whenever a larger score turns up.
-template <class T>
+template <class T, bool MODIFIED>
 KERNEL attention(Problem p, Heads<const T> qs, Heads<const T> ks, Heads<const T> vs, Heads<T> out,
                  f32* log_sums) {
     __shared__ Shared shared;
@@ -92,10 +129,11 @@ KERNEL attention(Problem p, Heads<const T> qs, Heads<const T> ks, Heads<const T>
 
     for (i64 key = 0; key < p.seen_by(query + TILE - 1); key += TILE) {
         Patch<f32> scores = shared.product(q, k.from(key, 0).transposed());
+        if (MODIFIED) p.modify<T>(scores, head, query, key);
         auto before = largest;
         for_patch([&](int i, int j, int row, int column) {
             bool seen = key + column < p.seen_by(query + row);
-            scores.at[i][j] = seen ? scores.at[i][j] * (f32)p.scale : lowest<f32>();
+            scores.at[i][j] = seen ? scores.at[i][j] * p.softmax_scale<MODIFIED>() : lowest<f32>();
             largest.at[i].merge({scores.at[i][j]});
         });
         largest = across_row(largest);
@@ -111,7 +149,7 @@ KERNEL attention(Problem p, Heads<const T> qs, Heads<const T> ks, Heads<const T>
     }
     sums = across_row(sums);
     for_patch([&](int i, int j, int row, int column) {
-        result.at[i][j] /= sums.at[i].value;
+        if (!MODIFIED || sums.at[i].value != 0) result.at[i][j] /= sums.at[i].value;
         if (mine.feature + column > 0 || row >= q.rows) return;
         log_sums[head * p.queries + query + row] = largest.at[i].value + log(sums.at[i].value);
     });
@@ -148,19 +186,23 @@ constexpr f32 LARGEST_LOG_SUM = 64;
 
 // A block takes a tile of queries. Unless one of their `log_sums` is large, those serve as they
 // are. Otherwise it finds each query's largest score, and sums again below that.
-template <class T> KERNEL attention_normalizers(Problem p, Saved<T> saved, const f32* log_sums) {
+template <class T, bool MODIFIED>
+KERNEL attention_normalizers(Problem p, Saved<T> saved, const f32* log_sums) {
     __shared__ Shared shared;
     Assignment mine(p, p.queries);
     if (mine.feature > 0) return;
     i64 head = mine.matrix, query = mine.token, first = head * p.queries + query;
     auto q = p.of(saved.q, head, p.queries).from(query, 0), k = p.of(saved.k, head, p.keys);
+    // Any finite number gives no weights to a query that sees no key.
+    auto sees_none = [&](int row) { return MODIFIED && log_sums[first + row] == lowest<f32>(); };
     bool is_large = false;
     for (int row = 0; row < minimum<i64>(TILE, q.rows); row++)
-        is_large |= fabs(log_sums[first + row]) > LARGEST_LOG_SUM;
+        is_large |= !sees_none(row) && fabs(log_sums[first + row]) > LARGEST_LOG_SUM;
 
     auto for_scores = [&](auto visit) {
         for (i64 key = 0; is_large && key < p.seen_by(query + TILE - 1); key += TILE) {
             Patch<f32> scores = shared.product(q, k.from(key, 0).transposed());
+            if (MODIFIED) p.modify<T>(scores, head, query, key);
             for_patch([&](int i, int j, int row, int column) {
                 if (key + column < p.seen_by(query + row)) visit(i, scores.at[i][j]);
             });
@@ -172,56 +214,61 @@ template <class T> KERNEL attention_normalizers(Problem p, Saved<T> saved, const
     largest = across_row(largest);
     Several<Total<f32>, PATCH> sums = {};
     for_scores([&](int i, f32 score) {
-        sums.at[i].value += exp((score - largest.at[i].value) * (f32)p.scale);
+        sums.at[i].value += exp((score - largest.at[i].value) * p.softmax_scale<MODIFIED>());
     });
     sums = across_row(sums);
     for_patch([&](int i, int, int row, int column) {
         if (column > 0 || row >= q.rows) return;
         Normalizer again = {largest.at[i].value, log(sums.at[i].value)};
-        saved.normalizers[first + row] = is_large ? again : Normalizer{0, log_sums[first + row]};
+        Normalizer found = is_large ? again : Normalizer{0, log_sums[first + row]};
+        saved.normalizers[first + row] = sees_none(row) ? Normalizer{0, 0} : found;
     });
 }
 
-// One tile of probabilities after dropout, and of the gradient of the unscaled scores.
-struct Recomputed {
+// One tile of probabilities after dropout, and of the gradient of the scores times `factor`.
+template <bool MODIFIED> struct Recomputed {
     Patch<f32> weights, slopes;
 
     template <class T>
     Recomputed(Shared& shared, const Problem& p, const Saved<T>& saved, i64 head, i64 query,
-               i64 key) {
+               i64 key, f32 factor) {
         auto dot_products = [&](Heads<const T> of_queries, Heads<const T> of_keys) {
             auto rows = p.of(of_queries, head, p.queries).from(query, 0);
             return shared.product(rows, p.of(of_keys, head, p.keys).from(key, 0).transposed());
         };
         weights = dot_products(saved.q, saved.k);
+        if (MODIFIED) p.modify<T>(weights, head, query, key);
         slopes = dot_products(saved.dy, saved.v);
         Patch<f32> kept = p.dropout(head, query, key);
         for_patch([&](int i, int j, int row, int column) {
             bool seen = query + row < p.queries && key + column < p.seen_by(query + row);
             i64 at = head * p.queries + minimum(query + row, p.queries - 1);
             Normalizer by = saved.normalizers[at];
-            f32 probability = exp((weights.at[i][j] - by.offset) * (f32)p.scale - by.log_sum);
+            f32 below = weights.at[i][j] - by.offset;
+            f32 probability = exp(below * p.softmax_scale<MODIFIED>() - by.log_sum);
             f32 slope = probability * (slopes.at[i][j] * kept.at[i][j] - saved.dots[at]);
             weights.at[i][j] = seen ? probability * kept.at[i][j] : 0;
-            slopes.at[i][j] = seen ? slope * (f32)p.scale : 0;
+            slopes.at[i][j] = seen ? slope * factor : 0;
         });
     }
 };
 
-template <class T> KERNEL attention_query_grad(Problem p, Saved<T> saved, Heads<T> dq) {
+template <class T, bool MODIFIED>
+KERNEL attention_query_grad(Problem p, Saved<T> saved, Heads<T> dq) {
     __shared__ Shared shared;
     Assignment mine(p, p.queries);
     i64 head = mine.matrix, query = mine.token;
     Patch<f32> sums = {};
     for (i64 key = 0; key < p.seen_by(query + TILE - 1); key += TILE) {
-        Recomputed tile(shared, p, saved, head, query, key);
+        Recomputed<MODIFIED> tile(shared, p, saved, head, query, key, p.scale);
         mix<false>(shared, tile.slopes, p.of(saved.k, head, p.keys).from(key, mine.feature), sums);
     }
     store_patch(sums, p.of(dq, head, p.queries).from(query, mine.feature));
 }
 
 // A block sums over the heads of its group, so nothing is added atomically.
-template <class T> KERNEL attention_key_grad(Problem p, Saved<T> saved, Heads<T> dk, Heads<T> dv) {
+template <class T, bool MODIFIED>
+KERNEL attention_key_grad(Problem p, Saved<T> saved, Heads<T> dk, Heads<T> dv) {
     __shared__ Shared shared;
     Assignment mine(p, p.keys);
     i64 first_head = mine.matrix * p.heads, key = mine.token;
@@ -229,7 +276,7 @@ template <class T> KERNEL attention_key_grad(Problem p, Saved<T> saved, Heads<T>
     Patch<f32> of_keys = {}, of_values = {};
     for (i64 head = first_head; head < first_head + p.heads; head++) {
         for (i64 query = first_query; query < p.queries; query += TILE) {
-            Recomputed tile(shared, p, saved, head, query, key);
+            Recomputed<MODIFIED> tile(shared, p, saved, head, query, key, p.scale);
             mix<true>(shared, tile.slopes, p.of(saved.q, head, p.queries).from(query, mine.feature),
                       of_keys);
             mix<true>(shared, tile.weights,
@@ -238,4 +285,40 @@ template <class T> KERNEL attention_key_grad(Problem p, Saved<T> saved, Heads<T>
     }
     store_patch(of_keys, p.of(dk, first_head, p.keys).from(key, mine.feature));
     store_patch(of_values, p.of(dv, first_head, p.keys).from(key, mine.feature));
+}
+
+// The gradient of the scores, summed to a contiguous array [batch, group, head, row, key].
+struct BiasSums {
+    f32* start;
+    i64 groups, heads, rows;
+    // How many batches, groups and heads each element sums over.
+    i64 terms[3];
+};
+
+// A block computes one tile of the sums, and visits every tile of scores that adds to it.
+template <class T> KERNEL attention_bias_grad(Problem p, Saved<T> saved, BiasSums out) {
+    __shared__ Shared shared;
+    i64 across = ceil_div(p.keys, TILE), down = ceil_div(out.rows, TILE);
+    i64 key = blockIdx.x % across * TILE, row = blockIdx.x / across % down * TILE;
+    i64 matrix = blockIdx.x / across / down, last_query = out.rows == 1 ? p.queries - 1 : row;
+    Patch<f32> sums = {};
+    for (i64 term = 0; term < out.terms[0] * out.terms[1] * out.terms[2]; term++) {
+        // Along each dimension, either the matrix or the term has only the index 0.
+        i64 batch = matrix / out.heads / out.groups + term / out.terms[2] / out.terms[1];
+        i64 group = matrix / out.heads % out.groups + term / out.terms[2] % out.terms[1];
+        i64 head = (batch * p.groups + group) * p.heads + matrix % out.heads + term % out.terms[2];
+        for (i64 query = row; query <= last_query; query += TILE) {
+            if (key >= p.seen_by(query + TILE - 1)) continue;
+            Recomputed<true> tile(shared, p, saved, head, query, key, 1);
+            for_patch([&](int i, int j, int, int) { sums.at[i][j] += tile.slopes.at[i][j]; });
+        }
+    }
+    if (out.rows == 1) {
+        Several<Total<f32>, PATCH> columns = {};
+        for_patch([&](int i, int j, int, int) { columns.at[j].value += sums.at[i][j]; });
+        columns = across_column(columns);
+        for_patch([&](int i, int j, int, int) { sums.at[i][j] = columns.at[j].value; });
+    }
+    Matrix<f32> whole = {out.start + matrix * out.rows * p.keys, out.rows, p.keys, p.keys, 1};
+    store_patch(sums, whole.from(row, key));
 }

@@ -1,6 +1,7 @@
 //! Attention on tensor cores, for 16-bit floats with heads of up to 128 elements.
 //!
-//! Anything else goes to the portable kernels, as does everything on an emulated GPU.
+//! Anything else goes to the portable kernels, as do a bias, a mask, and everything on an emulated
+//! GPU.
 
 #[cfg(test)]
 mod tests;
@@ -33,10 +34,11 @@ pub(super) fn backward(
     forward: [&Array; 2],
     dy: &Array,
     out: [&Array; 3],
+    d_bias: Option<&Array>,
 ) -> Result<()> {
     match Variant::choose(gpu, attention, &[&qkv, &[forward[0], dy], &out]) {
         Some(variant) => variant.backward(gpu, attention, qkv, forward, dy, out),
-        None => portable::backward(gpu, attention, qkv, forward, dy, out),
+        None => portable::backward(gpu, attention, qkv, forward, dy, out, d_bias),
     }
 }
 
@@ -85,6 +87,7 @@ impl Variant {
     fn choose(gpu: &Gpu, attention: &Attention, arrays: &[&[&Array]]) -> Option<Variant> {
         let (dtype, head) = (arrays[0][0].dtype, arrays[0][0].shape[4]);
         let fits = matches!(dtype, DType::BF16 | DType::F16)
+            && !attention.modifies_scores()
             && head <= 2 * PANEL_COLUMNS
             && (head * dtype.size()).is_multiple_of(CHUNK_BYTES)
             && arrays.iter().copied().flatten().all(|array| is_addressable(array));
@@ -217,7 +220,7 @@ impl Problem {
             keys,
             reach: if attention.causal { keys - queries } else { keys },
             keep_scale: 1.,
-            scale: (out.shape[4] as f32).sqrt().recip(),
+            scale: attention.scale.map_or((out.shape[4] as f32).sqrt().recip(), |it| it as f32),
             ..Problem::default()
         };
         let Some(dropout) = &attention.dropout else { return plain };

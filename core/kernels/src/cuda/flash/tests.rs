@@ -43,7 +43,7 @@ fn agrees_in_f16() -> Result<()> {
 #[test]
 fn leaves_unaligned_rows_to_the_portable_kernels() -> Result<()> {
     let Some(device) = real_gpu() else { return Ok(()) };
-    let attention = Attention { causal: true, dropout: None };
+    let attention = Attention { causal: true, ..Attention::default() };
     for (width, start, aligned) in [(72, 8, true), (72, 1, false), (68, 0, false)] {
         let draw = |key| {
             let rows = normal(&device, key, &[1, 2, 1, 70, width])?.cast(DType::BF16)?;
@@ -91,7 +91,9 @@ fn agrees(dtype: DType, variants: &[(usize, bool)]) -> Result<()> {
         let strides = [3 * 4 * 701 * 703, 4 * 701 * 703, 701 * 703, 703, 1][..].into();
         let stream = Stream { key: 0x0123_4567_89ab_cdef, origin: (1 << 34) - 1001, strides };
         let dropout = dropout.then_some(Dropout { probability: 0.3, stream });
-        let (attention, qkv) = (Attention { causal, dropout }, [&q, &k, &v]);
+        let scale = (heads == 2).then_some(0.1);
+        let attention = Attention { causal, dropout, scale, ..Attention::default() };
+        let qkv = [&q, &k, &v];
 
         let expected = reference(&attention, qkv, &dy)?;
         let chosen = Variant::choose(gpu, &attention, &[&qkv, &[&dy]]).unwrap();

@@ -1,11 +1,12 @@
 //! Attention for any dtype and head size, without tensor cores.
 
 use super::WARP;
+use crate::backend::Backend;
 use crate::cuda::Gpu;
 use crate::cuda::compiler::{Kernel, Unit, unit};
 use crate::cuda::gpu::parameters;
 use crate::cuda::nvidia::driver::Grid;
-use crate::{Array, Attention, DType, Result};
+use crate::{Array, Attention, DType, Reduction, Result};
 
 static ATTENTION: Unit = unit!("philox", "tile", "attention");
 
@@ -18,7 +19,8 @@ pub(crate) fn forward(
 ) -> Result<()> {
     let problem = Problem::new(attention, qkv);
     let ([q, k, v], y) = (qkv.map(heads), heads(out));
-    let (kernel, grid) = (kernel("attention", out.dtype), tiles(out));
+    let kernel = scoring_kernel("attention", out.dtype, attention.modifies_scores());
+    let grid = tiles(out);
     // SAFETY: the problem has the arrays' sizes, and each array comes with its strides.
     unsafe { gpu.launch(&kernel, grid, parameters![problem, q, k, v, y, log_sums.address()]) }
 }
@@ -30,6 +32,7 @@ pub(crate) fn backward(
     [y, log_sums]: [&Array; 2],
     dy: &Array,
     out: [&Array; 3],
+    d_bias: Option<&Array>,
 ) -> Result<()> {
     let (problem, rows) = (Problem::new(attention, qkv), log_sums.len());
     let dots = Array::scratch(y.device(), DType::F32, &[rows])?;
@@ -37,10 +40,10 @@ pub(crate) fn backward(
     let per_query = [normalizers.address(), dots.address()];
     let saved = Saved { qkv: qkv.map(heads), dy: heads(dy), per_query };
     let [dq, dk, dv] = out.map(heads);
-    let [of_dots, of_normalizers, of_queries, of_keys] =
-        ["attention_dots", "attention_normalizers", "attention_query_grad", "attention_key_grad"]
-            .map(|name| kernel(name, y.dtype));
-    let grid = Grid::of_rows(rows, WARP);
+    let [of_normalizers, of_queries, of_keys] =
+        ["attention_normalizers", "attention_query_grad", "attention_key_grad"]
+            .map(|name| scoring_kernel(name, y.dtype, attention.modifies_scores()));
+    let (of_dots, grid) = (kernel("attention_dots", y.dtype), Grid::of_rows(rows, WARP));
     // SAFETY: the problem has the arrays' sizes, and each array comes with its strides.
     unsafe {
         gpu.launch(&of_dots, grid, parameters![problem, rows, heads(y), saved.dy, dots.address()])?;
@@ -50,8 +53,32 @@ pub(crate) fn backward(
             parameters![problem, saved, log_sums.address()],
         )?;
         gpu.launch(&of_queries, tiles(out[0]), parameters![problem, saved, dq])?;
-        gpu.launch(&of_keys, tiles(out[1]), parameters![problem, saved, dk, dv])
+        gpu.launch(&of_keys, tiles(out[1]), parameters![problem, saved, dk, dv])?;
     }
+    let Some(d_bias) = d_bias else { return Ok(()) };
+
+    // A bias of one row has too few tiles to fill a GPU, so each head first sums its own row.
+    let each_head = [&y.shape[..3], &d_bias.shape[3..]].concat();
+    let is_staged = d_bias.shape[3] == 1 && d_bias.shape() != each_head;
+    let stage =
+        is_staged.then(|| Array::scratch(y.device(), DType::F32, &each_head)).transpose()?;
+    let sums = stage.as_ref().unwrap_or(d_bias);
+    let target = BiasSums {
+        start: sums.address(),
+        sizes: [1, 2, 3].map(|dim| sums.shape[dim]),
+        terms: [0, 1, 2].map(|dim| y.shape[dim] / sums.shape[dim]),
+    };
+    let of_bias = kernel("attention_bias_grad", y.dtype);
+    // SAFETY: as above. `sums` is contiguous, and each of its sizes is 1 or that of the scores.
+    unsafe { gpu.launch(&of_bias, tiles(sums), parameters![problem, saved, target])? };
+    let Some(stage) = stage else { return Ok(()) };
+    let shared = Vec::from_iter((0..3).filter(|&dim| d_bias.shape[dim] == 1));
+    gpu.copy(&stage.reduce(Reduction::Sum, &shared)?.reshape(&d_bias.shape)?, d_bias)
+}
+
+/// A kernel that has a form for scores that are modified, and one for those that are not.
+pub(super) fn scoring_kernel(name: &str, dtype: DType, is_modified: bool) -> Kernel {
+    Kernel::new(&ATTENTION, format!("{name}<{dtype}, {is_modified}>"))
 }
 
 pub(super) fn kernel(name: &str, dtype: DType) -> Kernel {
@@ -70,6 +97,22 @@ fn heads(array: &Array) -> Heads {
     let stride = |dim: usize| array.strides[dim] as usize;
     let (head, token) = if array.ndim() == 5 { (stride(2), stride(3)) } else { (0, stride(2)) };
     [array.address(), stride(0), stride(1), head, token]
+}
+
+/// `PerScore` in `attention.cu`.
+type PerScore = [usize; 6];
+
+fn per_score(array: &Array) -> PerScore {
+    let stride = |dim: usize| array.strides[dim] as usize;
+    [array.address(), stride(0), stride(1), stride(2), stride(3), stride(4)]
+}
+
+/// As in `attention.cu`.
+#[repr(C)]
+struct BiasSums {
+    start: usize,
+    sizes: [usize; 3],
+    terms: [usize; 3],
 }
 
 /// As in `attention.cu`.
@@ -96,6 +139,9 @@ struct Problem {
     origin: u64,
     position_strides: [usize; 4],
     kept_scale: f64,
+    bias: PerScore,
+    mask: PerScore,
+    bias_is_f32: usize,
 }
 
 impl Problem {
@@ -107,8 +153,11 @@ impl Problem {
             keys: k.shape[2],
             features: q.shape[4],
             causal: attention.causal.into(),
-            scale: (q.shape[4] as f64).sqrt().recip(),
+            scale: attention.scale_for(q.shape[4]),
             kept_scale: 1.,
+            bias: attention.bias.as_ref().map(per_score).unwrap_or_default(),
+            mask: attention.mask.as_ref().map(per_score).unwrap_or_default(),
+            bias_is_f32: attention.bias.as_ref().is_some_and(|it| it.dtype == DType::F32).into(),
             ..Problem::default()
         };
         let Some(dropout) = &attention.dropout else { return plain };

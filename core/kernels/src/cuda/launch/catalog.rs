@@ -85,8 +85,13 @@ fn catalog() -> Vec<Kernel> {
                     ["norm", "norm_grad"].map(|name| norm::kernel(name, dtype, held, whole)),
                 );
             }
-            let parts = ["", "_dots", "_normalizers", "_query_grad", "_key_grad"];
-            kernels.extend(parts.map(|part| attention::kernel(&format!("attention{part}"), dtype)));
+            kernels.extend(
+                ["attention_dots", "attention_bias_grad"].map(|it| attention::kernel(it, dtype)),
+            );
+            for part in ["", "_normalizers", "_query_grad", "_key_grad"] {
+                let name = format!("attention{part}");
+                kernels.extend([false, true].map(|it| attention::scoring_kernel(&name, dtype, it)));
+            }
         }
     }
     let mut seen = std::collections::HashSet::new();

@@ -1,0 +1,134 @@
+"""Write attention.jsonl: what PyTorch's attention gives with a mask, a bias or a scale."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+BATCH, HEADS, WIDTH = 2, 4, 2
+NAMES = {
+    torch.float64: "f64",
+    torch.float32: "f32",
+    torch.bfloat16: "bf16",
+    torch.bool: "bool",
+}
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 2e-5, torch.bfloat16: 2e-2}
+
+
+def draw(*shape: int) -> torch.Tensor:
+    """Quarters, which are short to write and exact in every dtype."""
+    return torch.randint(-6, 7, shape) / 4
+
+
+def literal(tensor: torch.Tensor) -> dict[str, Any]:
+    digits = 11 if tensor.dtype == torch.float64 else 7
+    data = [
+        float(f"{x:.{digits}g}") if math.isfinite(x) else str(x)
+        for x in tensor.double().flatten().tolist()
+    ]
+    return {"dtype": NAMES[tensor.dtype], "shape": list(tensor.shape), "data": data}
+
+
+def case(
+    name: str,
+    *,
+    bias: torch.Tensor | None = None,
+    mask: torch.Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = False,
+    groups: int = HEADS,
+    queries: int = 3,
+    keys: int = 3,
+    dtype: torch.dtype = torch.float32,
+    second_order: bool = False,
+) -> dict[str, Any]:
+    q, weights = (draw(BATCH, HEADS, queries, WIDTH).to(dtype) for _ in range(2))
+    k, v = (draw(BATCH, groups, keys, WIDTH).to(dtype) for _ in range(2))
+    marked = {"q": q, "k": k, "v": v} | ({} if bias is None else {"bias": bias})
+    operands = marked | ({} if mask is None else {"mask": mask})
+    for tensor in marked.values():
+        tensor.requires_grad_()
+
+    # PyTorch takes one mask, and aligns a causal one with the first key instead of the last.
+    seen = torch.ones(queries, keys, dtype=torch.bool)
+    seen = seen.tril(keys - queries) if causal else seen
+    seen = seen if mask is None else seen & mask
+    both = seen if bias is None else torch.where(seen, bias, -math.inf)
+    with sdpa_kernel(SDPBackend.MATH):
+        y = scaled_dot_product_attention(q, k, v, both, scale=scale, enable_gqa=True)
+
+    options = {"causal": causal, "scale": scale}
+    program = [{"op": "attention", "in": list(operands), "out": ["y"], **options}]
+    results = {"y": y}
+
+    def differentiate(value: str, prefix: str) -> None:
+        names = [prefix + name for name in marked]
+        program.extend(
+            [
+                {"op": "mul", "in": [value, "weights"], "out": [f"{value}_terms"]},
+                {"op": "sum", "in": [f"{value}_terms"], "out": [f"{value}_total"]},
+                {"op": "grad", "in": [f"{value}_total", *marked], "out": names},
+            ]
+        )
+        total = (results[value] * weights).sum()
+        gradients = torch.autograd.grad(total, list(marked.values()), create_graph=True)
+        results.update(zip(names, gradients))
+
+    differentiate("y", "d")
+    if second_order:
+        differentiate("dq", "dd")
+    inputs = operands | {"weights": weights}
+    return {
+        "name": f"attention/{name}",
+        "inputs": {name: literal(tensor) for name, tensor in inputs.items()},
+        "program": program,
+        "expect": {name: literal(tensor) for name, tensor in results.items()},
+        "tolerance": TOLERANCES[dtype],
+    }
+
+
+def with_hidden_keys(value: float) -> torch.Tensor:
+    """A bias [queries, keys] that has `value` for one query's keys, and for one of another's."""
+    bias = draw(3, 3)
+    bias[1, :] = bias[2, 0] = value
+    return bias
+
+
+def cases() -> list[dict[str, Any]]:
+    # Under a causal mask, the second row's first query sees nothing.
+    padding = torch.tensor([[1, 1, 0], [0, 1, 1]]).bool().view(BATCH, 1, 1, 3)
+    alibi = 0.5 ** torch.arange(1, HEADS + 1).view(HEADS, 1, 1) * torch.arange(3)
+    least = torch.finfo(torch.float32).min
+    return [
+        case("scale", scale=0.3),
+        case("negative-scale", scale=-0.5, causal=True),
+        case("zero-scale", scale=0.0, causal=True),
+        case("padding", mask=padding),
+        case("padding-causal", mask=padding, causal=True, second_order=True),
+        case("masked-queries", mask=padding.transpose(2, 3), groups=1),
+        case("alibi", bias=alibi.clone(), mask=padding, causal=True, groups=2),
+        case("alibi-bf16", bias=alibi.clone(), mask=padding, dtype=torch.bfloat16),
+        case("bias-bf16", bias=draw(HEADS, 3, 3).bfloat16(), dtype=torch.bfloat16),
+        case("relative-bias", bias=draw(1, HEADS, 2, 5), queries=2, keys=5, causal=True),
+        case("whole-bias", bias=draw(BATCH, HEADS, 4, 2), queries=4, keys=2, groups=2),
+        case("bias-of-queries", bias=draw(3, 1), scale=1.0),
+        case("infinite-bias", bias=with_hidden_keys(-math.inf), second_order=True),
+        case(
+            "infinite-bias-f64",
+            bias=with_hidden_keys(-math.inf).double(),
+            mask=padding,
+            dtype=torch.float64,
+        ),
+        case("large-bias", bias=with_hidden_keys(-1e9), causal=True),
+        case("least-bias", bias=with_hidden_keys(least)),
+    ]
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    lines = [json.dumps(case, separators=(",", ":")) + "\n" for case in cases()]
+    Path(__file__).with_name("attention.jsonl").write_text("".join(lines))

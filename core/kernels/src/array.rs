@@ -9,7 +9,7 @@ use crate::cuda::{Arrival, Gpu};
 use crate::error::ensure;
 use crate::{DType, Device, Element, Error, Result};
 
-/// One number for each dimension. With five in place, an [`Array`] moves without a call.
+/// One number for each dimension. With only five inline, moving an [`Array`] needs no `memcpy`.
 pub type Dims = SmallVec<[usize; 5]>;
 
 /// Distances in elements. Zero repeats an element; only `Backend::copy` sees negative ones.
@@ -38,7 +38,7 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
-    /// Puts whatever is queued next behind the buffer's arrival.
+    /// Makes later kernels wait for the transfer that fills the buffer.
     #[inline]
     fn claim(&self) {
         if let Some(arrival) = &self.arrival

@@ -52,12 +52,12 @@ impl Device {
         self.as_meta().is_some()
     }
 
-    /// Adds to a meta's list.
+    /// Adds to a meta device's list of events.
     pub fn note(&self, event: Event) {
         self.as_meta().into_iter().for_each(|meta| lock(&meta.events).push(event));
     }
 
-    /// Empties a meta's list.
+    /// Returns and clears a meta device's list of events.
     pub fn take_events(&self) -> Vec<Event> {
         self.as_meta().map(|it| std::mem::take(&mut *lock(&it.events))).unwrap_or_default()
     }
@@ -80,7 +80,7 @@ impl Meta {
     }
 }
 
-/// Those of one product of all queries with all keys. What a causal mask saves, the softmax costs.
+/// The FLOPs of all queries times all keys. The softmax costs about what a causal mask saves.
 fn score_flops([queries, keys, _]: [&Array; 3]) -> f64 {
     2.0 * queries.len() as f64 * keys.shape[2] as f64
 }

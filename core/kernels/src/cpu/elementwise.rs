@@ -4,7 +4,7 @@ use super::number::{Float, Number};
 use super::simd::{fetching_next, vectorized};
 use super::view::{BLOCK, Block, Line};
 use super::walk::for_each_line;
-use super::{Cpu, math};
+use super::{Cpu, activation};
 use crate::{Array, Binary, Fault, Result, Unary};
 
 pub(super) fn unary<T: Functions>(cpu: &Cpu, op: Unary, x: &Array, out: &Array) -> Result<()> {
@@ -113,12 +113,12 @@ impl<T: Float> Functions for T {
             Unary::Sqrt => map!(out, |x| x.sqrt()),
             Unary::Rsqrt => map!(out, |x| T::ONE / x.sqrt()),
             Unary::Tanh => map!(out, |x| x.tanh()),
-            Unary::Sigmoid => map!(out, |x| math::sigmoid(x)),
-            Unary::Gelu => map!(out, |x| math::gelu(x)),
-            Unary::GeluExact => map!(out, |x| x * math::normal_cdf(x)),
+            Unary::Sigmoid => map!(out, |x| activation::sigmoid(x)),
+            Unary::Gelu => map!(out, |x| activation::gelu(x)),
+            Unary::GeluExact => map!(out, |x| x * activation::normal_cdf(x)),
             Unary::Erf => map!(out, |x| x.erf()),
-            Unary::Softplus => map!(out, |x| math::softplus(x)),
-            Unary::Silu => map!(out, |x| x * math::sigmoid(x)),
+            Unary::Softplus => map!(out, |x| activation::softplus(x)),
+            Unary::Silu => map!(out, |x| x * activation::sigmoid(x)),
             Unary::Sin => map!(out, |x| x.sin()),
             Unary::Cos => map!(out, |x| x.cos()),
             Unary::Not => unreachable!("floats do not take {op:?}"),
@@ -129,8 +129,8 @@ impl<T: Float> Functions for T {
         match op {
             Binary::Div => map!(out, |x, y| x / y),
             Binary::Pow => map!(out, |x, y| x.powf(y)),
-            Binary::GeluGrad => map!(out, |x, y| math::gelu_slope(x) * y),
-            Binary::GeluExactGrad => map!(out, |x, y| math::gelu_exact_slope(x) * y),
+            Binary::GeluGrad => map!(out, |x, y| activation::gelu_slope(x) * y),
+            Binary::GeluExactGrad => map!(out, |x, y| activation::gelu_exact_slope(x) * y),
             _ => common_binary(op, x, y, out),
         }
     }

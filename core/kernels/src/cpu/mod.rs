@@ -4,6 +4,7 @@
 //! [`Line`](view::Line) turns any dtype and stride into such slices, a block at a time, so each
 //! kernel is compiled three times at most.
 
+mod activation;
 mod allocator;
 mod arena;
 mod attention;

@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::ffi::c_void;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::compiler::Kernel;
@@ -11,9 +12,10 @@ use super::nvidia::blas::{Blas, Gemm, WORKSPACE_BYTES};
 use super::nvidia::driver::{self, Context, Function, Grid};
 use super::staging::Staging;
 use super::{Arrival, Event, GpuInfo, Library, Stream, lock};
+use crate::error::ensure;
 use crate::{Array, Device, Error, Fault, MemoryUse, Result};
 
-/// The first with `bf16`.
+/// The first compute capability that has `bf16`.
 const LEAST_CAPABILITY: [u32; 2] = [8, 0];
 /// The device's own memory has cuBLASLt's workspace, then the record of `Faults` in `common.cu`.
 const FAULT_OFFSET: usize = WORKSPACE_BYTES;
@@ -29,7 +31,7 @@ pub struct Gpu {
     functions: Mutex<HashMap<Kernel, Function>>,
     pool: Mutex<Pool>,
     staging: Mutex<Staging>,
-    pub(super) last_arrival: Mutex<Option<Arc<Arrival>>>,
+    last_arrival: Mutex<Option<Arc<Arrival>>>,
     failure: OnceLock<Error>,
     own_memory: usize,
     stream: Stream,
@@ -65,6 +67,27 @@ impl Gpu {
     /// Creates an event for this GPU's streams.
     pub fn new_event(&self) -> Result<Event> {
         Event::new(&self.context)
+    }
+
+    /// Marks the end of the work queued on `stream`, which writes `results`. Any use of those
+    /// comes after it, as does the reuse of their memory, and the device's `synchronize`.
+    pub fn expect_arrival(&self, stream: &Stream, results: &mut [Array]) -> Result<Arc<Arrival>> {
+        let arrival = Arc::new(Arrival { event: self.new_event()?, awaited: false.into() });
+        stream.record(&arrival.event)?;
+        *lock(&self.last_arrival) = Some(arrival.clone());
+        for result in results {
+            let marked = result.set_arrival(arrival.clone());
+            ensure!(marked, "{result:?} shares its buffer");
+        }
+        Ok(arrival)
+    }
+
+    /// Holds later kernels back until the work has finished. The host does not wait.
+    pub fn await_arrival(&self, arrival: &Arrival) {
+        if !arrival.is_awaited() {
+            self.stream().wait(&arrival.event).unwrap_or_else(|error| self.fail(error));
+            arrival.awaited.store(true, Ordering::Release);
+        }
     }
 
     /// Declares that arrays may hold garbage, as after a transfer that was called off. From now
@@ -115,7 +138,7 @@ impl Gpu {
     ) -> Result<()> {
         let function = self.function(kernel, grid.shared_bytes)?;
         // SAFETY: as the caller promises.
-        unsafe { self.context.launch(function, grid, parameters, &self.stream) }
+        unsafe { self.context.launch(function, grid, parameters, self.stream.handle()) }
     }
 
     /// How many blocks of this size the whole GPU runs at a time.
@@ -143,7 +166,7 @@ impl Gpu {
         self.checked(self.stream.synchronize())
     }
 
-    /// What the host has waited for, unless the device failed meanwhile.
+    /// Passes on the result of a wait, or the device's error if it failed meanwhile.
     pub(super) fn checked<T>(&self, result: Result<T>) -> Result<T> {
         self.failure.get().map_or(result, |error| Err(error.clone()))
     }

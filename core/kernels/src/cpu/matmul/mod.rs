@@ -1,5 +1,8 @@
 //! Matrix products. Threads take whole products, or strips of the result.
 
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
 use super::Cpu;
 use super::copy::copy;
 use super::number::Number;
@@ -74,8 +77,8 @@ pub(super) unsafe fn product(
     // SAFETY: the shapes and dtypes agree, and the caller has `out` alone.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if super::x86::suits(out) {
-            return super::x86::product(cpu, [a, b], addend, out);
+        if x86::suits(out) {
+            return x86::product(cpu, [a, b], addend, out);
         }
         if let Some(addend) = addend_apart {
             (0..m).for_each(|row| out.row(row).copy_from(addend.row(row)));

@@ -1,12 +1,9 @@
-//! The few loops that the compiler cannot vectorise well, written for AVX2 with FMA, and the product
-//! for AVX-512 too.
+//! The few loops that the compiler cannot vectorise well, written for AVX2 with FMA.
 
 mod philox;
-mod product;
 mod transpose;
 
 pub(super) use philox::philox_blocks;
-pub(super) use product::{product, suits};
 pub(super) use transpose::transpose;
 
 /// Floats in a vector of AVX2.

@@ -8,7 +8,6 @@ use cudarc::driver::sys::{
     CUmodule, CUresult, CUstream, CUuuid,
 };
 
-use super::stream::Stream;
 use crate::{Error, Result};
 
 crate::nvidia_api! {
@@ -259,18 +258,19 @@ impl Context {
     /// # Safety
     ///
     /// `parameters` point to values that the kernel takes, with which it stays in live memory.
+    /// `stream` is the handle of a live stream.
     pub(crate) unsafe fn launch(
         &self,
         function: Function,
         grid: Grid,
         parameters: &[*const c_void],
-        stream: &Stream,
+        stream: *mut c_void,
     ) -> Result<()> {
         let Grid { blocks, threads: [x, y], shared_bytes } = grid;
         crate::error::ensure!(blocks <= i32::MAX as usize, "a GPU cannot run {blocks} blocks");
         let [blocks, x, y, shared] = [blocks, x, y, shared_bytes].map(|size| size as c_uint);
         let (launch, kernel) = (self.current()?.cuLaunchKernel, function.handle as _);
-        let (stream, values) = (stream.handle().cast(), parameters.as_ptr() as _);
+        let (stream, values) = (stream.cast(), parameters.as_ptr() as _);
         // SAFETY: as the caller promises. The driver copies the parameters, and writes none.
         let status =
             unsafe { launch(kernel, blocks, 1, 1, x, y, 1, shared, stream, values, null_mut()) };

@@ -20,6 +20,7 @@ use self::strip::{Strip, Tile};
 use crate::cpu::Cpu;
 use crate::cpu::threads::pieces;
 use crate::cpu::view::Matrix;
+use crate::cpu::x86::available;
 use crate::{DType, Result};
 
 /// Floats in a cache line.
@@ -58,14 +59,14 @@ trait Isa {
 }
 
 /// Whether [`product`] is the faster way to this result. `gemm` has kernels for vectors.
-pub(in crate::cpu) fn suits(out: Matrix) -> bool {
+pub(super) fn suits(out: Matrix) -> bool {
     let [m, n] = out.shape();
-    out.dtype() == DType::F32 && out.strides()[1] == 1 && m > 1 && n > 1 && super::available()
+    out.dtype() == DType::F32 && out.strides()[1] == 1 && m > 1 && n > 1 && available()
 }
 
 /// # Safety
 /// As for [`crate::cpu::matmul::product`], and `out` [`suits`]. `addend` has adjacent columns.
-pub(in crate::cpu) unsafe fn product(
+pub(super) unsafe fn product(
     cpu: &Cpu,
     operands: [Matrix; 2],
     addend: Option<Matrix>,

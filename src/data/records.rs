@@ -37,7 +37,9 @@ impl RecordFields {
             RecordFields::Usual if has("text") && has("prompt") && has("completion") => {
                 return Err(format!("it has `text`, and also `prompt` and `completion`; {ADVICE}"));
             }
-            RecordFields::Usual if has("prompt") && !has("text") => ("prompt", Some("completion")),
+            RecordFields::Usual if (has("prompt") || has("completion")) && !has("text") => {
+                ("prompt", Some("completion"))
+            }
             RecordFields::Usual => ("text", None),
         };
         if let Some(name) = [first].into_iter().chain(second).find(|name| !has(name)) {

@@ -8,8 +8,8 @@ use oarlock::models::{LanguageModel, ModelConfig, PlanBuilder};
 use oarlock::nn::{Init, Linear, Params};
 use oarlock::optim::Sgd;
 use oarlock::{
-    Cluster, DType, Key, PipelineSchedule, Plan, Planner, Result, Shard, Tensor, Tree, World,
-    run_on_threads,
+    Checkpoint, Checkpoints, Cluster, DType, Key, PipelineSchedule, Plan, Planner, Result, Shard,
+    Tensor, Tree, World, run_on_threads,
 };
 use safetensors::SafeTensors;
 use serde::Deserialize;
@@ -149,6 +149,35 @@ fn a_classifier_has_the_states_and_losses_of_transformers_under_each_hand_writte
         })
         .unwrap();
     }
+}
+
+#[test]
+fn a_classifier_goes_on_from_a_checkpoint_in_another_layout_and_computes_in_bf16() {
+    let reference = &Reference::all()[0];
+    let (source, out) = (Source::open(&reference.folder()).unwrap(), TempDir::new().unwrap());
+    run_on_threads(2, |world| {
+        let mean = |plan: &Plan, model: &Classifier, dtype| {
+            plan.value_and_grad(model, &reference.batch(plan)?, Key::new(1), dtype, loss)
+        };
+        let plan = source.plan(&world, &[("tensor", 2)])?;
+        let mut model = source.classifier(&plan)?;
+        let (_, gradients) = mean(&plan, &model, DType::F32)?;
+        Sgd::new(&model)?.step(&mut model, gradients, 0.2)?;
+        let mut checkpoints = Checkpoints::open(&world, &out)?;
+        checkpoints.save(1, &model, &())?;
+        checkpoints.wait()?;
+
+        let plan = source.plan(&world, &[("pipeline", 2)])?;
+        let mut model = source.classifier(&plan)?;
+        Checkpoint::open(&world, &out)?.load("", &mut model)?;
+        // The loss is below 1, and `bf16` has 8 bits.
+        for (dtype, tolerance) in [(DType::F32, 1e-4), (DType::BF16, 1.0 / 128.0)] {
+            let got = mean(&plan, &model, dtype)?.0.cast(DType::F32)?.to_vec()?;
+            assert_near(&got, &reference.losses[1..2], tolerance, &plan);
+        }
+        Ok(())
+    })
+    .unwrap();
 }
 
 #[test]

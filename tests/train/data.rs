@@ -41,6 +41,27 @@ fn each_shuffled_pass_has_every_row_once_whatever_the_layout() {
 }
 
 #[test]
+fn merges_are_read_with_any_line_ends_and_must_not_be_empty() -> Result<()> {
+    let job = Job::new(1);
+    job.write("model/vocab.json", r#"{"a": 0, "b": 1, "Ġ": 2, "Ġa": 3, "Ġab": 4}"#);
+    let tokenizer = |merges: &str| {
+        job.write("model/merges.txt", merges);
+        ModelFiles::open(job.path("model"))?.tokenizer()
+    };
+    for merges in ["#version: 0.2\rĠ a\rĠa b\r", "#version: 0.2 \nĠ a  \n  \nĠa b\t\r\n"] {
+        assert_eq!(tokenizer(merges)?.unwrap().encode("b ab")?, [1, 4], "{merges:?}");
+    }
+    for (merges, cause) in [("", "the file is empty"), ("Ġ c", "Token `c`")] {
+        let error = tokenizer(merges).unwrap_err();
+        assert!(
+            error.message().contains(&format!("merges.txt: invalid tokenizer: {cause}")),
+            "{error}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
 fn long_text_is_tokenized_as_if_in_one_piece() -> Result<()> {
     let job = Job::new(1);
     job.write(

@@ -162,6 +162,7 @@ fn data_that_does_not_fit_the_job_is_refused() {
             br#"{"body": ""}"#.to_vec(),
             "line 1: it has no field `text`, only [\"body\"]",
         ),
+        ("half.jsonl", br#"{"completion": ""}"#.to_vec(), "line 1: it has no field `prompt`"),
         (
             "both.jsonl",
             br#"{"text": "", "prompt": "", "completion": ""}"#.to_vec(),

@@ -22,74 +22,65 @@ impl ModelFiles {
     /// The tokenizer, or `None` if the model has none. It gives the tokens that `AutoTokenizer` of
     /// `transformers` 5 does.
     pub fn tokenizer(&self) -> Result<Option<Tokenizer>> {
-        match Vocabulary::find(self)?
-            .map(|vocabulary| with_side_files(self, vocabulary))
-            .transpose()
-        {
+        match Vocabulary::find(self)?.map(|vocab| with_side_files(self, vocab)).transpose() {
             Err(_) if self.is_lenient => Vocabulary::find(self)?.map(alone).transpose(),
             outcome => outcome,
         }
     }
 }
 
-fn alone(vocabulary: Vocabulary) -> Result<Tokenizer> {
-    let class = if vocabulary.listed.is_some() { Class::Generic } else { Class::Gpt2 };
-    assemble(vocabulary, class, Default::default())
+fn alone(vocab: Vocabulary) -> Result<Tokenizer> {
+    let class = if vocab.listed.is_some() { Class::Generic } else { Class::Gpt2 };
+    assemble(vocab, class, Default::default())
 }
 
-fn with_side_files(files: &ModelFiles, vocabulary: Vocabulary) -> Result<Tokenizer> {
+fn with_side_files(files: &ModelFiles, vocab: Vocabulary) -> Result<Tokenizer> {
     let [settings, special, added] =
         [TOKENIZER_CONFIG, "special_tokens_map.json", "added_tokens.json"]
             .map(|it| SideFile::open(files, it));
     let (settings, special, added) = (settings?, special?, added?);
     let config = files.config(|fields| Ok(fields.clone()))?;
-    let class = Class::choose(&settings.fields, &config, vocabulary.mentions_byte_level)
+    let class = Class::choose(&settings.fields, &config, vocab.mentions_byte_level)
         .and_then(|class| check(&settings.fields, &config).map(|()| class))
-        .map_err(|message| in_file(&vocabulary.path.with_file_name(TOKENIZER_CONFIG), message))?;
-    assemble(vocabulary, class, [settings, special, added])
+        .map_err(|message| in_file(&vocab.path.with_file_name(TOKENIZER_CONFIG), message))?;
+    assemble(vocab, class, [settings, special, added])
 }
 
 fn assemble(
-    vocabulary: Vocabulary,
+    vocab: Vocabulary,
     class: Class,
     [settings, special, added]: [SideFile; 3],
 ) -> Result<Tokenizer> {
-    let tokens = AddedTokens::read(class, vocabulary.listed.as_ref(), &settings, &special, &added)?;
+    let tokens = AddedTokens::read(class, vocab.listed.as_ref(), &settings, &special, &added)?;
     let flag = |name| settings.read(|fields| fields.get::<bool>(name));
 
     // With tokenizer.json, its own template counts and `add_bos_token` does not.
-    let adds_start = match (class, vocabulary.listed.is_some()) {
+    let adds_start = match (class, vocab.listed.is_some()) {
         (Class::CodeLlama, _) => Some(true),
         (Class::GptNeoX, true) => Some(false),
         (_, true) => None,
         (_, false) => flag("add_bos_token")?,
     };
     let (prefix_space, legacy) = (flag("add_prefix_space")?, flag("legacy")?);
-    let failed = |error| damaged(&vocabulary.path, error);
-    let mut inner = match (class, vocabulary.inner.get_model()) {
-        (Class::Generic | Class::Llama | Class::CodeLlama, _) if vocabulary.listed.is_none() => {
-            return Err(in_file(
-                &vocabulary.path,
-                format!("{WITHOUT_A_CLASS} in {TOKENIZER_CONFIG}"),
-            ));
+    let failed = |error| damaged(&vocab.path, error);
+    let mut inner = match (class, vocab.inner.get_model()) {
+        (Class::Generic | Class::Llama | Class::CodeLlama, _) if vocab.listed.is_none() => {
+            return Err(in_file(&vocab.path, format!("{WITHOUT_A_CLASS} in {TOKENIZER_CONFIG}")));
         }
         (Class::Generic, ModelWrapper::BPE(pairs)) if pairs.dropout.is_some_and(|it| it > 0.0) => {
-            return Err(in_file(
-                &vocabulary.path,
-                "`dropout` is not supported: it makes tokens random",
-            ));
+            return Err(in_file(&vocab.path, "`dropout` is not supported: it makes tokens random"));
         }
-        (Class::Generic, _) => vocabulary.inner,
+        (Class::Generic, _) => vocab.inner,
         (_, ModelWrapper::BPE(pairs)) => {
             let (pairs, unknown) = (pairs.clone(), tokens.named("unk_token"));
             let mut inner = class.build(pairs, unknown, prefix_space, legacy).map_err(failed)?;
-            inner.with_post_processor(vocabulary.inner.get_post_processor().cloned());
+            inner.with_post_processor(vocab.inner.get_post_processor().cloned());
             inner
         }
         _ => {
             let message =
                 format!("it is not the BPE that {} needs; {}", class.name(), class::AS_IS);
-            return Err(in_file(&vocabulary.path, message));
+            return Err(in_file(&vocab.path, message));
         }
     };
     inner.with_padding(None).with_truncation(None).map_err(failed)?;
@@ -108,7 +99,7 @@ fn assemble(
         start,
         start_of_text,
         end_of_text: end_of_text.or(after.last().copied()),
-        fingerprint: fingerprint((vocabulary.fingerprint, class.name(), side_files)),
+        fingerprint: fingerprint((vocab.fingerprint, class.name(), side_files)),
     })
 }
 

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::Value;
-use tokenizers::models::bpe::BPE;
+use tokenizers::models::bpe::{BPE, Vocab};
 
 use crate::Result;
 use crate::data::fingerprint;
@@ -80,7 +80,8 @@ impl Vocabulary {
         if let Some(path) = files.find("vocab.json")? {
             let merges = files.require("merges.txt")?;
             let texts = [read_text(&path, LARGEST_TABLE)?, read_text(&merges, LARGEST_TABLE)?];
-            let pairs = byte_pairs(&texts).map_err(|error| damaged(&path, error))?;
+            let vocab = serde_json::from_str(&texts[0]).map_err(|it| damaged(&path, it.into()))?;
+            let pairs = byte_pairs(vocab, &texts[1]).map_err(|error| damaged(&merges, error))?;
             return Ok(Some(Vocabulary {
                 inner: tokenizers::Tokenizer::new(pairs),
                 listed: None,
@@ -101,15 +102,18 @@ impl Vocabulary {
     }
 }
 
-fn byte_pairs([vocabulary, merges]: &[String; 2]) -> tokenizers::Result<BPE> {
+fn byte_pairs(vocab: Vocab, merges: &str) -> tokenizers::Result<BPE> {
+    // A tokenizer with no merges still has the line `#version`.
+    if merges.trim().is_empty() {
+        return Err("the file is empty".into());
+    }
     let merge = |line: &str| {
-        let parts = line.split_once(' ').ok_or_else(|| format!("merges.txt has `{line:.40}`"))?;
+        let parts = line.split_once(' ').ok_or_else(|| format!("`{line:.40}` is not a merge"))?;
         Ok((parts.0.to_owned(), parts.1.to_owned()))
     };
-    let lines = merges.lines().filter(|line| !line.is_empty() && !line.starts_with("#version"));
-    let merges = lines.map(merge).collect::<Result<_, String>>()?;
-    let vocabulary: tokenizers::models::bpe::Vocab = serde_json::from_str(vocabulary)?;
-    BPE::builder().vocab_and_merges(vocabulary, merges).build()
+    let lines = merges.split(['\n', '\r']).map(str::trim_ascii);
+    let lines = lines.filter(|line| !line.is_empty() && !line.starts_with("#version"));
+    BPE::builder().vocab_and_merges(vocab, lines.map(merge).collect::<Result<_, String>>()?).build()
 }
 
 /// The `tokenizers` crate reads a template with a piece that it cannot fill, and then panics.

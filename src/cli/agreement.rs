@@ -8,7 +8,7 @@ use std::path::Path;
 use crate::agreement::{Terms, gather};
 use crate::data::Tokens;
 use crate::errors::in_file;
-use crate::models::{ModelFiles, Weights};
+use crate::hub::{ModelFiles, Weights};
 use crate::{Result, World};
 
 /// Options of which only rank 0's matter.

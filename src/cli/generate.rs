@@ -14,7 +14,8 @@ use super::values::{Precision, Processor, non_negative, positive};
 use crate::agreement::Terms;
 use crate::data::Tokenizer;
 use crate::errors::in_file;
-use crate::models::{Decoding, Generation, ModelConfig, ModelFiles, Sampling};
+use crate::hub::ModelFiles;
+use crate::models::{Decoding, Generation, ModelConfig, Sampling};
 use crate::progress::warn;
 use crate::{DType, Key, Result, Tree};
 

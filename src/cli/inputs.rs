@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use super::options::Options;
 use crate::data::{Batches, Corpus, RecordFields, Tokenizer, Tokens};
 use crate::errors::in_file;
-use crate::models::{EndTokens, ModelConfig, ModelFiles};
+use crate::hub::ModelFiles;
+use crate::models::{EndTokens, ModelConfig};
 use crate::progress::{remark, warn};
 use crate::{Result, World};
 

@@ -5,7 +5,8 @@ use std::panic::Location;
 use serde_json::Value;
 
 use super::options::Options;
-use crate::models::{LanguageModel, ModelConfig, ModelFiles, Weights};
+use crate::hub::{ModelFiles, Weights};
+use crate::models::{LanguageModel, ModelConfig};
 use crate::nn::Params;
 use crate::progress::{remark, warn};
 use crate::{Checkpoint, Error, ErrorKind, Plan, Result, World};

@@ -12,7 +12,7 @@ use crate::cli::options::Options;
 use crate::cli::settings;
 use crate::data::Batches;
 use crate::errors::in_file;
-use crate::models::ModelFiles;
+use crate::hub::ModelFiles;
 use crate::train::{changes, plain};
 use crate::{Checkpoint, Mesh, Result, Tensor, Tree};
 

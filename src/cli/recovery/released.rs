@@ -4,7 +4,8 @@ use super::record::{Outline, checksum};
 use crate::cli::inputs;
 use crate::cli::options::Options;
 use crate::data::Batches;
-use crate::models::{ModelConfig, ModelFiles};
+use crate::hub::ModelFiles;
+use crate::models::ModelConfig;
 use crate::{Key, Result, World};
 
 pub(super) fn outline(world: &World, options: &Options, seq: usize) -> Result<Outline> {

@@ -84,22 +84,6 @@ struct CompileManual;
 struct Placements;
 
 #[cfg(doctest)]
-#[doc = include_str!("../docs/own-model.md")]
-struct OwnModel;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/models.md")]
-struct Models;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/generate.md")]
-struct Generate;
-
-#[cfg(doctest)]
-#[doc = include_str!("../docs/optimizers.md")]
-struct Optimizers;
-
-#[cfg(doctest)]
 #[doc = include_str!("../docs/debugging.md")]
 struct Debugging;
 

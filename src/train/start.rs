@@ -18,7 +18,7 @@ use crate::agreement::Terms;
 use crate::errors::invalid;
 use crate::optim::{self, Optimizer};
 use crate::planner::{Recipe, Training};
-use crate::{Plan, Planner, Result, Shard, Tree};
+use crate::{Plan, Planner, Result, Shard, Tree, freeze};
 
 impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> TrainerBuilder<'a, M, B, O> {
     /// Plans, makes the model and the optimizer's state, and loads the newest checkpoint if there
@@ -145,6 +145,7 @@ impl<'a, M: Tree, B: Tree> Job<'a, M, B> {
         let is_free = |path: &String| !self.settings.frozen.iter().any(|it| starts(it, path));
         match recipe.trainable(plan, model, batch) {
             Err(_) if self.settings.is_eager => {
+                freeze(model, &self.settings.frozen)?;
                 Ok(optim::parameters(model).into_keys().filter(is_free).collect())
             }
             traced => traced,

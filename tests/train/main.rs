@@ -24,5 +24,6 @@ mod recovery;
 mod released;
 mod terminal;
 mod tokens;
+mod trainer;
 mod watching;
 mod weights;

@@ -4,11 +4,12 @@
 //!
 //! Add `-- fsdp` or `-- tensor` for another kind of parallelism. The losses stay the same.
 
-use oarlock::data::{Batches, Tokens};
+use oarlock::data::{Batch, Batches, Tokens};
 use oarlock::models::gpt2::{self, Config, Dropout, Gpt2};
 use oarlock::nn::Params;
-use oarlock::optim::{AdamW, Schedule};
-use oarlock::{DType, Device, Key, Mesh, Result, value_and_grad};
+use oarlock::optim::Schedule;
+use oarlock::train::Trainer;
+use oarlock::{DType, Device, Key, Layout, Mesh, Plan, Result, Tensor};
 
 const TEXT: &str = concat!(include_str!("../README.md"), include_str!("../ARCHITECTURE.md"));
 const STEPS: u64 = 1000;
@@ -26,36 +27,31 @@ fn main() -> Result<()> {
     (config.layers, config.width, config.heads) = (2, 128, 4);
     config.dropout = Dropout::everywhere(0.0);
 
-    let plan = gpt2::plan(&mesh, &config)?;
-    let mut model = Gpt2::new(&Params::random(&plan, weights_key), &config)?;
-    let mut optimizer = AdamW::new(&model)?;
-    optimizer.clip = Some(1.0);
-    let schedule = Schedule::cosine(4e-3, STEPS / 20, STEPS);
     // Shifted copies start the rows at many places, or the model would learn a few rows by heart.
     let tokens = Tokens::from_iter((0..CONTEXT).flat_map(|shift| TEXT.bytes().skip(shift)));
     let batches = Batches::new(tokens, ROWS, CONTEXT, Some(order_key))?;
 
-    for step in 1..=STEPS {
-        let batch = batches.get(step - 1, &plan.batch())?;
-        let (loss, gradients) = value_and_grad(&model, |model| {
-            plan.compute(model, DType::F32)?
-                .logits(&batch.inputs, None)?
-                .cross_entropy(&batch.targets)
-        })?;
-        optimizer.step(&mut model, gradients, schedule.at(step))?;
+    let model = |plan: &Plan| Gpt2::new(&Params::random(plan, weights_key), &config);
+    let batches = |index, rows: &Layout| batches.get(index, rows);
+    let mut trainer = Trainer::builder(&world, model, batches, loss)
+        .plan(gpt2::plan(&mesh, &config)?)
+        .schedule(Schedule::cosine(4e-3, STEPS / 20, STEPS))
+        .steps(STEPS)
+        .clip(1.0)
+        .throughput("tokens", |_| ROWS * CONTEXT)
+        .build()?;
+    trainer.run()?;
 
-        // Every rank reads the loss, since that takes all of them. One prints it.
-        let loss: f32 = loss.item()?;
-        if world.rank() == 0 && (step == 1 || step % 100 == 0) {
-            println!("step {step:4}/{STEPS}  loss {loss:.3}");
-        }
-    }
-
-    let text = sample(&plan.compute(&model, DType::F32)?, &mesh, "A tensor ", 300, sample_key)?;
-    if world.rank() == 0 {
-        println!("\n{text}");
-    }
+    let model = trainer.plan().compute(trainer.model()?, DType::F32)?;
+    let text = sample(&model, &mesh, "A tensor ", 300, sample_key)?;
+    trainer.print(format_args!("\n{text}"));
     Ok(())
+}
+
+/// The sum of the tokens' losses, and how many there are.
+fn loss(model: &Gpt2, batch: &Batch, key: Option<Key>) -> Result<(Tensor, Tensor)> {
+    let losses = model.logits(&batch.inputs, key)?.cross_entropies(&batch.targets)?;
+    Ok((losses.sum_all()?, batch.targets.ge(0)?.sum_all()?))
 }
 
 fn sample(model: &Gpt2, mesh: &Mesh, prompt: &str, count: u64, key: Key) -> Result<String> {

@@ -4,12 +4,12 @@
 //!
 //! Add `-- data`, `-- fsdp` or `-- tensor` for a hand-written plan. The losses stay the same.
 
-use std::time::Instant;
+use std::time::Duration;
 
 use oarlock::nn::{Embedding, Init, Linear, Params};
-use oarlock::optim::AdamW;
-use oarlock::{DType, Device, Key, Plan, Planner, Result, Tensor, Tree};
-use oarlock::{compile, concat, while_loop};
+use oarlock::optim::Schedule;
+use oarlock::train::Trainer;
+use oarlock::{DType, Device, Key, Layout, Plan, Result, Tensor, Tree, concat, while_loop};
 
 const ITEMS: usize = 1 << 16;
 const ITEM_WIDTH: usize = 64;
@@ -41,49 +41,40 @@ struct Batch {
 
 fn main() -> Result<()> {
     let world = oarlock::init(Device::Cpu)?;
-    let [weights_key, data_key, loss_key] = Key::new(0).split();
-    let build = |plan: &Plan| Recommender::new(&Params::random(plan, weights_key));
+    let [weights_key, data_key] = Key::new(0).split();
+    let model = |plan: &Plan| Recommender::new(&Params::random(plan, weights_key));
+    let batches = |index, rows: &Layout| Batch::new(rows, data_key.at(index));
+    let builder =
+        Trainer::builder(&world, model, batches, loss).schedule(Schedule::constant(2e-4, 0));
 
     let kind = std::env::args().nth(1).unwrap_or_else(|| "auto".to_owned());
     let by_hand = Plan::new(&world.mesh([(&kind, world.size())])?);
-    let plan = match &*kind {
-        "auto" => {
-            Planner::new(&world).plan(|it| Ok((build(it)?, Batch::new(it, data_key)?)), loss)?
-        }
-        "data" => by_hand.data("data")?,
-        "fsdp" => by_hand.fsdp("fsdp")?,
-        "tensor" => by_hand.tensor("tensor", SHARDS)?,
+    let builder = match &*kind {
+        "auto" => builder,
+        "data" => builder.plan(by_hand.data("data")?),
+        "fsdp" => builder.plan(by_hand.fsdp("fsdp")?),
+        "tensor" => builder.plan(by_hand.tensor("tensor", SHARDS)?),
         _ => {
             eprintln!("`{kind}` is not one of auto, data, fsdp, tensor");
             std::process::exit(2)
         }
     };
 
-    let step = compile(|(mut model, mut optimizer, batch): (Recommender, AdamW, Batch)| {
-        let (loss, gradients) = plan.value_and_grad(&model, &batch, loss_key, DType::F32, loss)?;
-        optimizer.step(&mut model, gradients, 2e-4)?;
-        Ok((model, optimizer, loss))
-    });
-    let mut model = build(&plan)?;
-    let (mut optimizer, mut last_loss, mut times) = (AdamW::new(&model)?, 0f32, Vec::new());
+    let (mut trainer, mut last_loss, mut times) =
+        (builder.progress(false).build()?, 0.0, Vec::new());
     for index in 0..STEPS {
-        let (batch, started, loss);
-        (batch, started) = (Batch::new(&plan, data_key.at(index))?, Instant::now());
-        (model, optimizer, loss) = step.call((model, optimizer, batch))?;
-        last_loss = loss.item()?;
-        times.push(started.elapsed());
+        let step = trainer.step(batches(index, &trainer.plan().batch())?)?;
+        last_loss = step.loss;
+        times.push(Duration::from_secs_f64(step.seconds));
     }
-
     times.sort();
-    if world.rank() == 0 {
-        let (mesh, median) = (plan.mesh(), times[times.len() / 2]);
-        println!("mesh {mesh}  loss {last_loss:.4}  median step {median:.1?}");
-    }
+    let (mesh, median) = (trainer.plan().mesh(), times[times.len() / 2]);
+    trainer.print(format_args!("mesh {mesh}  loss {last_loss:.4}  median step {median:.1?}"));
     Ok(())
 }
 
 /// The sum of the squared errors, and how many there are.
-fn loss(model: &Recommender, batch: &Batch, _: Key) -> Result<(Tensor, Tensor)> {
+fn loss(model: &Recommender, batch: &Batch, _: Option<Key>) -> Result<(Tensor, Tensor)> {
     let errors = (model.ratings(&batch.baskets)? - &batch.ratings)?;
     let count = errors.mesh().replicated().scalar(errors.shape()[0] as i64)?;
     Ok(((&errors * &errors)?.sum_all()?, count))
@@ -122,8 +113,8 @@ impl Recommender {
 
 impl Batch {
     /// A few items are far more popular than the rest, and baskets of them are rated higher.
-    fn new(plan: &Plan, key: Key) -> Result<Batch> {
-        let popularity = (plan.batch().uniform(key, [ROWS, BASKET])? * (ITEMS as f64).ln())?;
+    fn new(rows: &Layout, key: Key) -> Result<Batch> {
+        let popularity = (rows.uniform(key, [ROWS, BASKET])? * (ITEMS as f64).ln())?;
         Ok(Batch {
             baskets: (popularity.neg()?.exp()? * (ITEMS - 1) as f64)?.cast(DType::I64)?,
             ratings: (popularity.mean(1)? / 4.0)?.unsqueeze(1)?,

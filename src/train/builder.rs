@@ -38,7 +38,8 @@ pub(super) struct Job<'a, M, B> {
     pub format: Option<Format<'a, M>>,
 }
 
-/// Another format for the metadata of checkpoints.
+/// For `oarlock train`, whose checkpoints have metadata in a released format. It compares its files
+/// itself, byte for byte, so the trainer takes no fingerprints.
 pub(crate) struct Format<'a, M> {
     /// All that decides the planner's choice. A run that resumes keeps its plan unless this changes.
     pub question: Value,

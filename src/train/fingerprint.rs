@@ -23,8 +23,8 @@ struct Leaf {
 }
 
 impl Fingerprint {
-    /// Every rank must call it. Each rank measures its own copy of what is replicated.
-    pub fn of(tree: &impl Tree) -> Result<Fingerprint> {
+    /// Each rank measures its own copy of what is replicated.
+    fn of(tree: &impl Tree) -> Result<Fingerprint> {
         let entry = |(path, leaf): (String, &Tensor)| {
             let values = leaf.detach().cast(DType::F32)?;
             let sums =
@@ -35,8 +35,12 @@ impl Fingerprint {
         tree.leaves().into_iter().map(entry).collect::<Result<_>>().map(Fingerprint)
     }
 
-    pub fn is_finite(&self, path: &str) -> bool {
-        self.0.get(path).is_some_and(|leaf| leaf.sums.is_some())
+    pub fn not_finite(&self) -> Vec<String> {
+        self.0
+            .iter()
+            .filter(|(_, leaf)| leaf.sums.is_none())
+            .map(|(path, _)| path.clone())
+            .collect()
     }
 
     /// Names the first tensor that differs.
@@ -49,13 +53,14 @@ impl Fingerprint {
         Some(if path.is_empty() { "its tensor".into() } else { format!("`{path}`") })
     }
 
-    /// Fails on every rank if the copies of `what` differ between ranks.
-    pub fn agree(&self, world: &World, what: &str) -> Result<()> {
-        let all = gather(world, &(world.rank() == 0).then_some(self).cloned())?;
-        let own = all[0].as_ref().and_then(|first| self.difference(first));
+    /// That of a tree of which all ranks have equal copies. Otherwise all get the same error.
+    pub fn agreed(world: &World, what: &str, tree: &impl Tree) -> Result<Fingerprint> {
+        let fingerprint = Fingerprint::of(tree)?;
+        let all = gather(world, &(world.rank() == 0).then(|| fingerprint.clone()))?;
+        let own = all[0].as_ref().and_then(|first| fingerprint.difference(first));
         let differences = gather(world, &own)?;
         match differences.iter().enumerate().find_map(|(rank, it)| Some((rank, it.as_ref()?))) {
-            None => Ok(()),
+            None => Ok(fingerprint),
             Some((rank, tensor)) => Err(invalid(format!(
                 "ranks disagree on {what}: {tensor} differs between ranks 0 and {rank}"
             ))),

@@ -29,7 +29,7 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> TrainerBuilder<'a, M, B,
     pub fn build(self) -> Result<Trainer<'a, M, B, O>> {
         let TrainerBuilder { recipe, mut job } = self;
         let (world, dtype) = (job.world.clone(), recipe.dtype);
-        let [fixed, changeable] = settings_by_name(&job.settings, &recipe);
+        let [fixed, mut changeable] = settings_by_name(&job.settings, &recipe);
         job.terms().and_all(&fixed).and_all(&changeable).agree(&world)?;
         job.check()?;
         let reporter = Reporter::new(&world, &job.outputs, job.settings.steps, &job.unit)?;
@@ -46,27 +46,32 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> TrainerBuilder<'a, M, B,
             .and_all(types("the batch", &batch))
             .agree(&world)?;
         let model = plan.store(&{ model })?;
-        let (starting_weights, first_batch) = (Fingerprint::of(&model)?, Fingerprint::of(&batch)?);
-        starting_weights.agree(&world, "the starting weights")?;
-        first_batch.agree(&world, "the first batch")?;
+        let (record, not_finite): (Box<dyn Record>, _) = match job.format.take() {
+            Some(format) => ((format.record)(&model, &plan)?, Vec::new()),
+            None => {
+                let starting_weights = Fingerprint::agreed(&world, "the starting weights", &model)?;
+                let first_batch = Fingerprint::agreed(&world, "the first batch", &batch)?;
+                changeable.insert("the mesh".to_owned(), plan.mesh().to_string());
+                let changeable =
+                    changeable.into_iter().map(|(name, it)| (name, it.into())).collect();
+                let not_finite = starting_weights.not_finite();
+                let run = Run { starting_weights, first_batch, fixed, changeable };
+                (
+                    Box::new(ProgramRecord {
+                        world: world.clone(),
+                        steps: job.settings.steps,
+                        run,
+                    }),
+                    not_finite,
+                )
+            }
+        };
 
         let trainable = job.trainable(&recipe, &plan, &model, &batch)?;
         let description = job.description.unwrap_or_else(|| describe(&model, &trainable, &batch));
         let mut state = recipe.start(model, &trainable)?;
-        let resume = |checkpoints| {
-            let record: Box<dyn Record> = match job.format {
-                Some(format) => (format.record)(&state.model, &plan)?,
-                None => {
-                    let mesh = ("the mesh".to_owned(), plan.mesh().to_string());
-                    let changeable = changeable.into_iter().chain([mesh]);
-                    let changeable = changeable.map(|(name, it)| (name, it.into())).collect();
-                    let starting_weights = starting_weights.clone();
-                    let run = Run { starting_weights, first_batch, fixed, changeable };
-                    Box::new(ProgramRecord { world: world.clone(), steps: job.settings.steps, run })
-                }
-            };
-            Recovery::resume(checkpoints, record, placement::record(question, &spec), &mut state)
-        };
+        let resume =
+            |it| Recovery::resume(it, record, placement::record(question, &spec), &mut state);
         let recovery = job.checkpoints.map(resume).transpose()?;
 
         let (device, mesh, backend) = (world.device(), plan.mesh(), world.backend());
@@ -82,7 +87,7 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> TrainerBuilder<'a, M, B,
             reporter,
             steps_done: recovery.as_ref().and_then(|it| it.saved).unwrap_or(0),
             recovery,
-            starting_weights,
+            not_finite,
             by_rank: world.mesh([("ranks", world.size())])?.place([Shard(0)]),
             phase: Phase::Built(summary),
         })

@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::time::Instant;
 
 use super::figures::{Evaluation, Step};
-use super::fingerprint::Fingerprint;
 use super::recovery::Recovery;
 use super::report::{Reporter, Usage};
 use super::settings::Settings;
 use super::stepper::Stepper;
+use crate::agreement::Terms;
 use crate::errors::invalid;
 use crate::host::peak_resident_bytes;
 use crate::optim::{AdamW, Optimizer, global_norm};
@@ -34,7 +34,8 @@ pub struct Trainer<'a, M, B, O = AdamW> {
     pub(super) units: Box<dyn Fn(&B) -> usize + 'a>,
     pub(super) reporter: Reporter,
     pub(super) recovery: Option<Recovery<'a>>,
-    pub(super) starting_weights: Fingerprint,
+    /// The paths of the model's tensors that held infinities from the start, as a mask may.
+    pub(super) not_finite: Vec<String>,
     /// One row for each rank.
     pub(super) by_rank: Layout,
     pub(super) steps_done: u64,
@@ -72,17 +73,15 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
     /// A batch of a new shape is compiled anew. If the loss refuses a batch, the error leaves the
     /// trainer as it was. A loss or a gradient that is not finite ends the training.
     pub fn step(&mut self, batch: B) -> Result<Step> {
-        self.step_with_lr(batch, self.settings.schedule.at(self.steps_done + 1))
+        self.begin()?;
+        self.advance(batch, self.settings.schedule.at(self.steps_done + 1), Instant::now())
     }
 
-    /// As [`step`](Trainer::step), at this learning rate. A new rate compiles nothing.
+    /// As [`step`](Trainer::step), at this learning rate, which must be the same on every rank.
+    /// A new rate compiles nothing.
     pub fn step_with_lr(&mut self, batch: B, lr: f64) -> Result<Step> {
         self.begin()?;
-        if self.is_done() {
-            let why = if self.was_stopped() { "was asked to stop" } else { "has ended" };
-            let done = self.steps_done;
-            return Err(invalid(format!("the run {why} at step {done}; check `is_done` first")));
-        }
+        Terms::default().and("the learning rate", lr).agree(self.world())?;
         self.advance(batch, lr, Instant::now())
     }
 
@@ -165,6 +164,11 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
     }
 
     fn advance(&mut self, batch: B, lr: f64, started: Instant) -> Result<Step> {
+        if self.is_done() {
+            let why = if self.was_stopped() { "was asked to stop" } else { "has ended" };
+            let done = self.steps_done;
+            return Err(invalid(format!("the run {why} at step {done}; check `is_done` first")));
+        }
         let (number, units) = (self.steps_done + 1, (self.units)(&batch));
         let received = self.world().bytes_received();
         let mut step = match self.stepper.run(batch, number, lr) {
@@ -175,8 +179,8 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
             }
             Err(error) => return Err(self.fail(error)),
         };
-        let usage = self.reporter.check_names(step.metrics.keys());
-        let usage = usage.and_then(|()| self.usage(&step, received)).map_err(|it| self.fail(it))?;
+        self.reporter.check_names(step.metrics.keys()).map_err(|error| self.fail(error))?;
+        let usage = self.usage(received)?;
         self.steps_done = number;
         step.validation = self.validate()?;
         self.reporter.step(&step, units, usage);
@@ -184,22 +188,13 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
         Ok(step)
     }
 
-    /// The largest of the ranks' figures. The same exchange shows whether their rates differ.
-    fn usage(&self, step: &Step, received_before: u64) -> Result<Usage> {
-        let (world, lr) = (self.world(), step.lr.to_bits());
+    fn usage(&self, received_before: u64) -> Result<Usage> {
+        let world = self.world();
         let received = world.bytes_received() - received_before;
-        let own = [peak_resident_bytes(), world.memory_use().peak_bytes as u64, received, lr, !lr];
-        let all = self
-            .by_rank
-            .from_fn([world.size(), own.len()], |_| Ok(own.map(|it| it as i64).into()))?;
-        let largest: Vec<i64> = all.max(0)?.to_vec()?;
-        if largest[3] != !largest[4] {
-            let [most, least] = [largest[3], !largest[4]].map(|bits| f64::from_bits(bits as u64));
-            let step = step.step;
-            return Err(invalid(format!(
-                "ranks disagree on the learning rate of step {step}: it is from {least} to {most}"
-            )));
-        }
+        let own = [peak_resident_bytes(), world.memory_use().peak_bytes as u64, received];
+        let own = own.map(|it| it as i64);
+        let all = self.by_rank.from_fn([world.size(), own.len()], |_| Ok(own.into()))?;
+        let largest = all.max(0)?.to_vec()?;
         Ok(Usage {
             peak_rss_bytes: largest[0],
             peak_tensor_bytes: largest[1],
@@ -239,9 +234,8 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
     /// An update can overflow although its loss and gradients were finite, so this checks first.
     fn start_save(&mut self) -> Result<()> {
         let (state, step) = (self.stepper.state()?, self.steps_done);
-        // A model may hold infinities from the start, as in a mask.
         let weights =
-            state.model.leaves().into_iter().filter(|it| self.starting_weights.is_finite(&it.0));
+            state.model.leaves().into_iter().filter(|it| !self.not_finite.contains(&it.0));
         let checked: Vec<Tensor> =
             weights.chain(state.optimizer.leaves()).map(|(_, leaf)| leaf.clone()).collect();
         if !global_norm(&checked)?.item::<f64>()?.is_finite() {

@@ -5,7 +5,8 @@ use oarlock_plan::Interval;
 use oarlock_plan::Phase;
 use oarlock_plan::{Axis, Parameter, Placements, PlanSpec};
 
-use super::{Costed, Report, text};
+use super::report::{Costed, Report};
+use super::text;
 use crate::{PipelineSchedule, Placement, Shape, Shard};
 
 const MOST_RANKS_DRAWN: usize = 2048;

@@ -1,6 +1,7 @@
 //! `oarlock plan`.
 
 mod html;
+mod report;
 mod text;
 
 use std::num::NonZeroUsize;
@@ -8,9 +9,9 @@ use std::path::PathBuf;
 
 use clap::Args;
 use oarlock_launcher::rank::cores;
-use oarlock_plan::{PlanSpec, choose};
-use serde_json::{Map, Value, json};
+use oarlock_plan::choose;
 
+use self::report::{Costed, Report};
 use super::optimizer::{Algorithm, OptimizerOptions};
 use super::placement::{self, PLAIN, PlacementOptions};
 use super::values::{Precision, fraction, positive};
@@ -20,7 +21,7 @@ use crate::hub::ModelFiles;
 use crate::models::ModelConfig;
 use crate::planner::{free_bytes, measured, typical};
 use crate::progress::say;
-use crate::{Cluster, DType, Prediction, Result, Shape, Tree, run_on_threads};
+use crate::{Cluster, DType, Result, Tree, run_on_threads};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -59,24 +60,6 @@ pub(super) struct Options {
     save: Option<PathBuf>,
     #[command(flatten)]
     placement: PlacementOptions,
-}
-
-/// All that is shown of a plan.
-struct Report {
-    /// The model, the batch and the cluster, in words.
-    subject: String,
-    memory_limit: u64,
-    chosen: Costed,
-    /// The plain plans, each on all ranks.
-    others: Vec<Costed>,
-    /// The model's tensors, in its own order.
-    parameters: Vec<(String, Shape)>,
-}
-
-struct Costed {
-    name: &'static str,
-    spec: PlanSpec,
-    prediction: Prediction,
 }
 
 pub(super) fn run(options: &Options) -> Result<()> {
@@ -172,31 +155,4 @@ fn this_host(ranks: usize) -> Result<(Cluster, Cluster)> {
     (cluster.device.memory_bytes, cluster.device.efficiency) = (free as f64 * share, share);
     cluster.within_host.bytes_per_second *= share;
     Ok((cluster, reference))
-}
-
-impl Report {
-    fn fits(&self, plan: &Costed) -> bool {
-        plan.prediction.peak_bytes <= self.memory_limit
-    }
-
-    fn json(&self) -> Value {
-        let figures = |plan @ Costed { spec, prediction, .. }: &Costed| {
-            let mut value = json!(prediction);
-            value["mesh"] =
-                Map::from_iter(spec.mesh.iter().map(|axis| (axis.name.clone(), axis.size.into())))
-                    .into();
-            value["micro_batches"] = spec.micro_batches.into();
-            value["fits"] = self.fits(plan).into();
-            value
-        };
-        let (mut value, spec) = (figures(&self.chosen), &self.chosen.spec);
-        value["axes"] = spec.mesh.iter().map(|axis| &*axis.name).collect();
-        (value["memory_limit"], value["recompute"]) =
-            (self.memory_limit.into(), json!(spec.recompute));
-        value["exact"] = (!spec.is_approximate).into();
-        value["parameters"] = json!(spec.parameters);
-        value["plain"] =
-            Map::from_iter(self.others.iter().map(|it| (it.name.to_owned(), figures(it)))).into();
-        value
-    }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use indicatif::HumanBytes;
 use oarlock_plan::{Parameter, PlanSpec};
 
-use super::{Costed, Report};
+use super::report::{Costed, Report};
 use crate::Shape;
 
 pub(super) const APPROXIMATE: &str = "The search was not exact: too many tensors meet each other, so some placements were not tried, \

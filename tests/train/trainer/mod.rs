@@ -155,7 +155,7 @@ fn ranks_that_differ_are_told_what_differs() {
             trainer.step_with_lr(batch(0, &trainer.plan().batch())?, 0.5 + world.rank() as f64);
         assert_refused(
             step,
-            "ranks disagree on the learning rate of step 1: it is from 0.5 to 1.5",
+            "ranks disagree on the learning rate: rank 0 has 0.5, but rank 1 has 1.5",
         );
         Ok(())
     })
@@ -208,12 +208,13 @@ fn a_resumed_run_keeps_its_plan_unless_its_loss_has_changed() {
                 Checkpoint::open(&world, folder.path())?.metadata()?;
             Ok::<_, oarlock::Error>(metadata["planned"]["plan"].clone())
         };
-        // On so slow a device, dividing the work would pay.
-        let mut slow = Cluster::h100();
-        (slow.device.f32_flops, slow.device.bytes_per_second) = (1.0, 1.0);
+        // No search succeeds on this cluster, so it shows whether there is one.
+        let mut full = Cluster::h100();
+        full.device.reserved_bytes = 1e15;
         let first = stored_plan(1, Cluster::h100(), false)?;
-        assert_eq!(stored_plan(2, slow.clone(), false)?, first);
-        assert_ne!(stored_plan(3, slow, true)?["parameters"], first["parameters"]);
+        assert_eq!(stored_plan(2, full.clone(), false)?, first);
+        assert_refused(stored_plan(3, full, true), "no plan for 2 rank(s) fits");
+        assert_ne!(stored_plan(3, Cluster::h100(), true)?["ops"], first["ops"]);
         Ok(())
     })
     .unwrap();

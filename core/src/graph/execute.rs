@@ -183,8 +183,8 @@ impl<'a> Executor<'a> {
         }
     }
 
-    /// Once the meta device has made up a value, an error may come from that alone, as when a made-up size
-    /// is zero. So the run goes on with results of the right types, which count as made up too.
+    /// Once the meta device has made up a value, an error may come from that alone, as when a
+    /// size is zero. So the run goes on with results of the right types, which count as made up too.
     fn stand_ins(&self, node: &Node) -> Option<Result<Vec<Tensor>>> {
         let stand_in = |Typed { spec, .. }: &Typed| match spec.ty.is_array() {
             true => Ok(array::empty(spec.outline())),

@@ -142,7 +142,7 @@ impl Mesh {
     /// Gives the ranks along `axis` the array of the one at `root`.
     pub(crate) fn broadcast(&self, axis: usize, array: Array, root: usize) -> Result<Array> {
         let Some(line) = self.line(axis) else { return Ok(array) };
-        // A meta plays the receivers too.
+        // A dry run plays the receivers too.
         let receives = line.rank() != root || self.world().device().is_meta();
         let (flat, bytes) = (array.flatten()?, if receives { array.bytes() } else { 0 });
         Ok(self

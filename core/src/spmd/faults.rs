@@ -51,7 +51,7 @@ impl World {
         }
         let own = self.device().take_fault()?.map_or([-1, 0], |it| [it.tag.into(), it.value]);
         let all = self.share(&own)?;
-        // A meta has no values, so none is wrong.
+        // The meta device has no values, so none is wrong.
         let all = if self.device().is_meta() { Vec::new() } else { all };
         let flagged = all.chunks(2).filter(|fault| fault[0] >= 0).min_by_key(|fault| fault[0]);
         let Some(&[tag, value]) = flagged else { return Ok(()) };

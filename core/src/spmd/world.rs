@@ -24,7 +24,7 @@ struct Shared {
     communicator: Arc<dyn Communicator>,
     bytes_received: AtomicU64,
     nodes_recorded: AtomicU64,
-    /// How many values a meta has been asked for, which it does not have.
+    /// How many values the meta device has been asked for, which it does not have.
     guesses: AtomicU64,
     /// What transfers are about at present.
     subject: AtomicU64,

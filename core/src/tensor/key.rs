@@ -14,7 +14,7 @@ use crate::{Int, Mesh, Result, Tensor};
 pub struct Key {
     path: u64,
     /// Stands for the numbers that it was varied by, or is zero. Deriving leaves it alone, so a
-    /// graph may learn it late.
+    /// graph may learn it only when it runs.
     variation: SymInt,
     /// In a micro-batch, a tensor that is drawn is these rows of that of the whole batch.
     pub(crate) rows: Option<RowRange>,

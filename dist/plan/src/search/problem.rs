@@ -1,6 +1,6 @@
 //! The placements of one forward pass on one mesh, as variables and tables of costs.
 //!
-//! There is a variable for how each op is shared out, for where each tensor rests, and for how each
+//! There is a variable for how each op is shared out, for the sharding of each tensor, and for how each
 //! parameter is kept. Equal layers get the very same tables.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -352,7 +352,7 @@ impl<'a> Problem<'a> {
     }
 }
 
-/// Every way for a tensor to rest. The first serves any op.
+/// Every sharding of a tensor. The first serves any op.
 fn shardings(tensor: &TensorInfo, sizes: &[usize], is_input: bool) -> Vec<Sharding> {
     let on_axis = |&ranks: &usize| {
         let shards =

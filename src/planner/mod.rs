@@ -13,7 +13,8 @@ pub(crate) use step::{Inputs, Outputs, Recipe, State, Training};
 use crate::errors::invalid;
 use crate::optim::AdamW;
 use crate::{
-    Cluster, DType, Key, PipelineSchedule, Placement, Plan, Prediction, Result, Tensor, Tree, World,
+    Cluster, DType, Key, Loss, PipelineSchedule, Placement, Plan, Prediction, Result, Tensor, Tree,
+    World,
 };
 
 /// Chooses the mesh, the placement of every tensor, the stages of a pipeline, the micro-batches and
@@ -96,6 +97,16 @@ impl Planner {
         build: impl FnOnce(&Plan) -> Result<(M, B)>,
         loss: impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
     ) -> Result<Plan> {
+        self.plan_loss(build, loss)
+    }
+
+    /// [`plan`](Planner::plan) for any [`Loss`], as [`Plan::gradients`] takes it.
+    #[track_caller]
+    pub fn plan_loss<M: Tree, B: Tree, L: Into<Loss>>(
+        &self,
+        build: impl FnOnce(&Plan) -> Result<(M, B)>,
+        loss: impl Fn(&M, &B, Key) -> Result<L>,
+    ) -> Result<Plan> {
         self.choose(&self.training(build, &loss)?)?.on(&self.world)
     }
 
@@ -133,10 +144,10 @@ impl Planner {
         })
     }
 
-    fn training<'a, M: Tree, B: Tree>(
+    fn training<'a, M: Tree, B: Tree, L: Into<Loss>>(
         &self,
         build: impl FnOnce(&Plan) -> Result<(M, B)>,
-        loss: &'a impl Fn(&M, &B, Key) -> Result<(Tensor, Tensor)>,
+        loss: &'a impl Fn(&M, &B, Key) -> Result<L>,
     ) -> Result<Training<'a, M, B, AdamW>> {
         // The planner never evaluates, so there is always a key.
         let loss =

@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use oarlock_kernels::{Array, DType};
+use oarlock_kernels::{Array, DType, Device};
 
 use crate::Result;
 use crate::error::Site;
@@ -42,6 +42,11 @@ pub trait Communicator: Send + Sync {
     /// Adds a digest of global shapes and placements to the signature of the group's next call.
     /// Ranks that pass equally many elements of different tensors then disagree.
     fn set_subject(&self, _digest: u32) {}
+
+    /// For ranks on GPUs, the same group between their hosts, and the device of its arrays.
+    fn hosts(&self) -> Option<(&dyn Communicator, &Device)> {
+        None
+    }
 
     /// Cuts the group into disjoint sub-groups. Every rank calls this, with the ranks of the
     /// sub-group that it joins, in the order that they take there.

@@ -129,8 +129,10 @@ impl World {
         if lengths.iter().all(|&length| length == 0) {
             return Ok(Vec::new());
         }
-        let own = Array::from_slice(self.device(), own, &[own.len()])?;
-        Ok(self.communicator().all_gather(&own, lengths, site)?.to_vec()?)
+        let (hosts, device) =
+            self.communicator().hosts().unwrap_or((&**self.communicator(), self.device()));
+        let own = Array::from_slice(device, own, &[own.len()])?;
+        Ok(hosts.all_gather(&own, lengths, site)?.to_vec()?)
     }
 
     #[doc(hidden)]

@@ -123,6 +123,10 @@ impl Communicator for Group {
         self.hosts.set_subject(digest);
     }
 
+    fn hosts(&self) -> Option<(&dyn Communicator, &Device)> {
+        Some((&self.hosts, self.hosts.device()))
+    }
+
     fn split(&self, members: &[usize], _site: Site) -> Result<Arc<dyn Communicator>> {
         Ok(Arc::new(Group {
             hosts: self.hosts.sub_group(members)?,

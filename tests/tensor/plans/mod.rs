@@ -1,6 +1,7 @@
 //! A plan never changes a result.
 
 mod layers;
+mod losses;
 mod micro_batches;
 mod planner;
 mod random;

@@ -135,6 +135,22 @@ fn repeated_layers_are_solved_once() {
 }
 
 #[test]
+fn tensors_that_all_meet_each_other_are_not_solved_exactly() {
+    let is_exact = |count: usize| {
+        let pairs = |x: &[Tensor]| {
+            let mut all = (0..count).flat_map(|a| (0..a).map(move |b| x[a].matmul(&x[b])));
+            all.try_fold(x[count].clone(), |total, product| total + product)
+        };
+        let is_exact = std::cell::Cell::new(false);
+        with_problem(&[2], &vec![&[8, 8][..]; count + 1], &pairs, |problem| {
+            is_exact.set(problem.elimination().is_exact)
+        });
+        is_exact.get()
+    };
+    assert!(is_exact(3) && !is_exact(14));
+}
+
+#[test]
 fn stages_are_as_even_as_any_cut_makes_them() {
     let times = [5.0, 1.0, 1.0, 2.0, 7.0, 1.0, 3.0];
     let cost = |cut: &[usize]| {

@@ -203,7 +203,9 @@ fn a_resumed_run_keeps_its_plan_unless_its_loss_has_changed() {
             };
             let builder = Trainer::builder(&world, |it| model(it, 0), batch, loss).progress(false);
             let builder = builder.checkpoints(Checkpoints::open(&world, folder.path())?);
-            builder.planner(Planner::new(&world).cluster(cluster)).steps(steps).build()?.run()?;
+            // A plan that is only a pipeline lists no ops, and so would fit any loss.
+            let planner = Planner::new(&world).cluster(cluster).mesh([("all", 2)]);
+            builder.planner(planner).steps(steps).build()?.run()?;
             let metadata: serde_json::Value =
                 Checkpoint::open(&world, folder.path())?.metadata()?;
             Ok::<_, oarlock::Error>(metadata["planned"]["plan"].clone())

@@ -44,12 +44,6 @@ pub fn init(device: Device) -> Result<World> {
     }
 }
 
-/// Whether this rank's standard output and error both go to a terminal, so that it can draw a
-/// progress bar. Under `launch`, only rank 0's can.
-pub fn on_terminal() -> bool {
-    rank::on_terminal()
-}
-
 /// The variables in which Open MPI, MPICH's family and `srun` give the number of tasks.
 /// `SLURM_NTASKS` is not one: a batch script sees it too, and is a single process.
 const TASK_COUNTS: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];

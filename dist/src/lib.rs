@@ -12,7 +12,8 @@ mod threads;
 
 pub use checkpoint::{Checkpoint, Checkpoints};
 pub use doctor::doctor;
-pub use init::{Device, init, on_terminal};
+pub use init::{Device, init};
 pub use nccl::gpus_for;
+pub use oarlock_launcher::rank::on_terminal;
 pub use stop::StopRequest;
 pub use threads::run_on_threads;

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
 
 use oarlock_core::{Error, ErrorKind, Result, World};
@@ -61,8 +61,8 @@ fn run(ranks: usize, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> 
     let run_rank = |rank: usize| {
         let work = || {
             let device = Device::cpu(threads)?;
-            let communicator = host::communicator(segment.link(rank), &device, DEFAULT_TIMEOUT);
-            body(World::new(device, communicator))
+            let group = host::Group::world(segment.link(rank), device.clone(), DEFAULT_TIMEOUT);
+            body(World::new(device, Arc::new(group)))
         };
         match panic::catch_unwind(AssertUnwindSafe(work)) {
             Ok(result) => finish(rank, result.err().map(Failure::Error)),

@@ -34,6 +34,7 @@ pub(crate) struct Group {
 }
 
 impl Group {
+    /// All the job's ranks. A wait fails once the peer has made no progress for `timeout`.
     pub(crate) fn world(link: Box<dyn Link>, device: Device, timeout: Duration) -> Group {
         let members: Vec<usize> = (0..link.size()).collect();
         Group {

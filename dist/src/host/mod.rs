@@ -18,12 +18,9 @@ pub(crate) mod tcp;
 
 use std::ffi::c_int;
 use std::fmt::Display;
-use std::sync::Arc;
 use std::time::Duration;
 
-use oarlock_core::spmd::Communicator;
 use oarlock_core::{Error, ErrorKind, Result};
-use oarlock_kernels::Device;
 
 pub(crate) use arguments::Arguments;
 pub(crate) use group::Group;
@@ -70,16 +67,6 @@ pub(crate) trait Link: Send {
 
     /// Spins or sleeps briefly, after a try in which no packet moved. `waited` is since one did.
     fn idle(&mut self, waited: Duration) -> Result<()>;
-}
-
-/// The group of all the job's ranks, for arrays on a host `device`. A wait for a peer ends in an
-/// error once that has made no progress for `timeout`.
-pub(crate) fn communicator(
-    link: Box<dyn Link>,
-    device: &Device,
-    timeout: Duration,
-) -> Arc<dyn Communicator> {
-    Arc::new(Group::world(link, device.clone(), timeout))
 }
 
 /// An error after which the job cannot go on.

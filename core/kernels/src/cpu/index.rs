@@ -1,9 +1,10 @@
 //! Reading and adding at indices.
 
 use super::Cpu;
-use super::number::Number;
+use super::number::{Number, with_number};
 use super::reduce::column_blocks;
 use super::simd::vectorized;
+use super::threads::pieces;
 use super::view::{BLOCK, Block, Line, Matrix};
 use super::walk::for_each_line;
 use crate::{Array, Fault, Result, Window};
@@ -17,6 +18,9 @@ pub(super) fn gather(
 ) -> Result<()> {
     check(cpu, window, indices)?;
     let (n, m, inner) = (source.shape[1], out.shape[1], out.shape[2]);
+    if inner == 1 && n > 0 {
+        return with_number!(out.dtype, T => gather_within_lines::<T>(cpu, window, [source, indices], out));
+    }
     cpu.threads.split(out.shape[0] * m, inner, |rows| {
         let zeros = [-0f32; BLOCK];
         for (outer, j) in rows.map(|row| (row / m, row % m)) {
@@ -37,6 +41,32 @@ pub(super) fn gather(
     })
 }
 
+/// Along the last dimension, where each index picks one element, blocks of indices go together.
+fn gather_within_lines<T: Number>(
+    cpu: &Cpu,
+    window: Window,
+    [source, indices]: [&Array; 2],
+    out: &Array,
+) -> Result<()> {
+    cpu.threads.split(out.len(), 4, |range| {
+        let (mut places, mut picked) = (Block::<i64>::new(), Block::<T>::new());
+        for (outer, part) in column_blocks(range, out.shape[1]) {
+            let [source, indices, out] = [source, indices, out].map(|x| only_column(x, outer));
+            let (picked, whole) = (picked.first(part.len()), source.as_slice::<T>());
+            let places = indices.part(part.clone()).read(places.first(part.len()));
+            for (picked, &index) in picked.iter_mut().zip(places) {
+                *picked = match locate(window, source.len(), index) {
+                    Some(at) => whole.map_or_else(|| source.get(at), |it| it[at]),
+                    None => T::of(-0.0),
+                };
+            }
+            // SAFETY: threads write disjoint ranges of `out`.
+            unsafe { out.part(part).store(picked) };
+        }
+        Ok(())
+    })
+}
+
 /// Each thread takes whole columns, so every element gets its terms in the order of the indices.
 pub(super) fn scatter_add<T: Number>(
     cpu: &Cpu,
@@ -50,13 +80,26 @@ pub(super) fn scatter_add<T: Number>(
     cpu.threads.split(out.shape[0] * inner, m, |range| {
         let (mut terms, mut sums) = (Block::<T>::new(), Block::<T>::new());
         for (outer, columns) in column_blocks(range, inner) {
+            if inner == 1
+                // SAFETY: threads write disjoint columns of `out`, and this slab has only one.
+                && let Some(sums) = unsafe { only_column(out, outer).as_mut_slice::<T>() }
+            {
+                add_within_line(window, [indices, values].map(|x| only_column(x, outer)), sums);
+                continue;
+            }
             let [indices, values, out] =
                 [indices, values, out].map(|x| Matrix::of(x, &[outer]).columns(columns.clone()));
             for j in 0..m {
                 for_each_run(indices.row(j), |index, start, len| {
                     let Some(row) = locate(window, n, index) else { return };
+                    let target = out.row(row).part(start..start + len);
+                    // SAFETY: threads write disjoint columns of `out`.
+                    if let Some([sum]) = unsafe { target.as_mut_slice::<T>() } {
+                        *sum = sum.plus(values.row(j).get(start));
+                        return;
+                    }
                     let terms = values.row(j).part(start..start + len).read(terms.first(len));
-                    let (target, sums) = (out.row(row).part(start..start + len), sums.first(len));
+                    let sums = sums.first(len);
                     target.load(sums);
                     vectorized!(sums.iter_mut().zip(terms).for_each(|(s, &x)| *s = s.plus(x)));
                     // SAFETY: threads write disjoint columns of `out`.
@@ -66,6 +109,24 @@ pub(super) fn scatter_add<T: Number>(
         }
         Ok(())
     })
+}
+
+fn add_within_line<T: Number>(window: Window, [indices, values]: [Line; 2], sums: &mut [T]) {
+    let (mut places, mut terms) = (Block::<i64>::new(), Block::<T>::new());
+    for part in pieces(0..indices.len(), BLOCK) {
+        let places = indices.part(part.clone()).read(places.first(part.len()));
+        let terms = values.part(part).read(terms.first(places.len()));
+        for (&index, &term) in places.iter().zip(terms) {
+            if let Some(at) = locate(window, sums.len(), index) {
+                sums[at] = sums[at].plus(term);
+            }
+        }
+    }
+}
+
+/// One slab of an array `[outer, n, 1]`.
+fn only_column(x: &Array, outer: usize) -> Line<'_> {
+    Matrix::of(x, &[outer]).transposed().row(0)
 }
 
 /// Calls `visit` with an index, and the start and length of a block of columns that share it.

@@ -37,6 +37,7 @@ fn gather_and_scatter_match_on_every_dtype_and_layout() {
     }
     for (device, layout) in on_devices(&[0, 4]) {
         check(&device, DType::F32, [2, 11, 1100], 61, layout);
+        check(&device, DType::F32, [23, 11, 1], 2100, layout);
     }
 }
 

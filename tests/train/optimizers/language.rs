@@ -7,7 +7,7 @@ use oarlock::optim::{self, AdamW, Groups, Muon, Optimizer, Sgd, Tensors};
 use oarlock::{DType, Key, PipelineSchedule, Plan, Result, Tensor, Tree, compile, run_on_threads};
 
 use super::largest_difference;
-use crate::job::{Job, Step, fixture};
+use crate::job::{Job, Step, assert_same, fixture};
 
 /// The family, the optimizer, what decays, and PyTorch's steps.
 type Reference = (String, String, String, Vec<Step>);
@@ -97,6 +97,23 @@ fn each_layout_gives_the_losses_of_pytorch() {
             assert!(difference <= tolerance, "{family}, {kind}, {axes:?}: {difference}");
         }
     }
+}
+
+#[test]
+fn muon_on_gpus_gives_the_losses_of_pytorch() {
+    let gpus = match oarlock_dist::gpus_for(1) {
+        Ok(gpus) => gpus,
+        Err(why) => return oarlock_skip::skip(why),
+    };
+    let mut job = Job::new(3);
+    job.backend = "nccl";
+    job.environment.push(("OARLOCK_SHARE_GPU", u8::from(job.ranks > gpus).to_string()));
+    let got =
+        job.train("--device cuda --steps 3 --parallel fsdp --optimizer muon --weight-decay 0.5");
+    let is_wanted = |it: &Reference| [&it.0, &it.1, &it.2] == ["gpt2", "muon", "all"];
+    let want = references().into_iter().find(is_wanted).unwrap().3;
+    // A GPU rounds twice where PyTorch rounds once, so most elements of a direction differ.
+    assert_same(&got, &want[..3], 5e-4, "on GPUs");
 }
 
 #[test]

@@ -113,7 +113,9 @@ def cases() -> list[dict[str, Any]]:
         case("alibi", bias=alibi.clone(), mask=padding, causal=True, groups=2),
         case("alibi-bf16", bias=alibi.clone(), mask=padding, dtype=torch.bfloat16),
         case("bias-bf16", bias=draw(HEADS, 3, 3).bfloat16(), dtype=torch.bfloat16),
-        case("relative-bias", bias=draw(1, HEADS, 2, 5), queries=2, keys=5, causal=True),
+        case(
+            "relative-bias", bias=draw(1, HEADS, 2, 5), queries=2, keys=5, causal=True
+        ),
         case("whole-bias", bias=draw(BATCH, HEADS, 4, 2), queries=4, keys=2, groups=2),
         case("bias-of-queries", bias=draw(3, 1), scale=1.0),
         case("infinite-bias", bias=with_hidden_keys(-math.inf), second_order=True),

@@ -41,11 +41,17 @@ OPS: dict[str, Callable[..., Any]] = {
     "triu": torch.triu,
     "var": lambda x, axes, **options: x.var(axes, **options),
     "std": lambda x, axes, **options: x.std(axes, **options),
-    "sort": lambda x, axis, descending: x.sort(dim=axis, descending=descending, stable=True),
-    "scatter_add": lambda x, indices, values, axis: x.scatter_add(axis, indices, values),
+    "sort": lambda x, axis, descending: x.sort(
+        dim=axis, descending=descending, stable=True
+    ),
+    "scatter_add": lambda x, indices, values, axis: x.scatter_add(
+        axis, indices, values
+    ),
     "index_add": lambda x, indices, values, axis: x.index_add(axis, indices, values),
     "one_hot": lambda x, classes: F.one_hot(x, classes),
-    "pad": lambda x, axis, before, after, value: F.pad(x, (before, after), value=float(value)),
+    "pad": lambda x, axis, before, after, value: F.pad(
+        x, (before, after), value=float(value)
+    ),
 }
 cases: list[dict[str, Any]] = []
 
@@ -81,12 +87,16 @@ def add(
     except (IndexError, RuntimeError) as error:
         case["error"] = str(error).splitlines()[0]
     else:
-        expected = dict(zip(outputs, results if op == "sort" else [results], strict=True))
+        expected = dict(
+            zip(outputs, results if op == "sort" else [results], strict=True)
+        )
         if floats:
             y = expected["y"]
             weights = tensor([1, -2, 0.5, 3, -1])[torch.arange(y.numel()) % 5]
             inputs["w"] = weights.reshape(y.shape).to(y.dtype)
-            slopes = torch.autograd.grad(y, [inputs[name] for name in floats], inputs["w"])
+            slopes = torch.autograd.grad(
+                y, [inputs[name] for name in floats], inputs["w"]
+            )
             names = [f"d{name}" for name in floats]
             expected.update(zip(names, slopes, strict=True))
             program += [
@@ -105,7 +115,25 @@ def drawn(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def elementwise() -> None:
-    numbers = [-INF, -3e4, -21, -5, -1.5, -1, -0.75, -0.0, 0, 2**-14, 0.5, 1, 2.5, 20, 21, INF, NAN]
+    numbers = [
+        -INF,
+        -3e4,
+        -21,
+        -5,
+        -1.5,
+        -1,
+        -0.75,
+        -0.0,
+        0,
+        2**-14,
+        0.5,
+        1,
+        2.5,
+        20,
+        21,
+        INF,
+        NAN,
+    ]
     for name in TOLERANCES:
         x = tensor(numbers, dtype=DTYPES[name])
         for op in ["erf", "gelu_exact", "log1p", "softplus"]:
@@ -120,10 +148,22 @@ def clamps() -> None:
         add("clamp", f"{low}-to-{high}", x, exact=True, min=low, max=high)
     add("clamp", "from-0", x, exact=True, min=0)
     add("clamp", "up-to-0", x, exact=True, max=0)
-    add("clamp", "rounded", tensor([0, 0.1, 0.2, 0.3]).bfloat16(), exact=True, min=0.1, max=0.3)
+    add(
+        "clamp",
+        "rounded",
+        tensor([0, 0.1, 0.2, 0.3]).bfloat16(),
+        exact=True,
+        min=0.1,
+        max=0.3,
+    )
     low, high = tensor([[-1, 1, 1, NAN, -1], [1, 1, -1, 1, NAN]]).unsqueeze(2)
     add("clamp", "tensors", x, low, high)
-    add("clamp", "integers", *map(tensor, [[-5, 0, 2**62 + 1], -1, 2**62 + 3]), exact=True)
+    add(
+        "clamp",
+        "integers",
+        *map(tensor, [[-5, 0, 2**62 + 1], -1, 2**62 + 3]),
+        exact=True,
+    )
 
 
 def triangles() -> None:
@@ -144,14 +184,27 @@ def spreads() -> None:
             add(op, "two-axes", x, axes=[0, -1], correction=1, keepdim=name == "f32")
         add(op, "rows", rows, axes=[1], correction=0)
         add(op, "one-element", drawn(2, 1), axes=[1], correction=1)
-        add(op, "no-freedom", tensor([[1.0, 2], [3, 3]]), axes=[1], correction=3, gradients=False)
+        add(
+            op,
+            "no-freedom",
+            tensor([[1.0, 2], [3, 3]]),
+            axes=[1],
+            correction=3,
+            gradients=False,
+        )
         add(op, "empty-axis", drawn(2, 0), axes=[1], correction=1)
         add(op, "no-rows", drawn(0, 3), axes=[1], correction=1)
         # PyTorch's gradient subtracts a rounded mean, so only an exact mean tests ours.
         add(op, "offset", 1e6 + tensor([0.5, -2, 1, 4.5]), axes=[0], correction=1)
         far = 1e7 + tensor([[0, 1, 1], [3, -2, 0]])
         add(op, "rounded-mean", far, axes=[1], correction=1, gradients=False)
-    add("var", "large-squares", tensor([300, -300] + [0] * 5).half(), axes=[0], correction=1)
+    add(
+        "var",
+        "large-squares",
+        tensor([300, -300] + [0] * 5).half(),
+        axes=[0],
+        correction=1,
+    )
     add("std", "large-squares", tensor([3e30, -3e30, 0]), axes=[0], correction=1)
 
 
@@ -162,8 +215,20 @@ def sorts() -> None:
         order = "descending" if descending else "ascending"
         for dtype in [torch.float64, torch.float32, torch.bfloat16]:
             add("sort", f"{order}-extremes", x.to(dtype), axis=0, **options)
-        add("sort", f"{order}-middle", drawn(2, 5, 2, dtype=torch.float16), axis=1, **options)
-        add("sort", order, tensor([3, -(2**63), 2**63 - 1, 3, 2**63 - 2]), axis=0, **options)
+        add(
+            "sort",
+            f"{order}-middle",
+            drawn(2, 5, 2, dtype=torch.float16),
+            axis=1,
+            **options,
+        )
+        add(
+            "sort",
+            order,
+            tensor([3, -(2**63), 2**63 - 1, 3, 2**63 - 2]),
+            axis=0,
+            **options,
+        )
         add("sort", order, drawn(2, 4) > 0, axis=-1, **options)
         add("sort", f"{order}-empty", drawn(3, 0), axis=int(descending), **options)
 
@@ -175,8 +240,24 @@ def scatters() -> None:
         add("scatter_add", "repeats", x, indices, values, exact=True, axis=0)
         add("index_add", "repeats", x.T, indices[:, 1], values.T, exact=True, axis=-1)
     x, values = tensor([-0.0, -0.0, -0.0, 1, INF, 2]), tensor([-0.0, 0, INF, -INF, NAN])
-    add("scatter_add", "extremes", x, tensor([0, 1, 3, 4, 5]), values, exact=True, axis=0)
-    add("scatter_add", "no-values", drawn(3, 2), indices[:0], drawn(0, 2), exact=True, axis=0)
+    add(
+        "scatter_add",
+        "extremes",
+        x,
+        tensor([0, 1, 3, 4, 5]),
+        values,
+        exact=True,
+        axis=0,
+    )
+    add(
+        "scatter_add",
+        "no-values",
+        drawn(3, 2),
+        indices[:0],
+        drawn(0, 2),
+        exact=True,
+        axis=0,
+    )
     for bad in [-1, 3]:
         add("scatter_add", f"index-{bad}", drawn(3), tensor([0, bad]), drawn(2), axis=0)
         add("one_hot", f"index-{bad}", tensor([0, bad]), classes=3)
@@ -188,7 +269,16 @@ def scatters() -> None:
 def fills() -> None:
     for value in [65504, 65505, -1e9, "-inf"]:
         x = drawn(2, dtype=torch.float16)
-        add("pad", f"with-{value}", x, exact=True, axis=0, before=1, after=0, value=value)
+        add(
+            "pad",
+            f"with-{value}",
+            x,
+            exact=True,
+            axis=0,
+            before=1,
+            after=0,
+            value=value,
+        )
 
 
 if __name__ == "__main__":

@@ -20,16 +20,18 @@ mod tree;
 /// | List its ops, and price the ways to share each | [`Trace::op_graph`](planning::Trace::op_graph), [`StrategyCache`](planning::StrategyCache) |
 /// | Run it under a plan | [`Trace::replay`](planning::Trace::replay) |
 /// | Add up gradients over micro-batches | [`Accumulation`](planning::Accumulation) |
-/// | Price a whole step | [`dry_run`](planning::dry_run), on [`World::meta`] |
+/// | Price a whole step | [`dry_run`](planning::dry_run), on a [`meta_world`](planning::meta_world) |
 pub mod planning {
     pub use oarlock_kernels::Event;
 
     pub use crate::autodiff::{Accumulation, Objective, Totals};
+    pub use crate::graph::control::micro_batches::{Partition, Rows};
     pub use crate::graph::trace::{
         Cut, Directive, MicroBatch, OpGraph, OpInfo, OpKey, Strategy, StrategyCache, TensorInfo,
         Trace, Traced,
     };
     pub use crate::graph::{Phase, PhaseCost, Timetable, dry_run};
+    pub use crate::spmd::meta::meta_world;
 }
 
 pub use autodiff::{grad, value_and_grad};

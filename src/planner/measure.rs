@@ -87,6 +87,7 @@ pub(crate) fn typical(world: &World) -> Cluster {
         bytes_per_second: 15e9,
         efficiency: 1.0,
         kernel_seconds: 3e-6,
+        overlaps: world.communicator().overlaps(),
     };
     let name = "a typical core".to_owned();
     Cluster {

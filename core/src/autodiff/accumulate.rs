@@ -1,14 +1,18 @@
 //! The gradient of a mean loss, a micro-batch at a time.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+
 use super::backward::{Order, Targets, placed_like, propagate_onto};
 use super::sums::Sums;
 use super::tape::Edge;
 use crate::error::ensure;
+use crate::graph::control::micro_batches::{Carry, Partition, Rows};
 use crate::graph::{Task, Timetable};
 use crate::ops::apply::composite;
 use crate::spmd::layout::Spec;
 use crate::tensor::shape::Type;
-use crate::{DType, Result, Tensor, Tree};
+use crate::{DType, Mesh, PipelineSchedule, Result, Tensor, Tree};
 
 /// What a loss gives for a batch, or for one micro-batch.
 pub struct Objective {
@@ -21,22 +25,47 @@ pub struct Objective {
 /// Takes the gradients of a step, a micro-batch at a time.
 ///
 /// Gradients are added up where they arise, partial as they are, and each is moved once, by the
-/// last micro-batch. Totals over micro-batches have at least 32 bits.
+/// last micro-batch. Those that must stay sharded are moved by every micro-batch, and added up
+/// where they are stored. Totals over micro-batches have at least 32 bits.
 pub struct Accumulation<T> {
     model: T,
     timetable: Timetable,
+    stay_sharded: Vec<bool>,
+}
+
+/// What the micro-batches so far have added up.
+#[derive(Default)]
+struct Progress {
+    summed: Totals,
+    counted: Totals,
+    totals: Totals,
+    sums: Sums,
+    gradients: Vec<Option<Tensor>>,
+}
+
+impl Carry for Progress {
+    fn tensors(&mut self) -> Vec<&mut Tensor> {
+        let totals = [&mut self.summed, &mut self.counted, &mut self.totals]
+            .into_iter()
+            .flat_map(|it| &mut it.0);
+        totals.chain(self.sums.tensors()).chain(self.gradients.iter_mut().flatten()).collect()
+    }
 }
 
 impl<T: Tree> Accumulation<T> {
-    /// For the gradient of each leaf of `model`.
-    pub fn new(model: &T, timetable: Timetable) -> Result<Accumulation<T>> {
+    /// For the gradient of each leaf of `model`. `stay_sharded` has an entry for each.
+    pub fn new(
+        model: &T,
+        timetable: Timetable,
+        stay_sharded: Vec<bool>,
+    ) -> Result<Accumulation<T>> {
         let model = model.map_leaves(|_, leaf| {
             let is_alone = timetable.micro_batches == 1;
             let dtype = if is_alone { leaf.dtype() } else { leaf.dtype().widened() };
             let ty = Type { dtype, ..leaf.spec.ty.clone() };
             Ok(leaf.detach().watched_as(Spec { ty, layout: leaf.layout().clone() }.into()))
         })?;
-        Ok(Accumulation { model, timetable })
+        Ok(Accumulation { model, timetable, stay_sharded })
     }
 
     /// What the loss must be computed from.
@@ -44,7 +73,7 @@ impl<T: Tree> Accumulation<T> {
         &self.model
     }
 
-    /// `loss(index)` gives the objective of one micro-batch. Returns the loss of the whole batch on
+    /// `loss` gives the objective of some of the batch's `rows`. Returns the loss of the whole batch on
     /// every rank, its objective, and the gradient of each leaf that one reaches.
     ///
     /// With `counts_ahead`, all are counted before the first gradient is taken. Each backward pass
@@ -52,10 +81,12 @@ impl<T: Tree> Accumulation<T> {
     #[track_caller]
     pub fn run(
         self,
+        rows: usize,
         counts_ahead: bool,
-        loss: impl Fn(usize) -> Result<Objective>,
+        loss: impl Fn(Rows) -> Result<Objective>,
     ) -> Result<(Tensor, Objective, Vec<Option<Tensor>>)> {
-        let Accumulation { model, timetable } = self;
+        let Accumulation { model, timetable, stay_sharded } = self;
+        let partition = Partition { rows, micro_batches: timetable.micro_batches };
         let is_alone = timetable.micro_batches == 1;
         let targets = Vec::from_iter(model.leaves().into_iter().map(|(_, leaf)| leaf.clone()));
         let slots = Vec::from_iter(targets.iter().map(|it| it.origin.as_ref().map(Edge::slot)));
@@ -68,54 +99,72 @@ impl<T: Tree> Accumulation<T> {
             })
         };
 
-        let [mut summed, mut counted, mut totals] = [const { Totals(Vec::new()) }; 3];
-        for micro_batch in (0..timetable.micro_batches).filter(|_| counts_ahead && !is_alone) {
-            let terms = loss(micro_batch)?.terms;
-            composite("value_and_grad", &[&terms[0][1]], || {
-                counted.add(terms.iter().map(|it| &it[1]))
-            })?;
-        }
-        let is_counted = !counted.0.is_empty();
-        let (mut sums, mut gradients, mut dtype) = (Sums::default(), Vec::new(), DType::F32);
-        for micro_batch in 0..timetable.micro_batches {
+        let counts = |rows| Ok(loss(rows)?.terms.into_iter().map(|[_, count]| count).collect());
+        let ahead = (counts_ahead && !is_alone)
+            .then(|| Totals::over(whole, partition, counts))
+            .transpose()?;
+        let is_counted = is_alone || ahead.is_some();
+        let unsharded =
+            slots.iter().zip(&stay_sharded).filter_map(|(slot, stays)| slot.filter(|_| !stays));
+        let (unsharded, mut dtype) = (BTreeSet::from_iter(unsharded), DType::F32);
+        let mut progress = Progress { gradients: vec![None; targets.len()], ..Progress::default() };
+        partition.for_each(whole, timetable, &mut progress, |progress, micro_batch, rows| {
             let during = |backward| Task { timetable, micro_batch, backward };
-            let Objective { terms, totals: own } =
-                whole.world().in_task(during(false), || loss(micro_batch))?;
+            let Objective { terms, totals } =
+                whole.world().in_task(during(false), || loss(rows))?;
             let described = terms[0].each_ref().map(Tensor::detach);
+            let backward = || {
+                let fits = |[sum, count]: &[Tensor; 2]| {
+                    sum.dtype().is_float() && sum.ndim() == 0 && count.ndim() == 0
+                };
+                ensure!(
+                    terms.iter().all(fits),
+                    "the loss must give a float scalar, and a scalar count"
+                );
+                dtype = terms[0][0].dtype();
+                progress.summed.add(terms.iter().map(|it| &it[0]))?;
+                progress.counted.add(terms.iter().map(|it| &it[1]).filter(|_| ahead.is_none()))?;
+                progress.totals.add(&{ totals })?;
+                let mut seeds = Vec::new();
+                for ([sum, _], count) in
+                    terms.into_iter().zip(ahead.as_ref().unwrap_or(&progress.counted.0))
+                {
+                    let mut seed = sum.mesh().replicated().ones([], sum.dtype().widened())?;
+                    // Otherwise the count is known only after the last micro-batch.
+                    if is_counted {
+                        seed = (seed / count.cast(sum.dtype().widened()))?;
+                    }
+                    seeds.extend(sum.origin.zip(Some(seed)));
+                }
+                let so_far = RefCell::new(std::mem::take(&mut progress.gradients));
+                let finish = &|index: usize, sum| {
+                    let placed = placed_like(sum, &targets[index])?;
+                    match so_far.borrow_mut()[index].take() {
+                        Some(total) => total + placed,
+                        None => Ok(placed),
+                    }
+                };
+                let is_last = micro_batch + 1 == timetable.micro_batches;
+                let delivers = &|index: usize| is_last || stay_sharded[index];
+                let targets = Targets { slots: slots.clone(), floor, finish };
+                let delivered =
+                    propagate_onto(&mut progress.sums, delivers, seeds, targets, Order::First)?;
+                progress.gradients = delivered
+                    .into_iter()
+                    .zip(so_far.take())
+                    .map(|(new, old)| new.or(old))
+                    .collect();
+                progress.sums.retain(|slot| !is_last && unsharded.contains(slot));
+                Ok(())
+            };
             whole.world().in_task(during(true), || {
-                composite("value_and_grad", &described.each_ref(), || {
-                    let fits = |[sum, count]: &[Tensor; 2]| {
-                        sum.dtype().is_float() && sum.ndim() == 0 && count.ndim() == 0
-                    };
-                    ensure!(
-                        terms.iter().all(fits),
-                        "the loss must give a float scalar, and a scalar count"
-                    );
-                    dtype = terms[0][0].dtype();
-                    summed.add(terms.iter().map(|it| &it[0]))?;
-                    if !is_counted {
-                        counted.add(terms.iter().map(|it| &it[1]))?;
-                    }
-                    totals.add(&{ own })?;
-                    let mut seeds = Vec::new();
-                    for ([sum, _], count) in terms.into_iter().zip(&counted.0) {
-                        let mut seed = sum.mesh().replicated().ones([], sum.dtype().widened())?;
-                        // Otherwise the count is known only after the last micro-batch.
-                        if is_alone || is_counted {
-                            seed = (seed / count.cast(sum.dtype().widened()))?;
-                        }
-                        seeds.extend(sum.origin.zip(Some(seed)));
-                    }
-                    let finish = &|index: usize, sum| placed_like(sum, &targets[index]);
-                    let is_last = micro_batch + 1 == timetable.micro_batches;
-                    let targets = Targets { slots: slots.clone(), floor, finish };
-                    gradients = propagate_onto(&mut sums, is_last, seeds, targets, Order::First)?;
-                    Ok(())
-                })
-            })?;
-        }
-        drop((loss, sums));
+                composite("value_and_grad", &described.each_ref(), backward)
+            })
+        })?;
+        drop(loss);
 
+        let Progress { summed, counted, totals, mut gradients, .. } = progress;
+        let counted = ahead.map_or(counted, Totals);
         composite("value_and_grad", &[&summed.0[0], &counted.0[0]], || {
             let term = |(sum, count): (&Tensor, &Tensor)| {
                 let count = known_to_all(&count.cast(sum.dtype())?)?;
@@ -124,7 +173,7 @@ impl<T: Tree> Accumulation<T> {
             let terms = summed.0.iter().zip(&counted.0).map(term).collect::<Result<Vec<_>>>()?;
             for (slot, leaf) in gradients.iter_mut().zip(&targets) {
                 let Some(mut gradient) = slot.take() else { continue };
-                if !is_alone && !is_counted {
+                if !is_counted {
                     gradient = (gradient / terms[0][1].cast(leaf.dtype().widened()))?;
                 }
                 *slot = Some(gradient.into_dtype(leaf.dtype())?);
@@ -139,11 +188,31 @@ impl<T: Tree> Accumulation<T> {
 
 /// Sums over micro-batches, in dtypes in which they neither stall nor wrap.
 #[derive(Default)]
-pub struct Totals(pub Vec<Tensor>);
+pub struct Totals(Vec<Tensor>);
+
+impl Carry for Totals {
+    fn tensors(&mut self) -> Vec<&mut Tensor> {
+        self.0.iter_mut().collect()
+    }
+}
 
 impl Totals {
+    /// The sums of what `terms` gives for each micro-batch.
+    #[track_caller]
+    pub fn over(
+        mesh: &Mesh,
+        partition: Partition,
+        terms: impl Fn(Rows) -> Result<Vec<Tensor>>,
+    ) -> Result<Vec<Tensor>> {
+        let (mut totals, micro_batches) = (Totals::default(), partition.micro_batches);
+        let in_turn = Timetable { schedule: PipelineSchedule::GPipe, stages: 1, micro_batches };
+        partition
+            .for_each(mesh, in_turn, &mut totals, |totals, _, rows| totals.add(&terms(rows)?))?;
+        Ok(totals.0)
+    }
+
     /// Adds one micro-batch's term to each.
-    pub fn add<'a>(&mut self, terms: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
+    fn add<'a>(&mut self, terms: impl IntoIterator<Item = &'a Tensor>) -> Result<()> {
         let mut so_far = std::mem::take(&mut self.0).into_iter();
         for term in terms {
             let dtype = if term.dtype().is_float() { term.dtype().widened() } else { DType::I64 };

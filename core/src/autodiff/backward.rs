@@ -156,13 +156,13 @@ pub(super) fn propagate(
     targets: Targets,
     order: Order,
 ) -> Result<Gradients> {
-    propagate_onto(&mut Sums::default(), true, seeds, targets, order)
+    propagate_onto(&mut Sums::default(), &|_| true, seeds, targets, order)
 }
 
-/// Adds to `sums`. Unless it `delivers` them, the targets' gradients stay there.
+/// Adds to `sums`. The gradients of the targets that it does not deliver stay there.
 pub(super) fn propagate_onto(
     sums: &mut Sums,
-    delivers: bool,
+    delivers: &dyn Fn(usize) -> bool,
     seeds: Vec<(Edge, Tensor)>,
     targets: Targets,
     order: Order,
@@ -181,7 +181,7 @@ pub(super) fn propagate_onto(
 
     let mut gradients = vec![None; target_slots.len()];
     let mut waiting = BTreeMap::<Slot, Vec<usize>>::new();
-    for (index, target) in target_slots.iter().enumerate().filter(|_| delivers) {
+    for (index, target) in target_slots.iter().enumerate().filter(|(index, _)| delivers(*index)) {
         target.iter().for_each(|&target| waiting.entry(target).or_default().push(index));
     }
     let mut deliver = |complete: Slot, sums: &mut Sums| -> Result<()> {

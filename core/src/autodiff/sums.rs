@@ -28,6 +28,20 @@ impl Sums {
         Ok(())
     }
 
+    /// All that it holds, by slot and then by stage.
+    pub fn tensors(&mut self) -> impl Iterator<Item = &mut Tensor> {
+        self.0.values_mut().flat_map(|(_, parts)| {
+            let mut parts = Vec::from_iter(parts);
+            parts.sort_by_key(|part| part.mesh().stage_index());
+            parts
+        })
+    }
+
+    /// Forgets all but the sums of some slots.
+    pub fn retain(&mut self, keeps: impl Fn(&Slot) -> bool) {
+        self.0.retain(|slot, _| keeps(slot));
+    }
+
     /// Gives back a total that was taken.
     pub fn put(&mut self, slot: Slot, total: Tensor) {
         self.0.insert(slot, (total.mesh().clone(), [total].into()));

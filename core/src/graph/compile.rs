@@ -159,6 +159,7 @@ impl<I: Tree, O: Tree> Compiled<'_, I, O> {
     }
 
     fn capture(&self, mesh: &Mesh, inputs: &I, signature: Vec<Leaf>) -> Result<Graph<I, O>> {
+        let paths = inputs.leaves().into_iter().map(|(path, _)| path).collect();
         let (world, inputs) = (mesh.world(), Skeleton::of(inputs));
         let mut frame = Frame::new(world);
         let (params, outputs) = world.within(&mut frame, || {
@@ -175,8 +176,9 @@ impl<I: Tree, O: Tree> Compiled<'_, I, O> {
             Ok((params, outputs))
         })?;
         let skeleton = Skeleton::of(&outputs);
-        let function = Arc::new(Function::new(mesh, frame, params, into_leaves(outputs))?);
-        Ok(Graph { inputs, signature, outputs: skeleton, function })
+        let mut function = Function::new(mesh, frame, params, into_leaves(outputs))?;
+        function.paths = paths;
+        Ok(Graph { inputs, signature, outputs: skeleton, function: Arc::new(function) })
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use oarlock_kernels::Event;
 
-use super::{Action, Node, compile};
+use super::{Action, Node, Value, compile};
 use crate::tensor::symbolic::SymInt;
 use crate::tree::into_leaves;
 use crate::{Result, Tensor, Tree};
@@ -28,7 +28,7 @@ pub enum Phase {
 /// What one rank of a stage spends in a phase.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct PhaseCost {
-    /// Its time.
+    /// Its time, without the transfers that kernels hide.
     pub seconds: f64,
     /// The bytes that it receives.
     pub received: u64,
@@ -67,6 +67,8 @@ pub fn dry_run<I: Tree, O: Tree>(
     arguments.push(SymInt::Known(0).tensor(&mesh));
     device.take_events();
 
+    let (overlaps, mut timelines) =
+        (world.communicator().overlaps(), vec![Timeline::default(); stages]);
     let (mut phase, mut received) = (Phase::Before, world.bytes_received());
     let mut observe = |node: &Node, sender: Option<usize>| {
         phase = match node.task {
@@ -74,12 +76,13 @@ pub fn dry_run<I: Tree, O: Tree>(
             None if phase == Phase::Before => phase,
             None => Phase::After,
         };
-        let (stage, mut time) = (node.stage(), 0.0);
+        let (stage, mut kernels, mut transfers) = (node.stage(), 0.0, 0.0);
         for event in device.take_events() {
             match event {
                 Event::Allocate { address, bytes } => ledger.allocate(stage, phase, address, bytes),
                 Event::Release { address } => ledger.release(phase, address),
-                _ => time += seconds(event),
+                Event::Kernel { .. } => kernels += seconds(event),
+                Event::Transfer { .. } => transfers += seconds(event),
             }
         }
         let bytes =
@@ -87,17 +90,47 @@ pub fn dry_run<I: Tree, O: Tree>(
         // What a stage tells the whole mesh, it does not receive.
         let sender = sender.filter(|_| matches!(node.action, Action::Send));
         ledger.charge(stage, phase, |index, spent| {
-            spent.seconds += time;
+            spent.seconds += timelines[index].advance(node, kernels, transfers, overlaps);
             spent.nodes += if index == stage.unwrap_or(0) { count(node) } else { 0 };
             spent.received += if sender == Some(index) { 0 } else { bytes };
         });
     };
-    function.program(false).run_observed(world, arguments, &mut observe)?;
+    function.program(false).run_observed(world, arguments, Some(&mut observe))?;
     Ok(ledger.stages)
 }
 
 fn count(node: &Node) -> usize {
     1 + node.blocks().flat_map(|block| &block.nodes).map(count).sum::<usize>()
+}
+
+/// A rank's kernels run one after another, and so do its transfers.
+#[derive(Clone, Default)]
+struct Timeline {
+    now: f64,
+    link_is_free: f64,
+    /// When each collective that has started ends, by its first value.
+    arrivals: BTreeMap<Value, f64>,
+}
+
+impl Timeline {
+    /// Takes the seconds of a node's kernels and transfers, and returns by how much it delays the next.
+    fn advance(&mut self, node: &Node, kernels: f64, transfers: f64, overlaps: bool) -> f64 {
+        let before = self.now;
+        if let Action::Wait = node.action {
+            self.now = self.now.max(self.arrivals.remove(&node.operands[0]).unwrap_or(self.now));
+        }
+        self.now += kernels;
+        if transfers > 0.0 {
+            self.link_is_free = self.link_is_free.max(self.now) + transfers;
+            match node.action {
+                Action::Start { overlaps: true, .. } if overlaps => {
+                    self.arrivals.insert(node.results[0].value, self.link_is_free);
+                }
+                _ => self.now = self.link_is_free,
+            }
+        }
+        self.now - before
+    }
 }
 
 struct Ledger {
@@ -112,7 +145,7 @@ impl Ledger {
         &mut self,
         stage: Option<usize>,
         phase: Phase,
-        change: impl Fn(usize, &mut PhaseCost),
+        mut change: impl FnMut(usize, &mut PhaseCost),
     ) {
         for index in stage.map_or(0..self.stages.len(), |it| it..it + 1) {
             change(index, self.stages[index].entry(phase).or_default());

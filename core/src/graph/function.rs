@@ -43,6 +43,8 @@ pub(super) struct Function {
     block: Block,
     results: Vec<Spec>,
     count: usize,
+    /// Those of its inputs, if they have any.
+    pub paths: Vec<String>,
     inner: Inner,
     /// Without the residuals, and with them.
     programs: [OnceLock<Program>; 2],
@@ -71,6 +73,7 @@ impl Function {
             block: frame.block,
             results,
             count,
+            paths: Vec::new(),
             inner,
             programs: Default::default(),
         })
@@ -99,7 +102,8 @@ impl Function {
     }
 
     pub fn program(&self, again: bool) -> &Program {
-        self.programs[usize::from(again)].get_or_init(|| Program::lower(self.block(again)))
+        self.programs[usize::from(again)]
+            .get_or_init(|| Program::lower(self.block(again), self.mesh.world(), &self.paths))
     }
 }
 

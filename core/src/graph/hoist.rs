@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use super::simplify::is_worth_recomputing;
 use super::{Action, Block, Node, Value};
 
 /// Works on the loops that stand in `block` itself.
@@ -13,8 +14,29 @@ pub(super) fn hoist(block: &mut Block) {
                 extract(inner, &mut BTreeSet::new(), false, &mut block.nodes);
             }
         }
+        if let Action::MicroBatches { bodies, .. } = &mut node.action {
+            bodies.iter_mut().for_each(|body| extract_shared(body, &mut block.nodes));
+        }
         block.nodes.push(node);
     }
+}
+
+/// Takes out what all micro-batches compute alike, such as a weight that is sent to another stage.
+fn extract_shared(body: &mut Block, before: &mut Vec<Node>) {
+    let mut varying = BTreeSet::from_iter(body.params.iter().map(|param| param.value));
+    let is_shared = |node: &mut Node| {
+        let may_leave = match &node.action {
+            Action::Move { transient } => !transient,
+            Action::Constant(_) | Action::Send => true,
+            Action::Kernel { .. } => !is_worth_recomputing(node),
+            Action::Intrinsic(intrinsic) => !intrinsic.has_effect(),
+            _ => false,
+        };
+        let stays = !may_leave || node.operands.iter().any(|operand| varying.contains(operand));
+        varying.extend(node.values().filter(|_| stays));
+        !stays
+    };
+    before.extend(body.nodes.extract_if(.., is_shared).map(|node| Node { task: None, ..node }));
 }
 
 /// Marks what could not leave its loop, for the outermost loop in which it stays the same.

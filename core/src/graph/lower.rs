@@ -3,12 +3,15 @@
 use std::collections::BTreeSet;
 
 use super::execute::Program;
+use super::prefetch::Layers;
 use super::simplify::{Merging, simplify};
-use super::{Block, Node, Value, bucket, fuse, hoist, prune, schedule};
+use super::{Block, Node, Value, fuse, hoist, inline, overlap, prune, schedule};
+use crate::World;
 use crate::progress::Working;
 
 impl Program {
-    pub fn lower(mut block: Block) -> Program {
+    /// `paths` are those of the inputs, and tell which parameters form a layer.
+    pub fn lower(mut block: Block, world: &World, paths: &[String]) -> Program {
         let _working = Working::start();
         simplify(&mut block, Merging::Repeats);
         prune::prune(&mut block);
@@ -18,12 +21,20 @@ impl Program {
         prune::prune(&mut block);
         fuse::fuse(&mut block, &specs);
         prune::prune(&mut block);
-        schedule::schedule(&mut block);
+        block.for_each_block(&mut schedule::schedule);
         hoist::remember(&mut block);
-        block.for_each_block(&mut |block| bucket::bucket(block, &mut specs));
+        let overlaps = world.size() > 1 && world.communicator().overlaps();
+        if overlaps {
+            block.for_each_block(&mut inline::inline);
+        }
+        let layers = overlaps.then(|| Layers::new(&block, paths));
+        block.for_each_block(&mut |block| {
+            let prefetched = layers.as_ref().map(|it| it.prefetch(block, &mut specs));
+            overlap::overlap(block, &mut specs, prefetched);
+        });
         // A dry run charges each send to its own stage.
-        if !specs.first().is_some_and(|spec| spec.layout.mesh.world().device().is_meta()) {
-            schedule::join_sends(&mut block);
+        if !world.device().is_meta() {
+            block.for_each_block(&mut schedule::join_sends);
         }
         block.for_each_block(&mut mark_last_uses);
         Program { block, values: specs.len() }

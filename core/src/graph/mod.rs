@@ -1,6 +1,5 @@
 //! Compiled functions: capturing ops into a graph, improving the graph, and running it.
 
-mod bucket;
 mod capture;
 mod compile;
 pub(crate) mod control;
@@ -9,14 +8,18 @@ mod execute;
 mod function;
 mod fuse;
 mod hoist;
+mod inline;
 mod lower;
+mod overlap;
+mod prefetch;
 mod prune;
 mod schedule;
 mod simplify;
 mod text;
 pub(crate) mod trace;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
 
 pub(crate) use capture::{Aliases, Frame, Scopes};
@@ -90,7 +93,7 @@ pub(crate) enum Action {
     /// Stops the gradient. Only a trace has it, since other graphs have their gradients already.
     Detach,
     /// Brings a value to the placements of the result. A `transient` one gathers a parameter for
-    /// one use, and no pass may make it live longer.
+    /// one use, and only prefetching may make it live longer.
     Move {
         transient: bool,
     },
@@ -107,14 +110,21 @@ pub(crate) enum Action {
     Branch(Vec<Block>),
     /// Runs a block that shares no work with the rest of the graph.
     Call(Block),
-    /// Starts to sum several partial values in one collective. Its results are used by a `Wait`
+    /// Runs each body on its micro-batches, in the order of the timetable. A body takes the number of
+    /// the micro-batch and what the one before has given, and the last gives the node's results.
+    MicroBatches {
+        bodies: Vec<Block>,
+        runs: Vec<Range<usize>>,
+        timetable: Timetable,
+    },
+    /// Starts to sum or to gather several values in one collective. Its results are used by a `Wait`
     /// alone, and if it `overlaps`, other nodes stand before that.
-    Sum {
+    Start {
         overlaps: bool,
-        /// Those of all its terms, which ranks compare.
+        /// Those of all its values, which ranks compare.
         lines: Subject,
     },
-    /// Gives what a `Sum` has summed.
+    /// Gives what a `Start` has moved.
     Wait,
 }
 
@@ -122,7 +132,7 @@ impl Node {
     pub fn blocks(&self) -> impl Iterator<Item = &Block> {
         let (first, rest) = match &self.action {
             Action::Loop { test, body } => (Some(test), std::slice::from_ref(body)),
-            Action::Branch(arms) => (None, &arms[..]),
+            Action::Branch(all) | Action::MicroBatches { bodies: all, .. } => (None, &all[..]),
             Action::Call(block) => (Some(block), &[][..]),
             _ => (None, &[][..]),
         };
@@ -132,7 +142,7 @@ impl Node {
     pub fn blocks_mut(&mut self) -> impl Iterator<Item = &mut Block> {
         let (first, rest) = match &mut self.action {
             Action::Loop { test, body } => (Some(test), std::slice::from_mut(body)),
-            Action::Branch(arms) => (None, &mut arms[..]),
+            Action::Branch(all) | Action::MicroBatches { bodies: all, .. } => (None, &mut all[..]),
             Action::Call(block) => (Some(block), &mut [][..]),
             _ => (None, &mut [][..]),
         };
@@ -203,6 +213,18 @@ impl Block {
             used.remove(&typed.value);
         }
         used
+    }
+
+    /// Has each use of a value take the one that it is mapped to, for as long as there is one.
+    pub fn rename(&mut self, names: &BTreeMap<Value, Value>) {
+        self.for_each_block(&mut |block| {
+            let uses = block.nodes.iter_mut().flat_map(|node| &mut node.operands);
+            for value in uses.chain(&mut block.results) {
+                while let Some(&name) = names.get(value) {
+                    *value = name;
+                }
+            }
+        });
     }
 
     /// Calls `pass` on each block within this one, innermost first, and then on this one.

@@ -1,6 +1,7 @@
 //! Drops the nodes, loop variables and results of blocks that nothing needs.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 
 use super::{Action, Block, Node, Value};
 
@@ -28,6 +29,10 @@ fn mark(block: &Block, live: &mut BTreeSet<Value>) {
             }
             mark(block, live);
         };
+        if let Action::MicroBatches { bodies, runs, .. } = &node.action {
+            mark_micro_batches(node, bodies, runs, live);
+            continue;
+        }
         let Action::Loop { test, body } = &node.action else {
             node.blocks().for_each(|block| mark_results(block, live));
             live.extend(&node.operands);
@@ -53,6 +58,37 @@ fn mark(block: &Block, live: &mut BTreeSet<Value>) {
     }
 }
 
+/// What a body gives is needed if the next takes it. A body that repeats takes it too.
+fn mark_micro_batches(
+    node: &Node,
+    bodies: &[Block],
+    runs: &[Range<usize>],
+    live: &mut BTreeSet<Value>,
+) {
+    let carried = |body: &Block| Vec::from_iter(body.params[1..].iter().map(|it| it.value));
+    loop {
+        let (before, mut taken) = (live.len(), Vec::from_iter(node.values()));
+        for (body, run) in bodies.iter().zip(runs).rev() {
+            let own = carried(body);
+            for (index, &given) in body.results.iter().enumerate() {
+                let takers = || {
+                    [taken[index]]
+                        .into_iter()
+                        .chain(own.get(index).copied().filter(|_| run.len() > 1))
+                };
+                if takers().any(|it| live.contains(&it)) {
+                    live.extend(takers().chain([given]));
+                }
+            }
+            mark(body, live);
+            taken = own;
+        }
+        if live.len() == before {
+            return;
+        }
+    }
+}
+
 fn sweep(block: &mut Block, live: &BTreeSet<Value>) {
     block.nodes.retain(|node| is_needed(node, live));
     for node in &mut block.nodes {
@@ -68,6 +104,14 @@ fn sweep(block: &mut Block, live: &BTreeSet<Value>) {
             }
             Action::Branch(arms) => arms.iter_mut().for_each(|arm| keep(&mut arm.results, &kept)),
             Action::Call(block) => keep(&mut block.results, &kept),
+            Action::MicroBatches { bodies, .. } => {
+                let mut taken = kept.clone();
+                for body in bodies.iter_mut().rev() {
+                    keep(&mut body.results, &taken);
+                    taken = body.params[1..].iter().map(|it| live.contains(&it.value)).collect();
+                    keep(&mut body.params, &[&[true], &taken[..]].concat());
+                }
+            }
             _ => continue,
         }
         keep(&mut node.results, &kept);

@@ -56,12 +56,23 @@ impl Node {
     pub(super) fn stage(&self) -> Option<usize> {
         self.results.iter().filter_map(|it| it.spec.layout.mesh.stage_index()).max()
     }
+
+    /// Whether a rank goes straight from one node to the other. In a pipeline, other micro-batches
+    /// come between the passes of one.
+    pub(super) fn is_in_pass_of(&self, other: &Node) -> bool {
+        self.stage() == other.stage()
+            && (self.task == other.task || !self.is_staged() && !other.is_staged())
+    }
+
+    fn is_staged(&self) -> bool {
+        self.task.is_some_and(|task| task.timetable.stages > 1)
+    }
 }
 
-/// Sorts each run of nodes that belong to micro-batches. A node never passes one that it uses.
+/// Sorts the nodes of a micro-batch by the turns of their stages. A node never passes one that it
+/// uses. The executor then interleaves the micro-batches.
 pub(super) fn schedule(block: &mut Block) {
-    let is_staged = |node: &Node| node.task.is_some_and(|task| task.timetable.stages > 1);
-    for run in block.nodes.chunk_by_mut(|a, b| is_staged(a) && is_staged(b)) {
+    for run in block.nodes.chunk_by_mut(|a, b| a.is_staged() && b.is_staged()) {
         let Some(timetable) = run[0].task.map(|it| it.timetable).filter(|_| run.len() > 1) else {
             continue;
         };

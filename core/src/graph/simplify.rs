@@ -18,6 +18,12 @@ pub(super) enum Merging {
 /// The backward pass computes anew what has more elements, rather than keep it from the forward pass.
 const CHEAP_TO_KEEP: usize = 1 << 10;
 
+pub(super) fn is_worth_recomputing(node: &Node) -> bool {
+    matches!(node.action, Action::Kernel { .. })
+        && node.call.is_some_and(|call| call.gradient)
+        && node.results[0].spec.ty.shape.numel() > CHEAP_TO_KEEP
+}
+
 /// Returns the spec of each value.
 pub(super) fn simplify(block: &mut Block, merging: Merging) -> Vec<Arc<Spec>> {
     let mut pass = Pass { merging, specs: Vec::new(), names: Vec::new(), known: Vec::new() };
@@ -117,18 +123,17 @@ struct NodeKey {
 impl NodeKey {
     /// `None` for a node that must run each time.
     fn of(node: &Node) -> Option<NodeKey> {
-        let is_large_kernel = match &node.action {
-            Action::Kernel { .. } => node.results[0].spec.ty.shape.numel() > CHEAP_TO_KEEP,
-            Action::Constant(tensor) if tensor.number().is_some() => false,
-            Action::Intrinsic(intrinsic) if !intrinsic.has_effect() => false,
-            Action::Move { transient: false } | Action::Send => false,
+        match &node.action {
+            Action::Kernel { .. } | Action::Move { transient: false } | Action::Send => {}
+            Action::Constant(tensor) if tensor.number().is_some() => {}
+            Action::Intrinsic(intrinsic) if !intrinsic.has_effect() => {}
             _ => return None,
-        };
+        }
         Some(NodeKey {
             action: node.action.clone(),
             operands: node.operands.clone(),
             results: node.results.iter().map(|it| it.spec.outline()).collect(),
-            is_recomputed: is_large_kernel && node.call.is_some_and(|call| call.gradient),
+            is_recomputed: is_worth_recomputing(node),
         })
     }
 }

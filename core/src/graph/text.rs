@@ -62,7 +62,8 @@ impl Printer {
                 format!("{results}{assignment}{once}{operation}{transfers}{source}"),
             );
             for (index, inner) in node.blocks().enumerate() {
-                let label = match node.action {
+                let label = match &node.action {
+                    Action::MicroBatches { runs, .. } => format!("for {:?} ", runs[index]),
                     Action::Loop { .. } => ["test", "body"][index].to_owned(),
                     Action::Branch(_) => format!("arm {index}"),
                     _ => "block".to_owned(),
@@ -88,11 +89,12 @@ impl Printer {
             Action::Kernel { op, .. } => (op.name().to_owned(), op.attributes()),
             Action::Intrinsic(intrinsic) => (intrinsic.name().to_owned(), intrinsic.attributes()),
             Action::Move { .. } => (steps(), String::new()),
-            Action::Sum { .. } => (format!("start {}", steps()), String::new()),
+            Action::Start { .. } => (format!("start {}", steps()), String::new()),
             Action::Send => ("send".to_owned(), node.results[0].spec.layout.mesh.to_string()),
             Action::Detach => ("detach".to_owned(), String::new()),
             Action::Wait => ("wait".to_owned(), String::new()),
             Action::Loop { .. } => ("while".to_owned(), String::new()),
+            Action::MicroBatches { .. } => ("micro_batches".to_owned(), String::new()),
             Action::Branch(_) => ("branch".to_owned(), String::new()),
             Action::Call(_) => ("recompute".to_owned(), String::new()),
         };

@@ -15,6 +15,7 @@ use crate::ops::apply::apply;
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
 use crate::tensor::shape::{Type, agreed};
+use crate::tensor::symbolic::Binder;
 use crate::{DType, Error, Result, Shape, Shards, Tensor};
 
 /// An op of your own: a function of local pieces, a sharding rule and a gradient.
@@ -180,6 +181,11 @@ impl CustomOp {
 impl Op for CustomOp {
     fn name(&self) -> &'static str {
         self.name
+    }
+
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        let rows = self.rows.iter().map(|rows| rows.map(|it| it.bound(bind)).transpose());
+        Ok(Some(Arc::new(self.on_rows(rows.collect::<Result<_>>()?))))
     }
 
     fn may_fault(&self) -> bool {

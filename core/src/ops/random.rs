@@ -110,7 +110,7 @@ pub(super) fn stream(key: Key, shape: &[usize], region: &[Range<usize>]) -> Resu
         (Dims::from(shape), Dims::from_iter(region.iter().map(|it| it.start)));
     if let Some(rows @ RowRange { along, total, .. }) = key.rows {
         shape[along.dim] = total * along.inner;
-        starts[along.dim] += rows.start();
+        starts[along.dim] += rows.start()?;
     }
     let strides: Dims = (0..shape.len()).map(|dim| shape[dim + 1..].iter().product()).collect();
     let origin: usize = starts.iter().zip(&strides).map(|(start, stride)| start * stride).sum();

@@ -1,9 +1,10 @@
-//! Sums several partial tensors in one collective.
+//! Sums or gathers several tensors in one collective, which kernels need not wait for.
 
 use std::sync::Arc;
 
 use oarlock_kernels::Array;
 
+use super::Collective;
 use super::collectives::Arriving;
 use super::reshard::{Blocks, Step, plan};
 use crate::Placement::Shard;
@@ -11,73 +12,123 @@ use crate::spmd::layout::Spec;
 use crate::tensor::shape::Type;
 use crate::{DType, Mesh, Result, Tensor};
 
-/// A change of placements that is one all-reduce or one reduce-scatter. Equal ones can be joined.
+/// Smaller terms are copied into one vector. A larger one is summed where it lies.
+pub(crate) const SMALL_BYTES: usize = 256 << 10;
+
+/// A change of placements that is one collective along one axis. Equal ones can be joined.
 #[derive(Clone, PartialEq)]
-pub(crate) struct Summation {
-    mesh: Mesh,
-    dtype: DType,
+pub(crate) struct Pattern {
+    pub mesh: Mesh,
+    pub dtype: DType,
     axis: usize,
-    scatters: bool,
+    pub kind: Kind,
 }
 
-/// Sums that are on their way.
-pub(crate) struct Sums {
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Kind {
+    AllReduce,
+    ReduceScatter,
+    AllGather,
+}
+
+/// Tensors that are on their way to other placements.
+pub(crate) struct InFlight {
     /// `None` on a rank outside their mesh.
-    flat: Option<Arriving>,
+    arriving: Option<Arriving>,
+    /// For each vector that arrives, the results that it holds, and the blocks of a gathered one.
+    contents: Vec<(Vec<usize>, Option<Blocks>)>,
     results: Vec<Arc<Spec>>,
+    /// On the meta device, what a real one would hold until the transfer ends.
+    _sources: Vec<Array>,
 }
 
-impl Summation {
-    pub fn of(from: &Spec, to: &Spec) -> Option<Summation> {
+impl Pattern {
+    pub fn of(from: &Spec, to: &Spec) -> Option<Pattern> {
         let mesh = from.layout.mesh.clone();
-        let (axis, scatters) =
-            match *plan(mesh.sizes(), &from.layout.placements, &to.layout.placements) {
-                [(Step::AllReduce { axis }, ..)] => (axis, false),
-                [(Step::ReduceScatter { axis, .. }, ..)] => (axis, true),
-                _ => return None,
-            };
-        from.ty.shape.is_known().then_some(Summation { mesh, dtype: from.ty.dtype, axis, scatters })
+        let (axis, kind) = match *plan(mesh.sizes(), &from.layout.placements, &to.layout.placements)
+        {
+            [(Step::AllReduce { axis }, ..)] => (axis, Kind::AllReduce),
+            [(Step::ReduceScatter { axis, .. }, ..)] => (axis, Kind::ReduceScatter),
+            [(Step::AllGather { axis, .. }, ..)] => (axis, Kind::AllGather),
+            _ => return None,
+        };
+        from.ty.shape.is_known().then_some(Pattern { mesh, dtype: from.ty.dtype, axis, kind })
     }
 }
 
-impl Sums {
-    /// All terms have one [`Summation`] to their results. If it `overlaps`, other work follows.
-    pub fn start(terms: Vec<Tensor>, results: Vec<Arc<Spec>>, overlaps: bool) -> Result<Sums> {
-        let first = terms[0].spec.clone();
-        let Summation { mesh, dtype, axis, scatters } =
-            Summation::of(&first, &results[0]).expect("the terms are to be summed");
+impl InFlight {
+    /// All tensors have one [`Pattern`] to their results. If it `overlaps`, other work follows.
+    pub fn start(
+        tensors: Vec<Tensor>,
+        results: Vec<Arc<Spec>>,
+        overlaps: bool,
+    ) -> Result<InFlight> {
+        let specs = Vec::from_iter(tensors.iter().map(|it| it.spec.clone()));
+        let Pattern { mesh, dtype, axis, kind } =
+            Pattern::of(&specs[0], &results[0]).expect("the tensors have a pattern");
+        let mut this =
+            InFlight { arriving: None, contents: Vec::new(), results, _sources: Vec::new() };
         if !mesh.has_this_rank() {
-            return Ok(Sums { flat: None, results });
+            return Ok(this);
         }
-        let ty = match &*terms {
-            [only] => only.spec.ty.clone(),
-            _ => Type::new(dtype, [terms.iter().map(|term| term.shape().numel()).sum()]),
+        let (world, results) = (mesh.world(), &this.results);
+        let _subject =
+            world.concern(|it| it.and_tensors(specs.iter().chain(results).map(|it| &**it)));
+        let is_small =
+            |&it: &usize| kind != Kind::AllGather && specs[it].largest_piece_bytes() <= SMALL_BYTES;
+        let (small, large): (Vec<_>, Vec<_>) = (0..specs.len()).partition(is_small);
+        let vectors =
+            large.into_iter().map(|it| vec![it]).chain((!small.is_empty()).then_some(small));
+        let (mut tensors, mut all) = (Vec::from_iter(tensors.into_iter().map(Some)), Vec::new());
+        for members in vectors {
+            let pieces =
+                members.iter().filter_map(|&it| tensors[it].take()).map(Tensor::into_piece);
+            let (pieces, mut gathered) = (pieces.collect::<Result<Vec<_>>>()?, None);
+            all.push(match (kind, specs[members[0]].layout.placements[axis]) {
+                (Kind::AllGather, Shard(dim)) => {
+                    let blocks =
+                        Blocks::new(&results[members[0]].local_shape(), dim, mesh.sizes()[axis]);
+                    Collective::AllGather {
+                        piece: packed(pieces)?,
+                        counts: gathered.insert(blocks).counts(),
+                    }
+                }
+                (Kind::ReduceScatter, _) => {
+                    let own = Vec::from_iter(members.iter().map(|&it| results[it].clone()));
+                    let (parts, counts) = by_rank(&mesh, axis, &{ pieces }, &own)?;
+                    let data = packed(parts)?;
+                    this._sources.extend(world.device().is_meta().then(|| data.clone()));
+                    Collective::ReduceScatter { data, counts }
+                }
+                _ => Collective::AllReduce { data: packed(pieces)? },
+            });
+            this.contents.push((members, gathered));
+        }
+        this.arriving = Some(mesh.start(axis, all, overlaps)?);
+        let ty = match &*specs {
+            [only] => only.ty.clone(),
+            _ => Type::new(dtype, [specs.iter().map(|it| it.ty.shape.numel()).sum()]),
         };
-        let specs = terms.iter().map(|term| &term.spec).chain(&results).map(|spec| &**spec);
-        let _subject = mesh.world().concern(|it| it.and_tensors(specs));
-        let pieces = terms.into_iter().map(Tensor::into_piece).collect::<Result<Vec<_>>>()?;
-        let (parts, counts) = match scatters {
-            true => by_rank(&mesh, axis, &pieces, &results)
-                .map(|(parts, counts)| (parts, Some(counts)))?,
-            false => (pieces, None),
-        };
-        let flat = mesh.start_sum(axis, packed(parts)?, counts, overlaps)?;
-        mesh.world().list_transfers(&ty, &first.layout.placements, &results[0].layout.placements);
-        Ok(Sums { flat: Some(flat), results })
+        world.list_transfers(&ty, &specs[0].layout.placements, &results[0].layout.placements);
+        Ok(this)
     }
 
     pub fn wait(self) -> Result<Vec<Tensor>> {
-        let Some(flat) = self.flat else {
-            return Ok(self.results.into_iter().map(Tensor::absent).collect());
-        };
-        let (flat, mut end) = (flat.wait()?, 0);
-        let next = |spec: Arc<Spec>| {
-            let shape = spec.local_shape();
-            let start = end;
-            end += shape.iter().product::<usize>();
-            Ok(Tensor::new(spec, flat.narrow(0, start..end)?.reshape(&shape)?))
-        };
-        self.results.into_iter().map(next).collect()
+        let mut tensors = Vec::from_iter(self.results.into_iter().map(Tensor::absent));
+        let Some(arriving) = self.arriving else { return Ok(tensors) };
+        for (flat, (members, gathered)) in arriving.wait()?.into_iter().zip(self.contents) {
+            let mut end = 0;
+            for member in members {
+                let (spec, start) = (tensors[member].spec.clone(), end);
+                end += spec.local_shape().iter().product::<usize>();
+                let piece = match &gathered {
+                    Some(blocks) => blocks.join_flat(&flat)?,
+                    None => flat.narrow(0, start..end)?.reshape(&spec.local_shape())?,
+                };
+                tensors[member] = Tensor::new(spec, piece);
+            }
+        }
+        Ok(tensors)
     }
 }
 

@@ -1,24 +1,25 @@
 //! Every transfer of tensor data goes through here, to be admitted, counted and traced.
 
 use std::sync::mpsc::{Receiver, channel};
+use std::thread::JoinHandle;
 
 use oarlock_kernels::{Array, DType};
 
 use super::subject::Subject;
-use super::{Combine, Communicator, Site};
+use super::{Collective, Combine, Communicator, Site};
 use crate::{Error, ErrorKind, Mesh, Result, World};
 
-/// The result of a collective, which another thread may still be working on.
+/// The results of collectives, which another thread may still be working on.
 pub(crate) enum Arriving {
-    Here(Array),
-    Later(Receiver<Result<Array>>),
+    Here(Vec<Array>),
+    Later(Receiver<Result<Vec<Array>>>),
 }
 
 impl Arriving {
-    pub fn wait(self) -> Result<Array> {
+    pub fn wait(self) -> Result<Vec<Array>> {
         let lost = |_| Error::new(ErrorKind::Transport, "the thread of a collective has died");
         match self {
-            Arriving::Here(array) => Ok(array),
+            Arriving::Here(arrays) => Ok(arrays),
             Arriving::Later(result) => result.recv().map_err(lost)?,
         }
     }
@@ -56,34 +57,44 @@ impl Mesh {
         self.transfer(line, kind, bytes, |site| line.reduce_scatter(flat, counts, site))
     }
 
-    /// Starts an all-reduce of a vector along `axis`, or with `counts` a reduce-scatter. If it
-    /// `overlaps` with kernels, and the back end has no stream of its own, it may get a thread.
-    pub(crate) fn start_sum(
+    /// Starts collectives of one kind along `axis`. If they `overlap` with kernels, and the back end
+    /// has no stream of its own, they may get a thread, which first waits for the one before it.
+    pub(crate) fn start(
         &self,
         axis: usize,
-        flat: Array,
-        counts: Option<Vec<usize>>,
-        overlaps: bool,
+        all: Vec<Collective>,
+        overlap: bool,
     ) -> Result<Arriving> {
         let line = self.shared_line(axis).expect("plans skip axes of one rank");
-        let (kind, bytes) = sum_traffic(&*line, &flat, counts.as_deref());
-        let apart = overlaps && line.gains_from_thread();
-        let group = line.clone();
-        let sum = move |site| match counts {
-            Some(counts) => group.reduce_scatter(&flat, &counts, site),
-            None => group.all_reduce(flat, Combine::Sum, site),
-        };
-        self.transfer(&*line, kind, bytes, |site| {
-            if !apart {
-                return sum(site).map(Arriving::Here);
+        let traffic = |collective: &Collective| match collective {
+            Collective::AllGather { piece, counts } => {
+                ("all_gather", from_others(&*line, counts, piece.dtype()))
             }
-            let (sender, receiver) = channel();
-            let thread = std::thread::Builder::new().spawn(move || drop(sender.send(sum(site))));
-            let failed =
-                |cause| Error::new(ErrorKind::Transport, format!("cannot start a thread: {cause}"));
-            *self.world().background() = Some(thread.map_err(failed)?);
-            Ok(Arriving::Later(receiver))
-        })
+            Collective::ReduceScatter { data, counts } => sum_traffic(&*line, data, Some(counts)),
+            Collective::AllReduce { data } => sum_traffic(&*line, data, None),
+        };
+        let (kind, bytes) = (traffic(&all[0]).0, all.iter().map(|it| traffic(it).1).sum());
+        if !(overlap && line.gains_from_thread()) {
+            return self.transfer(&*line, kind, bytes, |site| {
+                line.coalesced(all, site).map(Arriving::Here)
+            });
+        }
+        let world = self.world();
+        world.admit(kind, bytes)?;
+        world.count_received(bytes);
+        let (site, digest, earlier) =
+            (world.site(), world.subject().digest(), world.background().take());
+        let (sender, receiver) = channel();
+        let span = tracing::trace_span!("transfer", name = kind, bytes, line = %site);
+        let work = move || {
+            let _ = earlier.map(JoinHandle::join);
+            line.set_subject(digest);
+            drop(sender.send(span.in_scope(|| line.coalesced(all, site))));
+        };
+        let failed =
+            |cause| Error::new(ErrorKind::Transport, format!("cannot start a thread: {cause}"));
+        *world.background() = Some(std::thread::Builder::new().spawn(work).map_err(failed)?);
+        Ok(Arriving::Later(receiver))
     }
 
     /// Returns the elements of the ranks' pieces as one vector.

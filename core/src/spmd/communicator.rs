@@ -16,6 +16,14 @@ pub enum Combine {
     Min,
 }
 
+/// One of several collectives that are made together. Each is the [`Communicator`] method of its name.
+#[allow(missing_docs)]
+pub enum Collective {
+    AllGather { piece: Array, counts: Vec<usize> },
+    ReduceScatter { data: Array, counts: Vec<usize> },
+    AllReduce { data: Array },
+}
+
 /// A group of ranks, and the transfers between them.
 ///
 /// Arrays are contiguous vectors on the communicator's device, and may be empty or longer than
@@ -37,6 +45,12 @@ pub trait Communicator: Send + Sync {
     /// Whether a collective mostly waits, so that kernels gain if it has a thread of its own.
     fn gains_from_thread(&self) -> bool {
         false
+    }
+
+    /// Whether kernels can run while a collective does, on a thread or on a stream of its own. All
+    /// ranks of a job give the same answer, since it decides the order of their collectives.
+    fn overlaps(&self) -> bool {
+        self.gains_from_thread()
     }
 
     /// Adds a digest of global shapes and placements to the signature of the group's next call.
@@ -69,6 +83,16 @@ pub trait Communicator: Send + Sync {
 
     /// Gives every rank all ranks' pieces, one after another. Rank `r`'s has `counts[r]` elements.
     fn all_gather(&self, piece: &Array, counts: &[usize], site: Site) -> Result<Array>;
+
+    /// Makes several collectives of one dtype, as one where the back end can. All-reduces are sums.
+    fn coalesced(&self, collectives: Vec<Collective>, site: Site) -> Result<Vec<Array>> {
+        let make = |collective| match collective {
+            Collective::AllGather { piece, counts } => self.all_gather(&piece, &counts, site),
+            Collective::ReduceScatter { data, counts } => self.reduce_scatter(&data, &counts, site),
+            Collective::AllReduce { data } => self.all_reduce(data, Combine::Sum, site),
+        };
+        collectives.into_iter().map(make).collect()
+    }
 
     /// Sends `pieces[r]` to rank `r`, and returns the `counts[r]` elements that each rank `r` sent.
     fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>>;

@@ -12,9 +12,14 @@ impl World {
     /// memory or values. It needs no other rank, so it shows what any layout would move, at any
     /// scale. It plays its part in every stage of a pipeline.
     pub fn meta(rank: usize, size: usize) -> World {
-        let device = Device::meta();
-        World::new(device.clone(), Arc::new(Meta { device, rank, size, reach: size }))
+        meta_world(rank, size, false)
     }
+}
+
+/// [`World::meta`], for a back end on which transfers may overlap with kernels.
+pub fn meta_world(rank: usize, size: usize, overlaps: bool) -> World {
+    let device = Device::meta();
+    World::new(device.clone(), Arc::new(Meta { device, rank, size, reach: size, overlaps }))
 }
 
 struct Meta {
@@ -23,6 +28,7 @@ struct Meta {
     size: usize,
     /// From the lowest rank of the job in this group to the highest.
     reach: usize,
+    overlaps: bool,
 }
 
 impl Meta {
@@ -48,6 +54,10 @@ impl Communicator for Meta {
         "none"
     }
 
+    fn overlaps(&self) -> bool {
+        self.overlaps
+    }
+
     fn rank(&self) -> usize {
         self.rank
     }
@@ -59,7 +69,13 @@ impl Communicator for Meta {
     fn split(&self, members: &[usize], _: Site) -> Result<Arc<dyn Communicator>> {
         let rank = members.iter().position(|&member| member == self.rank).unwrap_or_default();
         let reach = members[members.len() - 1].abs_diff(members[0]) + 1;
-        Ok(Arc::new(Meta { device: self.device.clone(), rank, size: members.len(), reach }))
+        Ok(Arc::new(Meta {
+            device: self.device.clone(),
+            rank,
+            size: members.len(),
+            reach,
+            ..*self
+        }))
     }
 
     fn barrier(&self, _: Site) -> Result<()> {

@@ -8,7 +8,7 @@ mod communicator;
 pub(crate) mod faults;
 pub(crate) mod layout;
 pub(crate) mod mesh;
-mod meta;
+pub(crate) mod meta;
 pub(crate) mod overflow;
 pub(crate) mod regroup;
 pub(crate) mod reshard;
@@ -22,4 +22,4 @@ pub(crate) mod watch;
 pub(crate) mod world;
 
 pub use crate::error::Site;
-pub use communicator::{Combine, Communicator};
+pub use communicator::{Collective, Combine, Communicator};

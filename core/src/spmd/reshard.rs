@@ -288,7 +288,7 @@ impl Blocks {
         })
     }
 
-    fn join_flat(&self, flat: &Array) -> Result<Array> {
+    pub fn join_flat(&self, flat: &Array) -> Result<Array> {
         if self.consecutive {
             return Ok(flat.reshape(&self.shape)?);
         }

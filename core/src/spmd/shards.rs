@@ -76,7 +76,8 @@ impl Shards<'_> {
         let mut region = self.operands[operand].region().into_vec();
         if let Some(Some(rows)) = self.rows.get(operand) {
             let range = &mut region[rows.along.dim];
-            *range = range.start + rows.start()..range.end + rows.start();
+            let start = rows.start().expect("an op that runs knows its rows");
+            *range = range.start + start..range.end + start;
         }
         region
     }

@@ -85,7 +85,8 @@ impl Key {
     }
 
     pub(crate) fn bound(self, bind: &mut Binder) -> Result<Key> {
-        Ok(Key { variation: self.variation.bound(bind)?, ..self })
+        let rows = self.rows.map(|it| it.bound(bind)).transpose()?;
+        Ok(Key { variation: self.variation.bound(bind)?, rows, ..self })
     }
 
     /// What Philox takes.

@@ -24,8 +24,6 @@ pub struct Plan {
     pub(crate) spec: Arc<PlanSpec>,
     /// Those of the pipeline, or else the mesh itself.
     pub(crate) stages: Vec<Mesh>,
-    /// A dry run takes only the first micro-batch, the second and the last.
-    pub(crate) is_abridged: bool,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -49,7 +47,7 @@ impl Plan {
             .map(|(name, &size)| Axis { name: name.clone(), size });
         let (roles, spec) =
             (vec![Role::Idle; mesh.sizes().len()], Arc::new(PlanSpec::new(axes.collect())));
-        Plan { mesh: mesh.clone(), roles, spec, stages: vec![mesh.clone()], is_abridged: false }
+        Plan { mesh: mesh.clone(), roles, spec, stages: vec![mesh.clone()] }
     }
 
     /// Shards the rows of the batch along `axis`.
@@ -176,7 +174,7 @@ impl Plan {
     }
 
     /// The roles apply to the axes that the spec leaves idle.
-    fn parameter(&self, path: &str, shape: &[usize]) -> Parameter {
+    pub(crate) fn parameter(&self, path: &str, shape: &[usize]) -> Parameter {
         let mut parameter = self.spec.parameters.get(path).cloned().unwrap_or_else(|| {
             let replicated = Placements(vec![Replicate; self.roles.len()]);
             Parameter { stored: replicated.clone(), compute: replicated, held: false, stage: 0 }

@@ -2,9 +2,10 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::ops::Range;
 
-use oarlock_core::planning::{Accumulation, Cut, Timetable, Totals, Trace, Traced};
+use oarlock_core::planning::{
+    Accumulation, Cut, Partition, Rows, Timetable, Totals, Trace, Traced,
+};
 use oarlock_core::{DType, Key, Mesh, Result, Shape, Tensor, Tree, World};
 
 use crate::{Figure, Loss, Plan, invalid};
@@ -65,32 +66,37 @@ impl Plan {
         dtype: DType,
         loss: impl Fn(&M, &B, Key) -> Result<L>,
     ) -> Result<Outcome> {
-        let (stored, parts) =
-            (self.store(model)?, self.micro_batches_of(batch, self.spec.micro_batches)?);
-        let (schedule, stages) = (self.spec.schedule, self.spec.stages());
-        let timetable = Timetable { schedule, stages, micro_batches: parts.len() };
+        let (stored, batch) =
+            (self.store(model)?, Parts::new(self, batch, self.spec.micro_batches)?);
+        let Partition { rows, micro_batches } = batch.partition;
+        let timetable =
+            Timetable { schedule: self.spec.schedule, stages: self.spec.stages(), micro_batches };
         let (directives, recomputed) = (self.spec.directives(), &self.spec.recompute);
-        let accumulation = Accumulation::new(&stored, timetable)?;
+        let stays_sharded = |(path, leaf): (String, &Tensor)| {
+            self.parameter(&path, leaf.shape()).is_gathered_for_each_use()
+        };
+        let stay_sharded = stored.leaves().into_iter().map(stays_sharded).collect();
+        let accumulation = Accumulation::new(&stored, timetable, stay_sharded)?;
         let model = self.compute(accumulation.model(), dtype)?;
         let is_directed = !(directives.is_empty() && recomputed.is_empty());
-        let (given, (loss, objective, gradients)) = if parts.len() == 1 && !is_directed {
+        let (given, (loss, objective, gradients)) = if micro_batches == 1 && !is_directed {
             let given = RefCell::new(None);
             let slot = &given;
-            let results = accumulation.run(false, move |_| {
-                let (loss, traced) = run(&loss, &model, batch, key)?;
+            let results = accumulation.run(rows, false, move |_| {
+                let (loss, traced) = run(&loss, &model, batch.given, key)?;
                 Ok(slot.borrow_mut().insert(loss).objective(traced.results))
             })?;
             (given.take().expect("the loss has been called"), results)
         } else {
             // A plan's ops and segments are those of a trace in which nothing is placed.
-            let (given, trace) = capture(&self.mesh, !is_directed, (&model, batch, key), loss)?;
-            let (cut, form) = (cut(&trace, batch, parts.len())?, &given);
+            let (given, trace) =
+                capture(&self.mesh, !is_directed, (&model, batch.given, key), loss)?;
+            let (cut, form) = ((micro_batches > 1).then(|| trace.cut(rows)).transpose()?, &given);
             let counts_ahead =
                 given.terms() > 1 || cut.as_ref().is_some_and(Cut::is_scale_sensitive);
-            let results = accumulation.run(counts_ahead, move |index| {
-                let (part, rows) = &parts[index];
-                let inputs = [leaves(&model), leaves(part)].concat();
-                let micro_batch = cut.as_ref().map(|cut| cut.micro_batch(rows.clone()));
+            let results = accumulation.run(rows, counts_ahead, move |rows| {
+                let inputs = [leaves(&model), batch.part(rows)?].concat();
+                let micro_batch = cut.as_ref().map(|cut| cut.micro_batch(rows));
                 Ok(form.objective(trace.replay(inputs, &directives, recomputed, micro_batch)?))
             })?;
             (given, results)
@@ -121,25 +127,24 @@ impl Plan {
         loss: impl Fn(&M, &B, Key) -> Result<L>,
     ) -> Result<Vec<Figure>> {
         let count = self.spec.micro_batches.min(rows_of(batch).unwrap_or(1)).max(1);
-        let (model, parts) = (self.compute(model, dtype)?, self.micro_batches_of(batch, count)?);
-        let mut totals = Totals::default();
-        if count == 1 {
+        let (model, parts) = (self.compute(model, dtype)?, Parts::new(self, batch, count)?);
+        let (given, totals) = if count == 1 {
             let (given, traced) = run(&loss, &model, batch, key)?;
-            totals.add(&traced.results)?;
-            return Ok(given.finish(totals.0, &[])?.0);
-        }
-        let (given, trace) = capture(&self.mesh, true, (&model, batch, key), loss)?;
-        let cut = cut(&trace, batch, count)?;
-        for (part, rows) in parts {
-            let micro_batch = cut.as_ref().map(|cut| cut.micro_batch(rows));
-            totals.add(&trace.replay(
-                [leaves(&model), leaves(&part)].concat(),
-                &[],
-                &[],
-                micro_batch,
-            )?)?;
-        }
-        Ok(given.finish(totals.0, &[])?.0)
+            (given, Totals::over(&self.mesh, parts.partition, |_| Ok(traced.results.clone()))?)
+        } else {
+            let (given, trace) = capture(&self.mesh, true, (&model, batch, key), loss)?;
+            let cut = trace.cut(parts.partition.rows)?;
+            let terms = |rows| {
+                trace.replay(
+                    [leaves(&model), parts.part(rows)?].concat(),
+                    &[],
+                    &[],
+                    Some(cut.micro_batch(rows)),
+                )
+            };
+            (given, Totals::over(&self.mesh, parts.partition, terms)?)
+        };
+        Ok(given.finish(totals, &[])?.0)
     }
 
     /// The paths of the parameters that [`gradients`](Plan::gradients) can give one, and that so need
@@ -156,41 +161,52 @@ impl Plan {
         let leaves = model.leaves().into_iter().zip(trace.trained());
         Ok(leaves.filter(|(_, is_trained)| **is_trained).map(|((path, _), _)| path).collect())
     }
+}
 
-    /// The batch in so many parts, each with its rows. They lie as [`batch`](Plan::batch) says. A
-    /// tensor that has another first size is in every part.
+/// A batch that is taken in micro-batches.
+struct Parts<'a, B> {
+    plan: &'a Plan,
+    given: &'a B,
+    partition: Partition,
+    /// Its leaves. Each part has rows of every shard, so it is cheapest to gather them once.
+    whole: Vec<Tensor>,
+}
+
+impl<'a, B: Tree> Parts<'a, B> {
     #[track_caller]
-    fn micro_batches_of<B: Tree>(&self, batch: &B, count: usize) -> Result<Vec<(B, Range<usize>)>> {
-        let rows = rows_of(batch);
-        if count == 1 {
-            return Ok(vec![(batch.clone(), 0..rows.unwrap_or(0))]);
-        }
-        let rows = rows.ok_or_else(|| {
-            invalid("micro-batches need a batch with a known number of rows".into())
-        })?;
-        if count > rows {
-            return Err(invalid(format!("{rows} rows are too few for {count} micro-batches")));
-        }
-        let has_rows = |leaf: &Tensor| leaf.shape().first() == Some(&rows);
-        // Each part has rows of every shard, so it is cheapest to gather the inputs once.
-        let whole = batch.map_leaves(|_, leaf| match has_rows(leaf) {
-            true => leaf.reshard(self.mesh.replicated().placements()),
-            false => Ok(leaf.clone()),
-        })?;
-        let part = |index: usize| {
-            let [start, end] = [index, index + 1].map(|it| (it * rows).div_ceil(count));
-            let cut = |_: &str, leaf: &Tensor| match has_rows(leaf) {
-                true => {
-                    leaf.slice(0, start as isize..end as isize)?.reshard(self.batch().placements())
-                }
-                false => Ok(leaf.clone()),
-            };
-            Ok((whole.map_leaves(cut)?, start..end))
+    fn new(plan: &'a Plan, given: &'a B, micro_batches: usize) -> Result<Parts<'a, B>> {
+        let Some(rows) = rows_of(given).or((micro_batches == 1).then_some(0)) else {
+            return Err(invalid("micro-batches need a batch with a known number of rows".into()));
         };
-        match self.is_abridged {
-            true => [0, 1, count - 1].into_iter().map(part).collect(),
-            false => (0..count).map(part).collect(),
+        if micro_batches > rows.max(1) {
+            return Err(invalid(format!(
+                "{rows} rows are too few for {micro_batches} micro-batches"
+            )));
         }
+        let mut parts =
+            Parts { plan, given, partition: Partition { rows, micro_batches }, whole: Vec::new() };
+        for leaf in leaves(given) {
+            let everywhere = plan.mesh.replicated();
+            parts.whole.push(if parts.cuts(&leaf) {
+                leaf.reshard(everywhere.placements())?
+            } else {
+                leaf
+            });
+        }
+        Ok(parts)
+    }
+
+    /// Its leaves lie as [`Plan::batch`] says. One that has another first size is in every part.
+    fn part(&self, rows: Rows) -> Result<Vec<Tensor>> {
+        let part = |leaf: &Tensor| match self.cuts(leaf) {
+            true => rows.of(leaf, 0, 1)?.reshard(self.plan.batch().placements()),
+            false => Ok(leaf.clone()),
+        };
+        self.whole.iter().map(part).collect()
+    }
+
+    fn cuts(&self, leaf: &Tensor) -> bool {
+        self.partition.micro_batches > 1 && leaf.shape().first() == Some(&self.partition.rows)
     }
 }
 
@@ -246,10 +262,6 @@ fn run<M: Tree, B: Tree, L: Into<Loss>>(
     let differentiated = (0..loss.terms()).map(|term| 2 * term).collect();
     let results = loss.tensors().map(|it| std::mem::replace(it, it.detach())).collect();
     Ok((loss, Traced { results, differentiated, untrained }))
-}
-
-fn cut(trace: &Trace, batch: &impl Tree, micro_batches: usize) -> Result<Option<Cut>> {
-    rows_of(batch).filter(|_| micro_batches > 1).map(|rows| trace.cut(rows)).transpose()
 }
 
 fn leaves(tree: &impl Tree) -> Vec<Tensor> {

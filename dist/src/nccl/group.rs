@@ -7,7 +7,7 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use oarlock_core::Result;
-use oarlock_core::spmd::{Combine, Communicator, Site};
+use oarlock_core::spmd::{Collective, Combine, Communicator, Site};
 use oarlock_kernels::{Array, Binary, DType, Device, Scalar};
 
 use super::api::{self, Op, Span};
@@ -69,6 +69,78 @@ impl Group {
         unsafe { queue.run(Transfer { members, ops, sources, results, site }) }
     }
 
+    /// Checks a collective, and adds its ops. They read only within the source and the result that it
+    /// returns, and write only within that result.
+    fn prepare(
+        &self,
+        collective: Collective,
+        ops: &mut Vec<Op>,
+        site: Site,
+    ) -> Result<(Option<Array>, Array)> {
+        let arguments = self.arguments();
+        match &collective {
+            Collective::AllGather { piece, counts } => drop(arguments.all_gather(piece, counts)?),
+            Collective::ReduceScatter { data, counts } => {
+                drop(arguments.reduce_scatter(data, counts)?)
+            }
+            Collective::AllReduce { data } => arguments.reduce(data, Combine::Sum)?,
+        }
+        match collective {
+            Collective::AllGather { piece: data, .. }
+            | Collective::ReduceScatter { data, .. }
+            | Collective::AllReduce { data }
+                if self.size() == 1 =>
+            {
+                Ok((None, data))
+            }
+            Collective::AllGather { piece, counts } => {
+                let result = arguments.vector(piece.dtype(), counts.iter().sum())?;
+                self.hosts.agree(Kind::AllGather, piece.dtype(), result.len(), &counts, site)?;
+                let own = span(&piece);
+                if is_even(&counts) {
+                    ops.push(Op::AllGather { piece: own, into: result.address() });
+                } else {
+                    // What a rank sends to itself, NCCL copies.
+                    let places =
+                        Group::pieces(&result, &counts).into_iter().zip(self.hosts.members());
+                    ops.extend(places.flat_map(|(place, &peer)| {
+                        [Op::Send(own, peer), Op::Receive(place, peer)]
+                    }));
+                }
+                Ok((Some(piece), result))
+            }
+            Collective::ReduceScatter { data, counts } => {
+                let result = arguments.vector(data.dtype(), counts[self.rank()])?;
+                self.hosts.agree(Kind::ReduceScatter, data.dtype(), data.len(), &counts, site)?;
+                let piece = span(&result);
+                if is_even(&counts) {
+                    ops.push(Op::ReduceScatter { from: data.address(), piece });
+                } else {
+                    ops.extend(Group::pieces(&data, &counts).into_iter().enumerate().map(
+                        |(root, data)| Op::Reduce {
+                            data,
+                            root,
+                            into: if root == self.rank() { piece.address } else { 0 },
+                        },
+                    ));
+                }
+                Ok((Some(data), result))
+            }
+            Collective::AllReduce { data } => {
+                let result = data.into_writable()?;
+                self.hosts.agree(
+                    Kind::all_reduce(Combine::Sum),
+                    result.dtype(),
+                    result.len(),
+                    &[],
+                    site,
+                )?;
+                ops.push(Op::AllReduce(span(&result), Combine::Sum));
+                Ok((None, result))
+            }
+        }
+    }
+
     /// The sends and receives of an exchange or an all-to-all.
     fn send_and_receive(
         &self,
@@ -117,6 +189,10 @@ impl Communicator for Group {
 
     fn size(&self) -> usize {
         self.hosts.size()
+    }
+
+    fn overlaps(&self) -> bool {
+        true
     }
 
     fn set_subject(&self, digest: u32) {
@@ -188,50 +264,30 @@ impl Communicator for Group {
     }
 
     fn reduce_scatter(&self, data: &Array, counts: &[usize], site: Site) -> Result<Array> {
-        let dtype = data.dtype();
-        self.arguments().reduce_scatter(data, counts)?;
-        if self.size() == 1 {
-            return Ok(data.clone());
-        }
-        let mut result = [self.arguments().vector(dtype, counts[self.rank()])?];
-        self.hosts.agree(Kind::ReduceScatter, dtype, data.len(), counts, site)?;
-        let piece = span(&result[0]);
-        let ops = if is_even(counts) {
-            vec![Op::ReduceScatter { from: data.address(), piece }]
-        } else {
-            let reduce = |(root, data)| {
-                let into = if root == self.rank() { piece.address } else { 0 };
-                Op::Reduce { data, root, into }
-            };
-            Group::pieces(data, counts).into_iter().enumerate().map(reduce).collect()
-        };
-        // SAFETY: the counts add up to the source, and this rank's is the result's.
-        unsafe { self.run(ops, [data.clone()], &mut result, site) }?;
-        let [result] = result;
-        Ok(result)
+        let collective = Collective::ReduceScatter { data: data.clone(), counts: counts.to_vec() };
+        Ok(self.coalesced(vec![collective], site)?.swap_remove(0))
     }
 
     fn all_gather(&self, piece: &Array, counts: &[usize], site: Site) -> Result<Array> {
-        let dtype = piece.dtype();
-        self.arguments().all_gather(piece, counts)?;
-        if self.size() == 1 {
-            return Ok(piece.clone());
+        let collective = Collective::AllGather { piece: piece.clone(), counts: counts.to_vec() };
+        Ok(self.coalesced(vec![collective], site)?.swap_remove(0))
+    }
+
+    fn coalesced(&self, collectives: Vec<Collective>, site: Site) -> Result<Vec<Array>> {
+        let (mut ops, mut sources, mut results) = (Vec::new(), Vec::new(), Vec::new());
+        for collective in collectives {
+            let (source, result) = self.prepare(collective, &mut ops, site)?;
+            sources.extend(source);
+            results.push(result);
         }
-        let mut result = [self.arguments().vector(dtype, counts.iter().sum())?];
-        self.hosts.agree(Kind::AllGather, dtype, result[0].len(), counts, site)?;
-        let own = span(piece);
-        let ops = if is_even(counts) {
-            vec![Op::AllGather { piece: own, into: result[0].address() }]
-        } else {
-            // What a rank sends to itself, NCCL copies.
-            (Group::pieces(&result[0], counts).into_iter().zip(self.hosts.members()))
-                .flat_map(|(place, &peer)| [Op::Send(own, peer), Op::Receive(place, peer)])
-                .collect()
-        };
-        // SAFETY: the counts add up to the result, and this rank's is the source's.
-        unsafe { self.run(ops, [piece.clone()], &mut result, site) }?;
-        let [result] = result;
-        Ok(result)
+        // Sends and receives go through another communicator.
+        let (messages, others): (Vec<_>, _) =
+            ops.into_iter().partition(|op| matches!(op, Op::Send(..) | Op::Receive(..)));
+        for ops in [others, messages] {
+            // SAFETY: `prepare` has made each op for one of the results, and its source.
+            unsafe { self.run(ops, sources.clone(), &mut results, site) }?;
+        }
+        Ok(results)
     }
 
     fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>> {

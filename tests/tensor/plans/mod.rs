@@ -3,6 +3,7 @@
 mod layers;
 mod losses;
 mod micro_batches;
+mod overlap;
 mod planner;
 mod random;
 mod rules;

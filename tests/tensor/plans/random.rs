@@ -9,6 +9,7 @@ use oarlock::PipelineSchedule::{GPipe, OneForwardOneBackward};
 use oarlock::{Key, Mesh, Plan, Result};
 
 use super::layers::{COUPLED, ENDINGS, INDEPENDENT};
+use super::overlap::overlapping;
 use super::planner;
 use super::step::Step;
 use crate::support::{Draw, on_mesh};
@@ -30,7 +31,7 @@ fn drawn_step(draw: &mut Draw) -> (Step, Vec<&'static str>, bool) {
     let (name, ending) = pick(draw, ENDINGS);
     names.push(name);
     // Some of these are also the width or the number of positions.
-    (Step { layers, ending, rows: draw.size(2..=6), seed: draw.0.bits() }, names, is_coupled)
+    (Step { layers, ending, rows: draw.size(2..=8), seed: draw.0.bits() }, names, is_coupled)
 }
 
 fn by_hand(draw: &mut Draw, mesh: &Mesh, weights: usize) -> Result<Plan> {
@@ -95,7 +96,14 @@ fn trials(name: &str, steps: u64, is_planned: bool) {
     let steps = env::var("OARLOCK_TEST_STEPS").map_or(steps, |it| it.parse().unwrap());
     let refused = |(index, sizes): (u64, &[usize])| {
         let keys = || (0..steps).map(|step| seed.at(index).at(step));
-        on_mesh(sizes, |mesh| Ok(keys().filter(|&it| trial(mesh, it, is_planned)).count()))[0]
+        on_mesh(sizes, |mesh| {
+            let axes = mesh.names().iter().zip(sizes.iter().copied());
+            let meshes = [mesh.clone(), overlapping(mesh.world()).mesh(axes)?];
+            Ok(keys()
+                .zip(meshes.iter().cycle())
+                .filter(|&(it, on)| trial(on, it, is_planned))
+                .count())
+        })[0]
     };
     let refused: usize = (0..).zip(MESHES).map(refused).sum();
     assert!(refused < MESHES.len() * steps as usize / 3, "{refused} were refused");

@@ -1,6 +1,7 @@
 //! Loops and branches. Run eagerly, they are Rust's own; captured, each is one node of the graph.
 
 mod branch;
+pub(crate) mod micro_batches;
 mod repeat;
 mod settle;
 

@@ -144,8 +144,5 @@ fn drop_detaches(block: &mut Block, trained: &[bool]) {
     let dropped =
         block.nodes.extract_if(.., is_idle).map(|it| (it.results[0].value, it.operands[0]));
     let names = BTreeMap::from_iter(dropped);
-    block.for_each_block(&mut |block| {
-        let uses = block.nodes.iter_mut().flat_map(|node| &mut node.operands);
-        uses.chain(&mut block.results).for_each(|it| *it = *names.get(it).unwrap_or(it));
-    });
+    block.rename(&names);
 }

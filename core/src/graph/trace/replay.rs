@@ -41,12 +41,12 @@ impl Trace {
         for (index, range) in self.segments.iter().enumerate() {
             let nodes = &self.block.nodes[range.clone()];
             if !recomputed.contains(&index) {
-                executor.nodes(nodes, &mut |_, _| {})?;
+                executor.nodes(nodes, None)?;
                 continue;
             }
             let mut passed_on = Vec::from_iter(nodes.iter().flat_map(|it| &it.results).cloned());
             let results = recompute(&SymInt::Known(0).tensor(&self.mesh), |_| {
-                executor.nodes(nodes, &mut |_, _| {})?;
+                executor.nodes(nodes, None)?;
                 passed_on.retain(|it| executor.has(it.value));
                 Ok(executor.load(&Vec::from_iter(passed_on.iter().map(|it| it.value))))
             })?;

@@ -46,6 +46,9 @@ pub struct Processor {
     pub efficiency: f64,
     /// What the smallest kernel takes.
     pub kernel_seconds: f64,
+    /// Whether its transfers run beside its kernels.
+    #[serde(default = "as_on_gpus")]
+    pub overlaps: bool,
 }
 
 /// The speeds of a link.
@@ -56,6 +59,10 @@ pub struct Link {
     pub latency_seconds: f64,
     /// What one rank can receive.
     pub bytes_per_second: f64,
+}
+
+fn as_on_gpus() -> bool {
+    true
 }
 
 impl Cluster {

@@ -20,6 +20,9 @@ pub(crate) struct Cost {
     pub backward: f64,
     /// Seconds for each step.
     pub once: f64,
+    /// The parts of those that move parameters and their gradients, which kernels may hide.
+    pub hideable_each: f64,
+    pub hideable_once: f64,
     /// Bytes that stay for the whole step.
     pub resident: f64,
     /// Bytes that a micro-batch keeps from its forward pass to its backward pass.
@@ -229,25 +232,30 @@ impl CostModel<'_> {
             cast
         };
         let each = if held { 0.0 } else { gather };
-        let once = gather - each + self.cluster.pass_seconds(3.0 * cast);
-        let resident = own * size.max(4) as f64 + copy;
-        let mut cost = Cost { forward: each, backward: each, once, resident, saved: 0.0 };
+        let (mut hideable_each, mut hideable_once) = (2.0 * each, gather - each);
+        let (mut adding, mut once) = (0.0, self.cluster.pass_seconds(3.0 * cast));
+        let mut resident = own * size.max(4) as f64 + copy;
         if tensor.is_tracked {
-            let summed = if self.accumulates { self.piece(tensor, &compute.gradient) } else { own };
+            let stays_sharded = self.accumulates && !held && *stored != *compute.value;
+            let is_summed_whole = self.accumulates && !stays_sharded;
+            let summed = if is_summed_whole { self.piece(tensor, &compute.gradient) } else { own };
+            let reducing = self.moving(tensor, 4, &compute.gradient, stored);
+            *if stays_sharded { &mut hideable_each } else { &mut hideable_once } += reducing;
+            adding = if self.accumulates { self.cluster.pass_seconds(12.0 * summed) } else { 0.0 };
             // The update reads the gradient twice, and reads and writes the weight and its moments.
-            let update = self.cluster.pass_seconds(own * 8.0 * (2.0 + self.moments));
-            cost += Cost {
-                backward: if self.accumulates {
-                    self.cluster.pass_seconds(12.0 * summed)
-                } else {
-                    0.0
-                },
-                once: self.moving(tensor, 4, &compute.gradient, stored) + update,
-                resident: 4.0 * (summed + own * self.moments),
-                ..Cost::default()
-            };
+            once += self.cluster.pass_seconds(own * 8.0 * (2.0 + self.moments));
+            resident += 4.0 * (summed + own * self.moments);
         }
-        cost
+        let overlaps = f64::from(self.cluster.device.overlaps);
+        Cost {
+            forward: each,
+            backward: hideable_each - each + adding,
+            once: once + hideable_once,
+            hideable_each: overlaps * hideable_each,
+            hideable_once: overlaps * hideable_once,
+            resident,
+            saved: 0.0,
+        }
     }
 }
 
@@ -280,6 +288,8 @@ impl Cost {
         self.forward * weights.forward
             + self.backward * weights.backward
             + self.once * weights.once
+            + self.hideable_each * weights.hideable_each
+            + self.hideable_once * weights.hideable_once
             + self.resident * weights.resident
             + self.saved * weights.saved
     }
@@ -290,6 +300,8 @@ impl AddAssign for Cost {
         self.forward += other.forward;
         self.backward += other.backward;
         self.once += other.once;
+        self.hideable_each += other.hideable_each;
+        self.hideable_once += other.hideable_once;
         self.resident += other.resident;
         self.saved += other.saved;
     }

@@ -1,13 +1,13 @@
 //! What a plan costs, from a dry run of its lowered graph.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use oarlock_core::planning::{Phase, PhaseCost, Timetable};
-use oarlock_core::{Result, World};
+use oarlock_core::Result;
+use oarlock_core::planning::{Phase, PhaseCost, Timetable, meta_world};
 use serde::Serialize;
 
 use super::{Cluster, Processor};
-use crate::{DryRun, Plan, PlanSpec, Workload};
+use crate::{DryRun, PlanSpec, Workload};
 
 /// The cost of one training step.
 #[derive(Debug, Clone, Serialize)]
@@ -52,13 +52,11 @@ pub(crate) fn predict(
     let (ranks, inner) = (spec.ranks(), spec.ranks() / stages);
     let after = spec.pipeline_axis().map_or(&[][..], |axis| &spec.mesh[axis + 1..]);
     let stride: usize = after.iter().map(|axis| axis.size).product();
-    let is_abridged =
-        count > 4 && (count > 16 || workload.rows().is_none_or(|rows| rows % count == 0));
     // The first rank has the largest pieces, but the last may have the most to gather.
     let run = 0..if is_final && inner <= RANKS_RUN { inner } else { 1 };
     let mut worst: Option<Prediction> = None;
     for rank in run.map(|it| it / stride * stride * stages + it % stride) {
-        let plan = Plan { is_abridged, ..spec.on(&World::meta(rank, ranks))? };
+        let plan = spec.on(&meta_world(rank, ranks, cluster.device.overlaps))?;
         let mut dry_run =
             DryRun { plan, seconds: &|event| cluster.seconds(event), costs: Vec::new() };
         workload.dry_run(&mut dry_run)?;
@@ -66,7 +64,6 @@ pub(crate) fn predict(
             &cluster.device,
             &dry_run.costs,
             Timetable { schedule: spec.schedule, stages, micro_batches: count },
-            is_abridged,
         );
         let worst = worst.get_or_insert_with(|| own.clone());
         worst.peak_bytes = worst.peak_bytes.max(own.peak_bytes);
@@ -75,13 +72,12 @@ pub(crate) fn predict(
     Ok(worst.expect("a stage has a rank"))
 }
 
-/// Plays the phases of all stages in the order of the timetable. An abridged dry run has only the
-/// first micro-batch, one from the middle, and the last.
+/// Plays the phases of all stages in the order of the timetable. Of micro-batches that are alike,
+/// the dry run has only the first.
 fn simulate(
     device: &Processor,
     spent: &[BTreeMap<Phase, PhaseCost>],
     timetable: Timetable,
-    is_abridged: bool,
 ) -> Prediction {
     let Timetable { stages, micro_batches, .. } = timetable;
     let mut passes = Vec::new();
@@ -107,16 +103,19 @@ fn simulate(
     // When each pass of each micro-batch left the last stage that it has been on.
     let (mut ends, mut timeline, mut peak, mut last_pass) =
         (vec![[0.0; 2]; micro_batches], Vec::new(), 0, 0f64);
-    let mut nodes = 0;
+    let nodes: usize = spent.iter().flat_map(BTreeMap::values).map(|it| it.nodes).sum();
+    let firsts =
+        BTreeSet::from_iter(spent.iter().flat_map(BTreeMap::keys).filter_map(
+            |phase| match phase {
+                Phase::Pass { micro_batch, .. } => Some(*micro_batch),
+                Phase::Before | Phase::After => None,
+            },
+        ));
     for (stage, phase) in order {
         let (run, ready) = match phase {
             Phase::Pass { micro_batch, backward } => {
-                let stand_in =
-                    if micro_batch + 1 == micro_batches { 2 } else { micro_batch.min(1) };
-                let run = Phase::Pass {
-                    micro_batch: if is_abridged { stand_in } else { micro_batch },
-                    backward,
-                };
+                let earlier = firsts.range(..=micro_batch).next_back().copied();
+                let run = Phase::Pass { micro_batch: earlier.unwrap_or(0), backward };
                 (run, ends[micro_batch][usize::from(backward)])
             }
             // The update waits for the norm of all gradients.
@@ -130,7 +129,6 @@ fn simulate(
         peak = peak.max(held[stage] + own.peak);
         held[stage] += own.growth;
         received[stage] += own.received;
-        nodes += own.nodes;
         if let Phase::Pass { micro_batch, backward } = phase {
             ends[micro_batch][usize::from(backward)] = clocks[stage];
         }

@@ -19,6 +19,9 @@ const STILL_KEPT: f64 = 0.1;
 /// second gradient of a parameter that it shares.
 const NEGLIGIBLE: f64 = 0.02;
 
+/// The share of a transfer that stays exposed even beside enough kernels, at the ends of a pass.
+pub(super) const EXPOSED: f64 = 0.15;
+
 /// Each stage recomputes as little as brings it within `budget` bytes, or all that helps.
 /// `in_flight` gives the number of micro-batches whose activations a stage holds.
 pub(super) fn arrange(
@@ -52,6 +55,10 @@ pub(super) fn arrange(
             seconds += segments[segment].forward;
             recomputed.push(segment);
         }
+        let kernels = seconds - cost.hideable_each;
+        let hidden = (1.0 - EXPOSED) * cost.hideable_each.min(kernels);
+        seconds -= hidden;
+        cost.once -= (1.0 - EXPOSED) * cost.hideable_once.min(kernels - hidden);
         peak_bytes = peak_bytes.max(bytes.max(cost.resident + 1.5 * largest));
         (total, slowest, once) = (total + seconds, slowest.max(seconds), once.max(cost.once));
     }

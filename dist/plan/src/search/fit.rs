@@ -5,7 +5,7 @@ use oarlock_core::planning::OpGraph;
 use oarlock_core::{PipelineSchedule, Result};
 
 use super::Search;
-use super::arrange::{Arrangement, arrange};
+use super::arrange::{Arrangement, EXPOSED, arrange};
 use super::configuration::{Configuration, PIPELINE};
 use super::problem::Problem;
 use crate::cost::model::{Cost, CostModel};
@@ -77,19 +77,30 @@ impl Search<'_> {
             _ => count.min(stages - stage),
         };
         // Both weigh what a stage has on average, times the number of stages.
-        let solve = |per_second: f64, per_byte: f64, budget: f64| {
+        let solve_hiding = |hidden: f64, per_second: f64, per_byte: f64, budget: f64| {
             let each = per_second * (count + stages - 1) as f64;
             let weights = Cost {
                 forward: each,
                 backward: each,
                 once: per_second,
+                hideable_each: -hidden * each,
+                hideable_once: -hidden * per_second,
                 resident: per_byte,
                 saved: per_byte * in_flight(0) as f64,
             };
             let values = elimination.solve(problem.weighted(&weights));
             (arrange(&problem.segments(&values), stages, count, in_flight, budget), values)
         };
-        let fastest = solve(1.0, 1e-18, budget);
+        // Whether there are enough kernels to hide transfers shows only in a whole plan.
+        let (mut fastest, mut hidden) = (solve_hiding(0.0, 1.0, 1e-18, budget), 0.0);
+        if self.request.cluster.device.overlaps && self.request.ranks > stages {
+            let hiding = solve_hiding(1.0 - EXPOSED, 1.0, 1e-18, budget);
+            if hiding.0.seconds < fastest.0.seconds {
+                (fastest, hidden) = (hiding, 1.0 - EXPOSED);
+            }
+        }
+        let solve =
+            |per_second, per_byte, budget| solve_hiding(hidden, per_second, per_byte, budget);
         let is_roomy = |it: &Arrangement| it.peak_bytes <= budget && it.recomputed.is_empty();
         let (is_memory_bound, seconds) = (!is_roomy(&fastest.0), fastest.0.seconds);
         let mut tried = vec![fastest];

@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use oarlock_core::Placement::{self, Replicate};
-use oarlock_core::planning::{OpGraph, StrategyCache, Trace};
+use oarlock_core::planning::{OpGraph, Partition, StrategyCache, Trace};
 use oarlock_core::progress::Working;
 use oarlock_core::{Error, ErrorKind, PipelineSchedule, Result, World};
 
@@ -195,8 +195,9 @@ impl<'a> Search<'a> {
         if !self.graphs.contains_key(&key) {
             let trace = self.trace(mesh)?;
             let graph = match self.workload.rows().filter(|_| micro_batches > 1) {
-                Some(rows) => trace
-                    .op_graph(Some(trace.cut(rows)?.micro_batch(0..rows.div_ceil(micro_batches)))),
+                Some(rows) => trace.op_graph(Some(
+                    trace.cut(rows)?.micro_batch(Partition { rows, micro_batches }.part(0)),
+                )),
                 None => trace.op_graph(None),
             };
             self.graphs.insert(key, Rc::new(graph));

@@ -103,6 +103,7 @@ fn the_cost_of_a_plan_is_that_of_exhaustive_search() {
                     once: 1.0,
                     resident: per_byte,
                     saved: per_byte,
+                    ..Cost::default()
                 };
                 let (tables, elimination) = (problem.weighted(&weights), problem.elimination());
                 let values = elimination.solve(tables.clone());

@@ -1,9 +1,9 @@
 //! What changes in the graph of a whole batch when it runs on some of the rows.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Cut, Role, RowDim, RowRange};
+use crate::graph::control::micro_batches::Rows;
 use crate::graph::{Node, Value};
 use crate::ops::{Op, custom};
 use crate::tensor::shape::Type;
@@ -14,7 +14,7 @@ use crate::{Result, Tensor};
 #[derive(Clone)]
 pub struct MicroBatch<'a> {
     pub(super) cut: &'a Cut,
-    pub(super) rows: Range<usize>,
+    pub(super) rows: Rows,
 }
 
 impl MicroBatch<'_> {
@@ -59,10 +59,10 @@ impl MicroBatch<'_> {
         let Some(gradient) = self.cut.gradients.get(&result).cloned() else {
             return Arc::new(custom);
         };
-        let rows = self.rows.clone();
+        let rows = self.rows;
         Arc::new(custom.with_gradient(move |operands, result, cotangent| {
             let inputs = operands.iter().chain([result, cotangent]).cloned().collect();
-            let micro_batch = gradient.cut.micro_batch(rows.clone());
+            let micro_batch = gradient.cut.micro_batch(rows);
             let mut all = gradient.trace.replay(inputs, &[], &[], Some(micro_batch))?.into_iter();
             Ok(gradient.gives.iter().map(|&gives| gives.then(|| all.next()).flatten()).collect())
         }))
@@ -101,8 +101,8 @@ impl MicroBatch<'_> {
         let Role::Rows(along) = role else { return None };
         Some(RowRange {
             along,
-            first: self.rows.start,
-            count: self.rows.len(),
+            first: self.rows.first,
+            count: self.rows.count,
             total: self.cut.rows,
         })
     }
@@ -129,7 +129,9 @@ impl MicroBatch<'_> {
             }
             match role {
                 Role::Rows(along) => *tensor = self.sliced(tensor, along)?,
-                Role::Sum if self.rows.start > 0 => *tensor = tensor.spec.zeros()?,
+                Role::Sum if self.rows.first != SymInt::Known(0) => {
+                    *tensor = tensor.spec.zeros()?
+                }
                 Role::Sum | Role::Shared => {}
             }
         }
@@ -139,13 +141,12 @@ impl MicroBatch<'_> {
     /// These rows of a tensor that has them all.
     fn sliced(&self, whole: &Tensor, along: RowDim) -> Result<Tensor> {
         let RowDim { dim, inner } = along;
-        let range = (self.rows.start * inner) as isize..(self.rows.end * inner) as isize;
         whole.mesh().world().allow_transfers(|| {
             if whole.shape()[dim] == self.cut.rows * inner {
-                return whole.slice(dim as isize, range);
+                return self.rows.of(whole, dim, inner);
             }
             let own =
-                self.apart(whole.clone(), along, self.cut.rows)?.slice(dim as isize + 1, range)?;
+                self.rows.of(&self.apart(whole.clone(), along, self.cut.rows)?, dim + 1, inner)?;
             let size = own.shape()[dim] * own.shape()[dim + 1];
             own.into_shape(whole.extents().replacing(dim, &[SymInt::size(size)]))
         })

@@ -9,7 +9,6 @@ mod micro_batch;
 mod ops;
 
 use std::collections::BTreeMap;
-use std::ops::Range;
 use std::sync::Arc;
 
 pub use micro_batch::MicroBatch;
@@ -17,6 +16,8 @@ pub use micro_batch::MicroBatch;
 use super::Trace;
 use crate::Result;
 use crate::graph::Value;
+use crate::graph::control::micro_batches::Rows;
+use crate::tensor::symbolic::{Binder, SymInt};
 
 /// What a value of the uncut step is to a micro-batch.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -40,7 +41,7 @@ pub(crate) struct RowDim {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct RowRange {
     pub along: RowDim,
-    pub first: usize,
+    pub first: SymInt,
     pub count: usize,
     /// The rows of the whole batch.
     pub total: usize,
@@ -53,8 +54,12 @@ impl RowRange {
     }
 
     /// The index at which its rows start.
-    pub fn start(self) -> usize {
-        self.first * self.along.inner
+    pub fn start(self) -> Result<usize> {
+        Ok(self.first.get()? as usize * self.along.inner)
+    }
+
+    pub fn bound(self, bind: &mut Binder) -> Result<RowRange> {
+        Ok(RowRange { first: self.first.bound(bind)?, ..self })
     }
 }
 
@@ -91,7 +96,7 @@ impl Trace {
 
 impl Cut {
     /// The micro-batch that has these rows.
-    pub fn micro_batch(&self, rows: Range<usize>) -> MicroBatch<'_> {
+    pub fn micro_batch(&self, rows: Rows) -> MicroBatch<'_> {
         MicroBatch { cut: self, rows }
     }
 

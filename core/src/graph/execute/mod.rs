@@ -1,5 +1,7 @@
 //! Runs a graph: a lowered one as it stands, or a trace where a [`Placer`] puts its values.
 
+mod micro_batches;
+
 use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,7 +11,7 @@ use super::{Action, Block, Node, Typed, Value, recompute};
 use crate::ops::apply::{apply_on, compute};
 use crate::ops::intrinsic::perform_all;
 use crate::ops::{Op, with_symbols};
-use crate::spmd::bucket::Sums;
+use crate::spmd::bucket::InFlight;
 use crate::spmd::layout::Spec;
 use crate::spmd::stage::send;
 use crate::tensor::array::{self, Items};
@@ -22,7 +24,7 @@ pub(crate) const ASSUMED_TRIPS: usize = 8;
 /// A loop whose test has come from such a value may never end.
 const MOST_GUESSED_TRIPS: i64 = 1 << 12;
 
-type Observer<'a> = &'a mut dyn FnMut(&Node, Option<usize>);
+type Observer<'a, 'b> = Option<&'a mut (dyn FnMut(&Node, Option<usize>) + 'b)>;
 
 /// A graph whose values are numbered from zero, and whose nodes say when each is last needed.
 pub(crate) struct Program {
@@ -36,11 +38,11 @@ impl Program {
     }
 
     pub fn run(&self, world: &World, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.run_observed(world, arguments, &mut |_, _| {})
+        self.run_observed(world, arguments, None)
     }
 
     /// Shows `observer` each node of the outermost block once it has run, with the stage of its
-    /// first operand.
+    /// first operand. Of micro-batches that share a body, it then runs and shows only the first.
     pub fn run_observed(
         &self,
         world: &World,
@@ -72,18 +74,18 @@ pub(super) trait Placer {
 pub(super) struct Executor<'a> {
     world: &'a World,
     slots: Vec<Option<Tensor>>,
-    /// The sums that have been started, and the first value that each will give.
-    sums: VecDeque<(Value, Sums)>,
+    /// The collectives that have been started, and the first value that each will give.
+    in_flight: VecDeque<(Value, InFlight)>,
     placer: Option<&'a dyn Placer>,
 }
 
 impl<'a> Executor<'a> {
     pub fn new(world: &'a World, values: usize, placer: Option<&'a dyn Placer>) -> Executor<'a> {
-        Executor { world, slots: vec![None; values], sums: VecDeque::new(), placer }
+        Executor { world, slots: vec![None; values], in_flight: VecDeque::new(), placer }
     }
 
     fn block(&mut self, block: &Block, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.observed(block, arguments, &mut |_, _| {})
+        self.observed(block, arguments, None)
     }
 
     fn observed(
@@ -99,10 +101,18 @@ impl<'a> Executor<'a> {
         Ok(results)
     }
 
-    pub fn nodes(&mut self, nodes: &[Node], observer: Observer) -> Result<()> {
+    pub fn nodes(&mut self, nodes: &[Node], mut observer: Observer) -> Result<()> {
         for node in nodes {
             if node.once && self.has(node.results[0].value) {
                 self.forget(&node.consumes);
+                continue;
+            }
+            if let Action::MicroBatches { bodies, runs, timetable } = &node.action {
+                let results =
+                    self.micro_batches(bodies, runs, timetable, observer.as_deref_mut())?;
+                self.store(&node.results, results);
+                self.forget(&node.consumes);
+                self.forget(&node.releases);
                 continue;
             }
             let first = node.operands.first().and_then(|value| self.slots[value.index].as_ref());
@@ -116,17 +126,18 @@ impl<'a> Executor<'a> {
                 .map_err(|error| node.blame(error))?;
             self.store(&node.results, results);
             self.forget(&node.releases);
-            observer(node, source);
+            observer.iter_mut().for_each(|observe| observe(node, source));
         }
         Ok(())
     }
 
     fn node(&mut self, node: &Node) -> Result<Vec<Tensor>> {
         if let Action::Wait = node.action {
-            let started = self.sums.iter().position(|(first, _)| *first == node.operands[0]);
-            let (_, sums) =
-                started.and_then(|it| self.sums.remove(it)).expect("a sum precedes its wait");
-            return sums.wait();
+            let started = self.in_flight.iter().position(|(first, _)| *first == node.operands[0]);
+            let (_, started) = started
+                .and_then(|it| self.in_flight.remove(it))
+                .expect("a start precedes its wait");
+            return started.wait();
         }
         let mut operands = self.load(&node.operands);
         self.forget(&node.consumes);
@@ -173,13 +184,13 @@ impl<'a> Executor<'a> {
             (Action::Call(block), Some(_)) => {
                 recompute(&SymInt::Known(0).tensor(mesh()), |_| self.block(block, operands))
             }
-            (Action::Sum { overlaps, lines }, _) => {
+            (Action::Start { overlaps, lines }, _) => {
                 let _subject = self.world.concern(|it| it.and_subject(*lines));
-                let sums = Sums::start(operands, specs(&node.results), *overlaps)?;
-                self.sums.push_back((node.results[0].value, sums));
+                let started = InFlight::start(operands, specs(&node.results), *overlaps)?;
+                self.in_flight.push_back((node.results[0].value, started));
                 Ok(Vec::new())
             }
-            (Action::Wait, _) => unreachable!("it is handled above"),
+            (Action::Wait | Action::MicroBatches { .. }, _) => unreachable!("it is handled above"),
         }
     }
 

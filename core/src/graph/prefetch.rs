@@ -1,0 +1,134 @@
+//! Gathers a layer's parameters in one collective, while the layer before it computes. So at most
+//! two layers are whole at a time.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::overlap::start_and_wait;
+use super::{Action, Block, Node, Value};
+use crate::spmd::bucket::{Kind, Pattern};
+use crate::spmd::layout::Spec;
+
+/// A layer with fewer bytes, such as a final norm, is gathered with the next.
+const LEAST_BYTES: usize = 64 << 10;
+
+/// For each input of a graph, and each cast or copy of one, the layer that has it.
+pub(super) struct Layers<'a>(BTreeMap<Value, &'a str>);
+
+/// Gathers that are made as one.
+struct Group<'a> {
+    layer: &'a str,
+    pattern: Pattern,
+    /// The positions of its nodes in their block.
+    positions: Vec<usize>,
+    /// The position from which all their operands are there.
+    ready: usize,
+    bytes: usize,
+}
+
+impl<'a> Layers<'a> {
+    /// `paths` are those of the graph's inputs.
+    pub fn new(graph: &Block, paths: &'a [String]) -> Layers<'a> {
+        let inputs = graph.params.iter().zip(paths).map(|(it, path)| (it.value, layer_of(path)));
+        let mut layers = Layers(inputs.collect());
+        layers.follow(graph);
+        layers
+    }
+
+    fn follow(&mut self, block: &Block) {
+        for node in &block.nodes {
+            if let ([operand], [result]) = (&node.operands[..], &node.results[..]) {
+                self.0.extend(self.0.get(operand).map(|&layer| (result.value, layer)));
+            }
+            node.blocks().for_each(|inner| self.follow(inner));
+        }
+    }
+
+    /// Works on the nodes of `block` itself. Each group's wait stands at its first use. Returns the
+    /// number of elements of each layer that is gathered just for that use, by its first value.
+    pub fn prefetch(
+        &self,
+        block: &mut Block,
+        specs: &mut Vec<Arc<Spec>>,
+    ) -> BTreeMap<Value, usize> {
+        let (groups, nodes) = (self.groups(&block.nodes, specs), std::mem::take(&mut block.nodes));
+        let (mut placed, mut repeats, mut sizes) =
+            (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+        for (index, group) in groups.iter().enumerate() {
+            let mut moves = Vec::<Node>::new();
+            for node in group.positions.iter().map(|&it| &nodes[it]) {
+                match moves.iter().find(|it| it.operands == node.operands) {
+                    Some(first) => repeats.extend(node.values().zip(first.values())),
+                    None => moves.push(node.clone()),
+                }
+            }
+            placed.extend(group.positions.iter().map(|&it| (it, Vec::new())));
+            let (here, first) = (group.positions[0], &moves[0]);
+            if let Action::Move { transient: true } = first.action {
+                sizes.insert(first.results[0].value, group.bytes / group.pattern.dtype.size());
+            }
+            let earlier = index.checked_sub(1).map(|it| groups[it].positions[0]);
+            let early = earlier.filter(|&it| it >= group.ready && nodes[it].is_in_pass_of(first));
+            let ([start, wait], early) = (start_and_wait(&moves, specs), early.unwrap_or(here));
+            placed.entry(early).or_default().push((0, Node { task: nodes[early].task, ..start }));
+            placed.entry(here).or_default().push((1, wait));
+        }
+        for (position, node) in nodes.into_iter().enumerate() {
+            let mut here = placed.remove(&position).unwrap_or_else(|| vec![(0, node)]);
+            here.sort_by_key(|(turn, _)| *turn);
+            block.nodes.extend(here.into_iter().map(|(_, node)| node));
+        }
+        block.rename(&repeats);
+        sizes
+    }
+
+    /// In the order of their first use.
+    fn groups(&self, nodes: &[Node], specs: &[Arc<Spec>]) -> Vec<Group<'a>> {
+        let (mut groups, mut made) = (Vec::<Group>::new(), BTreeMap::new());
+        for (position, node) in nodes.iter().enumerate() {
+            made.extend(node.values().map(|value| (value, position + 1)));
+            let Some((pattern, layer)) = self.gather_of_parameter(node, specs) else { continue };
+            let ready = made.get(&node.operands[0]).copied().unwrap_or(0);
+            let bytes = node.results[0].spec.largest_piece_bytes();
+            let fits = |last: &&mut Group| {
+                (last.layer == layer || last.bytes < LEAST_BYTES)
+                    && last.pattern == pattern
+                    && last.positions[0] >= ready
+                    && nodes[last.positions[0]].is_in_pass_of(node)
+            };
+            match groups.last_mut().filter(fits) {
+                Some(last) => {
+                    last.positions.push(position);
+                    (last.layer, last.ready, last.bytes) =
+                        (layer, last.ready.max(ready), last.bytes + bytes);
+                }
+                None => {
+                    groups.push(Group { layer, pattern, positions: vec![position], ready, bytes })
+                }
+            }
+        }
+        groups
+    }
+
+    /// A parameter is gathered for one use, or on request before the passes of a step.
+    fn gather_of_parameter(&self, node: &Node, specs: &[Arc<Spec>]) -> Option<(Pattern, &'a str)> {
+        let Action::Move { transient } = node.action else { return None };
+        let is_parameter = !node.once && (transient || node.task.is_none() && node.is_allowed());
+        let layer = self.0.get(&node.operands[0]).filter(|_| is_parameter)?;
+        let pattern = Pattern::of(&specs[node.operands[0].index], &node.results[0].spec)?;
+        (pattern.kind == Kind::AllGather).then_some((pattern, layer))
+    }
+}
+
+/// A path up to its first index that follows a name, as in `model.h.3`. Without one, its parent.
+fn layer_of(path: &str) -> &str {
+    let (mut end, mut is_named) = (0, false);
+    for part in path.split('.') {
+        end += part.len() + 1;
+        match part.parse::<usize>() {
+            Ok(_) if is_named => return &path[..end - 1],
+            parsed => is_named |= parsed.is_err(),
+        }
+    }
+    path.rsplit_once('.').filter(|_| is_named).map_or(path, |(parent, _)| parent)
+}

@@ -11,8 +11,10 @@ type Use = (&'static str, f64);
 pub(super) const LOADING: Use = ("loading", 4.0);
 
 /// A weight, its gradient and the optimizer's moments, all `f32`. Only AdamW always has two.
-pub(super) fn training(optimizer: Algorithm) -> Use {
-    ("training", if optimizer == Algorithm::Adamw { 16.0 } else { 12.0 })
+/// If those are sharded, each rank is sure to have only a whole copy of the weight, in 16 bits.
+pub(super) fn training(optimizer: Algorithm, shards_optimizer: bool) -> Use {
+    let whole = if optimizer == Algorithm::Adamw { 16.0 } else { 12.0 };
+    ("training", if shards_optimizer { 2.0 } else { whole })
 }
 
 /// Refuses a model that cannot fit even without its activations. Ranks would take their memory a

@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
 use indicatif::HumanBytes;
 use oarlock_plan::{Axis, Placements, PlanSpec};
-use oarlock_plan::{Request, complete};
+use oarlock_plan::{MOST_VIRTUAL_STAGES, Recompute, Request, complete, recompute};
 
 use super::optimizer::OptimizerOptions;
 use super::values::positive;
@@ -16,7 +16,7 @@ use crate::errors::{in_file, invalid};
 use crate::models::{LanguageModel, ModelConfig, axis_kind};
 use crate::nn::Params;
 use crate::optim::Groups;
-use crate::planner::{Recipe, Training, typical};
+use crate::planner::{Recipe, Training, free_bytes, typical};
 use crate::{
     Cluster, DType, Error, ErrorKind, IGNORED_LABEL, Key, PipelineSchedule, Plan, Planner, Result,
     Shard, Tensor, Tree, World,
@@ -41,19 +41,38 @@ pub(super) struct PlacementOptions {
     /// choice; otherwise 1, or 4 for each stage of a pipeline]
     #[arg(long, value_name = "M", value_parser = positive::<NonZeroUsize>)]
     pub micro_batches: Option<NonZeroUsize>,
-    /// The order in which a pipeline takes the micro-batches [default: 1f1b]
+    /// The order in which a pipeline takes the micro-batches [default: the planner's choice;
+    /// otherwise 1f1b]
     #[arg(long, value_name = "ORDER")]
     pub pipeline_schedule: Option<Order>,
+    /// The slices of the model on each rank of an interleaved pipeline [default: 2]
+    #[arg(long, value_name = "V", value_parser = clap::value_parser!(u16).range(2..=MOST_VIRTUAL_STAGES as i64))]
+    pub virtual_stages: Option<u16>,
+    /// Shard the optimizer's state and update over the data axis
+    #[arg(long, conflicts_with = "plan")]
+    pub shard_optimizer: bool,
+    /// What a hand-written layout computes again in the backward pass; auto takes the least that
+    /// fits [default: none]
+    #[arg(long, value_name = "WHAT")]
+    pub recompute: Option<Recomputed>,
     /// The most memory for each rank, such as 1500MiB or 80GB [default: what the device has free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory_limit: Option<u64>,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub(super) enum Order {
     #[value(name = "1f1b")]
     OneForwardOneBackward,
     Gpipe,
+    Interleaved,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(super) enum Recomputed {
+    None,
+    Layers,
+    Auto,
 }
 
 #[derive(Clone)]
@@ -124,6 +143,7 @@ impl PlacementOptions {
             mesh: None,
             micro_batches,
             schedule: self.schedule(),
+            virtual_stages: self.virtual_stages(),
             pins: Vec::new(),
         }
     }
@@ -131,6 +151,7 @@ impl PlacementOptions {
     pub fn planner(&self, world: &World) -> Planner {
         let count = self.micro_batches.map(NonZeroUsize::get);
         let planner = Planner::new(world).micro_batches(count, self.schedule());
+        let planner = self.virtual_stages().into_iter().fold(planner, Planner::virtual_stages);
         self.memory_limit.into_iter().fold(planner, Planner::memory_limit)
     }
 
@@ -142,29 +163,53 @@ impl PlacementOptions {
         step: &Step,
         rows: usize,
     ) -> Result<Option<Plan>> {
-        let (ranks, cluster) = (world.size(), typical(world));
-        let Some(spec) = self.spec((config, step, rows), (ranks, cluster.clone()))? else {
+        let must_fit = !self.is_auto() && self.recompute == Some(Recomputed::Auto);
+        let free =
+            (must_fit && self.memory_limit.is_none()).then(|| free_bytes(world)).transpose()?;
+        let request = self.request(typical(world), world.size(), free.unwrap_or(0));
+        let Some(spec) = self.spec((config, step, rows), &request, &request)? else {
             return Ok(None);
         };
-        if let Some(limit) = self.memory_limit
-            && let peak = self.request(cluster, ranks, limit).predict(step, &spec)?.peak_bytes
+        if let Some(limit) = self.memory_limit.or(free)
+            && let peak = request.predict(step, &spec)?.peak_bytes
             && peak > limit
         {
             let (peak, limit) = (HumanBytes(peak), HumanBytes(limit));
+            let bound = if free.is_some() { "free memory" } else { "--memory-limit" };
+            let remedy =
+                if self.recompute.is_none() { "--recompute auto" } else { "more --micro-batches" };
             let message = format!(
-                "this plan needs about {peak} a rank, over the --memory-limit of {limit}; try --parallel auto"
+                "this plan needs about {peak} a rank, over the {bound} of {limit}; try --parallel auto, or {remedy}"
             );
             return Err(Error::new(ErrorKind::Device, message));
         }
         spec.on(world).map(Some)
     }
 
-    /// The saved plan or the hand-written one, or `None` if the planner is to choose.
+    /// The saved plan or the hand-written one, or `None` if the planner is to choose. Its stages are
+    /// balanced by `typical` speeds, so that they are the same on every run.
     pub fn spec(
         &self,
-        (config, step, rows): (&ModelConfig, &Step, usize),
-        (ranks, typical): (usize, Cluster),
+        job: (&ModelConfig, &Step, usize),
+        typical: &Request,
+        request: &Request,
     ) -> Result<Option<PlanSpec>> {
+        let Some(mut spec) = self.layout(job, typical)? else { return Ok(None) };
+        let wanted = self.recompute.map(|it| match it {
+            Recomputed::None => Recompute::None,
+            Recomputed::Layers => Recompute::Layers,
+            Recomputed::Auto => Recompute::Auto,
+        });
+        wanted.map(|it| recompute(job.1, request, &mut spec, it)).transpose()?;
+        Ok(Some(spec))
+    }
+
+    fn layout(
+        &self,
+        (config, step, rows): (&ModelConfig, &Step, usize),
+        typical: &Request,
+    ) -> Result<Option<PlanSpec>> {
+        let ranks = typical.ranks;
         let wanted = self.micro_batches.map(NonZeroUsize::get);
         if let Some(count) = wanted.filter(|&count| count > rows) {
             return Err(invalid(format!(
@@ -176,16 +221,27 @@ impl PlacementOptions {
             saved.micro_batches = wanted.unwrap_or(saved.micro_batches);
             saved.schedule = self.pipeline_schedule.map_or(saved.schedule, |_| self.schedule());
             check_saved(&saved, step, [ranks, rows]).map_err(|cause| in_file(path, cause))?;
+            if let Some(count) =
+                self.virtual_stages().filter(|&it| saved.stages() > 1 && it != saved.virtual_stages)
+            {
+                saved.virtual_stages = count;
+                complete(step, typical, &mut saved)?;
+            }
             return Ok(Some(saved));
         }
         let Some(axes) = self.axes(ranks)? else { return Ok(None) };
-        let mut spec = PlanSpec::of(&config.plan(&World::meta(0, ranks).mesh(axes)?)?, &step.model);
+        let shards_optimizer =
+            self.shard_optimizer && axes.iter().any(|it| axis_kind(&it.0) == "data");
+        let plan = config.plan(&World::meta(0, ranks).mesh(axes)?)?;
+        let plan = if shards_optimizer { plan.shard_optimizer()? } else { plan };
+        let mut spec = PlanSpec::of(&plan, &step.model);
         (spec.micro_batches, spec.schedule) = (wanted.unwrap_or(1), self.schedule());
         if spec.stages() > 1 {
             let shares_rows = |axis: &&Axis| ["data", "fsdp"].contains(&axis_kind(&axis.name));
             let sharers: usize =
                 spec.mesh.iter().filter(shares_rows).map(|axis| axis.size).product();
             spec.micro_batches = wanted.unwrap_or((rows / sharers).clamp(1, 4 * spec.stages()));
+            spec.virtual_stages = self.virtual_stages().unwrap_or(1);
             complete(step, typical, &mut spec)?;
         }
         Ok(Some(spec))
@@ -194,8 +250,36 @@ impl PlacementOptions {
     pub fn schedule(&self) -> PipelineSchedule {
         match self.pipeline_schedule {
             Some(Order::Gpipe) => PipelineSchedule::GPipe,
-            Some(Order::OneForwardOneBackward) | None => PipelineSchedule::OneForwardOneBackward,
+            _ => PipelineSchedule::OneForwardOneBackward,
         }
+    }
+
+    /// `None` if no schedule was named.
+    pub fn virtual_stages(&self) -> Option<usize> {
+        let interleaved = usize::from(self.virtual_stages.unwrap_or(2));
+        self.pipeline_schedule.map(|it| if it == Order::Interleaved { interleaved } else { 1 })
+    }
+
+    /// Refuses an option that would have no effect.
+    pub fn check(&self, ranks: usize) -> Result<()> {
+        let has_axis = |kind| {
+            Ok::<_, Error>(
+                self.axes(ranks)?.into_iter().flatten().any(|it| axis_kind(&it.0) == kind),
+            )
+        };
+        let complaint = if self.virtual_stages.is_some()
+            && self.pipeline_schedule != Some(Order::Interleaved)
+        {
+            "--virtual-stages needs --pipeline-schedule interleaved"
+        } else if self.shard_optimizer && !has_axis("data")? {
+            "--shard-optimizer needs --parallel data, or a data axis in --mesh; fsdp always shards the \
+             optimizer, and the planner does where that pays"
+        } else if self.is_auto() && self.recompute.is_some_and(|it| it != Recomputed::Auto) {
+            "--recompute needs a layout from --parallel, --mesh or --plan; the planner chooses what to recompute"
+        } else {
+            return Ok(());
+        };
+        Err(invalid(complaint))
     }
 }
 

@@ -28,6 +28,7 @@ pub(super) fn run(options: &Options, mut resolved: toml::Table) -> Result<()> {
     let world = crate::init(options.device.into())?;
     let axes = options.placement.axes(world.size())?;
     terms_of(options, &resolved, axes.as_deref()).agree(&world)?;
+    options.placement.check(world.size())?;
     let [weights_key, order_key, dropout_key] = Key::new(options.seed).split();
 
     // The quick checks come first, so that a mistake shows before a long download.
@@ -42,7 +43,7 @@ pub(super) fn run(options: &Options, mut resolved: toml::Table) -> Result<()> {
     if let Processor::Cpu = options.device {
         check_room(
             &world,
-            training(options.optimizer.optimizer),
+            training(options.optimizer.optimizer, options.placement.shard_optimizer),
             config.parameters(),
             axes.as_deref(),
         )?;
@@ -166,13 +167,11 @@ fn question(world: &World, options: &Options, shape: [usize; 2]) -> serde_json::
     let placement = &options.placement;
     let is_gpipe = placement.schedule() == PipelineSchedule::GPipe;
     let choices = (placement.memory_limit, placement.micro_batches, is_gpipe, options.dropout);
-    json!([
-        world.size(),
-        shape,
-        DType::from(options.dtype).name(),
-        world.device().is_host(),
-        choices
-    ])
+    let (dtype, is_host) = (DType::from(options.dtype).name(), world.device().is_host());
+    match placement.virtual_stages().filter(|&count| count > 1) {
+        Some(count) => json!([world.size(), shape, dtype, is_host, choices, count]),
+        None => json!([world.size(), shape, dtype, is_host, choices]),
+    }
 }
 
 struct Validation {

@@ -4,7 +4,7 @@
 mod measure;
 mod step;
 
-use oarlock_plan::{Axis, PlanSpec, Request, Workload, choose};
+use oarlock_plan::{Axis, MOST_VIRTUAL_STAGES, PlanSpec, Request, Workload, choose};
 use serde_json::{Value, json};
 
 pub(crate) use measure::{free_bytes, measured, typical};
@@ -32,6 +32,7 @@ pub struct Planner {
     mesh: Option<Vec<Axis>>,
     micro_batches: Option<usize>,
     schedule: PipelineSchedule,
+    virtual_stages: Option<usize>,
     pins: Vec<(String, Vec<Placement>)>,
 }
 
@@ -46,6 +47,7 @@ impl Planner {
             mesh: None,
             micro_batches: None,
             schedule: PipelineSchedule::default(),
+            virtual_stages: None,
             pins: Vec::new(),
         }
     }
@@ -76,6 +78,12 @@ impl Planner {
     /// than one only if the ops show that the rows of a batch are independent.
     pub fn micro_batches(self, count: Option<usize>, schedule: PipelineSchedule) -> Planner {
         Planner { micro_batches: count, schedule, ..self }
+    }
+
+    /// Gives each rank of a pipeline so many stages, which interleaves them if there are several.
+    /// By default the planner tries 1, 2 and 4.
+    pub fn virtual_stages(self, count: usize) -> Planner {
+        Planner { virtual_stages: Some(count), ..self }
     }
 
     /// Stores some parameters under these placements on the given [`mesh`](Planner::mesh). In the
@@ -140,6 +148,7 @@ impl Planner {
             "mesh": self.mesh,
             "micro_batches": self.micro_batches,
             "schedule": format!("{:?}", self.schedule),
+            "virtual_stages": self.virtual_stages,
             "pins": format!("{:?}", self.pins),
         })
     }
@@ -159,9 +168,12 @@ impl Planner {
         if self.micro_batches == Some(0) {
             return Err(invalid("there must be at least one micro-batch"));
         }
+        if self.virtual_stages.is_some_and(|it| !(1..=MOST_VIRTUAL_STAGES).contains(&it)) {
+            return Err(invalid(format!("a rank can have from 1 to {MOST_VIRTUAL_STAGES} stages")));
+        }
         let cluster = self.cluster.clone().map_or_else(|| measured(&self.world), Ok)?;
         let memory_limit = self.memory_limit.map_or_else(|| free_bytes(&self.world), Ok)?;
-        let Planner { mesh, micro_batches, schedule, pins, .. } = self.clone();
+        let Planner { mesh, micro_batches, schedule, virtual_stages, pins, .. } = self.clone();
         Ok(Request {
             cluster,
             ranks: self.world.size(),
@@ -169,6 +181,7 @@ impl Planner {
             mesh,
             micro_batches,
             schedule,
+            virtual_stages,
             pins,
         })
     }

@@ -1,5 +1,7 @@
 //! One step of training: what the trainer runs, and what the planner dry-runs.
 
+use std::cell::OnceCell;
+
 use oarlock_plan::{DryRun, Outcome, Trace, Workload, rows_of, trace_loss};
 
 use crate::errors::invalid;
@@ -111,9 +113,8 @@ pub(crate) struct Training<'a, M, B, O> {
     pub recipe: Recipe<'a, M, B, O>,
     pub model: M,
     pub batch: B,
-    pub trainable: Vec<String>,
-    /// How many numbers the optimizer keeps for each one that it trains.
-    moments: f64,
+    /// A loss may name the axes of its mesh, so these are found only once there is one.
+    trainable: OnceCell<Vec<String>>,
 }
 
 impl<'a, M: Tree, B: Tree, O: Optimizer> Training<'a, M, B, O> {
@@ -121,15 +122,8 @@ impl<'a, M: Tree, B: Tree, O: Optimizer> Training<'a, M, B, O> {
         recipe: Recipe<'a, M, B, O>,
         build: impl FnOnce(&Plan) -> Result<(M, B)>,
     ) -> Result<Self> {
-        let plan = Plan::new(&World::meta(0, 1).mesh([("rank", 1)])?);
-        let (model, batch) = build(&plan)?;
-        let trainable = recipe.trainable(&plan, &model, &batch)?;
-        let state = recipe.start(stored_zeros(&plan, &model)?, &trainable)?;
-        let (kept, parameters) = (optim::parameters(&state.optimizer), optim::parameters(&model));
-        let size = |it: &Tensor| it.shape().numel() as f64;
-        let trained: f64 = trainable.iter().filter_map(|it| parameters.get(it)).map(size).sum();
-        let moments = kept.values().map(size).sum::<f64>() / trained.max(1.0);
-        Ok(Training { recipe, model, batch, trainable, moments })
+        let (model, batch) = build(&on_one_rank()?)?;
+        Ok(Training { recipe, model, batch, trainable: OnceCell::new() })
     }
 }
 
@@ -146,8 +140,13 @@ impl<M: Tree, B: Tree, O: Optimizer> Workload for Training<'_, M, B, O> {
         self.batch.leaves().len()
     }
 
-    fn moments(&self) -> f64 {
-        self.moments
+    fn moments(&self, trace: &Trace) -> Result<f64> {
+        let trained = self.model.leaves().into_iter().zip(trace.trained()).filter(|(_, is)| **is);
+        let (paths, leaves): (Vec<_>, Vec<_>) = trained.map(|(leaf, _)| leaf).unzip();
+        let state = self.recipe.start(stored_zeros(&on_one_rank()?, &self.model)?, &paths)?;
+        let size = |it: &Tensor| it.shape().numel() as f64;
+        let kept: f64 = optim::parameters(&state.optimizer).values().map(size).sum();
+        Ok(kept / leaves.into_iter().map(size).sum::<f64>().max(1.0))
     }
 
     fn trace(&self, mesh: &Mesh) -> Result<Trace> {
@@ -156,13 +155,24 @@ impl<M: Tree, B: Tree, O: Optimizer> Workload for Training<'_, M, B, O> {
 
     fn dry_run(&self, run: &mut DryRun) -> Result<()> {
         let plan = &run.plan;
-        let state = self.recipe.start(stored_zeros(plan, &self.model)?, &self.trainable)?;
+        let trainable = match self.trainable.get() {
+            Some(known) => known,
+            None => self
+                .recipe
+                .trainable(plan, &self.model, &self.batch)
+                .map(|it| self.trainable.get_or_init(|| it))?,
+        };
+        let state = self.recipe.start(stored_zeros(plan, &self.model)?, trainable)?;
         let batch =
             self.batch.map_leaves(|_, leaf| plan.batch().zeros(leaf.shape(), leaf.dtype()))?;
         let everywhere = plan.mesh().replicated();
         let inputs = (state, batch, everywhere.scalar(1i64)?, everywhere.scalar(0.0)?);
         run.step(|plan, inputs| self.recipe.step(plan, inputs), inputs)
     }
+}
+
+fn on_one_rank() -> Result<Plan> {
+    Ok(Plan::new(&World::meta(0, 1).mesh([("rank", 1)])?))
 }
 
 fn stored_zeros<M: Tree>(plan: &Plan, model: &M) -> Result<M> {

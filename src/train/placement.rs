@@ -29,6 +29,7 @@ pub(super) fn record(question: Value, spec: &PlanSpec) -> Value {
 pub(super) fn remarks(spec: &PlanSpec) -> String {
     let counts = [
         (spec.micro_batches, 1, "micro-batches"),
+        (spec.virtual_stages, 1, "stages on each rank"),
         (spec.recompute.len(), 0, "segments recomputed"),
     ];
     counts

@@ -210,3 +210,76 @@ fn the_page_draws_the_plan_and_keeps_names_as_text() {
     }
     assert_fails(&run(&job, &format!("{options} absent/plan.html")), 1, "absent/plan.html: ");
 }
+
+/// The plan for a model of eight layers on a cluster of the manual's, with batches of 16 rows.
+fn explain_deeper(job: &Job, options: &str) -> Value {
+    job.configure("n_layer", 8);
+    job.write("cluster.toml", cluster().replace("reserved_bytes = 1e9", "reserved_bytes = 0"));
+    let arguments = format!(
+        "plan --model model --batch 16 --seq 13 --ranks 4 --cluster cluster.toml --json {options}"
+    );
+    let output = job
+        .program(env!("CARGO_BIN_EXE_oarlock"))
+        .args(arguments.split_whitespace())
+        .output()
+        .unwrap();
+    assert!(output.status.success(), "{options}: {}", String::from_utf8_lossy(&output.stderr));
+    parsed(output.stdout)
+}
+
+#[test]
+fn interleaving_shrinks_the_bubble() {
+    let job = Job::new(4);
+    let seconds = |options: &str| {
+        let report =
+            explain_deeper(&job, &format!("--parallel pipeline --micro-batches 4 {options}"));
+        report["step_seconds"].as_f64().unwrap()
+    };
+    let (plain, interleaved) = (seconds(""), seconds("--pipeline-schedule interleaved"));
+    // Ideally 4 + 3/2 passes in place of 4 + 3.
+    assert!(interleaved < 0.95 * plain, "{interleaved}, against {plain}");
+}
+
+#[test]
+fn recompute_auto_takes_the_least_that_fits() {
+    let job = Job::new(4);
+    let explained = |options: &str| {
+        let report = explain_deeper(&job, &format!("--parallel fsdp {options}"));
+        (report["peak_bytes"].as_u64().unwrap(), report["recompute"].as_array().unwrap().len())
+    };
+    let ((most, none), (least, all)) =
+        (explained("--recompute auto"), explained("--recompute layers"));
+    assert!(none == 0 && least < most * 3 / 4, "{least} and {most}");
+    let limit = (least + most) / 2;
+    let (peak, some) = explained(&format!("--recompute auto --memory-limit {limit}"));
+    assert!(
+        peak <= limit && 0 < some && some < all * 3 / 4,
+        "{peak} of {limit}, with {some} of {all}"
+    );
+    job.remove("model/model.safetensors");
+    job.fails("--parallel fsdp --recompute auto --memory-limit 1MB", 1, "over the --memory-limit");
+}
+
+#[test]
+fn a_sharded_optimizer_keeps_a_share_of_its_state() {
+    let job = Job::new(4);
+    let report = parsed(explain(&job, "--json --parallel data --shard-optimizer"));
+    for (path, it) in report["parameters"].as_object().unwrap() {
+        let is_sharded = it["stored"].as_str().unwrap().starts_with('S');
+        assert!(is_sharded && it["compute"] == "R" && it["held"] == true, "{path}: {it}");
+    }
+    let peak = |options: &str| {
+        let steps = job.train(&format!("--steps 3 --batch 4 --seq 2 --parallel data {options}"));
+        steps[2].rest["peak_tensor_bytes"].as_f64().unwrap()
+    };
+    // A weight, a gradient and two moments, against a whole copy of the first two and a quarter of all.
+    assert!(peak("--shard-optimizer") < 0.75 * peak(""));
+}
+
+#[test]
+fn an_option_that_would_have_no_effect_is_refused() {
+    let job = Job::new(2);
+    job.fails("--parallel fsdp --shard-optimizer", 1, "--shard-optimizer needs");
+    job.fails("--recompute layers", 1, "--recompute needs");
+    job.fails("--parallel pipeline --virtual-stages 2", 1, "--virtual-stages needs");
+}

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use crate::job::{BACKENDS, IN_BF16, Job, Step, assert_same, assert_within, fixture, pytorch};
 
 /// The models have two layers. The batch has five rows.
-const LAYOUTS: [(usize, &str); 8] = [
+const LAYOUTS: [(usize, &str); 12] = [
     (2, "--parallel auto"),
     (3, "--parallel auto"),
     (2, "--parallel pipeline"),
@@ -16,6 +16,13 @@ const LAYOUTS: [(usize, &str); 8] = [
     (4, "--mesh pipeline=2,fsdp=2 --eager"),
     (8, "--mesh fsdp=2,pipeline=2,tensor=2"),
     (9, "--parallel pipeline --micro-batches 2"),
+    (2, "--parallel pipeline --pipeline-schedule interleaved --micro-batches 5"),
+    (
+        4,
+        "--mesh data=2,pipeline=2 --pipeline-schedule interleaved --virtual-stages 3 --shard-optimizer",
+    ),
+    (3, "--parallel data --shard-optimizer --micro-batches 2 --recompute layers"),
+    (2, "--parallel fsdp --micro-batches 5 --recompute layers"),
 ];
 
 #[test]

@@ -205,7 +205,12 @@ impl Totals {
         terms: impl Fn(Rows) -> Result<Vec<Tensor>>,
     ) -> Result<Vec<Tensor>> {
         let (mut totals, micro_batches) = (Totals::default(), partition.micro_batches);
-        let in_turn = Timetable { schedule: PipelineSchedule::GPipe, stages: 1, micro_batches };
+        let in_turn = Timetable {
+            schedule: PipelineSchedule::GPipe,
+            stages: 1,
+            virtual_stages: 1,
+            micro_batches,
+        };
         partition
             .for_each(mesh, in_turn, &mut totals, |totals, _, rows| totals.add(&terms(rows)?))?;
         Ok(totals.0)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use oarlock_kernels::Event;
 
-use super::{Action, Node, Value, compile};
+use super::{Action, Node, Timetable, Value, compile};
 use crate::tensor::symbolic::SymInt;
 use crate::tree::into_leaves;
 use crate::{Result, Tensor, Tree};
@@ -40,21 +40,23 @@ pub struct PhaseCost {
     pub peak: i64,
 }
 
-/// Compiles and runs a function whose inputs are on the meta device, on a mesh with so many
-/// `stages`. Returns what the phases of each stage cost, given the `seconds` of each event.
+/// Compiles and runs a function whose inputs are on the meta device, under the timetable of a
+/// pipeline. Returns what the phases of each virtual stage cost, given the `seconds` of each event.
 pub fn dry_run<I: Tree, O: Tree>(
     function: &dyn Fn(I) -> Result<O>,
     inputs: I,
-    stages: usize,
+    timetable: Timetable,
     seconds: &dyn Fn(Event) -> f64,
 ) -> Result<Vec<BTreeMap<Phase, PhaseCost>>> {
-    let compiled = compile(function);
+    let (compiled, ranks) = (compile(function), timetable.stages);
+    let stages = ranks * timetable.virtual_stages;
     let function = compiled.function_for(&inputs)?;
     let mut arguments = into_leaves(inputs);
     let mesh = arguments[0].mesh().clone();
     let (world, device) = (mesh.world(), mesh.world().device());
 
-    let mut ledger = Ledger { stages: vec![BTreeMap::new(); stages], buffers: BTreeMap::new() };
+    let mut ledger =
+        Ledger { ranks, stages: vec![BTreeMap::new(); stages], buffers: BTreeMap::new() };
     for argument in arguments.iter().filter(|argument| argument.number().is_none()) {
         let piece = Tensor::piece(argument)?;
         ledger.allocate(
@@ -68,7 +70,7 @@ pub fn dry_run<I: Tree, O: Tree>(
     device.take_events();
 
     let (overlaps, mut timelines) =
-        (world.communicator().overlaps(), vec![Timeline::default(); stages]);
+        (world.communicator().overlaps(), vec![Timeline::default(); ranks]);
     let (mut phase, mut received) = (Phase::Before, world.bytes_received());
     let mut observe = |node: &Node, sender: Option<usize>| {
         phase = match node.task {
@@ -90,9 +92,10 @@ pub fn dry_run<I: Tree, O: Tree>(
         // What a stage tells the whole mesh, it does not receive.
         let sender = sender.filter(|_| matches!(node.action, Action::Send));
         ledger.charge(stage, phase, |index, spent| {
-            spent.seconds += timelines[index].advance(node, kernels, transfers, overlaps);
+            spent.seconds += timelines[index % ranks].advance(node, kernels, transfers, overlaps);
             spent.nodes += if index == stage.unwrap_or(0) { count(node) } else { 0 };
-            spent.received += if sender == Some(index) { 0 } else { bytes };
+            spent.received +=
+                if sender.is_some_and(|it| it % ranks == index % ranks) { 0 } else { bytes };
         });
     };
     function.program(false).run_observed(world, arguments, Some(&mut observe))?;
@@ -134,20 +137,22 @@ impl Timeline {
 }
 
 struct Ledger {
+    /// Along the pipeline.
+    ranks: usize,
     stages: Vec<BTreeMap<Phase, PhaseCost>>,
     /// The stage and size of each.
     buffers: BTreeMap<usize, (Option<usize>, i64)>,
 }
 
 impl Ledger {
-    /// What happens on the whole mesh happens on every stage.
+    /// What happens on the whole mesh happens once on every rank.
     fn charge(
         &mut self,
         stage: Option<usize>,
         phase: Phase,
         mut change: impl FnMut(usize, &mut PhaseCost),
     ) {
-        for index in stage.map_or(0..self.stages.len(), |it| it..it + 1) {
+        for index in stage.map_or(0..self.ranks, |it| it..it + 1) {
             change(index, self.stages[index].entry(phase).or_default());
         }
     }

@@ -23,8 +23,10 @@ pub enum PipelineSchedule {
 pub struct Timetable {
     /// Their order.
     pub schedule: PipelineSchedule,
-    /// How many stages there are.
+    /// How many ranks lie along the pipeline.
     pub stages: usize,
+    /// How many slices of the model each of them has.
+    pub virtual_stages: usize,
     /// How many micro-batches there are.
     pub micro_batches: usize,
 }
@@ -40,14 +42,30 @@ pub(crate) struct Task {
 impl Timetable {
     /// Orders the passes. What a stage needs of its neighbour was made one tick earlier. With one
     /// forward and one backward, two neighbours then have something for each other at the same tick.
+    ///
+    /// `stage` counts the slices of an interleaved pipeline. A rank takes as many micro-batches as
+    /// there are ranks through each of its slices in turn, as in Megatron-LM.
     pub fn tick(&self, stage: usize, micro_batch: usize, backward: bool) -> usize {
-        let place = if backward { 2 * self.stages - 1 - stage } else { stage };
-        match self.schedule {
-            PipelineSchedule::OneForwardOneBackward => place + 2 * micro_batch,
-            PipelineSchedule::GPipe => {
-                place + micro_batch + if backward { self.micro_batches - 1 } else { 0 }
+        let Timetable { schedule, stages, virtual_stages, micro_batches } = *self;
+        let (rank, slice) = (stage % stages, (stage / stages).min(virtual_stages - 1));
+        // How many passes of this direction a rank has made before.
+        let turn =
+            |it: usize, slice: usize| (it / stages * virtual_stages + slice) * stages + it % stages;
+        let own = turn(micro_batch, if backward { virtual_stages - 1 - slice } else { slice });
+        let (warm_up, last) =
+            ((virtual_stages - 1) * stages, turn(micro_batches - 1, virtual_stages - 1));
+        let place = if backward { 2 * stages - 1 - rank } else { rank };
+        // Only while the two directions alternate does a pass come every other tick.
+        place
+            + own
+            + match (schedule, backward) {
+                (PipelineSchedule::OneForwardOneBackward, false) => own.saturating_sub(warm_up),
+                (PipelineSchedule::OneForwardOneBackward, true) => {
+                    warm_up + own.min(last - warm_up)
+                }
+                (PipelineSchedule::GPipe, false) => 0,
+                (PipelineSchedule::GPipe, true) => last,
             }
-        }
     }
 }
 
@@ -114,6 +132,34 @@ pub(super) fn join_sends(block: &mut Block) {
                 last.results.extend(node.results);
             }
             _ => block.nodes.push(node),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::{PipelineSchedule, Timetable};
+
+    #[test]
+    fn each_pass_follows_the_one_it_needs_and_has_its_rank_to_itself() {
+        let sizes = (2..5).flat_map(|s| (1..4).flat_map(move |v| (1..10).map(move |m| [s, v, m])));
+        for [stages, virtual_stages, micro_batches] in sizes {
+            for schedule in [PipelineSchedule::OneForwardOneBackward, PipelineSchedule::GPipe] {
+                let timetable = Timetable { schedule, stages, virtual_stages, micro_batches };
+                let (slices, mut taken) = (0..stages * virtual_stages, BTreeSet::new());
+                let passes =
+                    slices.clone().map(|it| (it, false)).chain(slices.rev().map(|it| (it, true)));
+                for micro_batch in 0..micro_batches {
+                    let turn = |(stage, backward)| {
+                        (timetable.tick(stage, micro_batch, backward), stage % stages)
+                    };
+                    let turns = Vec::from_iter(passes.clone().map(turn));
+                    assert!(turns.is_sorted_by(|a, b| a.0 < b.0), "{timetable:?}: {turns:?}");
+                    assert!(turns.into_iter().all(|it| taken.insert(it)), "{timetable:?}");
+                }
+            }
         }
     }
 }

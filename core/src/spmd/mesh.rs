@@ -60,12 +60,20 @@ impl Mesh {
     /// Every rank still runs every op, but those outside a tensor's mesh hold only its type. An op
     /// runs on the latest stage among those of its operands, and the others are sent there.
     pub fn stage(&self, axis: &str, index: usize) -> Result<Mesh> {
-        let missing =
-            || Error::invalid(format!("the mesh {self} has no stage {index} along `{axis}`"));
-        let axis = self.names().iter().position(|name| name == axis);
-        let axis = axis
-            .filter(|&it| index < self.sizes()[it] && self.0.stage.is_none())
-            .ok_or_else(missing)?;
+        let stage = self.virtual_stage(axis, index)?;
+        match stage.as_stage().is_some_and(|it| it.coordinate() == index) {
+            true => Ok(stage),
+            false => Err(self.no_stage(axis, index)),
+        }
+    }
+
+    /// A [`stage`](Mesh::stage) of an interleaved pipeline, which goes round the axis several times.
+    /// Along an axis of two ranks, stages 0 and 2 have the same ranks, and 1 comes between them.
+    pub fn virtual_stage(&self, axis: &str, index: usize) -> Result<Mesh> {
+        let position = self.names().iter().position(|name| name == axis);
+        let axis = position
+            .filter(|_| self.0.stage.is_none())
+            .ok_or_else(|| self.no_stage(axis, index))?;
         let Grid { world, names, sizes, coordinates, lines, .. } = &*self.0;
         let (mut sizes, mut coordinates, mut lines) =
             (sizes.clone(), coordinates.clone(), lines.clone());
@@ -79,6 +87,10 @@ impl Mesh {
             lines,
             stage,
         })))
+    }
+
+    fn no_stage(&self, axis: &str, index: usize) -> Error {
+        Error::invalid(format!("the mesh {self} has no stage {index} along `{axis}`"))
     }
 
     pub(crate) fn as_stage(&self) -> Option<&Stage> {

@@ -22,6 +22,13 @@ pub(crate) struct Stage {
     pub index: usize,
 }
 
+impl Stage {
+    /// That of its ranks along the axis.
+    pub fn coordinate(&self) -> usize {
+        self.index % self.whole.sizes()[self.axis]
+    }
+}
+
 impl Mesh {
     /// The mesh of which this one is a [`stage`](Mesh::stage), or else this one.
     pub fn whole(&self) -> &Mesh {
@@ -30,7 +37,7 @@ impl Mesh {
 
     /// Whether this rank is in the mesh. Only a [`stage`](Mesh::stage) leaves any out.
     pub fn has_this_rank(&self) -> bool {
-        let is_own = |stage: &Stage| stage.whole.coordinates()[stage.axis] == stage.index;
+        let is_own = |stage: &Stage| stage.whole.coordinates()[stage.axis] == stage.coordinate();
         self.as_stage().is_none_or(is_own) || self.world().device().is_meta()
     }
 
@@ -41,9 +48,9 @@ impl Mesh {
 
     /// The rank in the job of the one with this number in the mesh.
     pub(crate) fn rank_in_job(&self, rank: usize) -> usize {
-        let Some(Stage { whole, axis, index }) = self.as_stage() else { return rank };
+        let Some(stage @ Stage { whole, axis, .. }) = self.as_stage() else { return rank };
         let inner: usize = whole.sizes()[axis + 1..].iter().product();
-        (rank / inner * whole.sizes()[*axis] + index) * inner + rank % inner
+        (rank / inner * whole.sizes()[*axis] + stage.coordinate()) * inner + rank % inner
     }
 
     /// The rank in the job that has this rank's coordinates in the mesh.
@@ -120,8 +127,9 @@ pub(crate) fn send(tensors: Vec<Tensor>, meshes: &[&Mesh]) -> Result<Vec<Tensor>
                     Ok(Array::scratch(whole.world().device(), spec.ty.dtype, &spec.local_shape())?)
                 };
                 let own = if from.has_this_rank() { tensor.into_piece() } else { blank() }?;
-                Data::Piece(whole.broadcast(stage.axis, own, stage.index)?.into())
+                Data::Piece(whole.broadcast(stage.axis, own, stage.coordinate())?.into())
             }
+            (Some(from), Some(to)) if from.coordinate() == to.coordinate() => tensor.data,
             (Some(_), Some(_)) => {
                 if from.has_this_rank() {
                     sends.push((to.twin(), tensor.into_piece()?.flatten()?));

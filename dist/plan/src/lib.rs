@@ -27,8 +27,8 @@ pub use oarlock_core::planning::{Phase, Trace};
 use oarlock_core::{Error, ErrorKind};
 pub use pattern::{check_patterns, matches, starts};
 pub use plan::Plan;
-pub use search::{RESERVE_UNIT, Request, choose, complete};
-pub use spec::{Axis, Op, Parameter, Placements, PlanSpec};
+pub use search::{RESERVE_UNIT, Recompute, Request, choose, complete, recompute};
+pub use spec::{Axis, MOST_VIRTUAL_STAGES, Op, Parameter, Placements, PlanSpec};
 pub use step::{Outcome, rows_of, trace_loss};
 pub use workload::{DryRun, Workload};
 

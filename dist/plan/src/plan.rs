@@ -8,7 +8,7 @@ use oarlock_core::{DType, Layout, Mesh, PipelineSchedule, Result, Tensor, Tree, 
 
 use crate::invalid;
 use crate::pattern::{check_patterns, matches, starts};
-use crate::spec::{Axis, Parameter, Placements, PlanSpec};
+use crate::spec::{Axis, MOST_VIRTUAL_STAGES, Parameter, Placements, PlanSpec};
 
 /// Places the batch, and gives each parameter a stored and a compute placement.
 ///
@@ -30,6 +30,8 @@ pub struct Plan {
 pub(crate) enum Role {
     Idle,
     Data,
+    /// Parameters are stored sharded, and gathered once a step.
+    ShardedData,
     Fsdp,
     /// Patterns of parameter paths, and the dimension that each shards.
     Tensor(Vec<(String, usize)>),
@@ -61,6 +63,19 @@ impl Plan {
         self.assign(axis, Role::Fsdp)
     }
 
+    /// Shards the optimizer's state and its update along each [`data`](Plan::data) axis so far, as
+    /// ZeRO-1 does. Each rank stores its part of the parameters, and gathers them once a step.
+    pub fn shard_optimizer(mut self) -> Result<Plan> {
+        if !self.roles.contains(&Role::Data) {
+            return Err(invalid("it has no `data` axis to shard the optimizer along".to_owned()));
+        }
+        self.roles
+            .iter_mut()
+            .filter(|it| **it == Role::Data)
+            .for_each(|it| *it = Role::ShardedData);
+        Ok(self)
+    }
+
     /// Keeps parameters sharded along `axis`, in use too. Each entry has a parameter's path, in
     /// which `*` stands for any one name or index, and the dimension to shard.
     pub fn tensor(self, axis: &str, shards: &[(&str, usize)]) -> Result<Plan> {
@@ -75,12 +90,24 @@ impl Plan {
     /// there once a step.
     pub fn pipeline(self, axis: &str, stages: &[(&str, usize)]) -> Result<Plan> {
         stages.iter().try_for_each(|&(_, stage)| self.mesh.stage(axis, stage).map(drop))?;
+        self.interleaved_pipeline(axis, stages)
+    }
+
+    /// A [`pipeline`](Plan::pipeline) with more stages than ranks: along an axis of `n`, stage `s` is
+    /// on rank `s % n`. Ranks wait less at the ends of a step, and send more.
+    pub fn interleaved_pipeline(self, axis: &str, stages: &[(&str, usize)]) -> Result<Plan> {
         if self.spec.pipeline.is_some() {
             return Err(invalid("there is a pipeline already".to_owned()));
         }
+        let last = stages.iter().map(|it| it.1).max().unwrap_or(0);
         let stages = stages.iter().map(|&(pattern, stage)| (pattern.to_owned(), stage));
         let mut plan = self.assign(axis, Role::Pipeline(stages.collect()))?;
-        Arc::make_mut(&mut plan.spec).pipeline = Some(axis.to_owned());
+        let spec = Arc::make_mut(&mut plan.spec);
+        spec.pipeline = Some(axis.to_owned());
+        if last / spec.stages() >= MOST_VIRTUAL_STAGES {
+            return Err(invalid(format!("a rank can have at most {MOST_VIRTUAL_STAGES} stages")));
+        }
+        spec.virtual_stages = if spec.stages() > 1 { last / spec.stages() + 1 } else { 1 };
         plan.with_stages()
     }
 
@@ -189,23 +216,28 @@ impl Plan {
                     stored[axis] = compute[axis];
                 }
                 Role::Pipeline(stages) => {
-                    *stage = stages.iter().find(|it| starts(&it.0, path)).map_or(0, |it| it.1)
+                    *stage = stages
+                        .iter()
+                        .find(|it| starts(&it.0, path))
+                        .map_or(0, |it| it.1 % self.stages.len())
                 }
                 _ => {}
             }
         }
         for (axis, &ranks) in self.mesh.sizes().iter().enumerate() {
-            if self.roles[axis] == Role::Fsdp {
+            if let Role::Fsdp | Role::ShardedData = self.roles[axis] {
                 stored[axis] = storage_dim(shape, stored, ranks).map_or(Replicate, Shard);
             }
         }
+        parameter.held |=
+            self.roles.contains(&Role::ShardedData) && !self.roles.contains(&Role::Fsdp);
         parameter
     }
 
     fn with_stages(mut self) -> Result<Plan> {
         if let Some(axis) = self.spec.pipeline.as_ref().filter(|_| self.spec.stages() > 1) {
-            self.stages = (0..self.spec.stages())
-                .map(|it| self.mesh.stage(axis, it))
+            self.stages = (0..self.spec.slices())
+                .map(|it| self.mesh.virtual_stage(axis, it))
                 .collect::<Result<_>>()?;
         }
         Ok(self)

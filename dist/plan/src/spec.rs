@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use oarlock_core::Placement::{self, Partial, Replicate, Shard};
-use oarlock_core::planning::Directive;
+use oarlock_core::planning::{Directive, Timetable};
 use oarlock_core::{Error, ErrorKind, PipelineSchedule, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,6 +13,8 @@ use crate::invalid;
 
 const FORMAT: &str = "oarlock-plan";
 const VERSION: u64 = 1;
+/// The most stages that one rank of a pipeline may have.
+pub const MOST_VIRTUAL_STAGES: usize = 256;
 const LARGEST_FILE: u64 = 64 << 20;
 
 /// A plan as plain data. `docs/plans.md` describes its file.
@@ -29,6 +31,9 @@ pub struct PlanSpec {
     /// The order in which a pipeline takes them.
     #[serde(default, with = "ScheduleName")]
     pub schedule: PipelineSchedule,
+    /// How many stages each rank of the pipeline has. With more than one, they are interleaved.
+    #[serde(default = "one", skip_serializing_if = "is_one")]
+    pub virtual_stages: usize,
     /// Where the inputs lie.
     pub batch: Placements,
     /// The segments of the forward pass that run again in the backward pass.
@@ -96,6 +101,14 @@ enum ScheduleName {
     GPipe,
 }
 
+fn one() -> usize {
+    1
+}
+
+fn is_one(count: &usize) -> bool {
+    *count == 1
+}
+
 impl PlanSpec {
     /// Every rank does all the work.
     pub fn new(mesh: Vec<Axis>) -> PlanSpec {
@@ -105,6 +118,7 @@ impl PlanSpec {
             pipeline: None,
             micro_batches: 1,
             schedule: PipelineSchedule::default(),
+            virtual_stages: 1,
             recompute: Vec::new(),
             parameters: BTreeMap::new(),
             ops: Vec::new(),
@@ -187,7 +201,17 @@ impl PlanSpec {
         self.mesh.iter().fold(1, |ranks, axis| ranks.saturating_mul(axis.size))
     }
 
-    /// The number of stages.
+    /// The number of slices that the pipeline cuts the model into.
+    pub fn slices(&self) -> usize {
+        self.stages() * self.virtual_stages
+    }
+
+    pub(crate) fn timetable(&self) -> Timetable {
+        let PlanSpec { schedule, virtual_stages, micro_batches, .. } = *self;
+        Timetable { schedule, stages: self.stages(), virtual_stages, micro_batches }
+    }
+
+    /// The number of ranks along the pipeline.
     pub fn stages(&self) -> usize {
         self.pipeline_axis().map_or(1, |axis| self.mesh[axis].size)
     }
@@ -221,6 +245,10 @@ impl PlanSpec {
         if self.micro_batches == 0 {
             return Err("`micro_batches` must be at least 1".to_owned());
         }
+        let most = if self.stages() > 1 { MOST_VIRTUAL_STAGES } else { 1 };
+        if !(1..=most).contains(&self.virtual_stages) {
+            return Err(format!("`virtual_stages` must be from 1 to {most} on this mesh"));
+        }
         let check = |what: &str, Placements(placements): &Placements, may_be_partial: bool| {
             let complaint = match self.pipeline_axis().and_then(|axis| placements.get(axis)) {
                 _ if placements.len() != self.mesh.len() => {
@@ -237,11 +265,11 @@ impl PlanSpec {
             [&parameter.stored, &parameter.compute]
                 .into_iter()
                 .try_for_each(|it| check(&format!("`{path}`"), it, false))?;
-            if parameter.stage >= self.stages() {
+            if parameter.stage >= self.slices() {
                 return Err(format!(
                     "`{path}` is on stage {}, but there are {}",
                     parameter.stage,
-                    self.stages()
+                    self.slices()
                 ));
             }
         }

@@ -3,9 +3,7 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 
-use oarlock_core::planning::{
-    Accumulation, Cut, Partition, Rows, Timetable, Totals, Trace, Traced,
-};
+use oarlock_core::planning::{Accumulation, Cut, Partition, Rows, Totals, Trace, Traced};
 use oarlock_core::{DType, Key, Mesh, Result, Shape, Tensor, Tree, World};
 
 use crate::{Figure, Loss, Plan, invalid};
@@ -69,8 +67,7 @@ impl Plan {
         let (stored, batch) =
             (self.store(model)?, Parts::new(self, batch, self.spec.micro_batches)?);
         let Partition { rows, micro_batches } = batch.partition;
-        let timetable =
-            Timetable { schedule: self.spec.schedule, stages: self.spec.stages(), micro_batches };
+        let timetable = self.spec.timetable();
         let (directives, recomputed) = (self.spec.directives(), &self.spec.recompute);
         let stays_sharded = |(path, leaf): (String, &Tensor)| {
             self.parameter(&path, leaf.shape()).is_gathered_for_each_use()

@@ -18,10 +18,8 @@ pub trait Workload {
     /// The number of tensors in a batch.
     fn inputs(&self) -> usize;
 
-    /// How many numbers the optimizer keeps for each one that it trains. Only estimates use it.
-    fn moments(&self) -> f64 {
-        2.0
-    }
+    /// How many numbers the optimizer keeps for each one that a trace trains. Only estimates use it.
+    fn moments(&self, trace: &Trace) -> Result<f64>;
 
     /// The loss of the whole batch, from [`trace_loss`](crate::trace_loss).
     fn trace(&self, mesh: &Mesh) -> Result<Trace>;
@@ -45,8 +43,8 @@ impl DryRun<'_> {
         step: impl Fn(&Plan, I) -> Result<O>,
         inputs: I,
     ) -> Result<()> {
-        let (plan, stages) = (&self.plan, self.plan.spec.stages());
-        self.costs = dry_run(&|inputs| step(plan, inputs), inputs, stages, self.seconds)?;
+        let (plan, timetable) = (&self.plan, self.plan.spec.timetable());
+        self.costs = dry_run(&|inputs| step(plan, inputs), inputs, timetable, self.seconds)?;
         Ok(())
     }
 }

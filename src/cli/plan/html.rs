@@ -119,6 +119,9 @@ fn timeline(Costed { spec, prediction, .. }: &Costed) -> String {
     });
     let order = match spec.schedule {
         _ if spec.stages() == 1 => "one after the other",
+        PipelineSchedule::OneForwardOneBackward if spec.virtual_stages > 1 => {
+            "on each slice of a stage, in the order of interleaved 1F1B"
+        }
         PipelineSchedule::OneForwardOneBackward => "in the order of 1F1B",
         PipelineSchedule::GPipe => "in the order of GPipe",
     };

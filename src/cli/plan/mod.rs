@@ -93,8 +93,10 @@ fn report(options: &Options) -> Result<Report> {
     let step = placement::step(&config, &optimizer, [rows, seq], dtype)?;
     let request =
         options.placement.request(cluster.clone(), ranks, cluster.device.memory_bytes as u64);
+    options.placement.check(ranks)?;
+    let reference = options.placement.request(reference, ranks, 0);
     let costed = |name, placement: &PlacementOptions| {
-        let spec = placement.spec((&config, &step, rows), (ranks, reference.clone()))?;
+        let spec = placement.spec((&config, &step, rows), &reference, &request)?;
         let spec = spec.map_or_else(|| choose(&step, &request), Ok)?;
         Ok(Costed { name, prediction: request.predict(&step, &spec)?, spec })
     };

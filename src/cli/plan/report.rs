@@ -34,6 +34,7 @@ impl Report {
             value["mesh"] =
                 Map::from_iter(spec.mesh.iter().map(|axis| (axis.name.clone(), axis.size.into())))
                     .into();
+            value["virtual_stages"] = spec.virtual_stages.into();
             value["micro_batches"] = spec.micro_batches.into();
             value["fits"] = self.fits(plan).into();
             value

@@ -36,11 +36,15 @@ pub(super) fn render(report: &Report) -> String {
         groups(report).into_iter().map(group),
     );
     let (limit, recomputed) = (HumanBytes(report.memory_limit), report.chosen.spec.recompute.len());
+    let interleaved = match report.chosen.spec.virtual_stages {
+        1 => String::new(),
+        count => format!(" The pipeline is interleaved, with {count} stages on each rank."),
+    };
     let caveat =
         if report.chosen.spec.is_approximate { format!("\n{APPROXIMATE}") } else { String::new() };
     format!(
         "{}\nPredicted for each rank and step, with a limit of {limit}:\n\n{plans}\n\n{parameters}\n\n\
-         R is replicated, and S1 is sharded on dimension 1, for each axis of the mesh. Recomputed segments: {recomputed}.{caveat}",
+         R is replicated, and S1 is sharded on dimension 1, for each axis of the mesh. Recomputed segments: {recomputed}.{interleaved}{caveat}",
         report.subject
     )
 }

@@ -38,22 +38,23 @@ fn by_hand(draw: &mut Draw, mesh: &Mesh, weights: usize) -> Result<Plan> {
     let paths = Vec::from_iter((0..weights).map(|it| it.to_string()));
     let (mut plan, mut has_stages) = (Plan::new(mesh), false);
     for (axis, &ranks) in mesh.names().iter().zip(mesh.sizes()) {
-        let kind = draw.int(0..=if has_stages { 2 } else { 4 });
+        let kind = draw.int(0..=if has_stages { 2 } else { 5 });
         let mut numbers = |most: usize| Vec::from_iter(paths.iter().map(|_| draw.size(0..=most)));
         let entries =
             |numbers: Vec<usize>| Vec::from_iter(paths.iter().map(|it| &**it).zip(numbers));
         plan = match kind {
-            0 => plan.data(axis),
+            0 if numbers(1)[0] == 0 => plan.data(axis),
+            0 => plan.data(axis)?.shard_optimizer(),
             1 => plan.fsdp(axis),
             2 => plan.tensor(axis, &entries(numbers(1))),
             _ => {
-                let mut stages = numbers(ranks - 1);
+                let mut stages = numbers(if kind == 5 { 3 * ranks } else { ranks } - 1);
                 // Stages that go back and forth are legal too.
-                if kind == 3 {
+                if kind != 4 {
                     stages.sort_unstable();
                 }
                 has_stages = true;
-                plan.pipeline(axis, &entries(stages))
+                plan.interleaved_pipeline(axis, &entries(stages))
             }
         }?;
     }

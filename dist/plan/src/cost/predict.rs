@@ -27,7 +27,7 @@ pub struct Prediction {
 /// When a stage works on a phase.
 #[derive(Debug, Clone)]
 pub struct Interval {
-    /// The stage.
+    /// The stage, counted by its ranks if the pipeline is interleaved.
     pub stage: usize,
     /// What it works on.
     pub phase: Phase,
@@ -48,7 +48,7 @@ pub(crate) fn predict(
     spec: &PlanSpec,
     is_final: bool,
 ) -> Result<Prediction> {
-    let (stages, count) = (spec.stages(), spec.micro_batches);
+    let stages = spec.stages();
     let (ranks, inner) = (spec.ranks(), spec.ranks() / stages);
     let after = spec.pipeline_axis().map_or(&[][..], |axis| &spec.mesh[axis + 1..]);
     let stride: usize = after.iter().map(|axis| axis.size).product();
@@ -60,11 +60,7 @@ pub(crate) fn predict(
         let mut dry_run =
             DryRun { plan, seconds: &|event| cluster.seconds(event), costs: Vec::new() };
         workload.dry_run(&mut dry_run)?;
-        let own = simulate(
-            &cluster.device,
-            &dry_run.costs,
-            Timetable { schedule: spec.schedule, stages, micro_batches: count },
-        );
+        let own = simulate(&cluster.device, &dry_run.costs, spec.timetable());
         let worst = worst.get_or_insert_with(|| own.clone());
         worst.peak_bytes = worst.peak_bytes.max(own.peak_bytes);
         worst.comm_bytes = worst.comm_bytes.max(own.comm_bytes);
@@ -79,7 +75,7 @@ fn simulate(
     spent: &[BTreeMap<Phase, PhaseCost>],
     timetable: Timetable,
 ) -> Prediction {
-    let Timetable { stages, micro_batches, .. } = timetable;
+    let (stages, ranks, micro_batches) = (spent.len(), timetable.stages, timetable.micro_batches);
     let mut passes = Vec::new();
     for (stage, micro_batch) in
         (0..stages).flat_map(|stage| (0..micro_batches).map(move |it| (stage, it)))
@@ -98,8 +94,7 @@ fn simulate(
         .chain(passes.into_iter().map(|(_, stage, phase)| (stage, phase)))
         .chain(all(Phase::After));
 
-    let (mut clocks, mut held, mut received) =
-        (vec![0f64; stages], vec![0; stages], vec![0; stages]);
+    let (mut clocks, mut held, mut received) = (vec![0f64; ranks], vec![0; ranks], vec![0; ranks]);
     // When each pass of each micro-batch left the last stage that it has been on.
     let (mut ends, mut timeline, mut peak, mut last_pass) =
         (vec![[0.0; 2]; micro_batches], Vec::new(), 0, 0f64);
@@ -122,17 +117,18 @@ fn simulate(
             Phase::After => (phase, last_pass),
             Phase::Before => (phase, 0.0),
         };
+        let rank = stage % ranks;
         let own = spent[stage].get(&run).copied().unwrap_or_default();
-        let start = clocks[stage].max(ready);
-        clocks[stage] = start + own.seconds;
-        last_pass = if phase == Phase::After { last_pass } else { last_pass.max(clocks[stage]) };
-        peak = peak.max(held[stage] + own.peak);
-        held[stage] += own.growth;
-        received[stage] += own.received;
+        let start = clocks[rank].max(ready);
+        clocks[rank] = start + own.seconds;
+        last_pass = if phase == Phase::After { last_pass } else { last_pass.max(clocks[rank]) };
+        peak = peak.max(held[rank] + own.peak);
+        held[rank] += own.growth;
+        received[rank] += own.received;
         if let Phase::Pass { micro_batch, backward } = phase {
-            ends[micro_batch][usize::from(backward)] = clocks[stage];
+            ends[micro_batch][usize::from(backward)] = clocks[rank];
         }
-        timeline.push(Interval { stage, phase, start, end: clocks[stage] });
+        timeline.push(Interval { stage: rank, phase, start, end: clocks[rank] });
     }
     let besides = device.reserved_bytes + nodes as f64 * device.node_bytes;
     Prediction {

@@ -1,6 +1,9 @@
 //! From what each segment of the forward pass costs: the stages of a pipeline, what to recompute,
 //! and an estimate of the whole step.
 
+use oarlock_core::PipelineSchedule;
+use oarlock_core::planning::Timetable;
+
 use crate::cost::model::Cost;
 
 pub(super) struct Arrangement {
@@ -23,20 +26,15 @@ const NEGLIGIBLE: f64 = 0.02;
 pub(super) const EXPOSED: f64 = 0.15;
 
 /// Each stage recomputes as little as brings it within `budget` bytes, or all that helps.
-/// `in_flight` gives the number of micro-batches whose activations a stage holds.
-pub(super) fn arrange(
-    segments: &[Cost],
-    stages: usize,
-    micro_batches: usize,
-    in_flight: impl Fn(usize) -> usize,
-    budget: f64,
-) -> Arrangement {
-    let cut = balanced(&Vec::from_iter(segments.iter().map(|it| it.forward + it.backward)), stages);
+pub(super) fn arrange(segments: &[Cost], timetable: Timetable, budget: f64) -> Arrangement {
+    let Timetable { stages, virtual_stages, micro_batches, .. } = timetable;
+    let times = Vec::from_iter(segments.iter().map(|it| it.forward + it.backward));
+    let cut = balanced(&times, stages * virtual_stages);
     let (mut recomputed, mut peak_bytes) = (Vec::new(), 0f64);
     let (mut total, mut slowest, mut once) = (0.0, 0f64, 0f64);
     for stage in 0..stages {
-        let mut own = Vec::from_iter((0..segments.len()).filter(|&it| cut[it] == stage));
-        let (mut cost, held) = (Cost::default(), in_flight(stage) as f64);
+        let mut own = Vec::from_iter((0..segments.len()).filter(|&it| cut[it] % stages == stage));
+        let (mut cost, held) = (Cost::default(), in_flight(timetable, stage));
         own.iter().for_each(|&it| cost += segments[it]);
         // The backward pass of a segment needs about half as much again as it kept.
         let largest = own.iter().map(|&it| segments[it].saved).fold(0.0, f64::max);
@@ -66,8 +64,20 @@ pub(super) fn arrange(
     Arrangement {
         stages: cut,
         recomputed,
-        seconds: total + (micro_batches - 1) as f64 * slowest + once,
+        seconds: total
+            .max(micro_batches as f64 * slowest + (total - slowest) / virtual_stages as f64)
+            + once,
         peak_bytes,
+    }
+}
+
+/// The number of micro-batches whose activations a rank of the pipeline holds.
+pub(super) fn in_flight(timetable: Timetable, rank: usize) -> f64 {
+    let Timetable { schedule, stages, virtual_stages, micro_batches } = timetable;
+    match schedule {
+        PipelineSchedule::GPipe if stages > 1 => micro_batches as f64,
+        _ => (micro_batches as f64)
+            .min((virtual_stages * stages - rank) as f64 / virtual_stages as f64),
     }
 }
 

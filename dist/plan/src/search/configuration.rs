@@ -12,6 +12,7 @@ pub(super) const PIPELINE: &str = "pipeline";
 pub(super) struct Configuration {
     pub mesh: Vec<Axis>,
     pub micro_batches: usize,
+    pub virtual_stages: usize,
 }
 
 impl Configuration {
@@ -21,6 +22,12 @@ impl Configuration {
 }
 
 impl Search<'_> {
+    /// With the virtual stages that were asked for, or else with one for each rank.
+    pub(super) fn configuration(&self, mesh: &[Axis], micro_batches: usize) -> Configuration {
+        let virtual_stages = self.request.virtual_stages.filter(|_| stages(mesh) > 1).unwrap_or(1);
+        Configuration { mesh: mesh.to_vec(), micro_batches, virtual_stages }
+    }
+
     /// Every mesh with a pipeline or none, and up to two more axes of which the inner stays within
     /// a host; and a few numbers of micro-batches.
     pub(super) fn options(&mut self) -> Result<(Vec<Vec<Axis>>, Vec<usize>)> {

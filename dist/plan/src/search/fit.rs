@@ -1,11 +1,11 @@
 //! The best plan for one configuration, found by putting a price on memory.
 
 use oarlock_core::Placement::{Replicate, Shard};
-use oarlock_core::planning::OpGraph;
-use oarlock_core::{PipelineSchedule, Result};
+use oarlock_core::Result;
+use oarlock_core::planning::{OpGraph, Timetable};
 
 use super::Search;
-use super::arrange::{Arrangement, EXPOSED, arrange};
+use super::arrange::{Arrangement, EXPOSED, arrange, in_flight};
 use super::configuration::{Configuration, PIPELINE};
 use super::problem::Problem;
 use crate::cost::model::{Cost, CostModel};
@@ -61,7 +61,7 @@ impl Search<'_> {
             reaches: (0..mesh.len()).map(reach).collect(),
             sizes,
             accumulates: count > 1,
-            moments: self.workload.moments(),
+            moments: self.moments,
         };
         let problem = Problem::new(
             &graph,
@@ -72,10 +72,8 @@ impl Search<'_> {
         )?;
         let elimination = problem.elimination();
         self.is_approximate |= !elimination.is_exact;
-        let in_flight = |stage: usize| match schedule {
-            PipelineSchedule::GPipe if stages > 1 => count,
-            _ => count.min(stages - stage),
-        };
+        let virtual_stages = configuration.virtual_stages;
+        let timetable = Timetable { schedule, stages, virtual_stages, micro_batches: count };
         // Both weigh what a stage has on average, times the number of stages.
         let solve_hiding = |hidden: f64, per_second: f64, per_byte: f64, budget: f64| {
             let each = per_second * (count + stages - 1) as f64;
@@ -86,10 +84,10 @@ impl Search<'_> {
                 hideable_each: -hidden * each,
                 hideable_once: -hidden * per_second,
                 resident: per_byte,
-                saved: per_byte * in_flight(0) as f64,
+                saved: per_byte * in_flight(timetable, 0),
             };
             let values = elimination.solve(problem.weighted(&weights));
-            (arrange(&problem.segments(&values), stages, count, in_flight, budget), values)
+            (arrange(&problem.segments(&values), timetable, budget), values)
         };
         // Whether there are enough kernels to hide transfers shows only in a whole plan.
         let (mut fastest, mut hidden) = (solve_hiding(0.0, 1.0, 1e-18, budget), 0.0);
@@ -166,6 +164,7 @@ impl Search<'_> {
         spec.pipeline = mesh.iter().map(|axis| axis.name.clone()).find(|name| name == PIPELINE);
         (spec.micro_batches, spec.schedule, spec.parameters) =
             (configuration.micro_batches, self.request.schedule, parameters.collect());
+        spec.virtual_stages = configuration.virtual_stages;
         spec.recompute = arrangement.recomputed.clone();
         if self.request.ranks > configuration.stages() {
             spec.ops = problem.ops(values);

@@ -5,6 +5,7 @@
 //! fit. The best few plans then get a dry run, and the fastest that fits is the choice.
 
 mod arrange;
+mod by_hand;
 mod configuration;
 mod eliminate;
 mod fit;
@@ -20,7 +21,7 @@ use oarlock_core::planning::{OpGraph, Partition, StrategyCache, Trace};
 use oarlock_core::progress::Working;
 use oarlock_core::{Error, ErrorKind, PipelineSchedule, Result, World};
 
-use self::arrange::balanced;
+pub use self::by_hand::{Recompute, complete, recompute};
 use self::configuration::{Configuration, PIPELINE, stages};
 use self::fit::{Candidate, RecomputePolicy, SHRINKING_PRICES};
 use self::problem::Problem;
@@ -59,6 +60,8 @@ pub struct Request {
     pub micro_batches: Option<usize>,
     /// The order in which a pipeline takes them.
     pub schedule: PipelineSchedule,
+    /// How many stages each rank of a pipeline has. `None` leaves that to the search.
+    pub virtual_stages: Option<usize>,
     /// Patterns of paths, and the placements in which those parameters are stored.
     pub pins: Vec<(String, Vec<Placement>)>,
 }
@@ -120,28 +123,6 @@ fn fastest_that_fits(workload: &dyn Workload, request: &Request) -> Result<PlanS
     Ok(spec)
 }
 
-/// Gives a hand-written plan's parameters their stages, so that these take equal times. Only the
-/// ratios of the ops' costs matter, so nothing is measured.
-pub fn complete(workload: &dyn Workload, cluster: Cluster, spec: &mut PlanSpec) -> Result<()> {
-    let (mesh, schedule) = (Some(spec.mesh.clone()), spec.schedule);
-    let request = Request {
-        cluster,
-        ranks: spec.ranks(),
-        memory_limit: 0,
-        mesh,
-        micro_batches: None,
-        schedule,
-        pins: Vec::new(),
-    };
-    let mut search = Search::new(workload, &request)?;
-    let stages = balanced(&search.segment_seconds(&spec.mesh)?, spec.stages());
-    let graph = search.op_graph(&spec.mesh, 1)?;
-    for (path, tensor) in search.paths.iter().zip(&graph.tensors) {
-        spec.parameters.entry(path.clone()).and_modify(|it| it.stage = stages[tensor.segment]);
-    }
-    Ok(())
-}
-
 struct Search<'a> {
     workload: &'a dyn Workload,
     request: &'a Request,
@@ -150,6 +131,8 @@ struct Search<'a> {
     strategy_cache: StrategyCache,
     /// Whether some configuration was too entangled to be solved exactly.
     is_approximate: bool,
+    /// Known once there is a trace.
+    moments: f64,
     /// By the number of axes.
     traces: BTreeMap<usize, Rc<Trace>>,
     /// By the numbers of axes and of micro-batches.
@@ -185,6 +168,7 @@ impl<'a> Search<'a> {
             pins,
             strategy_cache: StrategyCache::default(),
             is_approximate: false,
+            moments: 0.0,
             traces: BTreeMap::new(),
             graphs: BTreeMap::new(),
         })
@@ -209,7 +193,11 @@ impl<'a> Search<'a> {
         if !self.traces.contains_key(&axes.len()) {
             let world = World::meta(0, self.request.ranks);
             let mesh = world.mesh(axes.iter().map(|axis| (&axis.name, axis.size)))?;
-            self.traces.insert(axes.len(), Rc::new(self.workload.trace(&mesh)?));
+            let trace = self.workload.trace(&mesh)?;
+            if self.traces.is_empty() {
+                self.moments = self.workload.moments(&trace)?;
+            }
+            self.traces.insert(axes.len(), Rc::new(trace));
         }
         Ok(self.traces[&axes.len()].clone())
     }
@@ -242,7 +230,7 @@ impl<'a> Search<'a> {
             // If even the most do not fit, none between will.
             for index in BTreeSet::from([first, counts.len() - 1]) {
                 let found = self.fit(
-                    &Configuration { mesh: mesh.clone(), micro_batches: counts[index] },
+                    &self.configuration(mesh, counts[index]),
                     RecomputePolicy::ToFit(budget),
                 )?;
                 if let Some(candidate) = found {
@@ -271,6 +259,16 @@ impl<'a> Search<'a> {
         }
         more.extend(fitting.into_iter().map(|(_, candidate)| candidate));
         more.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        // Estimates leave out the sends between stages, so the dry runs decide whether this pays.
+        let pipeline = more.iter().map(|it| it.configuration.clone()).find(|it| it.stages() > 1);
+        if let Some(plain) = pipeline.filter(|_| self.request.virtual_stages.is_none()) {
+            let segments = self.op_graph(&plain.mesh, 1)?.segments;
+            for virtual_stages in [2, 4].into_iter().filter(|it| it * plain.stages() <= segments) {
+                let interleaved = Configuration { virtual_stages, ..plain.clone() };
+                more.extend(self.fit(&interleaved, RecomputePolicy::ToFit(budget))?);
+            }
+            more.sort_by(|a, b| a.seconds.total_cmp(&b.seconds));
+        }
         Ok(more)
     }
 
@@ -338,7 +336,7 @@ impl<'a> Search<'a> {
             BTreeSet::from([0, counts.len() / 2, counts.len() - 1].map(|it| counts[it]))
         {
             for mesh in meshes {
-                let configuration = Configuration { mesh: mesh.clone(), micro_batches };
+                let configuration = self.configuration(mesh, micro_batches);
                 smallest.extend(
                     self.fit(&configuration, RecomputePolicy::Always(SHRINKING_PRICES[0]))?,
                 );

@@ -1,4 +1,4 @@
-"""Write attention.jsonl: what PyTorch's attention gives with a mask, a bias or a scale."""
+"""Write attention.jsonl: PyTorch's attention with a mask, a bias or a scale."""
 
 import json
 import math
@@ -53,7 +53,7 @@ def case(
     for tensor in marked.values():
         tensor.requires_grad_()
 
-    # PyTorch takes one mask, and aligns a causal one with the first key instead of the last.
+    # PyTorch takes one mask, and aligns a causal one with the first key, not the last.
     seen = torch.ones(queries, keys, dtype=torch.bool)
     seen = seen.tril(keys - queries) if causal else seen
     seen = seen if mask is None else seen & mask
@@ -76,7 +76,7 @@ def case(
         )
         total = (results[value] * weights).sum()
         gradients = torch.autograd.grad(total, list(marked.values()), create_graph=True)
-        results.update(zip(names, gradients))
+        results.update(zip(names, gradients, strict=True))
 
     differentiate("y", "d")
     if second_order:
@@ -92,7 +92,7 @@ def case(
 
 
 def with_hidden_keys(value: float) -> torch.Tensor:
-    """A bias [queries, keys] that has `value` for one query's keys, and for one of another's."""
+    """A bias with `value` for all of one query's keys, and for one of another's."""
     bias = draw(3, 3)
     bias[1, :] = bias[2, 0] = value
     return bias

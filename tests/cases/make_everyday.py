@@ -1,4 +1,4 @@
-"""Writes everyday.jsonl: what PyTorch gives for clamping, sorting, scatters and the like."""
+"""Write everyday.jsonl: PyTorch's clamping, sorting, scatters and the like."""
 
 import json
 import math

@@ -1,7 +1,6 @@
 //! The one path that every op takes: check types, choose placements, reshard, and then run it
 //! or add it to a graph.
 
-use std::any::Any;
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -11,7 +10,7 @@ use smallvec::SmallVec;
 use crate::autodiff::Recording;
 use crate::error::{Site, ensure};
 use crate::graph::Action;
-use crate::ops::{CustomOp, Local, Op, symbolic_attributes};
+use crate::ops::{Local, Op, symbolic_attributes};
 use crate::progress::Working;
 use crate::spmd::layout::{Layout, Placements, Spec};
 use crate::spmd::overflow::Guard;
@@ -231,7 +230,7 @@ pub(crate) fn compute(
     let tensors = specs.iter().chain(results).map(|spec| &**spec);
     let _subject = may_communicate.then(|| world.concern(|it| it.and_tensors(tensors)));
     // A user's function may be stuck, so only the ops within it show progress.
-    let _working = (!(op as &dyn Any).is::<CustomOp>()).then(Working::start);
+    let _working = (!op.runs_user_code()).then(Working::start);
     let local = Local { mesh, operands: &specs, results };
     let pieces = match guard {
         Some(guard) => guard.run(op, &local, pieces)?,

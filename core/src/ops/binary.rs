@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use oarlock_kernels::{Array, Binary, Scalar};
 
-use super::scalar::Side;
+use super::operators::Side;
 use super::{Local, Op, Operand, exactly, same_dtype};
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;

@@ -144,6 +144,11 @@ pub(crate) trait Op: DynEq + Send + Sync {
         None
     }
 
+    /// Whether [`run`](Op::run) calls a user's function.
+    fn runs_user_code(&self) -> bool {
+        false
+    }
+
     /// Whether some values of operands with fitting types are an error.
     fn may_fault(&self) -> bool {
         false

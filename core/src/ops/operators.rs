@@ -4,11 +4,17 @@ use std::ops::{Add, Div, Mul, Neg, Sub};
 
 use oarlock_kernels::{Binary, Element, Scalar, Unary, with_element};
 
-use super::scalar::Side;
 use crate::error::ensure;
 use crate::ops::apply::{apply, composite};
 use crate::spmd::overflow::largest_float;
 use crate::{Result, Tensor};
+
+/// Where the other operand of a binary op stands.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Side {
+    Left,
+    Right,
+}
 
 /// The other operand of an elementwise op: a tensor, the `Result` of an op, or a number, which
 /// takes the tensor's dtype. As in PyTorch, a factor or a divisor of 16-bit floats stays `f32`.

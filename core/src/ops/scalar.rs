@@ -3,6 +3,7 @@
 
 use oarlock_kernels::{Array, Binary, Element, Scalar, with_element};
 
+use super::operators::Side;
 use super::{Local, Op, Operand};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::ops::apply::apply;
@@ -10,13 +11,6 @@ use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
 use crate::tensor::shape::Type;
 use crate::{DType, Result, Tensor};
-
-/// Where the other operand of a binary op stands.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Side {
-    Left,
-    Right,
-}
 
 impl Tensor {
     /// `op` of this tensor and `other`.

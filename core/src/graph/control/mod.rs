@@ -16,7 +16,8 @@ use crate::tree::{Skeleton, describe_path, into_leaves};
 use crate::{DType, Error, Int, Result, Tensor, Tree, compile};
 use branch::choose;
 pub(crate) use branch::{reverse_arm, wrapped};
-use repeat::{Loop, Looped};
+use repeat::Looped;
+use settle::Loop;
 
 /// Replaces `variables` with `body(variables)` for as long as `test` gives true.
 ///

@@ -3,23 +3,14 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::settle::{Captured, Obstacle, Settled};
-use super::{Site, choose, decide};
+use super::settle::{Captured, Loop, Obstacle, Settled};
+use super::{Site, choose};
 use crate::autodiff::{Backward, Derivative, Gradients, Inner, Recording, Run, Saves, scattered};
 use crate::graph::Action;
 use crate::tensor::array;
 use crate::tensor::key::in_iteration;
 use crate::tensor::symbolic::{SymInt, integer};
-use crate::{Error, ErrorKind, Result, Tensor};
-
-pub(super) struct Loop<'a> {
-    pub site: Site,
-    /// What errors call the variables.
-    pub paths: &'a [String],
-    pub test: &'a mut dyn FnMut(&[Tensor]) -> Result<Tensor>,
-    /// Gives the variables anew, and then any values to collect.
-    pub body: &'a mut dyn FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>,
-}
+use crate::{Error, Result, Tensor};
 
 pub(super) struct Looped {
     pub variables: Vec<Tensor>,
@@ -60,21 +51,6 @@ impl Loop<'_> {
             }
         }
         Ok(Looped { variables, collected })
-    }
-
-    pub fn goes_on(&mut self, variables: &[Tensor]) -> Result<SymInt> {
-        let predicate = (self.test)(variables)?;
-        let given = variables.iter().zip(self.paths);
-        let given = given.map(|(it, path)| format!("{path} ({})", it.spec.ty));
-        let explained = |error: Error| match error.kind() {
-            ErrorKind::Invalid => self.site.error(format!(
-                "{}; the test was given {}",
-                error.message(),
-                Vec::from_iter(given).join(", ")
-            )),
-            _ => error,
-        };
-        self.site.attribute(&predicate, || decide(&predicate).map_err(explained))
     }
 
     /// Records the iterations from `first` on. If no one body can serve them all, the first of them

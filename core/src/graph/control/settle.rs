@@ -1,12 +1,21 @@
 //! Finds the sizes and placements with which one capture of a body serves every iteration.
 
-use super::repeat::Loop;
+use super::{Site, decide};
 use crate::autodiff::Carried;
 use crate::graph::Frame;
 use crate::spmd::layout::{Layout, Spec};
 use crate::tensor::key::in_iteration;
 use crate::tensor::symbolic::{SymInt, integer};
-use crate::{Error, Mesh, Result, Tensor};
+use crate::{Error, ErrorKind, Mesh, Result, Tensor};
+
+pub(super) struct Loop<'a> {
+    pub site: Site,
+    /// What errors call the variables.
+    pub paths: &'a [String],
+    pub test: &'a mut dyn FnMut(&[Tensor]) -> Result<Tensor>,
+    /// Gives the variables anew, and then any values to collect.
+    pub body: &'a mut dyn FnMut(Vec<Tensor>) -> Result<Vec<Tensor>>,
+}
 
 pub(super) struct Settled {
     /// Those of the variables.
@@ -34,6 +43,21 @@ pub(super) enum Obstacle {
 const PATIENCE: usize = 4;
 
 impl Loop<'_> {
+    pub fn goes_on(&mut self, variables: &[Tensor]) -> Result<SymInt> {
+        let predicate = (self.test)(variables)?;
+        let given = variables.iter().zip(self.paths);
+        let given = given.map(|(it, path)| format!("{path} ({})", it.spec.ty));
+        let explained = |error: Error| match error.kind() {
+            ErrorKind::Invalid => self.site.error(format!(
+                "{}; the test was given {}",
+                error.message(),
+                Vec::from_iter(given).join(", ")
+            )),
+            _ => error,
+        };
+        self.site.attribute(&predicate, || decide(&predicate).map_err(explained))
+    }
+
     /// Captures the body again until it gives each variable the sizes and placements that it takes.
     /// The iterations count from `first`.
     pub fn settle(

@@ -8,7 +8,6 @@ use super::{MicroBatch, OpKey, Trace};
 use crate::autodiff::Saves;
 use crate::graph::{ASSUMED_TRIPS, Action, Block, Node, Typed, Value};
 use crate::ops::Op;
-use crate::spmd::world::Call;
 use crate::tensor::shape::Type;
 use crate::tensor::symbolic::SymInt;
 use crate::{DType, Shape};
@@ -56,7 +55,6 @@ pub struct OpInfo {
     pub saves: Vec<bool>,
     /// `None` for a loop or a branch.
     pub key: Option<OpKey>,
-    pub(super) call: Option<Call>,
 }
 
 impl Trace {
@@ -178,19 +176,12 @@ impl Lister<'_> {
     }
 
     fn operation(&mut self, node: &Node, results: &[usize]) -> OpInfo {
-        let (name, call, mut results) = (name(node), node.call, results.to_vec());
+        let (name, mut results) = (name(node), results.to_vec());
         let Action::Kernel { op, .. } = &node.action else {
             if let Action::Loop { .. } = node.action {
                 results.truncate(node.operands.len());
             }
-            return OpInfo {
-                name,
-                operands: Vec::new(),
-                results,
-                saves: Vec::new(),
-                key: None,
-                call,
-            };
+            return OpInfo { name, operands: Vec::new(), results, saves: Vec::new(), key: None };
         };
         let operands = Vec::from_iter(node.tensor_operands().iter().map(|&it| self.used(it)));
         let has_gradient = results.iter().any(|&it| self.graph.tensors[it].is_tracked);
@@ -206,7 +197,7 @@ impl Lister<'_> {
             (0..operands.len() + results.len()).map(|it| has_gradient && keeps(it)).collect();
         let tracked = operands.iter().map(|&it| has_gradient && self.graph.tensors[it].is_tracked);
         let key = Some(self.key(node, op, tracked.collect(), &results));
-        OpInfo { name, operands, results, saves, key, call }
+        OpInfo { name, operands, results, saves, key }
     }
 
     fn key(&self, node: &Node, op: &Arc<dyn Op>, tracked: Vec<bool>, results: &[usize]) -> OpKey {
@@ -226,6 +217,7 @@ impl Lister<'_> {
             operands: whole.iter().enumerate().map(operand).collect(),
             results: results.iter().map(result).collect(),
             tracked,
+            call: node.call,
         }
     }
 }

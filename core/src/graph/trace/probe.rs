@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use oarlock_kernels::{Array, Event};
 
-use super::OpInfo;
 use crate::Placement::{self, Partial, Replicate, Shard};
 use crate::autodiff::unplaced_gradients;
 use crate::ops::apply::apply_on;
 use crate::ops::{Op, custom};
 use crate::spmd::layout::{Placements, Spec};
 use crate::spmd::solver::{Solution, strategies};
+use crate::spmd::world::Call;
 use crate::tensor::shape::Type;
 use crate::{DType, Error, Mesh, Result, Tensor, World};
 
@@ -39,6 +39,8 @@ pub struct OpKey {
     pub(super) tracked: Vec<bool>,
     /// Whether some size or attribute stands for one that only a call can tell.
     pub(super) is_guessed: bool,
+    /// For errors.
+    pub(super) call: Option<Call>,
 }
 
 impl PartialEq for OpKey {
@@ -65,11 +67,11 @@ impl StrategyCache {
     /// the op, the first repeats it on every rank. It is an error if one of them has no cost.
     pub fn strategies(
         &mut self,
-        op: &OpInfo,
+        key: &OpKey,
         axis: usize,
         ranks: usize,
     ) -> Result<Arc<[Strategy]>> {
-        let Some(key @ OpKey { operands, results, .. }) = &op.key else { return Ok(Arc::new([])) };
+        let OpKey { operands, results, .. } = key;
         if let Some(known) = self.0.get(&(key.clone(), ranks)) {
             return Ok(known.clone());
         }
@@ -96,7 +98,7 @@ impl StrategyCache {
         };
         let unpriced = |cause: Error| {
             let error = Error::invalid(format!("the planner cannot price it: {}", cause.message()));
-            op.call.into_iter().fold(error, |error, call| call.blame(error))
+            key.call.into_iter().fold(error, |error, call| call.blame(error))
         };
         let probed = |solution: Solution| {
             Ok(Strategy {

@@ -251,7 +251,7 @@ impl<'a> Problem<'a> {
         let op = *kinds.entry(key).or_insert(self.running_kinds.len());
         if op == self.running_kinds.len() {
             let axes = self.cost_model.sizes.iter().enumerate();
-            let all = axes.map(|(axis, &ranks)| strategy_cache.strategies(operation, axis, ranks));
+            let all = axes.map(|(axis, &ranks)| strategy_cache.strategies(key, axis, ranks));
             self.running_kinds.push(all.collect::<Result<_>>()?);
         }
         let variable = self.variable(self.running_kinds[op].iter().map(|it| it.len()).product());

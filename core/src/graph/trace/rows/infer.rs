@@ -3,15 +3,16 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::ops::{CutGradient, Kernel, Obstacle, Signature};
+use super::ops::{Kernel, Obstacle, Signature};
 use super::{Cut, Role, RowDim};
-use crate::graph::trace::Trace;
+use crate::graph::trace::{Trace, Traced};
 use crate::graph::{Action, Block, Node, Value};
 use crate::ops::intrinsic::Passes;
 use crate::ops::{CustomOp, custom};
+use crate::spmd::layout::Spec;
 use crate::spmd::world::Call;
 use crate::tensor::shape::{Form, Type};
-use crate::{DType, Error, Result, Shape};
+use crate::{DType, Error, Result, Shape, Tensor};
 
 /// The cut in which the inputs and the results have these roles. It covers the gradients of custom
 /// ops too.
@@ -322,5 +323,50 @@ fn joined(a: Role, b: Role) -> Result<Role, Obstacle> {
         (Role::Shared, role) | (role, Role::Shared) => Ok(role),
         _ if a == b => Ok(a),
         _ => Err(Obstacle::LosesRows),
+    }
+}
+
+/// The gradient of a custom op. It is code on global tensors like the loss, and is cut like it.
+pub(super) struct CutGradient {
+    pub trace: Trace,
+    pub cut: Cut,
+    /// Which operands it gives a gradient.
+    pub gives: Vec<bool>,
+}
+
+impl CutGradient {
+    /// For an op that takes its operands and gives its result in these roles.
+    pub fn of(
+        op: &CustomOp,
+        kernel: &Kernel,
+        operands: &[Role],
+        result: Role,
+    ) -> Result<CutGradient> {
+        let types = kernel.operands.iter().copied().chain([&kernel.results[0]; 2]);
+        let input = |ty: &Type| {
+            Tensor::absent(Spec { ty: ty.clone(), layout: kernel.mesh.replicated() }.into())
+        };
+        let mut gives = Vec::new();
+        let trace =
+            Trace::capture(kernel.mesh, [&[], &Vec::from_iter(types.map(input))], false, |all| {
+                let [operands @ .., result, cotangent] = &all[..] else { unreachable!() };
+                let gradients = op.gradients(operands, result, cotangent)?;
+                gives.extend(gradients.iter().map(Option::is_some));
+                Ok(Traced {
+                    results: gradients.into_iter().flatten().collect(),
+                    ..Traced::default()
+                })
+            })?;
+        // What all micro-batches share gets a term of its gradient from each, and the reverse.
+        let of_gradient = |role: Role| match role {
+            Role::Shared => Role::Sum,
+            Role::Sum => Role::Shared,
+            Role::Rows(_) => role,
+        };
+        let inputs = [operands, &[result, of_gradient(result)]].concat();
+        let given = operands.iter().zip(&gives).filter(|(_, gives)| **gives);
+        let results = given.map(|(&role, _)| of_gradient(role)).collect();
+        let cut = cut(&trace, kernel.rows, inputs, results)?;
+        Ok(CutGradient { trace, cut, gives })
     }
 }

@@ -73,7 +73,7 @@ pub struct Cut {
     operands: BTreeMap<Value, Vec<Role>>,
     results: Vec<Role>,
     /// Those of custom ops, by their results.
-    gradients: BTreeMap<Value, Arc<ops::CutGradient>>,
+    gradients: BTreeMap<Value, Arc<infer::CutGradient>>,
     is_scale_sensitive: bool,
 }
 

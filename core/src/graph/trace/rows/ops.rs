@@ -4,13 +4,12 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Cut, Role, RowDim, infer};
-use crate::graph::trace::{Trace, Traced, probe};
+use super::{Role, RowDim};
+use crate::graph::trace::probe;
 use crate::ops::{CustomOp, Op, custom};
-use crate::spmd::layout::Spec;
 use crate::spmd::rule::{Factors, Rule, factors};
 use crate::tensor::shape::Type;
-use crate::{Mesh, Result, Shape, Tensor};
+use crate::{Mesh, Result, Shape};
 
 /// The roles in which a node takes its operands and gives its results.
 pub(super) struct Signature {
@@ -186,49 +185,4 @@ fn reshaped([from, to]: [&Shape; 2], along: RowDim, rows: usize) -> Option<RowDi
         let inner = by_after().or_else(by_before).filter(|&it| each.is_multiple_of(it))?;
         Some(RowDim { dim, inner })
     })
-}
-
-/// The gradient of a custom op. It is code on global tensors like the loss, and is cut like it.
-pub(super) struct CutGradient {
-    pub trace: Trace,
-    pub cut: Cut,
-    /// Which operands it gives a gradient.
-    pub gives: Vec<bool>,
-}
-
-impl CutGradient {
-    /// For an op that takes its operands and gives its result in these roles.
-    pub fn of(
-        op: &CustomOp,
-        kernel: &Kernel,
-        operands: &[Role],
-        result: Role,
-    ) -> Result<CutGradient> {
-        let types = kernel.operands.iter().copied().chain([&kernel.results[0]; 2]);
-        let input = |ty: &Type| {
-            Tensor::absent(Spec { ty: ty.clone(), layout: kernel.mesh.replicated() }.into())
-        };
-        let mut gives = Vec::new();
-        let trace =
-            Trace::capture(kernel.mesh, [&[], &Vec::from_iter(types.map(input))], false, |all| {
-                let [operands @ .., result, cotangent] = &all[..] else { unreachable!() };
-                let gradients = op.gradients(operands, result, cotangent)?;
-                gives.extend(gradients.iter().map(Option::is_some));
-                Ok(Traced {
-                    results: gradients.into_iter().flatten().collect(),
-                    ..Traced::default()
-                })
-            })?;
-        // What all micro-batches share gets a term of its gradient from each, and the reverse.
-        let of_gradient = |role: Role| match role {
-            Role::Shared => Role::Sum,
-            Role::Sum => Role::Shared,
-            Role::Rows(_) => role,
-        };
-        let inputs = [operands, &[result, of_gradient(result)]].concat();
-        let given = operands.iter().zip(&gives).filter(|(_, gives)| **gives);
-        let results = given.map(|(&role, _)| of_gradient(role)).collect();
-        let cut = infer::cut(&trace, kernel.rows, inputs, results)?;
-        Ok(CutGradient { trace, cut, gives })
-    }
 }

@@ -2,7 +2,7 @@
 
 use oarlock::{CustomOp, DType, Key, Partial, Replicate, Shard, Tensor, compile, value_and_grad};
 
-use crate::support::{assert_fails, metered, on_mesh, values};
+use crate::support::{metered, on_mesh, values};
 
 const INFINITY: f64 = f64::INFINITY;
 
@@ -76,15 +76,11 @@ fn a_count_beside_f16_does_not_overflow() {
 }
 
 #[test]
-fn a_fill_that_overflows_is_refused_and_changes_nothing() {
+fn a_fill_that_overflows_is_infinite() {
     on_mesh(&[2], |mesh| {
         let mut x = mesh.place([Shard(0)]).ones([2], DType::F16)?;
-        assert_fails(x.pad(0, 1, 0, -1e9), &["pad: ", "-1e9 overflows f16"]);
-        assert_fails(x.assign(65505), &["assign: ", "overflows f16"]);
-        assert_fails(x.assign_slice(0, ..1, 1e5), &["assign_slice: ", "overflows f16"]);
-        assert_fails(x.cast(DType::BF16)?.assign(f32::MIN), &["overflows bf16"]);
         x.assign_slice(0, ..1, 65504)?;
-        assert_eq!(values(&x.pad(0, 1, 0, -INFINITY)?)?, [-INFINITY, 65504.0, 1.0]);
+        assert_eq!(values(&x.pad(0, 1, 0, -1e9)?)?, [-INFINITY, 65504.0, 1.0]);
         Ok(())
     });
 }

@@ -18,14 +18,13 @@ use crate::{Result, Tensor};
 
 impl Tensor {
     /// Replaces every element with `value`, which has this dtype and broadcasts to this shape. The
-    /// layout stays as it is, and gradients flow on to `value`. A finite number that overflows the
-    /// dtype is an error.
+    /// layout stays as it is, and gradients flow on to `value`.
     ///
     /// This writes any op's result into an existing tensor: `out.assign(concat(&[&x, &y], 0))`.
     #[doc(alias("copy_", "out"))]
     #[track_caller]
     pub fn assign(&mut self, value: impl Operand) -> Result<()> {
-        let value = self.to_write(value, "assign")?;
+        let value = value.beside(self, "assign")?;
         let new = composite("assign", &[self, &value], || {
             same_dtype(&[&self.spec.ty, &value.spec.ty])?;
             ensure!(value.mesh().is_kin(self.mesh()), "the value is on another mesh");
@@ -50,7 +49,7 @@ impl Tensor {
         range: impl RangeBounds<isize>,
         value: impl Operand,
     ) -> Result<()> {
-        let (value, old) = (self.to_write(value, "assign_slice")?, self.spec.clone());
+        let (value, old) = (value.beside(self, "assign_slice")?, self.spec.clone());
         let (world, specs) = (old.layout.mesh.world(), [&*old, &*value.spec].into_iter());
         attribute(world, "assign_slice", specs, || {
             same_dtype(&[&old.ty, &value.spec.ty])?;
@@ -72,12 +71,6 @@ impl Tensor {
             *self = Tensor { compute, ..apply(op, [base, value])? };
             Ok(())
         })
-    }
-
-    #[track_caller]
-    fn to_write(&self, value: impl Operand, op: &'static str) -> Result<Tensor> {
-        composite(op, &[self], || value.number().map_or(Ok(()), |it| self.check_fill(it)))?;
-        value.beside(self, op)
     }
 }
 

@@ -6,7 +6,6 @@ use oarlock_kernels::{Binary, Element, Scalar, Unary, with_element};
 
 use crate::error::ensure;
 use crate::ops::apply::{apply, composite};
-use crate::spmd::overflow::largest_float;
 use crate::{Result, Tensor};
 
 /// Where the other operand of a binary op stands.
@@ -90,15 +89,6 @@ impl Tensor {
         let number = value.to_f64();
         ensure!(dtype.is_float() || kept.to_f64() == number, "{number} is not a value of {dtype}");
         Ok(value)
-    }
-
-    /// Fails for a finite number beyond the range of this tensor's floats. PyTorch refuses to fill
-    /// a tensor with one, though it computes with one.
-    pub(super) fn check_fill(&self, number: f64) -> Result<()> {
-        let dtype = self.dtype();
-        let overflows = number.is_finite() && number.abs() > largest_float(dtype);
-        ensure!(!overflows, "{number:e} overflows {dtype}; use an infinity if you mean one");
-        Ok(())
     }
 }
 

@@ -103,8 +103,7 @@ impl Tensor {
         })
     }
 
-    /// Adds `before` and `after` copies of `value` at the ends of an axis. A finite value that
-    /// overflows the dtype is an error.
+    /// Adds `before` and `after` copies of `value` at the ends of an axis.
     #[track_caller]
     pub fn pad(
         &self,
@@ -116,7 +115,6 @@ impl Tensor {
         composite("pad", &[self], || {
             let movement = Movement::Pad { dim: self.shape().dim_of(axis)?, before, after };
             let fill = self.representable(value.into())?;
-            self.check_fill(fill.to_f64())?;
             apply(Rearrange { fill, ..Rearrange::new(movement) }, [self.clone()])
         })
     }

@@ -73,17 +73,13 @@ fn count_terms(spec: &Spec) -> usize {
 
 /// Whether so many `terms` as large as this one can be added in any order without overflow.
 fn is_in_range(piece: &Array, terms: usize) -> Result<bool> {
-    Ok(terms == 1 || is_within(piece, largest_float(piece.dtype()) / terms as f64)?)
-}
-
-/// The largest finite value of a float dtype. Other dtypes give that of `f64`.
-pub(crate) fn largest_float(dtype: DType) -> f64 {
-    match dtype {
+    let largest = match piece.dtype() {
         DType::F16 => f16::MAX.into(),
         DType::BF16 => bf16::MAX.into(),
         DType::F32 => f32::MAX.into(),
         _ => f64::MAX,
-    }
+    };
+    Ok(terms == 1 || is_within(piece, largest / terms as f64)?)
 }
 
 /// Whether no element is NaN or further from zero than `limit`. It waits for the device.

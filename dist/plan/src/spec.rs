@@ -191,7 +191,8 @@ impl PlanSpec {
                 "its `version` is {version}, and this Oarlock reads {VERSION}"
             )));
         }
-        let spec = PlanSpec::deserialize(value).map_err(|cause| invalid(cause.to_string()))?;
+        let spec: PlanSpec =
+            serde_path_to_error::deserialize(value).map_err(|cause| invalid(cause.to_string()))?;
         spec.check().map_err(invalid)?;
         Ok(spec)
     }

@@ -259,7 +259,7 @@ fn a_plan_for_another_field_is_refused() {
         for axis in ["tensor", "pipeline"] {
             let builder = PlanBuilder::new(&world.mesh([(axis, 2)])?);
             let plan = builder.model("backbone", &source.config).build()?;
-            let error = plan.store(&source.classifier(&plan)?).err().unwrap();
+            let error = plan.compute(&source.classifier(&plan)?, DType::F32).err().unwrap();
             assert!(error.message().contains("no parameter's path matches `backbone."), "{error}");
         }
         Ok(())

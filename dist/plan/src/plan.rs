@@ -154,9 +154,8 @@ impl Plan {
         self.stages[parameter.stage].place(parameter.stored.0)
     }
 
-    /// Moves each leaf of a model to its [`stored`](Plan::stored) layout.
+    /// Moves each leaf of a model, or of a part of one, to its [`stored`](Plan::stored) layout.
     pub fn store<T: Tree>(&self, model: &T) -> Result<T> {
-        self.check(model)?;
         model.map_leaves(|path, leaf| match self.stored(path, leaf.shape()) {
             layout if layout == *leaf.layout() => Ok(leaf.clone()),
             layout => leaf.to_mesh(layout.mesh())?.reshard(layout.placements()),
@@ -167,6 +166,7 @@ impl Plan {
     /// that does not lie where it is stored goes there first.
     /// Call it inside the function that is differentiated.
     pub fn compute<T: Tree>(&self, model: &T, dtype: DType) -> Result<T> {
+        self.check(model)?;
         self.store(model)?.map_leaves(|path, leaf| {
             let dtype = if leaf.dtype().is_float() { dtype } else { leaf.dtype() };
             match self.parameter(path, leaf.shape()) {

@@ -54,11 +54,11 @@ fn a_rule_that_has_no_effect_is_refused() {
             (plain.clone().tensor("a", &[("*", 0), ("1", 1)])?, "`1` has no effect, since `*`"),
             (plain.clone().pipeline("a", &[("*", 0), ("2", 1)])?, "`2` has no effect, since `*`"),
         ] {
-            assert_refused(plan.store(&model), cause);
+            assert_refused(plan.compute(&model, DType::F32), cause);
             assert_refused(plan.compute(&model, DType::F32), cause);
             assert_refused(plan.save(&model, "unwritten.json"), cause);
         }
-        plain.tensor("a", &[("1", 1), ("*", 0), ("2", 0)])?.store(&model)?;
+        plain.tensor("a", &[("1", 1), ("*", 0), ("2", 0)])?.compute(&model, DType::F32)?;
         let pinned =
             planner(mesh.world()).mesh([("a", 2)]).pin("*", [Shard(0)]).pin("1", [Shard(1)]);
         let plan =

@@ -79,21 +79,14 @@ impl AdamW {
 }
 
 impl Optimizer for AdamW {
+    const APPLIES_SCALE: bool = true;
+
     fn init(&mut self, parameters: &Tensors) -> Result<()> {
         self.check()?;
         let any = parameters.values().next().ok_or_else(no_parameters)?;
         (self.first, self.second) = (zeros_for(parameters)?, zeros_for(parameters)?);
         self.steps = Some(any.mesh().whole().replicated().scalar(0i64)?);
         Ok(())
-    }
-
-    fn update(
-        &mut self,
-        parameters: &mut Tensors,
-        gradients: Tensors,
-        rates: &Rates,
-    ) -> Result<()> {
-        self.update_scaled(parameters, gradients, rates, &rates.unit_scale()?)
     }
 
     fn settings(&self) -> Settings {
@@ -104,16 +97,15 @@ impl Optimizer for AdamW {
         )
     }
 
-    fn update_scaled(
+    fn update(
         &mut self,
         parameters: &mut Tensors,
         gradients: Tensors,
         rates: &Rates,
-        scale: &Tensor,
     ) -> Result<()> {
         self.check()?;
         let AdamW { betas, eps, weight_decay, clip, .. } = *self;
-        let scale = clipped_further(scale, &gradients, clip)?;
+        let scale = clipped_further(rates.scale()?, &gradients, clip)?;
         let slots = slots(parameters, gradients, &mut self.first)?;
         let Some(steps) = self.steps.as_mut().filter(|_| !slots.is_empty()) else { return Ok(()) };
         let count = (&*steps + 1)?;

@@ -34,13 +34,13 @@ pub fn clip_factor(norm: &Tensor, max_norm: Option<f64>) -> Result<Tensor> {
 
 /// `scale`, lowered as far as an optimizer's own `clip` field asks.
 pub(super) fn clipped_further(
-    scale: &Tensor,
+    scale: Tensor,
     gradients: &Tensors,
     clip: Option<f64>,
 ) -> Result<Tensor> {
     if clip.is_none() || gradients.is_empty() {
-        return Ok(scale.clone());
+        return Ok(scale);
     }
-    let norm = (global_norm(gradients)?.cast(scale.dtype()) * scale)?;
+    let norm = (global_norm(gradients)?.cast(scale.dtype()) * &scale)?;
     clip_factor(&norm, clip) * scale
 }

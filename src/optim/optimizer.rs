@@ -18,6 +18,14 @@ pub type Settings = BTreeMap<String, String>;
 /// checkpoints hold. Keep all that a step changes in tensors, counts included, and mark settings
 /// `#[tree(skip)]`. [`step`] runs one.
 pub trait Optimizer: Tree {
+    /// Whether [`update`](Optimizer::update) itself multiplies the gradients by [`Rates::scale`],
+    /// and changes nothing if that is NaN.
+    ///
+    /// Otherwise [`step`] does both, and keeps the old parameters and state until all the new ones
+    /// exist. `update` then gets only the parameters that have gradients, and each gradient in the
+    /// dtype and layout of its parameter.
+    const APPLIES_SCALE: bool = false;
+
     /// Makes all the state for these parameters, in place of any that it had.
     fn init(&mut self, parameters: &Tensors) -> Result<()>;
 
@@ -30,34 +38,6 @@ pub trait Optimizer: Tree {
     /// An optimizer that heeds [`Rates::weight_decay`] says so by listing a `weight_decay`.
     fn settings(&self) -> Settings {
         Settings::new()
-    }
-
-    /// Updates with the gradients times the scalar `scale`, or changes nothing if that is NaN. This
-    /// is how clipping and skipped steps reach an optimizer.
-    ///
-    /// The default calls [`update`](Optimizer::update) with only the parameters that have
-    /// gradients, and with each gradient in the dtype and layout of its parameter. It keeps the old
-    /// parameters and state until all the new ones exist. Override it to save that memory.
-    fn update_scaled(
-        &mut self,
-        parameters: &mut Tensors,
-        gradients: Tensors,
-        rates: &Rates,
-        scale: &Tensor,
-    ) -> Result<()> {
-        check_gradients(parameters, &gradients)?;
-        let old = gradients.map_leaves(|path, _| Ok(parameters[path].detach()))?;
-        let gradients = gradients.map_leaves(|path, gradient| {
-            let gradient = like(&old[path], gradient)?;
-            &gradient * scale.cast(gradient.dtype())
-        })?;
-        let (mut optimizer, mut new) = (self.clone(), old.clone());
-        optimizer.update(&mut new, gradients, rates)?;
-        let is_taken = scale.eq(scale)?;
-        let new = select(&is_taken, &new, &old)?;
-        *self = select(&is_taken, &optimizer, self)?;
-        parameters.extend(new);
-        Ok(())
     }
 }
 
@@ -75,7 +55,8 @@ pub fn step(
     max_norm: Option<f64>,
 ) -> Result<Tensor> {
     let norm = global_norm(&gradients)?.detach();
-    let (rates, scale) = (Rates::new(lr, norm.mesh())?, clip_factor(&norm, max_norm)?);
+    let mut rates = Rates::new(lr, norm.mesh())?;
+    rates.scale = Some(clip_factor(&norm, max_norm)?);
     let by_path = parameters(&gradients);
     drop(gradients);
 
@@ -91,12 +72,38 @@ pub fn step(
         (path.clone(), std::mem::replace(*leaf, norm.clone()))
     };
     let mut lent = Tensors::from_iter(leaves.iter_mut().map(lend));
-    let outcome = optimizer.update_scaled(&mut lent, by_path, &rates, &scale);
+    let outcome = update_scaled(optimizer, &mut lent, by_path, &rates);
     for (path, leaf) in leaves {
         let lost = || invalid(format!("the optimizer has removed the parameter `{path}`"));
         *leaf = lent.remove(&path).ok_or_else(lost)?;
     }
     outcome.map(|()| norm)
+}
+
+/// Updates with the gradients times [`Rates::scale`], whether or not the optimizer applies that.
+pub(super) fn update_scaled<O: Optimizer>(
+    optimizer: &mut O,
+    parameters: &mut Tensors,
+    gradients: Tensors,
+    rates: &Rates,
+) -> Result<()> {
+    if O::APPLIES_SCALE {
+        return optimizer.update(parameters, gradients, rates);
+    }
+    check_gradients(parameters, &gradients)?;
+    let scale = rates.scale()?;
+    let old = gradients.map_leaves(|path, _| Ok(parameters[path].detach()))?;
+    let gradients = gradients.map_leaves(|path, gradient| {
+        let gradient = like(&old[path], gradient)?;
+        &gradient * scale.cast(gradient.dtype())
+    })?;
+    let (mut updated, mut new) = (optimizer.clone(), old.clone());
+    updated.update(&mut new, gradients, &Rates { scale: None, ..rates.clone() })?;
+    let is_taken = scale.eq(&scale)?;
+    let new = select(&is_taken, &new, &old)?;
+    *optimizer = select(&is_taken, &updated, optimizer)?;
+    parameters.extend(new);
+    Ok(())
 }
 
 /// The settings of one of our optimizers.

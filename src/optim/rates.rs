@@ -11,6 +11,7 @@ use crate::{DType, Mesh, Operand, Result, Tensor};
 pub struct Rates {
     /// An `f64` scalar.
     pub(super) lr: Tensor,
+    pub(super) scale: Option<Tensor>,
     pub(super) factors: BTreeMap<String, f64>,
     pub(super) decays: BTreeMap<String, f64>,
 }
@@ -25,7 +26,7 @@ impl Rates {
             return Err(invalid(format!("the learning rate is {lr:?}, not a scalar on {mesh}")));
         }
         let lr = lr.detach().cast(DType::F64)?;
-        Ok(Rates { lr, factors: BTreeMap::new(), decays: BTreeMap::new() })
+        Ok(Rates { lr, scale: None, factors: BTreeMap::new(), decays: BTreeMap::new() })
     }
 
     /// The learning rate of a parameter, as a scalar of `dtype`.
@@ -41,12 +42,13 @@ impl Rates {
         self.decays.get(path).copied()
     }
 
-    pub(super) fn factor(&self, path: &str) -> f64 {
-        self.factors.get(path).copied().unwrap_or(1.0)
+    /// The scalar by which clipping multiplies the gradients, or NaN if the step is to be skipped.
+    /// It is 1 unless the optimizer has [`APPLIES_SCALE`](super::Optimizer::APPLIES_SCALE).
+    pub fn scale(&self) -> Result<Tensor> {
+        self.scale.clone().map_or_else(|| self.lr.mesh().replicated().scalar(1.0), Ok)
     }
 
-    /// The scale that leaves gradients as they are.
-    pub(super) fn unit_scale(&self) -> Result<Tensor> {
-        self.lr.mesh().replicated().scalar(1.0)
+    pub(super) fn factor(&self, path: &str) -> f64 {
+        self.factors.get(path).copied().unwrap_or(1.0)
     }
 }

@@ -52,10 +52,17 @@ impl Sgd {
 }
 
 impl Optimizer for Sgd {
+    const APPLIES_SCALE: bool = true;
+
     fn init(&mut self, parameters: &Tensors) -> Result<()> {
         self.check()?;
         self.velocities = zeros_for(parameters)?;
         Ok(())
+    }
+
+    fn settings(&self) -> Settings {
+        let Sgd { momentum, weight_decay, clip, .. } = self;
+        settings("sgd", &[("momentum", momentum), ("weight_decay", weight_decay), ("clip", clip)])
     }
 
     fn update(
@@ -64,23 +71,8 @@ impl Optimizer for Sgd {
         gradients: Tensors,
         rates: &Rates,
     ) -> Result<()> {
-        self.update_scaled(parameters, gradients, rates, &rates.unit_scale()?)
-    }
-
-    fn settings(&self) -> Settings {
-        let Sgd { momentum, weight_decay, clip, .. } = self;
-        settings("sgd", &[("momentum", momentum), ("weight_decay", weight_decay), ("clip", clip)])
-    }
-
-    fn update_scaled(
-        &mut self,
-        parameters: &mut Tensors,
-        gradients: Tensors,
-        rates: &Rates,
-        scale: &Tensor,
-    ) -> Result<()> {
         self.check()?;
-        let scale = clipped_further(scale, &gradients, self.clip)?;
+        let scale = clipped_further(rates.scale()?, &gradients, self.clip)?;
         let is_taken = scale.eq(&scale)?;
         for slot in slots(parameters, gradients, &mut self.velocities)? {
             let Slot { path, parameter, gradient, state: velocity } = slot;

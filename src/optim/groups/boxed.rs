@@ -2,17 +2,17 @@
 
 use std::any::Any;
 
-use crate::optim::optimizer::{Optimizer, Settings};
+use crate::optim::optimizer::{Optimizer, Settings, update_scaled};
 use crate::optim::rates::Rates;
 use crate::optim::tensors::Tensors;
-use crate::{HostValue, Result, Tensor, Tree};
+use crate::{HostValue, Result, Tensor};
 
 pub(super) type Boxed = Box<dyn AnyOptimizer>;
 
 /// The methods of [`Optimizer`] and [`Tree`], in a form that a trait object can have.
 pub(super) trait AnyOptimizer: Any + Send + Sync {
     fn init(&mut self, parameters: &Tensors) -> Result<()>;
-    fn update_scaled(&mut self, _: &mut Tensors, _: Tensors, _: &Rates, _: &Tensor) -> Result<()>;
+    fn update(&mut self, tensors: &mut Tensors, gradients: Tensors, rates: &Rates) -> Result<()>;
     fn settings(&self) -> Settings;
     fn boxed(&self) -> Boxed;
     fn tensors<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor));
@@ -26,14 +26,8 @@ impl<O: Optimizer + Send + Sync + 'static> AnyOptimizer for O {
         Optimizer::init(self, parameters)
     }
 
-    fn update_scaled(
-        &mut self,
-        parameters: &mut Tensors,
-        gradients: Tensors,
-        rates: &Rates,
-        scale: &Tensor,
-    ) -> Result<()> {
-        Optimizer::update_scaled(self, parameters, gradients, rates, scale)
+    fn update(&mut self, tensors: &mut Tensors, gradients: Tensors, rates: &Rates) -> Result<()> {
+        update_scaled(self, tensors, gradients, rates)
     }
 
     fn settings(&self) -> Settings {
@@ -64,27 +58,5 @@ impl<O: Optimizer + Send + Sync + 'static> AnyOptimizer for O {
 impl Clone for Boxed {
     fn clone(&self) -> Boxed {
         (**self).boxed()
-    }
-}
-
-impl Tree for Boxed {
-    fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor)) {
-        (**self).tensors(prefix, visitor);
-    }
-
-    fn visit_mut<'a>(&'a mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a mut Tensor)) {
-        (**self).tensors_mut(prefix, visitor);
-    }
-
-    fn visit_host_values(
-        &mut self,
-        prefix: &str,
-        visitor: &mut dyn FnMut(&str, &mut dyn HostValue),
-    ) {
-        (**self).host_values(prefix, visitor);
-    }
-
-    fn difference(&self, other: &Boxed, prefix: &str) -> Option<String> {
-        (**self).differs_from(&**other, prefix)
     }
 }

@@ -133,6 +133,8 @@ impl Rules {
 }
 
 impl Optimizer for Groups {
+    const APPLIES_SCALE: bool = true;
+
     fn init(&mut self, parameters: &Tensors) -> Result<()> {
         self.rules.check(parameters)?;
         let mut left = parameters.clone();
@@ -151,15 +153,6 @@ impl Optimizer for Groups {
             }
         }
         Ok(())
-    }
-
-    fn update(
-        &mut self,
-        parameters: &mut Tensors,
-        gradients: Tensors,
-        rates: &Rates,
-    ) -> Result<()> {
-        self.update_scaled(parameters, gradients, rates, &rates.unit_scale()?)
     }
 
     fn settings(&self) -> Settings {
@@ -183,19 +176,18 @@ impl Optimizer for Groups {
         settings
     }
 
-    fn update_scaled(
+    fn update(
         &mut self,
         parameters: &mut Tensors,
         mut gradients: Tensors,
         rates: &Rates,
-        scale: &Tensor,
     ) -> Result<()> {
         check_gradients(parameters, &gradients)?;
         let rates = self.rules.applied_to(rates.clone(), &gradients);
         for (index, optimizer) in self.optimizers.iter_mut().enumerate() {
             let gradients = take(&mut gradients, |path| self.rules.owner(path) == index);
             if !gradients.is_empty() {
-                optimizer.update_scaled(parameters, gradients, &rates, scale)?;
+                optimizer.update(parameters, gradients, &rates)?;
             }
         }
         Ok(())
@@ -213,13 +205,13 @@ fn path_of(prefix: &str, index: usize) -> String {
 impl Tree for Groups {
     fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor)) {
         for (index, optimizer) in self.optimizers.iter().enumerate() {
-            optimizer.visit(&path_of(prefix, index), visitor);
+            optimizer.tensors(&path_of(prefix, index), visitor);
         }
     }
 
     fn visit_mut<'a>(&'a mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a mut Tensor)) {
         for (index, optimizer) in self.optimizers.iter_mut().enumerate() {
-            optimizer.visit_mut(&path_of(prefix, index), visitor);
+            optimizer.tensors_mut(&path_of(prefix, index), visitor);
         }
     }
 
@@ -229,7 +221,7 @@ impl Tree for Groups {
         visitor: &mut dyn FnMut(&str, &mut dyn HostValue),
     ) {
         for (index, optimizer) in self.optimizers.iter_mut().enumerate() {
-            optimizer.visit_host_values(&path_of(prefix, index), visitor);
+            optimizer.host_values(&path_of(prefix, index), visitor);
         }
     }
 
@@ -238,7 +230,7 @@ impl Tree for Groups {
             return Some(join_path(prefix, "groups"));
         }
         let mut pairs = self.optimizers.iter().zip(&other.optimizers).enumerate();
-        pairs.find_map(|(index, (own, other))| own.difference(other, &path_of(prefix, index)))
+        pairs.find_map(|(index, (own, other))| own.differs_from(&**other, &path_of(prefix, index)))
     }
 }
 

@@ -110,21 +110,14 @@ impl Muon {
 }
 
 impl Optimizer for Muon {
+    const APPLIES_SCALE: bool = true;
+
     fn init(&mut self, parameters: &Tensors) -> Result<()> {
         self.check()?;
         self.matrices.check(parameters)?;
         parameters.iter().try_for_each(|(path, it)| self.flatten(path, it).map(drop))?;
         self.momenta = zeros_for(parameters)?;
         Ok(())
-    }
-
-    fn update(
-        &mut self,
-        parameters: &mut Tensors,
-        gradients: Tensors,
-        rates: &Rates,
-    ) -> Result<()> {
-        self.update_scaled(parameters, gradients, rates, &rates.unit_scale()?)
     }
 
     fn settings(&self) -> Settings {
@@ -143,12 +136,11 @@ impl Optimizer for Muon {
         )
     }
 
-    fn update_scaled(
+    fn update(
         &mut self,
         parameters: &mut Tensors,
         gradients: Tensors,
         rates: &Rates,
-        scale: &Tensor,
     ) -> Result<()> {
         self.check()?;
         let flats = gradients.iter().map(|(path, it)| self.flatten(path, it));
@@ -156,7 +148,8 @@ impl Optimizer for Muon {
         let Muon { momentum, nesterov, weight_decay, adjustment, eps, .. } = *self;
         let iteration =
             NewtonSchulz { coefficients: self.ns_coefficients, steps: self.ns_steps, eps };
-        let is_taken = scale.eq(scale)?;
+        let scale = rates.scale()?;
+        let is_taken = scale.eq(&scale)?;
 
         let advance = |Slot { gradient, state: average, .. }: &mut Slot| {
             let gradient =

@@ -64,6 +64,7 @@ fn a_configuration_that_cannot_be_honoured_is_refused_by_name() {
         (json!({"rope_scaling": {"type": "longrope"}}), "`rope_type` is \"longrope\""),
         (json!({"rope_scaling": {"type": "linear"}}), "`rope_scaling`: `factor` is missing"),
         (json!({"rope_theta": 0}), "`rope_theta` is 0, which is not positive"),
+        (json!({"rope_theta": null}), "`rope_theta` is null"),
         (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor` is 0.5"),
         (json!({"num_key_value_heads": 4}), "(6) is not a multiple of `num_key_value_heads` (4)"),
         (json!({"num_attention_heads": 0}), "`num_attention_heads` must not be 0"),

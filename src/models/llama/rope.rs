@@ -91,6 +91,10 @@ impl RopeScaling {
                 "`{name}`: settings for one kind of layer, `{kind}`, are not supported"
             ));
         }
+        // `transformers` takes this for no base at all, and not for the default.
+        if rope.0.get("rope_theta").is_some_and(|base| base.is_null()) {
+            return Err("`rope_theta` is null; give the base of the rotary frequencies".into());
+        }
         let read = || Ok((positive(&rope, "rope_theta", Some(1e4))?, scaling(&rope, positions)?));
         read().map_err(|message: String| format!("`{name}`: {message}"))
     }

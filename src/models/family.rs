@@ -1,20 +1,15 @@
 //! What a family of language models must provide, and what is the same for all of them.
 
-use std::io::Write;
-
 use super::checks::check_scale;
 use super::kv_cache::KvCache;
 use crate::errors::invalid;
 use crate::hub::{Fields, Names, Pretrained};
-use crate::nn::{Embedding, Params};
+use crate::nn::Params;
+use crate::progress::remark;
 use crate::{Key, Result, Tensor, Tree};
 
 /// A family, as its configuration. `docs/models.md` says how to add one.
-pub(super) trait Family {
-    type Model: Decoder + Tree
-    where
-        Self: Sized;
-
+pub(super) trait Family: TensorShards {
     /// Each `model_type` that it reads, with the class that `transformers` loads an export into.
     fn architectures() -> &'static [(&'static str, &'static str)]
     where
@@ -25,11 +20,6 @@ pub(super) trait Family {
     where
         Self: Sized;
 
-    /// Makes the layers, whose parameters have the paths that `transformers` gives them.
-    fn layers(&self, params: &Params) -> Result<Self::Model>
-    where
-        Self: Sized;
-
     /// Fails if no model has this configuration, which a program may have changed.
     fn validate(&self) -> Result<(), String>;
 
@@ -37,14 +27,17 @@ pub(super) trait Family {
 
     fn names(&self) -> &'static Names;
 
-    /// The parameters that a `tensor` axis of so many ranks shards, and the dimension of each.
-    fn tensor_shards(&self, ranks: usize) -> Vec<(&'static str, usize)>;
-
     /// Uses one probability wherever the family has dropout.
     fn set_dropout(&mut self, probability: f64);
 
     /// Gives the output layer a weight of its own.
     fn untie(&mut self);
+}
+
+/// The part of a hand-written plan that differs between families.
+pub(super) trait TensorShards {
+    /// The parameters that a `tensor` axis of so many ranks shards, and the dimension of each.
+    fn tensor_shards(&self, ranks: usize) -> Vec<(&'static str, usize)>;
 }
 
 /// What the configuration of every family says.
@@ -63,9 +56,16 @@ pub(super) struct Outline<'a> {
 
 /// A family's model. The forward pass is in three parts, since not every caller needs all three.
 pub(super) trait Decoder {
-    fn family(&self) -> &dyn Family;
+    type Config: Family + Clone
+    where
+        Self: Sized;
 
-    fn embedding(&self) -> &Embedding;
+    /// Makes the layers, whose parameters have the paths that `transformers` gives them.
+    fn layers(params: &Params, config: &Self::Config) -> Result<Self>
+    where
+        Self: Sized;
+
+    fn family(&self) -> &dyn Family;
 
     /// Embeds `tokens`, which follow those in the cache, and runs all layers.
     fn forward(&self, tokens: &Tensor, pass: &mut Pass) -> Result<Tensor>;
@@ -102,11 +102,11 @@ impl Pass {
 }
 
 /// Draws a model's parameters, or loads them as `transformers` would.
-pub(super) fn build<F: Family + Clone>(params: &Params, config: &F) -> Result<F::Model> {
+pub(super) fn build<M: Decoder + Tree>(params: &Params, config: &M::Config) -> Result<M> {
     config.validate().map_err(invalid)?;
     let Outline { layers, head_width, parameters, tied, .. } = config.outline();
     check_scale(layers, head_width, parameters).map_err(invalid)?;
-    let Some(weights) = params.loader() else { return config.layers(params) };
+    let Some(weights) = params.loader() else { return M::layers(params, config) };
 
     let stored = Pretrained { weights, names: config.names(), field: &params.path };
     if let (field, count) = layers
@@ -115,20 +115,19 @@ pub(super) fn build<F: Family + Clone>(params: &Params, config: &F) -> Result<F:
         return Err(invalid(format!("the weights have more blocks than `{field}` ({count})")));
     }
     if stored.is_part_of_files() {
-        return config.layers(params);
+        return M::layers(params, config);
     }
     let mut config = config.clone();
     if tied && stored.has_own_head()? {
         config.untie();
     }
-    let model = config.layers(&Params::loaded(params.plan, &stored).at(&params.path))?;
+    let model = M::layers(&Params::loaded(params.plan, &stored).at(&params.path), &config)?;
     // The planner builds the model again on every rank, with no device.
     let world = params.plan.mesh().world();
     if let Some(warning) = stored.check_used(&model)?
-        && world.rank() == 0
         && !world.device().is_meta()
     {
-        let _ = writeln!(std::io::stderr(), "warning: {warning}");
+        remark(world, warning);
     }
     Ok(model)
 }

@@ -6,7 +6,7 @@ use super::{LanguageModel, ModelConfig};
 use crate::hub::WeightKind;
 use crate::nn::Params;
 use crate::optim::{Groups, Matrix, Muon};
-use crate::{Key, Plan, Result, World, join_path};
+use crate::{Key, Plan, Result, Tree, World, join_path};
 
 /// In these, `path` is that of the language model: `""` if it is the whole model, or the name of
 /// its field. They pass over its frozen parameters.
@@ -45,5 +45,6 @@ fn weight_kinds(path: &str, config: &ModelConfig) -> Result<BTreeMap<String, Wei
         let names = own.split('.').map(|it| if it.parse::<usize>().is_ok() { "*" } else { it });
         join_path(path, Vec::from_iter(names).join("."))
     };
-    Ok(model.weight_kinds()?.into_iter().map(|(own, kind)| (pattern(&own), kind)).collect())
+    let (leaves, names) = (model.leaves(), config.family().names());
+    leaves.iter().map(|(own, leaf)| Ok((pattern(own), names.kind(own, leaf.shape())?))).collect()
 }

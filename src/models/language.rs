@@ -3,8 +3,8 @@
 use super::family::Pass;
 use super::plan::PlanBuilder;
 use super::{LanguageModel, ModelConfig};
-use crate::hub::{ModelFiles, Pretrained, WeightKind, Weights};
-use crate::{Key, Mesh, Plan, Result, Tensor, Tree};
+use crate::hub::{ModelFiles, Pretrained, Weights};
+use crate::{Key, Mesh, Plan, Result, Tensor};
 
 impl LanguageModel {
     /// Maps tokens `[batch, position]` to the next token's logits `[batch, position, vocabulary]`.
@@ -30,14 +30,6 @@ impl LanguageModel {
     /// Maps a [`last_hidden_state`](Self::last_hidden_state) to logits.
     pub fn head(&self, states: &Tensor) -> Result<Tensor> {
         self.decoder().head(states)
-    }
-
-    /// Each parameter's path, and what it is in the files of `transformers`.
-    pub(crate) fn weight_kinds(&self) -> Result<Vec<(String, WeightKind)>> {
-        let names = self.decoder().family().names();
-        let kind =
-            |(path, leaf): (String, &Tensor)| names.kind(&path, leaf.shape()).map(|it| (path, it));
-        self.leaves().into_iter().map(kind).collect()
     }
 }
 

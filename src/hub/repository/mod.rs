@@ -7,10 +7,10 @@ mod variables;
 
 use std::collections::BTreeSet;
 use std::fmt::Display;
-use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use crate::progress::warn;
 use crate::{Error, ErrorKind, Result};
 use cache::Cache;
 pub(super) use cache::Presence;
@@ -74,7 +74,7 @@ impl Repository {
                 Err(self.error(why))
             }
             Err(why) => {
-                let _ = writeln!(io::stderr(), "warning: {why}; going on with what the cache has");
+                warn(format_args!("{why}; going on with what the cache has"));
                 Ok(Presence::Unknown(self.outage.get_or_init(|| why).clone()))
             }
         }

@@ -30,10 +30,8 @@ pub(crate) enum WeightKind {
     /// A layer's weight matrix. The parameter's first `row_dims` dimensions make its rows, and the
     /// others its columns. The rows are the outputs, as in `torch.nn.Linear`, unless `inputs_first`.
     Linear { row_dims: usize, inputs_first: bool },
-    /// `[ids, width]`, for tokens or positions.
+    /// `[ids, width]`, for tokens or positions. A head that is not tied is one too.
     Embedding,
-    /// `[vocabulary, width]`, if it is not tied to the embedding.
-    Head,
     /// A bias, or the weight of a norm. It is stored flat.
     Vector,
 }
@@ -43,8 +41,7 @@ impl Names {
     pub fn kind(&self, path: &str, shape: &[usize]) -> Result<WeightKind> {
         match self.matrices.iter().find(|(ending, _)| path.ends_with(ending)) {
             Some(&(_, kind)) => Ok(kind),
-            None if path == self.embedding => Ok(WeightKind::Embedding),
-            None if path == HEAD => Ok(WeightKind::Head),
+            None if path == self.embedding || path == HEAD => Ok(WeightKind::Embedding),
             None if shape.len() == 1 || path.ends_with(".bias") => Ok(WeightKind::Vector),
             None => Err(invalid(format!("the family's table of names lacks `{path}`"))),
         }
@@ -57,7 +54,7 @@ impl Names {
             WeightKind::Linear { row_dims, .. } => {
                 vec![merged(&shape[..row_dims]), merged(&shape[row_dims..])]
             }
-            WeightKind::Embedding | WeightKind::Head => shape.to_vec(),
+            WeightKind::Embedding => shape.to_vec(),
             WeightKind::Vector => vec![merged(shape)],
         };
         Ok((format!("{}{path}", if path == HEAD { "" } else { self.base }), shape))

@@ -44,7 +44,9 @@ impl LanguageModel {
         if generation.max_new_tokens == 0 {
             return Ok(Continuation::default());
         }
-        let mesh = self.decoder().embedding().weight.mesh();
+        let (leaves, path) = (self.leaves(), self.decoder().family().names().embedding);
+        let embedding = leaves.iter().find(|it| it.0 == path).expect("a model has its embedding");
+        let mesh = embedding.1.mesh();
         let ids = Vec::from_iter(prompt.iter().map(|&id| i64::from(id)));
         let prompt = mesh.replicated().from_slice(&ids, [1, ids.len()])?;
         match generation.decoding {

@@ -2,11 +2,12 @@
 
 use serde_json::json;
 
-use super::names::ARCHITECTURES;
+use super::names::{ARCHITECTURES, NAMES};
 use crate::Result;
-use crate::hub::{Fields, ModelFiles};
+use crate::hub::{Fields, ModelFiles, Names};
 use crate::models::Activation;
 use crate::models::checks::{check_fractions, check_multiple, check_sizes};
+use crate::models::family::{Family, Outline};
 
 /// The sizes and settings of a GPT-2 model. The default is that of GPT-2 124M.
 #[derive(Debug, Clone, PartialEq)]
@@ -79,7 +80,7 @@ impl Default for Config {
 impl Config {
     /// Reads a model's `config.json`. An option that would change the mathematics is an error.
     pub fn read(files: &ModelFiles) -> Result<Config> {
-        files.config(Config::parse)
+        files.config(Config::from_fields)
     }
 
     /// The width inside each MLP.
@@ -93,7 +94,7 @@ impl Config {
     }
 
     /// The number of parameters, in a type that no configuration overflows.
-    pub(super) fn parameters(&self) -> f64 {
+    fn parameters(&self) -> f64 {
         let [vocabulary, positions, width, layers] =
             [self.vocabulary, self.positions, self.width, self.layers].map(|size| size as f64);
         let intermediate = self.intermediate_size() as f64;
@@ -101,8 +102,39 @@ impl Config {
         let tables = if self.tied { 1.0 } else { 2.0 };
         (tables * vocabulary + positions + 2.0) * width + layers * block
     }
+}
 
-    pub(super) fn check(&self) -> Result<(), String> {
+impl Family for Config {
+    fn architectures() -> &'static [(&'static str, &'static str)] {
+        &ARCHITECTURES
+    }
+
+    fn names(&self) -> &'static Names {
+        &NAMES
+    }
+
+    fn outline(&self) -> Outline<'_> {
+        Outline {
+            vocabulary: self.vocabulary,
+            positions: self.positions,
+            width: self.width,
+            head_width: self.width / self.heads.max(1),
+            layers: ("n_layer", self.layers),
+            tied: self.tied,
+            end_of_text: &self.end_of_text,
+            parameters: self.parameters(),
+        }
+    }
+
+    fn set_dropout(&mut self, probability: f64) {
+        self.dropout = Dropout::everywhere(probability);
+    }
+
+    fn untie(&mut self) {
+        self.tied = false;
+    }
+
+    fn validate(&self) -> Result<(), String> {
         let Config { vocabulary, positions, width, layers, heads, .. } = *self;
         check_sizes(&[
             ("vocab_size", vocabulary),
@@ -122,7 +154,7 @@ impl Config {
         ])
     }
 
-    pub(super) fn parse(fields: &Fields) -> Result<Config, String> {
+    fn from_fields(fields: &Fields) -> Result<Config, String> {
         fields.architecture(&ARCHITECTURES)?;
         fields.only("scale_attn_weights", &[json!(true)])?;
         fields.only("scale_attn_by_inverse_layer_idx", &[json!(false)])?;
@@ -142,6 +174,6 @@ impl Config {
         fields.set(&mut config.dropout.attention, &["attn_pdrop"])?;
         fields.set(&mut config.dropout.residual, &["resid_pdrop"])?;
         fields.set_end_of_text(&mut config.end_of_text)?;
-        config.check().map(|()| config)
+        config.validate().map(|()| config)
     }
 }

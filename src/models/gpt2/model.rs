@@ -53,8 +53,12 @@ impl Gpt2 {
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
         self.head(&self.last_hidden_state(tokens, key)?)
     }
+}
 
-    pub(super) fn layers(params: &Params, config: &Config) -> Result<Gpt2> {
+impl Decoder for Gpt2 {
+    type Config = Config;
+
+    fn layers(params: &Params, config: &Config) -> Result<Gpt2> {
         let init = Init::Normal(config.init_deviation);
         let embedding = |name, rows| Embedding::new(&params.at(name), rows, config.width, init);
         let block = |layer| Block::new(&params.at("h").at(layer), config);
@@ -67,15 +71,9 @@ impl Gpt2 {
             config: config.clone(),
         })
     }
-}
 
-impl Decoder for Gpt2 {
     fn family(&self) -> &dyn Family {
         &self.config
-    }
-
-    fn embedding(&self) -> &Embedding {
-        &self.wte
     }
 
     fn forward(&self, tokens: &Tensor, pass: &mut Pass) -> Result<Tensor> {

@@ -2,12 +2,13 @@
 
 use serde_json::json;
 
-use super::names::ARCHITECTURES;
+use super::names::{ARCHITECTURES, NAMES};
 use super::rope::RopeScaling;
 use crate::Result;
-use crate::hub::{Fields, ModelFiles};
+use crate::hub::{Fields, ModelFiles, Names};
 use crate::models::Activation;
 use crate::models::checks::{check_fractions, check_multiple, check_sizes};
+use crate::models::family::{Family, Outline};
 
 /// The sizes and settings of a Llama model. The default is that of the first Llama 7B.
 #[derive(Debug, Clone, PartialEq)]
@@ -91,7 +92,7 @@ impl Default for Config {
 impl Config {
     /// Reads a model's `config.json`. An option that cannot be honoured is an error.
     pub fn read(files: &ModelFiles) -> Result<Config> {
-        files.config(Config::parse)
+        files.config(Config::from_fields)
     }
 
     /// The width inside each MLP.
@@ -105,7 +106,7 @@ impl Config {
     }
 
     /// The number of parameters, in a type that no configuration overflows.
-    pub(super) fn parameters(&self) -> f64 {
+    fn parameters(&self) -> f64 {
         let [vocabulary, width, layers, intermediate, head_width] =
             [self.vocabulary, self.width, self.layers, self.hidden, self.head_width]
                 .map(|size| size as f64);
@@ -117,8 +118,39 @@ impl Config {
         let tables = if self.tied { 1.0 } else { 2.0 };
         (tables * vocabulary + 1.0) * width + layers * block
     }
+}
 
-    pub(super) fn check(&self) -> Result<(), String> {
+impl Family for Config {
+    fn architectures() -> &'static [(&'static str, &'static str)] {
+        &ARCHITECTURES
+    }
+
+    fn names(&self) -> &'static Names {
+        &NAMES
+    }
+
+    fn outline(&self) -> Outline<'_> {
+        Outline {
+            vocabulary: self.vocabulary,
+            positions: self.positions,
+            width: self.width,
+            head_width: self.head_width,
+            layers: ("num_hidden_layers", self.layers),
+            tied: self.tied,
+            end_of_text: &self.end_of_text,
+            parameters: self.parameters(),
+        }
+    }
+
+    fn set_dropout(&mut self, probability: f64) {
+        self.dropout = probability;
+    }
+
+    fn untie(&mut self) {
+        self.tied = false;
+    }
+
+    fn validate(&self) -> Result<(), String> {
         let (heads, groups) =
             (("num_attention_heads", self.heads), ("num_key_value_heads", self.groups));
         check_sizes(&[
@@ -138,7 +170,7 @@ impl Config {
         check_fractions(&[("attention_dropout", self.dropout), ("rms_norm_eps", self.eps)])
     }
 
-    pub(super) fn parse(fields: &Fields) -> Result<Config, String> {
+    fn from_fields(fields: &Fields) -> Result<Config, String> {
         let (kind, _) = fields.architecture(&ARCHITECTURES)?;
         fields.only("rope_interleaved", &[json!(false)])?;
 
@@ -185,7 +217,7 @@ impl Config {
         // A negative id counts from the end.
         let from_start = |id: i64| if id < 0 { id + config.vocabulary as i64 } else { id } as u32;
         config.padding = fields.get("pad_token_id")?.map(from_start);
-        config.check()?;
+        config.validate()?;
 
         (config.rope_base, config.rope_scaling) = RopeScaling::read(fields, config.positions)?;
         check_sizes(&[("sliding_window", window.unwrap_or(1))])?;

@@ -65,7 +65,19 @@ impl Llama {
         self.head(&self.last_hidden_state(tokens, key)?)
     }
 
-    pub(super) fn layers(params: &Params, config: &Config) -> Result<Llama> {
+    fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
+        let x = self.embed_tokens.forward(tokens)?;
+        match self.config.padding {
+            Some(padding) => tokens.eq(i64::from(padding))?.unsqueeze(-1)?.select(x.detach(), x),
+            None => Ok(x),
+        }
+    }
+}
+
+impl Decoder for Llama {
+    type Config = Config;
+
+    fn layers(params: &Params, config: &Config) -> Result<Llama> {
         let init = Init::Normal(config.init_deviation);
         let embedding =
             |name| Embedding::new(&params.at(name), config.vocabulary, config.width, init);
@@ -80,22 +92,8 @@ impl Llama {
         })
     }
 
-    fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
-        let x = self.embed_tokens.forward(tokens)?;
-        match self.config.padding {
-            Some(padding) => tokens.eq(i64::from(padding))?.unsqueeze(-1)?.select(x.detach(), x),
-            None => Ok(x),
-        }
-    }
-}
-
-impl Decoder for Llama {
     fn family(&self) -> &dyn Family {
         &self.config
-    }
-
-    fn embedding(&self) -> &Embedding {
-        &self.embed_tokens
     }
 
     fn forward(&self, tokens: &Tensor, pass: &mut Pass) -> Result<Tensor> {

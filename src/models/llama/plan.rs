@@ -1,4 +1,5 @@
 use super::config::Config;
+use crate::models::family::TensorShards;
 use crate::models::plan::PlanBuilder;
 use crate::{Mesh, Plan, Result};
 
@@ -7,27 +8,29 @@ pub fn plan(mesh: &Mesh, config: &Config) -> Result<Plan> {
     PlanBuilder::new(mesh).family("", config).build()
 }
 
-pub(super) fn tensor_shards(config: &Config, ranks: usize) -> Vec<(&'static str, usize)> {
-    let Config { groups, heads, biases, .. } = *config;
-    // Attention is cut by key/value groups. Where it keeps more ranks busy, it is cut by the
-    // heads within each group, and every rank computes the keys and values.
-    let by_heads = groups < ranks.min(heads / groups.max(1));
-    let head_dim = usize::from(by_heads);
+impl TensorShards for Config {
+    fn tensor_shards(&self, ranks: usize) -> Vec<(&'static str, usize)> {
+        let Config { groups, heads, biases, .. } = *self;
+        // Attention is cut by key/value groups. Where it keeps more ranks busy, it is cut by the
+        // heads within each group, and every rank computes the keys and values.
+        let by_heads = groups < ranks.min(heads / groups.max(1));
+        let head_dim = usize::from(by_heads);
 
-    // The MLP is cut along its intermediate dimension.
-    let shards = [
-        ("layers.*.self_attn.q_proj.weight", head_dim, true),
-        ("layers.*.self_attn.q_proj.bias", head_dim, biases.attention_inputs),
-        ("layers.*.self_attn.k_proj.weight", 0, !by_heads),
-        ("layers.*.self_attn.k_proj.bias", 0, !by_heads && biases.attention_inputs),
-        ("layers.*.self_attn.v_proj.weight", 0, !by_heads),
-        ("layers.*.self_attn.v_proj.bias", 0, !by_heads && biases.attention_inputs),
-        ("layers.*.self_attn.o_proj.weight", 1 + head_dim, true),
-        ("layers.*.mlp.gate_proj.weight", 0, true),
-        ("layers.*.mlp.gate_proj.bias", 0, biases.mlp),
-        ("layers.*.mlp.up_proj.weight", 0, true),
-        ("layers.*.mlp.up_proj.bias", 0, biases.mlp),
-        ("layers.*.mlp.down_proj.weight", 1, true),
-    ];
-    shards.into_iter().filter_map(|(path, dim, used)| used.then_some((path, dim))).collect()
+        // The MLP is cut along its intermediate dimension.
+        let shards = [
+            ("layers.*.self_attn.q_proj.weight", head_dim, true),
+            ("layers.*.self_attn.q_proj.bias", head_dim, biases.attention_inputs),
+            ("layers.*.self_attn.k_proj.weight", 0, !by_heads),
+            ("layers.*.self_attn.k_proj.bias", 0, !by_heads && biases.attention_inputs),
+            ("layers.*.self_attn.v_proj.weight", 0, !by_heads),
+            ("layers.*.self_attn.v_proj.bias", 0, !by_heads && biases.attention_inputs),
+            ("layers.*.self_attn.o_proj.weight", 1 + head_dim, true),
+            ("layers.*.mlp.gate_proj.weight", 0, true),
+            ("layers.*.mlp.gate_proj.bias", 0, biases.mlp),
+            ("layers.*.mlp.up_proj.weight", 0, true),
+            ("layers.*.mlp.up_proj.bias", 0, biases.mlp),
+            ("layers.*.mlp.down_proj.weight", 1, true),
+        ];
+        shards.into_iter().filter_map(|(path, dim, used)| used.then_some((path, dim))).collect()
+    }
 }

@@ -7,14 +7,14 @@ use clap::Args;
 use super::memory::{LOADING, check_room};
 use super::pretrained;
 use super::recovery::Record;
-use super::values::Stored;
+use super::values::{STORED, dtype};
 use crate::agreement::Terms;
 use crate::errors::in_file;
 use crate::hub::{Export, HEAD, ModelFiles};
 use crate::models::{LanguageModel, ModelConfig};
 use crate::nn::Params;
 use crate::progress::say;
-use crate::{Checkpoint, Device, Error, Key, Result};
+use crate::{Checkpoint, DType, Device, Error, Key, Result};
 
 #[derive(Args)]
 pub(super) struct Options {
@@ -26,8 +26,8 @@ pub(super) struct Options {
     #[arg(long, value_name = "M")]
     model: Option<PathBuf>,
     /// The dtype of the saved weights
-    #[arg(long, default_value = "f32")]
-    dtype: Stored,
+    #[arg(long, default_value = "f32", value_parser = dtype(STORED))]
+    dtype: DType,
 }
 
 pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
@@ -50,7 +50,7 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
         return Err(advise(in_file(&source, message)));
     }
     check_room(&world, LOADING, config.parameters(), None)?;
-    let export = Export::new(&world, &files, &options.folder, options.dtype.into())?;
+    let export = Export::new(&world, &files, &options.folder, options.dtype)?;
     pretrained::warn_of_unknown_files(&world, &files);
 
     if checkpoint.tensors().any(|(path, ..)| path.strip_prefix("model.") == Some(HEAD)) {

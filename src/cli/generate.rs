@@ -10,7 +10,7 @@ use serde_json::json;
 use super::inputs::BYTE_VOCABULARY;
 use super::memory::{LOADING, check_room};
 use super::pretrained;
-use super::values::{Precision, Processor, non_negative, positive};
+use super::values::{COMPUTED, Processor, dtype, non_negative, positive};
 use crate::agreement::Terms;
 use crate::data::Tokenizer;
 use crate::errors::in_file;
@@ -60,8 +60,8 @@ pub(super) struct Options {
     #[arg(long, default_value = "cpu", help_heading = "Placement")]
     device: Processor,
     /// The dtype of the weights and the cache
-    #[arg(long, default_value = "f32", help_heading = "Placement")]
-    dtype: Precision,
+    #[arg(long, default_value = "f32", value_parser = dtype(COMPUTED), help_heading = "Placement")]
+    dtype: DType,
 }
 
 pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
@@ -99,7 +99,7 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
         warn(format_args!("the model has {vocabulary} tokens but no tokenizer, so text is bytes"));
     }
     let plan = config.plan(&world.mesh([(options.parallel.as_str(), world.size())])?)?;
-    let dtype = DType::from(options.dtype);
+    let dtype = options.dtype;
     let model =
         pretrained::load(&plan, &weights, &config)?.map_leaves(|_, leaf| leaf.cast(dtype))?;
     let new = plan.compute(&model, dtype)?.generate(&prompt, &generation)?;

@@ -7,7 +7,8 @@ use clap::{Args, ValueEnum};
 
 use super::optimizer::OptimizerOptions;
 use super::placement::PlacementOptions;
-use super::values::{Precision, Processor, Stored, fraction, non_negative, positive};
+use super::values::{COMPUTED, Processor, STORED, dtype, fraction, non_negative, positive};
+use crate::DType;
 use crate::optim::Schedule;
 
 #[derive(Args)]
@@ -52,8 +53,8 @@ pub(super) struct Options {
     #[arg(long, value_name = "DIR")]
     pub export: Option<PathBuf>,
     /// The dtype of the exported weights
-    #[arg(long, value_name = "DTYPE", default_value = "f32")]
-    pub export_dtype: Stored,
+    #[arg(long, value_name = "DTYPE", default_value = "f32", value_parser = dtype(STORED))]
+    pub export_dtype: DType,
     /// Take options from a TOML file, with lines such as `lr = 3e-4`. The command line wins
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
@@ -90,8 +91,8 @@ pub(super) struct Options {
     #[arg(long, default_value = "cpu", help_heading = "Placement")]
     pub device: Processor,
     /// The dtype of the forward and backward passes. Weights and optimizer state stay f32
-    #[arg(long, default_value = "f32", help_heading = "Placement")]
-    pub dtype: Precision,
+    #[arg(long, default_value = "f32", value_parser = dtype(COMPUTED), help_heading = "Placement")]
+    pub dtype: DType,
     /// Run op by op, and do not compile the step
     #[arg(long, help_heading = "Placement")]
     pub eager: bool,

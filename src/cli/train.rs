@@ -19,7 +19,7 @@ use crate::models::{LanguageModel, ModelConfig};
 use crate::nn::Params;
 use crate::progress::note;
 use crate::train::{Format, Trainer};
-use crate::{DType, Key, PipelineSchedule, Plan, Result, World};
+use crate::{Key, PipelineSchedule, Plan, Result, World};
 
 const DEFAULT_SEQ: usize = 128;
 const DEFAULT_VALIDATION_BATCHES: u64 = 20;
@@ -48,8 +48,7 @@ pub(super) fn run(options: &Options, mut resolved: toml::Table) -> Result<()> {
         )?;
     }
     let (recovery, checkpoints) = Recovery::open(&world, options)?;
-    let export_to =
-        |folder: &Path| Export::new(&world, &files, folder, options.export_dtype.into());
+    let export_to = |folder: &Path| Export::new(&world, &files, folder, options.export_dtype);
     let export = options.export.as_deref().map(export_to).transpose()?;
     let had_export =
         options.export.as_ref().is_some_and(|it| it.join("model.safetensors").exists());
@@ -63,7 +62,7 @@ pub(super) fn run(options: &Options, mut resolved: toml::Table) -> Result<()> {
     let weights = pretrained::weights(&world, &files, &mut config)?;
     Terms::default().and_weights(&world, weights.as_ref())?.agree(&world)?;
 
-    let dtype = DType::from(options.dtype);
+    let dtype = options.dtype;
     let step = placement::step(&config, &options.optimizer, [rows, seq], dtype)?;
     let model = |plan: &Plan| match &weights {
         Some(weights) if !plan.mesh().world().device().is_meta() => {
@@ -166,13 +165,7 @@ fn question(world: &World, options: &Options, shape: [usize; 2]) -> serde_json::
     let placement = &options.placement;
     let is_gpipe = placement.schedule() == PipelineSchedule::GPipe;
     let choices = (placement.memory_limit, placement.micro_batches, is_gpipe, options.dropout);
-    json!([
-        world.size(),
-        shape,
-        DType::from(options.dtype).name(),
-        world.device().is_host(),
-        choices
-    ])
+    json!([world.size(), shape, options.dtype.name(), world.device().is_host(), choices])
 }
 
 struct Validation {

@@ -3,6 +3,7 @@
 use std::str::FromStr;
 
 use clap::ValueEnum;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::{DType, Device};
 
@@ -10,19 +11,6 @@ use crate::{DType, Device};
 pub(super) enum Processor {
     Cpu,
     Cuda,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(super) enum Precision {
-    F32,
-    Bf16,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub(super) enum Stored {
-    F32,
-    Bf16,
-    F16,
 }
 
 impl From<Processor> for Device {
@@ -34,23 +22,12 @@ impl From<Processor> for Device {
     }
 }
 
-impl From<Precision> for DType {
-    fn from(precision: Precision) -> DType {
-        match precision {
-            Precision::F32 => DType::F32,
-            Precision::Bf16 => DType::BF16,
-        }
-    }
-}
+pub(super) const COMPUTED: &[DType] = &[DType::F32, DType::BF16];
+pub(super) const STORED: &[DType] = &[DType::F32, DType::BF16, DType::F16];
 
-impl From<Stored> for DType {
-    fn from(stored: Stored) -> DType {
-        match stored {
-            Stored::F32 => DType::F32,
-            Stored::Bf16 => DType::BF16,
-            Stored::F16 => DType::F16,
-        }
-    }
+pub(super) fn dtype(choices: &'static [DType]) -> impl TypedValueParser<Value = DType> {
+    let named = |name: String| *choices.iter().find(|it| it.name() == name).expect("it is listed");
+    PossibleValuesParser::new(choices.iter().map(|it| it.name())).map(named)
 }
 
 pub(super) fn positive<T: FromStr>(text: &str) -> Result<T, String> {

@@ -101,7 +101,7 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> TrainerBuilder<'a, M, B,
 
     /// The learning rate of each step.
     pub fn schedule(mut self, schedule: Schedule) -> Self {
-        self.job.settings.schedule = schedule;
+        self.job.settings.schedule = Some(schedule);
         self
     }
 

@@ -50,5 +50,5 @@ mod trainer;
 pub(crate) use builder::Format;
 pub use builder::TrainerBuilder;
 pub use figures::{Evaluation, Step};
-pub(crate) use record::{Record, changes, plain};
+pub(crate) use record::{Record, changes, differences, plain};
 pub use trainer::Trainer;

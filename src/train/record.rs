@@ -1,9 +1,9 @@
 //! What a checkpoint says of its run, so that only the same run continues from it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::fingerprint::Fingerprint;
 use crate::errors::in_file;
@@ -33,7 +33,7 @@ pub(super) struct Run {
     /// The settings that must stay the same.
     pub fixed: BTreeMap<String, String>,
     /// The settings that may change, with a note.
-    pub changeable: Map<String, Value>,
+    pub changeable: BTreeMap<String, String>,
 }
 
 #[derive(Deserialize)]
@@ -73,29 +73,30 @@ impl Record for ProgramRecord {
 
 impl Run {
     fn difference(&self, saved: &Run) -> Option<String> {
-        let setting = |name: &String| {
-            let [before, now] = [saved, self].map(|it| it.fixed.get(name).map_or("unset", |it| it));
-            (before != now).then(|| format!("{name} was {before}, and is now {now}"))
-        };
+        let setting = differences(&saved.fixed, &self.fixed).into_iter().next();
         let weights = || self.starting_weights.difference(&saved.starting_weights);
         let batch = || self.first_batch.difference(&saved.first_batch);
-        (self.fixed.keys().chain(saved.fixed.keys()).find_map(setting))
+        setting
+            .map(|[name, before, now]| format!("{name} was {before}, and is now {now}"))
             .or_else(|| Some(format!("its starting weights differ in {}", weights()?)))
             .or_else(|| Some(format!("its first batch differs in {}", batch()?)))
     }
 }
 
 /// A clause for each setting that is not as it was, with `prefix` before its name.
-pub(crate) fn changes(
-    prefix: &str,
-    saved: &Map<String, Value>,
-    own: &Map<String, Value>,
-) -> String {
-    let clause = |(name, now): (&String, &Value)| {
-        let before = saved.get(name).filter(|&before| before != now)?;
-        Some(format!("; {prefix}{name} was {}, and is now {}", plain(before), plain(now)))
-    };
-    own.iter().filter_map(clause).collect()
+pub(crate) fn changes<M: Serialize>(prefix: &str, saved: &M, own: &M) -> String {
+    let clause =
+        |[name, before, now]: [_; 3]| format!("; {prefix}{name} was {before}, and is now {now}");
+    differences(saved, own).into_iter().map(clause).collect()
+}
+
+/// Each name that has different values in two maps, with both values. What is absent is unset.
+pub(crate) fn differences<M: Serialize>(before: &M, now: &M) -> Vec<[String; 3]> {
+    let maps @ [before, now] = &[json!(before), json!(now)];
+    let names =
+        BTreeSet::from_iter(maps.iter().flat_map(Value::as_object).flat_map(|it| it.keys()));
+    let changed = names.into_iter().filter(|&name| before[name] != now[name]);
+    changed.map(|name| [name.clone(), plain(&before[name]), plain(&now[name])]).collect()
 }
 
 /// A value as a message shows it.
@@ -104,5 +105,21 @@ pub(crate) fn plain(value: &Value) -> String {
         Value::Null => "unset".into(),
         Value::String(text) => text.clone(),
         other => other.to_string(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::changes;
+
+    #[test]
+    fn a_setting_that_is_added_or_dropped_is_a_change() {
+        let (saved, own) = (json!({"a": 1, "b": 2}), json!({"b": 2, "c": "x"}));
+        assert_eq!(
+            changes("", &saved, &own),
+            "; a was 1, and is now unset; c was unset, and is now x"
+        );
     }
 }

@@ -8,9 +8,10 @@ use crate::agreement::Terms;
 use crate::errors::invalid;
 use crate::optim::Schedule;
 
+#[derive(Default)]
 pub(super) struct Settings {
     pub steps: Option<u64>,
-    pub schedule: Schedule,
+    pub schedule: Option<Schedule>,
     pub is_eager: bool,
     pub frozen: Vec<String>,
     pub validation_batches: Option<u64>,
@@ -23,22 +24,6 @@ pub(super) struct Settings {
 
 /// Steps between checkpoints, and between the validations of a run whose length is not known.
 const USUAL_INTERVAL: u64 = 1000;
-
-impl Default for Settings {
-    fn default() -> Settings {
-        Settings {
-            steps: None,
-            schedule: Schedule::constant(1e-3, 0),
-            is_eager: false,
-            frozen: Vec::new(),
-            validation_batches: None,
-            validate_every: None,
-            checkpoint_every: None,
-            stops_on_signal: false,
-            named: BTreeMap::new(),
-        }
-    }
-}
 
 impl Settings {
     pub fn check(&self) -> Result<()> {
@@ -55,6 +40,10 @@ impl Settings {
             true => Err(invalid("`validate_every` is set, but `validation` has given no batches")),
             false => Ok(()),
         }
+    }
+
+    pub fn schedule(&self) -> Schedule {
+        self.schedule.unwrap_or(Schedule::constant(1e-3, 0))
     }
 
     /// The indices of the batches to validate on, if that is due once so many steps are done.

@@ -52,18 +52,10 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> TrainerBuilder<'a, M, B,
                 let starting_weights = Fingerprint::agreed(&world, "the starting weights", &model)?;
                 let first_batch = Fingerprint::agreed(&world, "the first batch", &batch)?;
                 changeable.insert("the mesh".to_owned(), plan.mesh().to_string());
-                let changeable =
-                    changeable.into_iter().map(|(name, it)| (name, it.into())).collect();
                 let not_finite = starting_weights.not_finite();
                 let run = Run { starting_weights, first_batch, fixed, changeable };
-                (
-                    Box::new(ProgramRecord {
-                        world: world.clone(),
-                        steps: job.settings.steps,
-                        run,
-                    }),
-                    not_finite,
-                )
+                let record = ProgramRecord { world: world.clone(), steps: job.settings.steps, run };
+                (Box::new(record), not_finite)
             }
         };
 
@@ -167,7 +159,7 @@ fn settings_by_name<M, B, O: Optimizer>(
     let or_unset = |value: Option<String>| value.unwrap_or("unset".to_owned());
     let own = [
         ("`steps`", or_unset(settings.steps.map(|it| it.to_string()))),
-        ("`schedule`", format!("{:?}", settings.schedule)),
+        ("`schedule`", format!("{:?}", settings.schedule())),
         ("`clip`", or_unset(recipe.clip.map(|it| it.to_string()))),
         ("`dtype`", recipe.dtype.to_string()),
     ];

@@ -44,11 +44,6 @@ impl<M: Tree, B: Tree, O: Optimizer> Stepper<'_, M, B, O> {
         self.state.as_ref().ok_or_else(lost)
     }
 
-    pub fn state_mut(&mut self) -> Result<&mut State<M, O>> {
-        self.compiled_for = None;
-        self.state.as_mut().ok_or_else(lost)
-    }
-
     /// Takes the step of this number. Its loss and gradient norm are finite.
     pub fn run(&mut self, batch: B, step: u64, lr: f64) -> Result<Step> {
         if !(0.0..f64::INFINITY).contains(&lr) {

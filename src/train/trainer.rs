@@ -62,7 +62,7 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
         while !self.is_done() {
             let started = Instant::now();
             let batch = (self.batches)(self.steps_done, &self.plan().batch())?;
-            self.advance(batch, self.settings.schedule.at(self.steps_done + 1), started)?;
+            self.advance(batch, self.settings.schedule().at(self.steps_done + 1), started)?;
         }
         self.reporter.finish();
         Ok(())
@@ -74,7 +74,7 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
     /// trainer as it was. A loss or a gradient that is not finite ends the training.
     pub fn step(&mut self, batch: B) -> Result<Step> {
         self.begin()?;
-        self.advance(batch, self.settings.schedule.at(self.steps_done + 1), Instant::now())
+        self.advance(batch, self.settings.schedule().at(self.steps_done + 1), Instant::now())
     }
 
     /// As [`step`](Trainer::step), at this learning rate, which must be the same on every rank.
@@ -106,11 +106,6 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
     /// middle of a step has lost the weights.
     pub fn model(&self) -> Result<&M> {
         Ok(&self.stepper.state()?.model)
-    }
-
-    /// The optimizer, whose settings may be changed between steps. A change compiles the step anew.
-    pub fn optimizer_mut(&mut self) -> Result<&mut O> {
-        Ok(&mut self.stepper.state_mut()?.optimizer)
     }
 
     /// The plan that was given, chosen or resumed.

@@ -14,7 +14,7 @@ use oarlock_plan::choose;
 use self::report::{Costed, Report};
 use super::optimizer::{Algorithm, OptimizerOptions};
 use super::placement::{self, PLAIN, PlacementOptions};
-use super::values::{Precision, fraction, positive};
+use super::values::{COMPUTED, dtype, fraction, positive};
 use crate::errors::in_file;
 use crate::files::{LARGEST_SETTINGS, read_text};
 use crate::hub::ModelFiles;
@@ -38,8 +38,8 @@ pub(super) struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     ranks: u32,
     /// The dtype of the forward and backward passes
-    #[arg(long, default_value = "f32")]
-    dtype: Precision,
+    #[arg(long, default_value = "f32", value_parser = dtype(COMPUTED))]
+    dtype: DType,
     /// The dropout probability [default: those in the model's config.json]
     #[arg(long, value_name = "P", value_parser = fraction)]
     dropout: Option<f64>,
@@ -87,7 +87,7 @@ fn report(options: &Options) -> Result<Report> {
     let seq = options.seq.get();
     placement::check_seq(seq, &config)?;
     let (cluster, reference) = cluster(options)?;
-    let dtype = DType::from(options.dtype);
+    let dtype = options.dtype;
     let optimizer =
         OptimizerOptions { optimizer: options.optimizer, ..OptimizerOptions::default() };
     let step = placement::step(&config, &optimizer, [rows, seq], dtype)?;

@@ -13,7 +13,7 @@ use crate::cli::settings;
 use crate::data::Batches;
 use crate::errors::in_file;
 use crate::hub::ModelFiles;
-use crate::train::{changes, plain};
+use crate::train::{changes, differences, plain};
 use crate::{Checkpoint, Mesh, Result, Tensor, Tree};
 
 /// Which run a checkpoint belongs to, and how far that has read its data.
@@ -165,9 +165,10 @@ impl Record {
 
     /// A clause for each option that is not as it was.
     pub(super) fn changes(&self, saved: &Record) -> String {
-        let mut before = saved.options.clone();
-        // Oarlock 0.1 decayed every parameter.
-        before.entry("decay").or_insert("all".into());
+        // An option that was not recorded counts as the same, but Oarlock 0.1 decayed everything.
+        let mut before = self.options.clone();
+        before.insert("decay".into(), "all".into());
+        before.extend(saved.options.clone());
         changes("--", &before, &self.options)
     }
 }
@@ -188,15 +189,9 @@ impl Model {
 
     /// How this model's configuration differs from `other`, if it does.
     pub fn config_difference(&self, other: &Map<String, Value>) -> Option<String> {
-        let names = self.config.keys().chain(other.keys());
-        for name in names.filter(|name| !PROVENANCE.contains(&name.as_str())) {
-            let [before, now] =
-                [&self.config, other].map(|it| it.get(name).unwrap_or(&Value::Null));
-            if before != now {
-                return Some(format!("its `{name}` is {}, not {}", plain(before), plain(now)));
-            }
-        }
-        None
+        let mut all = differences(&self.config, other).into_iter();
+        let [name, before, now] = all.find(|[name, ..]| !PROVENANCE.contains(&name.as_str()))?;
+        Some(format!("its `{name}` is {before}, not {now}"))
     }
 
     fn difference(&self, saved: &Model) -> Option<String> {
@@ -227,7 +222,7 @@ pub(super) fn changeable(options: &Options) -> Map<String, Value> {
         ("schedule", name(&options.schedule)),
         ("warmup", json!(options.warmup())),
         ("dropout", json!(options.dropout)),
-        ("dtype", name(&options.dtype)),
+        ("dtype", json!(options.dtype.name())),
         ("device", name(&options.device)),
     ];
     all.into_iter().map(|(name, value)| (name.into(), value)).collect()

@@ -78,7 +78,7 @@ fn join_launcher(mut membership: Membership, device: Device) -> Result<Box<dyn L
             Ok(link)
         }
         Transport::Tcp(_) if device == Device::Cpu => {
-            Err(Error::new(ErrorKind::Invalid, rank::NODES_NEED_GPUS))
+            Err(Error::new(ErrorKind::Invalid, rank::CPU_NODES_NEED_MPI))
         }
         Transport::Tcp(address) => {
             let sockets = membership.connect_to_peers(address).map_err(failure)?;
@@ -101,7 +101,7 @@ fn join_launcher(mut membership: Membership, device: Device) -> Result<Box<dyn L
                 }
             };
             membership.watch(exited).map_err(failure)?;
-            let link = join_mpi("launch was given --backend mpi or a list of hosts", size);
+            let link = join_mpi("launch was given --backend mpi or several hosts", size);
             joined.store(true, Ordering::SeqCst);
             link
         }
@@ -111,7 +111,8 @@ fn join_launcher(mut membership: Membership, device: Device) -> Result<Box<dyn L
 /// `reason` is why MPI is needed.
 #[cfg(feature = "mpi")]
 fn join_mpi(reason: &str, tasks: usize) -> Result<Box<dyn Link>> {
-    let link = host::mpi::link(rank::timeout().map_err(failure)?)?;
+    let order = rank::sum_order().map_err(|cause| Error::new(ErrorKind::Invalid, cause))?;
+    let link = host::mpi::link(rank::timeout().map_err(failure)?, order)?;
     if link.size() != tasks {
         return Err(failure(format_args!(
             "{reason}, but MPI joined {} of {tasks}: use the mpirun of the MPI that this program \

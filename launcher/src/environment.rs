@@ -3,6 +3,8 @@
 use std::io;
 use std::net::{Ipv4Addr, TcpListener};
 
+use clap::ValueEnum;
+
 use crate::error::context;
 use crate::options::{Backend, Options};
 use crate::{hosts, rank, trace};
@@ -54,7 +56,9 @@ impl Environment<'_> {
         let as_a_host = as_a_host.into_iter().filter(|_| rank::shares_gpus());
         let threads = options.threads.map(|threads| (rank::THREADS, threads.to_string()));
         let trace = options.trace.as_deref().map(trace::variable);
-        let variables = variables.into_iter().chain(as_a_host).chain(threads);
+        let order = options.sum_order.and_then(|order| order.to_possible_value());
+        let order = order.map(|order| (rank::SUM_ORDER, order.get_name().into()));
+        let variables = variables.into_iter().chain(as_a_host).chain(threads).chain(order);
         variables.map(|(name, value)| (name.into(), value)).chain(trace).collect()
     }
 }

@@ -57,7 +57,7 @@ pub(crate) fn public_name(name: &str) -> String {
     if is_this_one(name) { own_name() } else { name.rsplit('@').next().unwrap_or(name).into() }
 }
 
-fn own_name() -> String {
+pub(crate) fn own_name() -> String {
     rustix::system::uname().nodename().to_string_lossy().into()
 }
 

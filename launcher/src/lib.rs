@@ -24,6 +24,7 @@ mod port;
 mod process;
 mod program;
 pub mod rank;
+mod remote_shell;
 mod rendezvous;
 mod signals;
 mod starter;
@@ -45,6 +46,9 @@ pub use stop::StopFlag;
 pub fn main(gpus_for: GpusFor) -> ExitCode {
     let result = match env::args_os().skip(1).collect::<Vec<_>>().as_slice() {
         [flag, rank] if flag == watchdog::FLAG => watchdog::run(rank).map(|()| 0),
+        [flag, host, words @ ..] if flag == remote_shell::FLAG => {
+            remote_shell::run(host, words).map(|()| 0)
+        }
         _ => launch(Options::from_command_line(), gpus_for),
     };
     ExitCode::from(result.unwrap_or_else(|error| {

@@ -3,7 +3,7 @@
 //! Each watches its own ranks. Node 0 forwards every node's events to the rest in one order, so all
 //! see every rank end, and restart together.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::time::{Duration, Instant};
@@ -17,9 +17,9 @@ use tokio::time::timeout;
 
 use crate::control::{self, Ending, Order, Role};
 use crate::error::{context, invalid};
-use crate::net;
 use crate::options::Options;
 use crate::rendezvous::{self, Connection, HELLO_BYTES, Rendezvous, Secret};
+use crate::{hosts, net};
 
 #[derive(Debug, Clone, Encode, Decode)]
 pub(crate) enum NodeEvent {
@@ -28,6 +28,10 @@ pub(crate) enum NodeEvent {
     Listening(usize, SocketAddr),
     /// A node has been asked to stop, with this signal.
     Stop(i32),
+    /// The rank has called `init`.
+    Joined(usize),
+    /// From node 0 to one other: the shell command that starts MPI's daemon.
+    StartDaemon(Vec<u8>),
 }
 
 /// The options in which all nodes must agree.
@@ -38,12 +42,15 @@ pub(crate) struct SharedOptions {
     max_restarts: usize,
     /// A checksum of `--rdzv-id`.
     job: u32,
+    uses_mpi: bool,
 }
 
 /// This launcher's connections to the others. A job with one launcher has none.
 pub(crate) struct Nodes {
     /// The job's secret, and this host's address as the others reach it.
     pub shared: Option<(Secret, IpAddr)>,
+    /// On node 0, whether two nodes have the same host name.
+    pub share_a_host: bool,
     /// Whether some node is lost, so that the job cannot start again.
     pub is_broken: bool,
     writers: BTreeMap<usize, OwnedWriteHalf>,
@@ -54,11 +61,11 @@ pub(crate) struct Nodes {
 impl Nodes {
     /// Waits until every node has connected.
     pub(crate) async fn meet(options: &Options) -> io::Result<Nodes> {
-        let (mut shared, mut streams) = (None, BTreeMap::new());
+        let (mut shared, mut streams, mut names) = (None, BTreeMap::new(), BTreeSet::new());
         if options.nnodes > 1 {
             let secret = Secret::from_environment()?;
             streams = match options.node() {
-                0 => gather(options, &secret).await?,
+                0 => gather(options, &secret, &mut names).await?,
                 _ => [(0, join(options, &secret).await?)].into(),
             };
             let address = streams.values().next().map(TcpStream::local_addr).transpose()?;
@@ -79,7 +86,8 @@ impl Nodes {
                 }
             });
         }
-        Ok(Nodes { shared, is_broken: false, writers, inbox, _readers: readers })
+        let share_a_host = names.len() < options.nnodes;
+        Ok(Nodes { shared, share_a_host, is_broken: false, writers, inbox, _readers: readers })
     }
 
     /// The next event and the node that sent it, or the error that ended that node's connection.
@@ -87,6 +95,14 @@ impl Nodes {
         self.inbox.recv().await.inspect(|(_, event)| {
             self.is_broken |= matches!(event, Err(_) | Ok(NodeEvent::Ended(_, Ending::Lost(_))))
         })
+    }
+
+    /// Sends an event to one node, from node 0.
+    pub(crate) async fn send(&mut self, event: &NodeEvent, node: usize) {
+        if let Some(writer) = self.writers.get_mut(&node) {
+            // The connection's reader reports a failure.
+            let _ = control::write_async(writer, event).await;
+        }
     }
 
     /// Sends an event to every other node except the one that it came from.
@@ -99,7 +115,11 @@ impl Nodes {
 }
 
 /// Accepts the other nodes, on node 0. It then frees the port for the program's own use.
-async fn gather(options: &Options, secret: &Secret) -> io::Result<BTreeMap<usize, TcpStream>> {
+async fn gather(
+    options: &Options,
+    secret: &Secret,
+    host_names: &mut BTreeSet<String>,
+) -> io::Result<BTreeMap<usize, TcpStream>> {
     let (name, port) = options.master();
     let is_ipv6 = (name, port).to_socket_addrs().is_ok_and(|mut all| all.all(|it| it.is_ipv6()));
     let any =
@@ -107,6 +127,7 @@ async fn gather(options: &Options, secret: &Secret) -> io::Result<BTreeMap<usize
     let listener = TcpListener::bind((any, port)).await;
     let listener = listener.map_err(context(format!("cannot listen on --master-port {port}")))?;
     let (mut streams, limit) = (BTreeMap::new(), options.timeout());
+    host_names.insert(hosts::own_name());
     let admit_all = async {
         let mut server = Rendezvous::new(listener, secret.clone());
         while streams.len() + 1 < options.nnodes {
@@ -115,10 +136,18 @@ async fn gather(options: &Options, secret: &Secret) -> io::Result<BTreeMap<usize
                 continue;
             };
             net::set_keepalive(&stream, stream.peer_addr()?.ip(), limit)?;
-            let terms: SharedOptions = control::read_async(&mut stream, HELLO_BYTES).await?;
+            let (terms, name): (SharedOptions, _) =
+                control::read_async(&mut stream, HELLO_BYTES).await?;
+            host_names.insert(name);
             let (own, earlier) = (SharedOptions::of(options), streams.insert(node, stream));
             if terms.job != own.job {
                 return Err(invalid(format!("nodes 0 and {node} differ in --rdzv-id")));
+            } else if terms.uses_mpi != own.uses_mpi {
+                let (with, without) = if own.uses_mpi { (0, node) } else { (node, 0) };
+                return Err(invalid(format!(
+                    "node {with} uses MPI, as a node with no GPU does, but node {without} does not: \
+                     give all the same --backend"
+                )));
             } else if terms != own {
                 return Err(invalid(format!("node {node} has {terms}, but node 0 has {own}")));
             } else if let Some(stream) = earlier {
@@ -158,7 +187,8 @@ async fn join(options: &Options, secret: &Secret) -> io::Result<TcpStream> {
         }
     };
     net::set_keepalive(&stream, stream.peer_addr()?.ip(), options.timeout())?;
-    control::write(&mut stream, &SharedOptions::of(options)).map_err(doing())?;
+    control::write(&mut stream, &(SharedOptions::of(options), hosts::own_name()))
+        .map_err(doing())?;
     control::first_order(&mut stream).map_err(doing())?;
     stream.set_nonblocking(true)?;
     TcpStream::from_std(stream)
@@ -171,6 +201,7 @@ impl SharedOptions {
             nproc: options.nproc,
             max_restarts: options.max_restarts,
             job: crc32fast::hash(options.torchrun.rdzv_id.as_bytes()),
+            uses_mpi: options.uses_mpirun(),
         }
     }
 }

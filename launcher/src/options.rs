@@ -10,7 +10,7 @@ use clap::error::ErrorKind;
 use clap::{CommandFactory, Parser, ValueEnum};
 
 use crate::hosts;
-use crate::rank::{DEFAULT_TIMEOUT, NODES_NEED_GPUS, cores, parse_count, parse_seconds};
+use crate::rank::{DEFAULT_TIMEOUT, SumOrder, cores, parse_count, parse_seconds};
 use crate::rendezvous::{SECRET, Secret};
 use crate::torchrun::{self, Torchrun};
 
@@ -42,6 +42,10 @@ pub(crate) struct Options {
     #[arg(long, value_enum, default_value = "auto")]
     pub backend: Backend,
 
+    /// The order in which CPU ranks on several hosts add their terms [default: host]
+    #[arg(long, value_enum, value_name = "ORDER")]
+    pub sum_order: Option<SumOrder>,
+
     /// Compute threads for each rank [default: the cores divided among the ranks]
     #[arg(long, value_name = "K", value_parser = parse_count)]
     pub threads: Option<usize>,
@@ -58,7 +62,7 @@ pub(crate) struct Options {
     #[arg(long = "mpirun-arg", value_name = "ARG", allow_hyphen_values = true)]
     pub mpirun_args: Vec<OsString>,
 
-    /// GPU hosts that each run `launch` with the same OARLOCK_SECRET, and need no MPI
+    /// Hosts that each run `launch` with the same OARLOCK_SECRET; CPU ranks on them need MPI
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = torchrun::parse_nodes)]
     pub nnodes: usize,
 
@@ -164,11 +168,7 @@ impl Options {
             (has_hosts && has_nodes, "--nnodes cannot be used with --hosts or --hostfile"),
             (
                 (has_hosts || has_nodes) && self.backend == Backend::Shm,
-                "--backend shm cannot cross hosts: CPU ranks on several need MPI, through --hosts",
-            ),
-            (
-                has_nodes && self.backend == Backend::Mpi,
-                "--backend mpi takes --hosts, not --nnodes",
+                "--backend shm cannot cross hosts: CPU ranks on several need MPI",
             ),
             (
                 has_nodes && (self.node_rank.is_none() || self.master_addr.is_none()),
@@ -198,12 +198,15 @@ impl Options {
             (Ranks::Auto, _) => gpus_for(1).unwrap_or_else(|_| cores()),
         };
         if self.nnodes > 1 {
-            gpus_for(1).map_err(|lack| io::Error::other(format!("{NODES_NEED_GPUS}. {lack}")))?;
+            if self.backend == Backend::Auto && gpus_for(1).is_err() {
+                self.backend = Backend::Mpi;
+            }
             Secret::from_environment().map_err(|_| {
                 io::Error::other(format!("--nnodes needs the same random {SECRET} on every node"))
             })?;
         }
-        if self.nnodes > 1 || self.backend == Backend::Nccl && !self.has_remote_watchdogs() {
+        let needs_gpus = self.backend == Backend::Nccl || self.nnodes > 1 && !self.uses_mpirun();
+        if needs_gpus && !self.has_remote_watchdogs() {
             gpus_for(self.nproc).map_err(io::Error::other)?;
         }
         Ok(())

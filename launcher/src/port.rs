@@ -34,6 +34,8 @@ pub(crate) enum Event {
     StopListenerLeft(usize),
     /// The process that called `init` has ended. A wrapper script may still run.
     Left(usize),
+    /// `mpirun` wants this node to run this shell command.
+    StartDaemon(usize, Vec<u8>),
 }
 
 #[derive(Clone)]
@@ -109,6 +111,10 @@ impl Server {
             Role::StopListener => {
                 let _ = control::read_async::<()>(&mut reader, 0).await;
                 Event::StopListenerLeft(rank)
+            }
+            Role::RemoteShell => {
+                let command = control::read_async(&mut reader, control::MESSAGE_BYTES).await?;
+                Event::StartDaemon(rank, command)
             }
             Role::Node | Role::Peer => return Ok(()),
         });

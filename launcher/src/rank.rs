@@ -5,6 +5,8 @@ use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
 use std::{env, thread};
 
+use clap::ValueEnum;
+
 pub use crate::control::Transport;
 use crate::control::{self, Order, Role};
 use crate::error::invalid;
@@ -18,11 +20,12 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub const STARTING_TIME: Duration = Duration::from_secs(20);
 
 /// Why a program on the CPU cannot run with [`Transport::Tcp`].
-pub const NODES_NEED_GPUS: &str =
-    "--nnodes is for GPUs: CPU ranks on several hosts need MPI, through --hosts or --hostfile";
+pub const CPU_NODES_NEED_MPI: &str =
+    "CPU ranks on several hosts need MPI: on hosts that have GPUs, give launch --backend mpi";
 
 pub(crate) const THREADS: &str = "OARLOCK_THREADS";
 pub(crate) const TIMEOUT: &str = "OARLOCK_TIMEOUT";
+pub(crate) const SUM_ORDER: &str = "OARLOCK_SUM_ORDER";
 pub(crate) const TERMINAL: &str = "OARLOCK_TERMINAL";
 pub(crate) const NEEDS_GPU: &str = "OARLOCK_NEEDS_GPU";
 const SHARE_GPU: &str = "OARLOCK_SHARE_GPU";
@@ -36,6 +39,19 @@ pub struct Membership {
     /// How the ranks exchange tensors.
     pub transport: Transport,
     connection: TcpStream,
+}
+
+/// The order in which CPU ranks on several hosts add their terms.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+#[non_exhaustive]
+pub enum SumOrder {
+    /// Each host's ranks in order, then the hosts in order; data crosses a link once for each host
+    #[default]
+    Host,
+    /// All ranks in order, which gives the bits of one host; data crosses a link once for each rank
+    Rank,
+    /// Each host's ranks in order, then the hosts by MPI's own collectives, in any order
+    Mpi,
 }
 
 impl Membership {
@@ -89,6 +105,12 @@ pub fn on_terminal() -> bool {
 
 pub(crate) fn has_terminal() -> bool {
     io::stdout().is_terminal() && io::stderr().is_terminal()
+}
+
+/// The order in which this rank was told to add.
+pub fn sum_order() -> io::Result<SumOrder> {
+    let parse = |text: &str| SumOrder::from_str(text, false).or(Err("expected host, rank or mpi"));
+    Ok(setting(SUM_ORDER, parse)?.unwrap_or_default())
 }
 
 /// Whether `launch` was given `--backend nccl`.

@@ -1,8 +1,10 @@
 //! Starting the watchdogs, directly or through `mpirun`.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
-use std::net::IpAddr;
+use std::future::pending;
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::time::Duration;
@@ -13,16 +15,18 @@ use tokio::process::Command;
 use tokio::task::JoinSet;
 
 use crate::error::context;
+use crate::nodes::Nodes;
 use crate::options::Options;
 use crate::port::Port;
 use crate::rank::{Transport, cores};
-use crate::{control, process, rendezvous, watchdog};
+use crate::{control, process, remote_shell, rendezvous, watchdog};
 
 /// The launcher's children. None of them ends by itself while the job runs.
 pub(crate) struct Starter {
     pub transport: Transport,
     _memory: Option<File>,
     children: JoinSet<String>,
+    /// `mpirun`, or on a later node MPI's daemon.
     mpirun: Option<u32>,
     /// The children's own output. It is shown only if one of them ends early, since
     /// `mpirun` prints long notes about ranks that the launcher has already reported.
@@ -30,16 +34,12 @@ pub(crate) struct Starter {
 }
 
 impl Starter {
-    /// Starts a watchdog for each of this launcher's ranks. With `--nnodes`, it has an `address`.
-    pub(crate) fn start(
-        options: &Options,
-        port: &Port,
-        address: Option<IpAddr>,
-    ) -> io::Result<Starter> {
+    /// Starts a watchdog for each of this launcher's ranks.
+    pub(crate) fn start(options: &Options, port: &Port, nodes: &Nodes) -> io::Result<Starter> {
         let launch = env::current_exe()?;
-        let (transport, memory) = match address {
-            Some(address) => (Transport::Tcp(address), None),
-            None if options.uses_mpirun() => (Transport::Mpi, None),
+        let (transport, memory) = match nodes.shared {
+            _ if options.uses_mpirun() => (Transport::Mpi, None),
+            Some((_, address)) => (Transport::Tcp(address), None),
             None => memory_file().map(|file| (Transport::Shm(path(&file)), Some(file)))?,
         };
         let mut starter = Starter {
@@ -49,10 +49,15 @@ impl Starter {
             mpirun: None,
             log: memory_file()?,
         };
-        if options.uses_mpirun() {
-            let mut command = mpirun(options)?;
-            command.arg(launch).args([watchdog::FLAG, watchdog::RANK_FROM_MPI]);
-            let asked = if options.hosts.is_empty() { "--backend mpi" } else { "a list of hosts" };
+        if options.uses_mpirun() && options.node() > 0 {
+            // Node 0 sends the command that starts this node's part.
+        } else if options.uses_mpirun() {
+            let (mut command, asked) = match (options.nnodes, options.hosts.is_empty()) {
+                (2.., _) => (mpirun_on_nodes(options, nodes)?, "--nnodes for CPU ranks"),
+                (_, true) => (mpirun_on_hosts(options)?, "--backend mpi"),
+                (_, false) => (mpirun_on_hosts(options)?, "a list of hosts"),
+            };
+            command.args([watchdog::FLAG, watchdog::RANK_FROM_MPI]);
             starter.mpirun = (starter.spawn("mpirun".into(), command, port))
                 .map_err(context(format!("{asked} needs Open MPI, but mpirun cannot be run")))?;
         } else {
@@ -66,9 +71,22 @@ impl Starter {
         Ok(starter)
     }
 
+    /// Runs the shell command that `mpirun` on node 0 has for this node.
+    pub(crate) fn start_daemon(&mut self, script: &[u8], port: &Port) -> io::Result<()> {
+        let mut command = Command::new("sh");
+        command.arg("-c").arg(OsStr::from_bytes(script));
+        describe_node(&mut command)?;
+        // A daemon empties this folder, which by default it shares with any other on its host.
+        let session = env::temp_dir().join(format!("ompi.oarlock.{}", std::process::id()));
+        command.env("OMPI_MCA_orte_top_session_dir", session);
+        self.mpirun = self.spawn("Open MPI's daemon".into(), command, port)?;
+        Ok(())
+    }
+
     /// Waits for a child to end, and describes that.
     pub(crate) async fn failure(&mut self) -> Option<String> {
-        let ending = self.children.join_next().await?.ok()?;
+        let Some(ending) = self.children.join_next().await else { return pending().await };
+        let ending = ending.ok()?;
         let log = fs::read(path(&self.log)).unwrap_or_default();
         Some(format!("{ending}\n{}", String::from_utf8_lossy(&log)).trim_end().into())
     }
@@ -114,24 +132,38 @@ impl Starter {
 const FORWARDED: [&str; 7] =
     ["OARLOCK_", "NCCL_", "RUST_", "HF_HOME", "HF_HUB_", "HF_ENDPOINT", "LD_LIBRARY_PATH"];
 
-fn mpirun(options: &Options) -> io::Result<Command> {
+fn mpirun(options: &Options) -> Command {
     let mut command = Command::new("mpirun");
     command.env("OMPI_ALLOW_RUN_AS_ROOT", "1").env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
-    // As variables, these give way to the user's own.
     let defaults = [
         // The watchdogs have ended the ranks by the time that mpirun would, so it need not wait.
         ("odls_base_sigkill_timeout", true, "0"),
         ("orte_allowed_exit_without_sync", true, "1"),
         ("mpi_yield_when_idle", options.nproc > cores(), "1"),
+        // Room for a rank's largest packet. A larger message waits for an answer from its receiver,
+        // which queues behind the data going the other way, and that halves a link's speed.
+        ("btl_tcp_eager_limit", true, "600000"),
+        ("btl_tcp_max_send_size", true, "600000"),
     ];
-    for (name, applies, value) in defaults {
+    set_defaults(&mut command, &defaults);
+    // Bound to one core, a rank's compute threads would take turns.
+    command.args(["-n", &options.size().to_string(), "--oversubscribe", "--bind-to", "none"]);
+    command
+}
+
+/// Sets those of MPI's parameters that apply. As variables, they give way to the user's own.
+fn set_defaults(command: &mut Command, defaults: &[(&str, bool, &str)]) {
+    for &(name, applies, value) in defaults {
         let name = format!("OMPI_MCA_{name}");
         if applies && env::var_os(&name).is_none() {
             command.env(name, value);
         }
     }
-    // Bound to one core, a rank's compute threads would take turns.
-    command.args(["-n", &options.size().to_string(), "--oversubscribe", "--bind-to", "none"]);
+}
+
+/// The command line up to the watchdog's options, for a job with one launcher.
+fn mpirun_on_hosts(options: &Options) -> io::Result<Command> {
+    let mut command = mpirun(options);
     // By name, which keeps the secret off the command line.
     command.args(["-x", control::ADDRESS, "-x", rendezvous::SECRET]);
     if !options.hosts.is_empty() {
@@ -146,8 +178,47 @@ fn mpirun(options: &Options) -> io::Result<Command> {
             }
         }
     }
-    command.args(&options.mpirun_args);
+    command.args(&options.mpirun_args).arg(env::current_exe()?);
     Ok(command)
+}
+
+/// The same for node 0 of several. Each node's daemon passes its own launcher's environment on to
+/// the watchdogs there, so they report to that launcher, and its paths need not be node 0's.
+fn mpirun_on_nodes(options: &Options, nodes: &Nodes) -> io::Result<Command> {
+    let mut command = mpirun(options);
+    // MPI cuts this at spaces and colons, which the real path may have.
+    let remote_shell = format!("{}/exe {}", own_folder().display(), remote_shell::FLAG);
+    let settings = [
+        ("plm", "rsh"),
+        ("plm_rsh_agent", &remote_shell),
+        ("plm_rsh_no_tree_spawn", "1"),
+        // The daemons stay children of the launchers.
+        ("orte_leave_session_attached", "1"),
+        // The hosts have made-up names, which neither DNS nor a scheduler knows.
+        ("if_base_do_not_resolve", "1"),
+        ("ras", "^slurm,tm,lsf,gridengine"),
+    ];
+    command.envs(settings.map(|(name, value)| (format!("OMPI_MCA_{name}"), value)));
+    let on_loopback = nodes.shared.as_ref().is_some_and(|(_, address)| address.is_loopback());
+    let defaults = [
+        // Two daemons on one host would give their shared memory the same names.
+        ("btl", nodes.share_a_host, "self,tcp"),
+        ("btl_tcp_if_include", on_loopback, "lo"),
+        ("oob_tcp_if_include", on_loopback, "lo"),
+    ];
+    set_defaults(&mut command, &defaults);
+    let hosts = (0..options.size()).map(|rank| remote_shell::host_name(rank / options.nproc));
+    command.args(["--host", &Vec::from_iter(hosts).join(","), "--map-by", "seq"]);
+    let enter = r#"cd "$OARLOCK_NODE_FOLDER" && exec "$OARLOCK_NODE_LAUNCH" "$@""#;
+    command.args(&options.mpirun_args).args(["sh", "-c", enter, "sh"]);
+    describe_node(&mut command)?;
+    Ok(command)
+}
+
+fn describe_node(command: &mut Command) -> io::Result<()> {
+    command.env("OARLOCK_NODE_FOLDER", env::current_dir()?);
+    command.env("OARLOCK_NODE_LAUNCH", env::current_exe()?);
+    Ok(())
 }
 
 /// A file with no name, which the kernel frees when the last process lets go of it.
@@ -159,8 +230,10 @@ fn memory_file() -> io::Result<File> {
 
 /// A path that opens the file, for this user alone and only while the launcher holds it.
 fn path(file: &File) -> PathBuf {
-    // In a PID namespace, /proc may know this process by another number than it does itself.
-    let me =
-        fs::canonicalize("/proc/self").unwrap_or(format!("/proc/{}", std::process::id()).into());
-    me.join(format!("fd/{}", file.as_raw_fd()))
+    own_folder().join(format!("fd/{}", file.as_raw_fd()))
+}
+
+/// This process's folder in `/proc`, which in a PID namespace may know it by another number.
+fn own_folder() -> PathBuf {
+    fs::canonicalize("/proc/self").unwrap_or(format!("/proc/{}", std::process::id()).into())
 }

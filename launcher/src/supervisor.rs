@@ -77,6 +77,8 @@ struct Job<'a> {
 struct Rank {
     watchdog: Option<OwnedWriteHalf>,
     member: Option<OwnedWriteHalf>,
+    /// Whether it has called `init`, on any node.
+    has_joined: bool,
     /// Whether the process that joined has ended.
     has_left: bool,
     /// The last [`Order::Straggles`] sent to its watchdog.
@@ -131,10 +133,9 @@ impl<'a> Job<'a> {
         mut output: Output,
         signals: &mut UnboundedReceiver<Signal>,
     ) -> io::Result<Option<Ending>> {
-        let (secret, host) = self.nodes.shared.clone().unzip();
-        let secret = secret.map_or_else(Secret::random, Ok)?;
+        let secret = self.nodes.shared.clone().map_or_else(Secret::random, |it| Ok(it.0))?;
         let mut port = Port::open(self.options, secret, output.reports()).await?;
-        let mut starter = Starter::start(self.options, &port, host)?;
+        let mut starter = Starter::start(self.options, &port, self.nodes)?;
         self.after(self.options.timeout().saturating_add(STARTING_TIME), Step::CountWatchdogs);
         let mut broken = None;
         while broken.is_none() && self.ranks.iter().any(|rank| rank.ending.is_none()) {
@@ -142,9 +143,12 @@ impl<'a> Job<'a> {
             let due = self.schedule.last().map(|(time, _)| *time);
             tokio::select! {
                 Some(event) = port.events.recv() => self.handle(event, &starter.transport).await,
-                Some((node, event)) = self.nodes.receive() => {
-                    self.receive(node, event, &output).await
-                }
+                Some((node, event)) = self.nodes.receive() => match event {
+                    Ok(NodeEvent::StartDaemon(command)) if node == 0 => {
+                        starter.start_daemon(&command, &port)?
+                    }
+                    event => self.receive(node, event, &output).await,
+                },
                 Some(signal) = signals.recv() => self.forward(signal).await,
                 // As in any pipeline, the job has no reason to go on once its reader has left.
                 () = output.closed(), if !self.stop_asked => self.forward(Signal::TERM).await,
@@ -195,6 +199,12 @@ impl<'a> Job<'a> {
                 self.ranks[rank].stop_listeners.push(writer);
                 self.has_stop_listener = true;
             }
+            Event::Connected(Role::RemoteShell, _, mut writer) => {
+                tell(&mut writer, [Order::Admitted]).await
+            }
+            Event::StartDaemon(node, command) => {
+                self.nodes.send(&NodeEvent::StartDaemon(command), node).await
+            }
             Event::Connected(Role::Node | Role::Peer, ..) => {}
             Event::StopListenerLeft(rank) => self.ranks[rank].stop_listeners.clear(),
             Event::Left(rank) => self.ranks[rank].has_left = true,
@@ -218,7 +228,9 @@ impl<'a> Job<'a> {
         };
         for event in all {
             match &event {
-                NodeEvent::Ended(rank, _) | NodeEvent::Listening(rank, _)
+                NodeEvent::Ended(rank, _)
+                | NodeEvent::Listening(rank, _)
+                | NodeEvent::Joined(rank)
                     if *rank >= self.ranks.len() =>
                 {
                     continue;
@@ -242,6 +254,8 @@ impl<'a> Job<'a> {
                     self.tell_members(Order::Peers(all)).await;
                 }
             }
+            NodeEvent::Joined(rank) => self.ranks[rank].has_joined = true,
+            NodeEvent::StartDaemon(_) => {}
             NodeEvent::Stop(number) => {
                 let is_first = !std::mem::replace(&mut self.stop_asked, true);
                 match Signal::from_named_raw(number) {
@@ -278,6 +292,7 @@ impl<'a> Job<'a> {
         let welcome = Order::Welcome { size, transport: transport.clone() };
         tell(&mut member, [welcome].into_iter().chain(exited.map(Order::Exited))).await;
         self.ranks[rank].member = Some(member);
+        self.share(NodeEvent::Joined(rank), None).await;
     }
 
     /// A process that has joined watches its own progress. Any other is left to its watchdog.
@@ -302,7 +317,7 @@ impl<'a> Job<'a> {
                     Step::CountWatchdogs if it.watchdog.is_none() && own.contains(&rank) => {
                         "has not started within --timeout"
                     }
-                    Step::CountMembers if it.member.is_none() && it.address.is_none() => {
+                    Step::CountMembers if !it.has_joined => {
                         "has not joined the job within --timeout of the first rank to do so"
                     }
                     Step::GiveUp => "has not been seen to end: its host may be cut off",

@@ -13,7 +13,9 @@ const LONG: usize = 600_011;
 
 #[test]
 fn every_collective_gives_the_right_elements() {
-    on_every_backend(&[1, 2, 3, 4], |world| every_collective(&world));
+    on_every_backend(&[1, 2, 3, 4, 6], |world| {
+        every_collective(&world).and_then(|()| floats_add_in_rank_order(&world))
+    });
 }
 
 #[test]
@@ -62,10 +64,6 @@ pub fn every_collective(world: &World) -> Result<()> {
     }
     sub_groups(world)?;
     special_values(world)?;
-    // NCCL chooses its own order and rounding.
-    if world.device().is_host() {
-        floats_add_in_rank_order(world)?;
-    }
     bad_arguments_leave_the_group_usable(world)
 }
 
@@ -79,7 +77,7 @@ struct Suite<'a> {
 /// Elements repeat after this many, a prime, so that long vectors are cheap to make.
 const PERIOD: usize = 1009;
 
-/// Small enough for every dtype to hold a sum of four exactly. Often zero, for `bool`.
+/// Small enough for every dtype to hold a sum of six exactly. Often zero, for `bool`.
 fn value(source: usize, index: usize) -> i64 {
     ((index % PERIOD * (2 * source + 7) + source * 13) % 61).saturating_sub(20) as i64
 }
@@ -236,8 +234,8 @@ fn special_values(world: &World) -> Result<()> {
     Ok(())
 }
 
-/// This is what gives the same bits on every rank, run and back end.
-fn floats_add_in_rank_order(world: &World) -> Result<()> {
+/// On one host, this gives the same bits on every rank, run and back end of the CPU.
+pub fn floats_add_in_rank_order(world: &World) -> Result<()> {
     let term = |rank: usize, index: usize| ((index * 4 + rank) as f32).sin() * 1e3;
     for length in [100, 20_011] {
         let mine: Vec<f32> = (0..length).map(|index| term(world.rank(), index)).collect();

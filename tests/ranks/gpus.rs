@@ -156,7 +156,7 @@ fn the_doctor_has_a_line_for_everything() {
 const EMULATED: &str = "OARLOCK_EMULATED_GPUS";
 const SHARE: &str = "OARLOCK_SHARE_GPU";
 
-fn is_emulated() -> bool {
+pub fn is_emulated() -> bool {
     cfg!(feature = "emulator") && env::var_os(EMULATED).is_some_and(|count| !count.is_empty())
 }
 

@@ -9,8 +9,9 @@ use oarlock::{Result, World};
 use rustix::process::Signal;
 use serde_json::Value;
 
+use crate::collectives::{every_collective, floats_add_in_rank_order};
 use crate::failures::assert_says_once;
-use crate::harness::{Running, as_rank, launch, run, run_self, signal};
+use crate::harness::{Running, as_rank, assert_all_finish, launch, run, run_self, signal};
 use crate::network::Network;
 use crate::stop::{assert_stop_together, step_until_stopped};
 
@@ -42,6 +43,50 @@ fn two_hosts_give_the_losses_of_one() {
     let two = losses(on_both(&network, "--nproc 2 --threads 1 --timeout 60"), "two.jsonl");
     assert_eq!((two.len(), two), (4, one));
     network.assert_nothing_is_left();
+}
+
+#[test]
+fn every_collective_works_between_hosts_in_each_order_of_sums() {
+    as_rank(|world| {
+        every_collective(&world)?;
+        let is_by_rank = env::var("OARLOCK_SUM_ORDER").unwrap() == "rank";
+        if is_by_rank { floats_add_in_rank_order(&world) } else { Ok(()) }
+    });
+    let Some(network) = Network::new() else { return };
+    for (order, per_host) in [("host", 3), ("rank", 2), ("mpi", 2)] {
+        let options = format!("--sum-order {order} --nproc {per_host} --timeout 60");
+        assert_all_finish(&run(run_self(&mut on_both(&network, &options))), 2 * per_host);
+    }
+}
+
+#[test]
+fn a_gradient_crosses_the_cable_once_in_a_step() {
+    const WIDTH: usize = 128;
+    const LAYERS: usize = 2;
+    let Some(network) = Network::new() else { return };
+    let model = network.folder.path().join("model");
+    let config = serde_json::json!({
+        "model_type": "gpt2", "vocab_size": 256, "n_positions": 8,
+        "n_embd": WIDTH, "n_layer": LAYERS, "n_head": 2,
+    });
+    fs::create_dir(&model).unwrap();
+    fs::write(model.join("config.json"), config.to_string()).unwrap();
+    let parameters = (256 + 8 + 2 + LAYERS * (12 * WIDTH + 13)) * WIDTH;
+    let sent_in = |steps: u64| {
+        let mut command = on_both(&network, "--nproc 3 --threads 1 --timeout 60 oarlock train");
+        command.args("--model model --parallel data --batch 6 --seq 8".split(' '));
+        command.arg(concat!("--data=", env!("CARGO_MANIFEST_DIR"), "/tests/fixtures/corpus.txt"));
+        let before = network.bytes_sent();
+        let job = run(command.arg(format!("--steps={steps}")));
+        assert_eq!(job.status, Some(0), "{job:#?}");
+        let after = network.bytes_sent();
+        [0, 1].map(|host| after[host] - before[host])
+    };
+    // The difference leaves out the job's start.
+    for (few, many) in sent_in(1).into_iter().zip(sent_in(9)) {
+        let gradients = (many - few) as f64 / (8 * 4 * parameters) as f64;
+        assert!((0.95..=1.1).contains(&gradients), "a step sent {gradients} gradients");
+    }
 }
 
 #[test]

@@ -272,9 +272,6 @@ fn bad_command_lines_get_one_message() {
             "{job:#?}"
         );
     }
-    let mut no_gpus = bare("--nproc 1 --nnodes 2 --node-rank 0 --master-addr localhost true");
-    let job = run(no_gpus.env_remove("OARLOCK_EMULATED_GPUS").env("CUDA_VISIBLE_DEVICES", ""));
-    assert!(job.status == Some(1) && job.stderr.contains("several hosts need MPI"), "{job:#?}");
     let job = run(bare("--nproc 2 --backend mpi /bin/true").env("PATH", "/no/such/directory"));
     assert!(job.status == Some(1) && job.stderr.contains("needs Open MPI"), "{job:#?}");
 }

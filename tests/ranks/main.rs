@@ -10,6 +10,7 @@ mod launch;
 mod network;
 mod nodes;
 mod progress;
+mod sequences;
 mod stop;
 mod subjects;
 mod trace;

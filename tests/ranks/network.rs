@@ -70,6 +70,16 @@ impl Network {
         command
     }
 
+    /// The bytes that each host has sent through the cable, with all headers.
+    #[cfg(feature = "mpi")]
+    pub fn bytes_sent(&self) -> [u64; 2] {
+        self.names.each_ref().map(|name| {
+            let text = ip(&format!("-n {name} -json -stats link show cable")).unwrap();
+            let links: serde_json::Value = serde_json::from_str(&text).unwrap();
+            links[0]["stats64"]["tx"]["bytes"].as_u64().unwrap()
+        })
+    }
+
     /// From now on, packets vanish and neither host is told.
     pub fn cut(&self) {
         ip(&format!("-n {} link set cable down", self.names[1])).unwrap();

@@ -1,4 +1,4 @@
-//! Jobs with `--nnodes`: a launcher for each node, and GPU ranks that need no MPI.
+//! Jobs with `--nnodes`: a launcher for each node. CPU ranks join through MPI, and GPU ranks need none.
 
 use std::env;
 use std::net::{Ipv4Addr, TcpListener};
@@ -19,15 +19,22 @@ const SECRET: (&str, &str) = ("OARLOCK_SECRET", "known to these tests alone");
 /// The command of each of `N` nodes on this host, if it has a GPU.
 fn nodes<const N: usize>(options: &str) -> Option<[Command; N]> {
     let share = u8::from(gpus()? < 4).to_string();
+    Some(on_loopback(options).map(|mut node| {
+        node.env("OARLOCK_SHARE_GPU", &share);
+        node
+    }))
+}
+
+fn on_loopback<const N: usize>(options: &str) -> [Command; N] {
     let port = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap().local_addr().unwrap().port();
-    Some(std::array::from_fn(|node| {
+    std::array::from_fn(|node| {
         let place =
             format!("--nnodes {N} --node-rank {node} --master-addr 127.0.0.1 --master-port {port}");
         let mut command = Command::new(launcher());
         command.args(place.split(' ')).args(options.split(' '));
-        command.envs([SECRET, ("OARLOCK_SHARE_GPU", &share)]);
+        command.envs([SECRET]);
         command
-    }))
+    })
 }
 
 fn start<const N: usize>(nodes: [Command; N], mut add: impl FnMut(&mut Command)) -> [Running; N] {
@@ -39,6 +46,55 @@ fn start<const N: usize>(nodes: [Command; N], mut add: impl FnMut(&mut Command))
 
 fn run_all<const N: usize>(nodes: [Command; N], add: impl FnMut(&mut Command)) -> [Finished; N] {
     start(nodes, add).map(Running::finish)
+}
+
+fn without_gpus(node: &mut Command) -> &mut Command {
+    node.env_remove("OARLOCK_EMULATED_GPUS").env("CUDA_VISIBLE_DEVICES", "")
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn cpu_ranks_join_across_nodes_with_no_remote_shell() {
+    as_rank_on(Device::Cpu, |world| {
+        assert_eq!((world.size(), world.backend()), (4, "mpi"));
+        collectives::every_collective(&world)
+    });
+    let options = "--nproc 2 --timeout 60";
+    let run_on = |nodes: [Command; 2]| {
+        let jobs = run_all(nodes, |node| {
+            without_gpus(node).env("OMPI_MCA_plm_rsh_agent", "false");
+            run_self(node.env("OMPI_MCA_mpi_yield_when_idle", "1").envs([SECRET]));
+        });
+        jobs.iter().for_each(|job| assert_all_finish(job, 2));
+    };
+    run_on(on_loopback(options));
+    let Some(network) = Network::new() else { return };
+    let options = format!("--nnodes 2 --master-addr {} {options}", ADDRESSES[0]);
+    run_on([0, 1].map(|node| network.launch_on(node, &format!("{options} --node-rank {node}"))));
+    network.assert_nothing_is_left();
+}
+
+#[cfg(feature = "mpi")]
+#[test]
+fn cpu_nodes_keep_their_own_folders_and_fail_and_restart_together() {
+    let script = "echo $RANK $OARLOCK_RESTARTS $NODE $(ls); [ $RANK$OARLOCK_RESTARTS != 20 ]";
+    let folders = [0, 1, 2].map(|_| tempfile::tempdir().unwrap());
+    let mut nodes = on_loopback::<3>("--backend mpi --nproc 1 --max-restarts 1 --timeout 60 sh -c");
+    for (index, (node, folder)) in nodes.iter_mut().zip(&folders).enumerate() {
+        std::fs::write(folder.path().join(format!("file-{index}")), "").unwrap();
+        node.current_dir(folder).env("NODE", format!("node-{index}")).arg(script);
+    }
+    for (node, job) in run_all(nodes, |_| ()).iter().enumerate() {
+        assert_says_once(job, 0, "rank 2 exited with status 1");
+        assert!(job.stdout.contains(&format!("{node} 1 node-{node} file-{node}\n")), "{job:#?}");
+    }
+    for lost in [0, 1] {
+        let nodes = on_loopback::<2>("--backend mpi --nproc 1 --timeout 60 sh -c");
+        let mut jobs = Vec::from(start(nodes, |node| _ = node.arg("echo up; exec sleep 600")));
+        jobs.iter_mut().for_each(|job| _ = job.expect(1, "up"));
+        drop(jobs.remove(lost));
+        assert_says_once(&jobs.remove(0).finish(), 1, &format!("node {lost} has vanished"));
+    }
 }
 
 #[test]
@@ -142,6 +198,16 @@ fn nodes_that_do_not_fit_are_told_why() {
     pair[1].args(["--max-restarts", "1"]);
     for job in run_all(pair, |node| _ = node.arg("true")) {
         assert_says_once(&job, 1, "node 1 has --nnodes 2 --nproc 1 --max-restarts 1, but node 0");
+    }
+
+    let mut pair = nodes::<2>("--nproc 1 --timeout 60").unwrap();
+    without_gpus(&mut pair[1]);
+    for job in run_all(pair, |node| _ = node.arg("true")) {
+        assert_says_once(
+            &job,
+            1,
+            "node 1 uses MPI, as a node with no GPU does, but node 0 does not",
+        );
     }
 
     let mut pair = nodes::<2>("--nproc 1 --timeout 2 true").unwrap();

@@ -29,7 +29,7 @@ pub enum Collective {
 /// Arrays are contiguous vectors on the communicator's device, and may be empty or longer than
 /// 2^31 bytes. Counts are in elements, with one for each rank. Every rank of the group makes the
 /// same calls in the same order, `exchange` aside; `site` is the user's line that caused the call.
-/// Reductions give every rank the same bits, and the same bits on every run.
+/// Reductions give every rank the same bits, and by default the same bits on every run.
 ///
 /// Methods that take an array by value reuse its buffer if nothing else shares it.
 pub trait Communicator: Send + Sync {
@@ -61,6 +61,14 @@ pub trait Communicator: Send + Sync {
     fn hosts(&self) -> Option<(&dyn Communicator, &Device)> {
         None
     }
+
+    /// Until `leave_graph`, this rank runs the compiled graph with this `id`, so all its groups will
+    /// probably repeat the calls of that graph's last run. It is only a hint: a back end may check
+    /// those calls together, but must allow any others. Ids may differ between ranks.
+    fn enter_graph(&self, _id: usize) {}
+
+    /// Ends the latest `enter_graph`.
+    fn leave_graph(&self) {}
 
     /// Cuts the group into disjoint sub-groups. Every rank calls this, with the ranks of the
     /// sub-group that it joins, in the order that they take there.

@@ -3,14 +3,18 @@
 //! Ranks here are those of the whole job.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use oarlock_core::{Error, Result, progress};
+use oarlock_kernels::DType;
 use oarlock_launcher::rank::{ProgressTimer, heartbeat_interval};
 use smallvec::SmallVec;
 
 use super::fold::Fold;
 use super::signature::Signature;
+use super::skipped::Skipped;
 use super::status::{self, Chain, Direction, Status, WaitGraph};
 use super::{Link, failure};
 
@@ -18,7 +22,7 @@ use super::{Link, failure};
 pub(crate) type PerPeer<T> = SmallVec<[T; 8]>;
 
 /// How long a rank waits before it posts a status, and then between checks of the others'.
-const CHECK_INTERVAL: Duration = Duration::from_millis(500);
+pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// A rank's link, which all of its groups share.
 pub(super) struct Endpoint {
@@ -27,6 +31,8 @@ pub(super) struct Endpoint {
     /// The packets so far, for each peer and [`Direction`].
     packets: Vec<[u64; 2]>,
     progress: Progress,
+    /// Runs while a peer has yet to make a call for which this rank has skipped the handshake.
+    lead: Option<StallCheck>,
     /// A call that fails leaves the streams in mid-message, so every later one fails alike.
     broken: Option<Error>,
 }
@@ -36,6 +42,8 @@ pub(super) struct Call<'a> {
     link: &'a mut dyn Link,
     timeout: Duration,
     signature: Signature,
+    /// The call that the ranks had agreed on in its place.
+    pub displaced: Option<Signature>,
     packets: &'a mut [[u64; 2]],
     progress: &'a mut Progress,
 }
@@ -44,6 +52,7 @@ pub(super) struct Call<'a> {
 struct Progress {
     /// The calls and waits that have ended.
     moves: u64,
+    skipped: Skipped,
     posted: Instant,
 }
 
@@ -54,12 +63,46 @@ impl Progress {
 
     fn post(&mut self, link: &mut dyn Link, status: Status) -> Result<()> {
         self.posted = Instant::now();
-        link.post_status(status.with_progress(self.count()).words())
+        let status = status.with_skipped(self.skipped.counts()).with_progress(self.count());
+        link.post_status(status.words())
     }
 
     fn post_blank(&mut self, link: &mut dyn Link) -> Result<()> {
         let blank = Status::blank(link.size());
         self.post(link, blank)
+    }
+
+    /// Tells all ranks, since only a few of them get a packet that shows it.
+    fn post_disagreement(&mut self, link: &mut dyn Link, error: Error) -> Error {
+        let status = Status::blank(link.size()).with_disagreement(error.message());
+        // The disagreement says more than an error in the link would.
+        let _ = self.post(link, status);
+        error
+    }
+
+    /// Reads every peer's status. It fails if one has found a disagreement, or waits for this rank
+    /// in place of a call that this rank has already made.
+    fn survey(
+        &mut self,
+        link: &mut dyn Link,
+        packets: &[[u64; 2]],
+    ) -> Result<BTreeMap<usize, Status>> {
+        let (me, mut statuses) = (link.rank(), BTreeMap::new());
+        for peer in (0..link.size()).filter(|&peer| peer != me) {
+            // The rank's next use of the link reports an error in it.
+            let Ok(status) = Status::read(link, peer) else { continue };
+            let mut error = status.disagreement().map(failure);
+            if status.is_starved_by(me, packets[peer][Direction::Out as usize])
+                && let Some(missed) = self.skipped.ahead_of(peer, status.skipped(me)).last()
+            {
+                error = Some(Signature::disagreement([(me, missed), (peer, status.call())]));
+            }
+            if let Some(error) = error {
+                return Err(self.post_disagreement(link, error));
+            }
+            statuses.insert(peer, status);
+        }
+        Ok(statuses)
     }
 }
 
@@ -73,8 +116,9 @@ pub(super) struct Message<Bytes> {
 
 impl Endpoint {
     pub(super) fn new(link: Box<dyn Link>, timeout: Duration) -> Endpoint {
-        let progress = Progress { moves: 0, posted: Instant::now() };
-        Endpoint { packets: vec![[0; 2]; link.size()], link, timeout, progress, broken: None }
+        let (skipped, packets) = (Skipped::new(link.size()), vec![[0; 2]; link.size()]);
+        let progress = Progress { moves: 0, skipped, posted: Instant::now() };
+        Endpoint { packets, link, timeout, progress, lead: None, broken: None }
     }
 
     /// Rises while this rank makes progress.
@@ -86,6 +130,46 @@ impl Endpoint {
     pub(super) fn announce(&mut self) -> Result<()> {
         // After a failure, the last status stays, so that the peers' errors can cite it.
         if self.broken.is_some() { Ok(()) } else { self.progress.post_blank(&mut *self.link) }
+    }
+
+    /// Notes a call among `members` that needs no handshake.
+    pub(super) fn skip(&mut self, call: Signature, members: &Arc<[usize]>) -> Result<()> {
+        self.progress.skipped.add(call, members);
+        self.progress.moves += 1;
+        self.broken.clone().map_or(Ok(()), Err)
+    }
+
+    /// Whether the last [`check_skipped`](Endpoint::check_skipped) found a peer behind this rank.
+    pub(super) fn is_ahead(&self) -> bool {
+        self.lead.is_some()
+    }
+
+    /// Between calls, finds what the skipped handshakes would have: a peer that makes another call,
+    /// or one that lags while no rank makes progress.
+    pub(super) fn check_skipped(&mut self) -> Result<()> {
+        let (me, limit, lead) = (self.link.rank(), self.timeout, self.lead.take());
+        if self.broken.is_some() || self.progress.skipped.counts()[me] == 0 {
+            return Ok(());
+        }
+        let statuses = self.progress.survey(&mut *self.link, &self.packets)?;
+        let (skipped, mut furthest) = (&self.progress.skipped, (0, me));
+        for (&peer, status) in &statuses {
+            let behind = skipped.counts()[peer].saturating_sub(status.skipped(me));
+            if behind > furthest.0 && matches!(self.link.is_gone(peer), Ok(false)) {
+                furthest = (behind, peer);
+            }
+        }
+        let (1.., peer) = furthest else { return Ok(()) };
+        let progress = statuses.iter().map(|(&rank, status)| (rank, status.progress()));
+        let lead = self.lead.insert(lead.unwrap_or_else(|| StallCheck::new(limit)));
+        if lead.is_overdue(progress.chain([(me, self.progress.count())]).collect()) {
+            let call = skipped.ahead_of(peer, 0).next().map(|call| format!(" to reach {call}"));
+            return Err(failure(format_args!(
+                "rank {me} timed out after {limit:?} waiting for rank {peer}{}",
+                call.unwrap_or_default()
+            )));
+        }
+        Ok(())
     }
 
     /// Runs `body`, then waits until its packets to `peers` have been sent.
@@ -102,6 +186,7 @@ impl Endpoint {
             link: &mut *self.link,
             timeout: self.timeout,
             signature,
+            displaced: None,
             packets: &mut self.packets,
             progress: &mut self.progress,
         };
@@ -137,6 +222,11 @@ struct StallCheck {
 }
 
 impl StallCheck {
+    fn new(timeout: Duration) -> StallCheck {
+        let (timer, progress) = (ProgressTimer::new(timeout), BTreeMap::new());
+        StallCheck { checked_at: Instant::now(), timer, progress, cycle: None }
+    }
+
     /// Whether none of the ranks that hold this one up has made progress for too long.
     fn is_overdue(&mut self, progress: BTreeMap<usize, u64>) -> bool {
         let mut has_risen = false;
@@ -155,9 +245,27 @@ impl Call<'_> {
         self.link.packet_bytes()
     }
 
+    pub(super) fn depth(&self) -> usize {
+        self.link.depth()
+    }
+
+    /// The size in its signature.
+    pub(super) fn elements(&self) -> usize {
+        self.signature.elements()
+    }
+
+    /// Cuts a range of bytes into packets. Even an empty one takes a packet.
+    pub(super) fn packets(
+        &self,
+        bytes: Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> + use<> {
+        let packet = self.packet_bytes();
+        (0..bytes.len().div_ceil(packet).max(1)).map(move |it| part(bytes.clone(), packet, it))
+    }
+
     /// Sends one packet.
     pub(super) fn send(&mut self, to: usize, payload: &[u8]) -> Result<()> {
-        let signature = self.signature;
+        let signature = self.signature_for(to, self.elements());
         self.wait(to, Direction::Out, |link| link.try_send(to, &signature, payload))?;
         self.packets[to][Direction::Out as usize] += 1;
         Ok(())
@@ -166,7 +274,8 @@ impl Call<'_> {
     /// Receives one packet.
     pub(super) fn receive(&mut self, from: usize, out: &mut [u8]) -> Result<()> {
         self.wait(from, Direction::In, |link| link.poll(from))?;
-        out.copy_from_slice(self.checked(from, &self.signature, out.len())?);
+        self.check(from, self.elements(), out.len())?;
+        out.copy_from_slice(self.link.packet(from).1);
         self.consume(from);
         Ok(())
     }
@@ -184,12 +293,37 @@ impl Call<'_> {
         let peers = members.iter().copied().filter(|&member| member != me);
         for peer in peers.clone() {
             self.wait(peer, Direction::In, |link| link.poll(peer))?;
-            self.checked(peer, &self.signature, out.len())?;
+            self.check(peer, self.elements(), out.len())?;
         }
         let part = |&member| if member == me { own } else { Some(self.link.packet(member).1) };
         fold(out, &members.iter().map(part).collect::<PerPeer<_>>());
         peers.for_each(|peer| self.consume(peer));
         Ok(())
+    }
+
+    pub(super) fn has_library_sums(&mut self) -> bool {
+        self.link.library_sums().is_some()
+    }
+
+    /// Runs one of the link's [`LibrarySums`](super::LibrarySums), and leaves this rank's `bytes`
+    /// of the result at the start of `data`. The ranks must have met in this call, and meet again.
+    pub(super) fn library_sum(
+        &mut self,
+        ranks: &[usize],
+        dtype: DType,
+        (data, bytes): (&mut [u8], usize),
+        pieces: Option<&[usize]>,
+    ) -> Result<()> {
+        const MISSING: &str = "the link has sums of its own";
+        self.link.library_sums().expect(MISSING).start(ranks, dtype, data, pieces)?;
+        // With no packet unconsumed, waits in this direction are never taken for a cycle.
+        let peers = ranks.iter().filter(|&&rank| rank != self.link.rank());
+        let awaited = PerPeer::from_iter(peers.map(|&peer| (peer, Direction::Out)));
+        let mut stall = Stall::default();
+        while !self.link.library_sums().expect(MISSING).try_finish(&mut data[..bytes])? {
+            self.pause(&mut stall, &awaited)?;
+        }
+        self.resume(stall)
     }
 
     /// Moves whole messages, serving whichever peer is ready, so that none waits for another.
@@ -203,7 +337,7 @@ impl Call<'_> {
         while !(sends.is_empty() && receives.is_empty()) {
             let sent = advance(&mut sends, |message| {
                 let (payload, rest) = message.bytes.split_at(packet_bytes.min(message.bytes.len()));
-                let signature = self.signature.with_elements(message.elements);
+                let signature = self.signature_for(message.peer, message.elements);
                 if !self.link.try_send(message.peer, &signature, payload)? {
                     return Ok(false);
                 }
@@ -217,8 +351,8 @@ impl Call<'_> {
                 }
                 let bytes = std::mem::take(&mut message.bytes);
                 let (out, rest) = bytes.split_at_mut(packet_bytes.min(bytes.len()));
-                let signature = self.signature.with_elements(message.elements);
-                out.copy_from_slice(self.checked(message.peer, &signature, out.len())?);
+                self.check(message.peer, message.elements, out.len())?;
+                out.copy_from_slice(self.link.packet(message.peer).1);
                 self.consume(message.peer);
                 message.bytes = rest;
                 Ok(true)
@@ -241,13 +375,26 @@ impl Call<'_> {
         self.packets[from][Direction::In as usize] += 1;
     }
 
-    /// The payload of the peer's packet, if the peer is doing what this rank expects.
-    fn checked(&self, from: usize, expected: &Signature, bytes: usize) -> Result<&[u8]> {
-        let (signature, payload) = self.link.packet(from);
-        if !signature.matches(expected) || payload.len() != bytes {
-            return Err(Signature::disagreement([(self.link.rank(), expected), (from, signature)]));
+    fn signature_for(&self, peer: usize, elements: usize) -> Signature {
+        let mut signature = self.signature.with_elements(elements);
+        signature.skipped = self.progress.skipped.counts()[peer];
+        signature
+    }
+
+    /// Fails unless the peer's packet shows that it is doing what this rank expects.
+    fn check(&mut self, from: usize, elements: usize, bytes: usize) -> Result<()> {
+        let (own, (theirs, payload)) = (self.signature_for(from, elements), self.link.packet(from));
+        if theirs.matches(&own) && payload.len() == bytes {
+            return Ok(());
         }
-        Ok(payload)
+        // A rank that has skipped more handshakes has gone past the call in which the two differ.
+        let missed = self.progress.skipped.ahead_of(from, theirs.skipped).last();
+        let displaced = self.displaced.as_ref().filter(|_| theirs.skipped > own.skipped);
+        let error = Signature::disagreement([
+            (self.link.rank(), missed.unwrap_or(&own)),
+            (from, displaced.unwrap_or(theirs)),
+        ]);
+        Err(self.progress.post_disagreement(self.link, error))
     }
 
     fn wait(
@@ -276,6 +423,7 @@ impl Call<'_> {
     fn pause(&mut self, stall: &mut Stall, awaited: &[(usize, Direction)]) -> Result<()> {
         let (me, call) = (self.link.rank(), &self.signature);
         if let Some(peer) = stall.gone {
+            self.progress.survey(self.link, self.packets)?;
             return Err(failure(format_args!(
                 "rank {peer} has exited, but rank {me} waits for it in {call}"
             )));
@@ -312,14 +460,9 @@ impl Call<'_> {
         if stall.check.is_none() {
             self.progress.post(self.link, status.clone())?;
         }
-        let checked_at = Instant::now();
-        let check = stall.check.get_or_insert_with(|| StallCheck {
-            checked_at,
-            timer: ProgressTimer::new(limit),
-            progress: BTreeMap::new(),
-            cycle: None,
-        });
-        check.checked_at = checked_at;
+        self.progress.survey(self.link, self.packets)?;
+        let check = stall.check.get_or_insert_with(|| StallCheck::new(limit));
+        check.checked_at = Instant::now();
         let mut graph = WaitGraph::new(self.link, status);
         if check.is_overdue(graph.progress()?) {
             let ((peer, _), call) = (awaited[0], &self.signature);
@@ -338,6 +481,12 @@ impl Call<'_> {
             }
         }
     }
+}
+
+/// The `index`-th stretch of `step` bytes in a range: short at its end, and empty past it.
+pub(super) fn part(range: Range<usize>, step: usize, index: usize) -> Range<usize> {
+    let edge = |index| range.end.min(range.start + index * step);
+    edge(index)..edge(index + 1)
 }
 
 /// Tries to move one packet of each peer's first message, and drops the messages that this ends.

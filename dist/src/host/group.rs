@@ -1,11 +1,10 @@
-//! The collectives.
+//! A group of ranks: it signs each collective, and picks an algorithm for its size.
 //!
-//! In each of them every rank sends at least one packet to every other, so all ranks see a
-//! disagreement. Each element crosses between two ranks at most twice, whatever their number.
+//! No rank finishes a collective before it has heard from every other, directly or through ranks
+//! that checked the signature. Sums add a host's terms in rank order, and then those of the hosts.
 
-use std::ops::Range;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use oarlock_core::Result;
@@ -14,30 +13,38 @@ use oarlock_kernels::{Array, DType, Device};
 
 use super::arguments::{Arguments, ensure};
 use super::call::{Call, Endpoint, Message, PerPeer};
+use super::large::Rounds;
+use super::sequence::{Check, Runs, Sequences};
 use super::signature::{Kind, Signature, digest};
+use super::small::{self, RADIX, Tree};
+use super::topology::{Topology, others};
 use super::{Link, failure, fold, heartbeat};
-
-/// Below this many bytes sent by a rank, an all-reduce saves a step by sending all to everyone.
-const ONE_STEP_BYTES: usize = 32 << 10;
 
 pub(crate) struct Group {
     endpoint: Arc<Mutex<Endpoint>>,
     backend: &'static str,
     device: Device,
     /// Each member's rank in the job.
-    members: Vec<usize>,
+    members: Arc<[usize]>,
+    /// A number for the host of each rank in the job.
+    hosts: Arc<[usize]>,
+    topology: Topology,
     rank: usize,
     id: u32,
     collectives: AtomicU64,
     /// The digest of the next call's global shapes and placements.
     subject: AtomicU32,
+    runs: Arc<Mutex<Runs>>,
+    sequences: Mutex<Sequences>,
 }
 
 impl Group {
     /// All the job's ranks. A wait fails once the peer has made no progress for `timeout`.
     pub(crate) fn world(link: Box<dyn Link>, device: Device, timeout: Duration) -> Group {
-        let members: Vec<usize> = (0..link.size()).collect();
+        let (members, hosts): (Arc<[usize]>, _) = ((0..link.size()).collect(), link.hosts());
         Group {
+            topology: Topology::new(&members, link.rank(), &hosts),
+            hosts: hosts.into(),
             backend: link.backend(),
             rank: link.rank(),
             endpoint: Arc::new(Mutex::new(Endpoint::new(link, timeout))),
@@ -46,12 +53,22 @@ impl Group {
             members,
             collectives: AtomicU64::new(0),
             subject: AtomicU32::new(0),
+            runs: Arc::default(),
+            sequences: Mutex::default(),
         }
     }
 
     /// From now on, this process tells its peers of its progress, and ends itself if it hangs.
     pub(crate) fn start_heartbeat(&self, timeout: Duration) -> Result<()> {
         heartbeat::start(self.endpoint.clone(), self.members[self.rank], timeout)
+    }
+
+    /// From now on, this process ends itself if a peer disagrees or stalls in a call for which
+    /// [`agree`](Group::agree) has not waited. The flag is set while a peer has yet to make one.
+    pub(crate) fn watch_skipped(&self, timeout: Duration) -> Result<Arc<AtomicBool>> {
+        let is_ahead = Arc::<AtomicBool>::default();
+        heartbeat::watch_skipped(self.endpoint.clone(), is_ahead.clone(), timeout)?;
+        Ok(is_ahead)
     }
 
     /// Each member's rank in the job.
@@ -74,8 +91,10 @@ impl Group {
             "{members:?} is not a sub-group that rank {me} of {ranks} can join"
         );
         let rank = members.iter().take_while(|&&member| member != me).count();
-        let members: Vec<usize> = members.iter().map(|&member| self.members[member]).collect();
+        let members: Arc<[usize]> = members.iter().map(|&member| self.members[member]).collect();
         Ok(Group {
+            topology: Topology::new(&members, rank, &self.hosts),
+            hosts: self.hosts.clone(),
             endpoint: self.endpoint.clone(),
             backend: self.backend,
             device: self.device.clone(),
@@ -84,10 +103,13 @@ impl Group {
             rank,
             collectives: AtomicU64::new(0),
             subject: AtomicU32::new(0),
+            runs: self.runs.clone(),
+            sequences: Mutex::default(),
         })
     }
 
-    /// Returns once every member has said that it is in the same collective. No elements move.
+    /// Returns once every member has said that it is in the same collective, or at once if all have
+    /// said that they expect it next. No elements move.
     pub(crate) fn agree(
         &self,
         kind: Kind,
@@ -96,10 +118,23 @@ impl Group {
         layout: &[usize],
         site: Site,
     ) -> Result<()> {
-        self.call(self.sign(kind, dtype, elements, site).with_layout(layout), |call| {
-            self.peers().try_for_each(|(_, peer)| call.send(peer, &[]))?;
-            self.peers().try_for_each(|(_, peer)| call.receive(peer, &mut []))
-        })
+        let signature = self.sign(kind, dtype, elements, site).with_layout(layout);
+        let (run, mut sequences) = (lock(&self.runs).current(), lock(&self.sequences));
+        let Check::Handshake { displaced, digest } = sequences.check(signature.unnumbered(), run)
+        else {
+            return self.endpoint()?.skip(signature, &self.members);
+        };
+        // These are the greatest of all only if every rank has the same digest.
+        let (own, fold) = ([digest, !digest], fold::select(DType::I64, Combine::Max)?);
+        let mut greatest = own;
+        let result = self.call(signature, |call| {
+            call.displaced = displaced;
+            small::all_reduce(call, &self.topology, fold, bytemuck::cast_slice_mut(&mut greatest))
+        });
+        if greatest != own {
+            sequences.forget();
+        }
+        result
     }
 
     /// Tells each receiver what it will be sent, and checks what each sender says. No elements move.
@@ -141,7 +176,7 @@ impl Group {
 
     /// The other members, as ranks in the group and in the job. Each rank starts at its successor.
     fn peers(&self) -> impl Iterator<Item = (usize, usize)> {
-        (self.rank + 1..self.size()).chain(0..self.rank).map(|rank| (rank, self.members[rank]))
+        others(&self.members, self.rank).map(|(rank, &peer)| (rank, peer))
     }
 
     fn sign(&self, kind: Kind, dtype: DType, elements: usize, site: Site) -> Signature {
@@ -157,9 +192,25 @@ impl Group {
 
     fn call(&self, signature: Signature, body: impl FnOnce(&mut Call) -> Result<()>) -> Result<()> {
         let peers: PerPeer<usize> = self.peers().map(|(_, peer)| peer).collect();
-        let mut endpoint =
-            self.endpoint.lock().map_err(|_| failure("an earlier collective panicked"))?;
-        endpoint.call(signature, &peers, body)
+        self.endpoint()?.call(signature, &peers, body)
+    }
+
+    fn endpoint(&self) -> Result<MutexGuard<'_, Endpoint>> {
+        self.endpoint.lock().map_err(|_| failure("an earlier collective panicked"))
+    }
+
+    /// Whether the back end's own collectives take a sum between hosts.
+    fn is_for_library(&self, call: &mut Call, dtype: DType, bytes: usize) -> bool {
+        call.has_library_sums()
+            && matches!(dtype, DType::F32 | DType::F64)
+            && self.topology.is_grid()
+            && !self.is_small(bytes)
+    }
+
+    /// Whether a sum of this many bytes is faster if each rank gathers all of its terms.
+    fn is_small(&self, bytes: usize) -> bool {
+        let width = self.topology.width();
+        small::suits(bytes.saturating_mul(width - 1), width)
     }
 
     fn message<Bytes>(&self, rank: usize, elements: usize, bytes: Bytes) -> Message<Bytes> {
@@ -193,21 +244,30 @@ impl Communicator for Group {
         self.subject.store(digest, Ordering::Relaxed);
     }
 
+    fn enter_graph(&self, id: usize) {
+        lock(&self.runs).enter(id);
+    }
+
+    fn leave_graph(&self) {
+        lock(&self.runs).leave();
+    }
+
     /// Sends nothing: ranks that disagree on the members find out in their first collective.
     fn split(&self, members: &[usize], _site: Site) -> Result<Arc<dyn Communicator>> {
         Ok(Arc::new(self.sub_group(members)?))
     }
 
     fn barrier(&self, site: Site) -> Result<()> {
-        self.agree(Kind::Barrier, DType::U8, 0, &[], site)
+        self.call(self.sign(Kind::Barrier, DType::U8, 0, site), |call| {
+            small::meet(call, &self.topology)
+        })
     }
 
     fn any(&self, flag: bool, site: Site) -> Result<bool> {
         let (fold, mut any) = (fold::select(DType::U8, Combine::Max)?, [u8::from(flag)]);
         if self.size() > 1 {
             self.call(self.sign(Kind::Any, DType::U8, 1, site), |call| {
-                self.peers().try_for_each(|(_, peer)| call.send(peer, &any))?;
-                call.fold(&self.members, fold, None, &mut any)
+                small::all_reduce(call, &self.topology, fold, &mut any)
             })?;
         }
         Ok(any != [0])
@@ -216,21 +276,20 @@ impl Communicator for Group {
     fn broadcast(&self, mut data: Array, root: usize, site: Site) -> Result<Array> {
         self.arguments().broadcast(&data, root)?;
         let (dtype, elements) = (data.dtype(), data.len());
-        let (mut sent, mut received): (&[u8], &mut [u8]) = Default::default();
-        if self.rank == root {
-            sent = data.host_bytes()?;
-        } else {
-            if data.host_bytes_mut().is_err() {
-                data = Array::scratch(&self.device, dtype, data.shape())?;
-            }
-            received = data.host_bytes_mut()?;
+        let tree = Tree::across_hosts(&self.topology, root);
+        if self.rank != root && data.host_bytes_mut().is_err() {
+            data = Array::scratch(&self.device, dtype, data.shape())?;
         }
-        let sends = self.peers().map(|(rank, _)| self.message(rank, elements, sent)).collect();
-        let mut room = |rank| if rank == root { std::mem::take(&mut received) } else { &mut [] };
-        let receives =
-            self.peers().map(|(rank, _)| self.message(rank, elements, room(rank))).collect();
-        let signature = self.sign(Kind::Broadcast, dtype, elements, site).with_layout(&[root]);
-        self.call(signature, |call| call.transfer(sends, receives))?;
+        self.call(
+            self.sign(Kind::Broadcast, dtype, elements, site).with_layout(&[root]),
+            |call| {
+                small::meet(call, &self.topology)?;
+                match self.rank == root {
+                    true => tree.send(call, data.host_bytes()?),
+                    false => tree.pass_on(call, data.host_bytes_mut()?),
+                }
+            },
+        )?;
         Ok(data)
     }
 
@@ -244,32 +303,17 @@ impl Communicator for Group {
         let mut data = data.into_writable()?;
         let signature = self.sign(Kind::all_reduce(combine), dtype, data.len(), site);
         let bytes = data.host_bytes_mut()?;
-        let total = bytes.len();
-        // Between two ranks, one step moves no more bytes than two.
-        if ranks == 2 || total * (ranks - 1) <= ONE_STEP_BYTES {
-            self.call(signature, |call| {
-                let packet = call.packet_bytes();
-                (0..rounds(total, packet)).try_for_each(|round| {
-                    let chunk = &mut bytes[part(0..total, packet, round)];
-                    self.peers().try_for_each(|(_, peer)| call.send(peer, chunk))?;
-                    call.fold(&self.members, fold, None, chunk)
-                })
-            })?;
-            return Ok(data);
-        }
-        // A reduce-scatter and an all-gather of one chunk at a time, while it is in the cache.
         self.call(signature, |call| {
-            bytes.chunks_mut(call.packet_bytes() * ranks).try_for_each(|chunk| {
-                let length = chunk.len();
-                let share = length.div_ceil(ranks).next_multiple_of(dtype.size());
-                let piece = |rank| part(0..length, share, rank);
-                self.peers().try_for_each(|(rank, peer)| call.send(peer, &chunk[piece(rank)]))?;
-                let own = &mut chunk[piece(self.rank)];
-                call.fold(&self.members, fold, None, own)?;
-                self.peers().try_for_each(|(_, peer)| call.send(peer, own))?;
-                self.peers()
-                    .try_for_each(|(rank, peer)| call.receive(peer, &mut chunk[piece(rank)]))
-            })
+            let topology = &self.topology;
+            if combine == Combine::Sum && self.is_for_library(call, dtype, bytes.len()) {
+                Rounds::new(call, topology).library_all_reduce(fold, bytes, dtype)
+            } else if ranks == 2 {
+                Rounds::new(call, topology).all_reduce_pair(&self.members, fold, bytes)
+            } else if self.is_small(bytes.len()) {
+                small::all_reduce(call, topology, fold, bytes)
+            } else {
+                Rounds::new(call, topology).all_reduce(fold, bytes, dtype.size())
+            }
         })?;
         Ok(data)
     }
@@ -283,16 +327,18 @@ impl Communicator for Group {
         }
         let mut result = self.arguments().vector(dtype, counts[self.rank])?;
         let (bytes, out) = (data.host_bytes()?, result.host_bytes_mut()?);
-        let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
         let signature = self.sign(Kind::ReduceScatter, dtype, data.len(), site).with_layout(counts);
         self.call(signature, |call| {
-            let packet = call.packet_bytes();
-            (0..rounds(longest, packet)).try_for_each(|round| {
-                let piece = |rank: usize| &bytes[part(ranges[rank].clone(), packet, round)];
-                self.peers().try_for_each(|(rank, peer)| call.send(peer, piece(rank)))?;
-                let to = part(0..out.len(), packet, round);
-                call.fold(&self.members, fold, Some(piece(self.rank)), &mut out[to])
-            })
+            if self.is_for_library(call, dtype, bytes.len()) {
+                let rounds = Rounds::new(call, &self.topology);
+                return rounds.library_reduce_scatter(fold, (bytes, dtype), &ranges, out);
+            } else if self.size() <= RADIX || !self.is_small(bytes.len()) {
+                return Rounds::new(call, &self.topology).reduce_scatter(fold, bytes, &ranges, out);
+            }
+            let mut all = data.clone().into_writable()?;
+            small::all_reduce(call, &self.topology, fold, all.host_bytes_mut()?)?;
+            out.copy_from_slice(&all.host_bytes()?[ranges[self.rank].clone()]);
+            Ok(())
         })?;
         Ok(result)
     }
@@ -306,16 +352,12 @@ impl Communicator for Group {
         let mut result = self.arguments().vector(dtype, counts.iter().sum())?;
         let signature = self.sign(Kind::AllGather, dtype, result.len(), site).with_layout(counts);
         let (own, out) = (piece.host_bytes()?, result.host_bytes_mut()?);
-        let longest = ranges.iter().map(Range::len).max().unwrap_or(0);
         self.call(signature, |call| {
-            let packet = call.packet_bytes();
-            (0..rounds(longest, packet)).try_for_each(|round| {
-                let place = |rank: usize| part(ranges[rank].clone(), packet, round);
-                let chunk = &own[part(0..own.len(), packet, round)];
-                self.peers().try_for_each(|(_, peer)| call.send(peer, chunk))?;
-                out[place(me)].copy_from_slice(chunk);
-                self.peers().try_for_each(|(rank, peer)| call.receive(peer, &mut out[place(rank)]))
-            })
+            if self.size() > RADIX && small::suits(out.len(), self.size()) {
+                small::all_gather(call, &self.members, me, own, out, |rank| ranges[rank].clone())
+            } else {
+                Rounds::new(call, &self.topology).all_gather(own, &ranges, out)
+            }
         })?;
         Ok(result)
     }
@@ -337,13 +379,6 @@ impl Communicator for Group {
     }
 }
 
-/// The packets that carry this many bytes.
-fn rounds(bytes: usize, packet: usize) -> usize {
-    bytes.div_ceil(packet).max(1)
-}
-
-/// The `index`-th stretch of `step` bytes in a range: short at its end, and empty past it.
-fn part(range: Range<usize>, step: usize, index: usize) -> Range<usize> {
-    let edge = |index| range.end.min(range.start + index * step);
-    edge(index)..edge(index + 1)
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -1,26 +1,34 @@
 //! Collectives on the host's memory.
 //!
 //! A back end is only a [`Link`]: an ordered stream of packets between each pair of ranks. The
-//! collectives are written once on top of it, so every back end gives the same bits and makes the
-//! same checks, and a sub-group is no more than a list of ranks.
+//! collectives are written once on top of it, so every back end adds in the same order and makes
+//! the same checks, and a sub-group is no more than a list of ranks.
 
 mod arguments;
 mod call;
 mod fold;
 mod group;
 mod heartbeat;
+mod large;
 #[cfg(feature = "mpi")]
 pub(crate) mod mpi;
+mod sequence;
 pub(crate) mod shm;
 mod signature;
+mod skipped;
+mod small;
 mod status;
 pub(crate) mod tcp;
+#[cfg(test)]
+mod tests;
+mod topology;
 
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::time::Duration;
 
 use oarlock_core::{Error, ErrorKind, Result};
+use oarlock_kernels::DType;
 
 pub(crate) use arguments::Arguments;
 pub(crate) use group::Group;
@@ -35,8 +43,18 @@ pub(crate) trait Link: Send {
 
     fn size(&self) -> usize;
 
+    /// A number for each rank, which is the same for ranks that combine their terms first.
+    fn hosts(&self) -> Vec<usize> {
+        vec![0; self.size()]
+    }
+
     /// The longest payload: the same on every rank, and a multiple of every element's size.
     fn packet_bytes(&self) -> usize;
+
+    /// How many unconsumed packets a stream has room for. It is the same on every rank.
+    fn depth(&self) -> usize {
+        1
+    }
 
     /// How many packets a peer must have left unconsumed for a send to wait for it.
     fn window(&self) -> u64;
@@ -67,6 +85,26 @@ pub(crate) trait Link: Send {
 
     /// Spins or sleeps briefly, after a try in which no packet moved. `waited` is since one did.
     fn idle(&mut self, waited: Duration) -> Result<()>;
+
+    /// What sums large floats between hosts in place of packets, on every rank or on none.
+    fn library_sums(&mut self) -> Option<&mut dyn LibrarySums> {
+        None
+    }
+}
+
+/// A library's own sums of `f32` or `f64`, in an order of its choice, one at a time.
+pub(crate) trait LibrarySums {
+    /// Starts an all-reduce among these ranks, or with the bytes of their `pieces` a reduce-scatter.
+    fn start(
+        &mut self,
+        ranks: &[usize],
+        dtype: DType,
+        terms: &[u8],
+        pieces: Option<&[usize]>,
+    ) -> Result<()>;
+
+    /// Copies out this rank's result, if it is complete.
+    fn try_finish(&mut self, out: &mut [u8]) -> Result<bool>;
 }
 
 /// An error after which the job cannot go on.

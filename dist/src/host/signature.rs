@@ -10,12 +10,14 @@ use oarlock_kernels::DType;
 
 use super::failure;
 
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Signature {
     /// Counts the group's collectives from 1. Zero for send and receive.
     sequence: u64,
     elements: u64,
+    /// In a packet, the calls that its two ranks have shared without a handshake.
+    pub(super) skipped: u64,
     /// Digest of the group's ranks.
     group: u32,
     /// Digest of the root or the counts.
@@ -59,7 +61,7 @@ const KIND_NAMES: [&str; 10] = [
 ];
 
 /// With a link's own 16 bytes, a signature fills two cache lines.
-const FILE_BYTES: usize = 72;
+const FILE_BYTES: usize = 64;
 
 impl Kind {
     pub(crate) fn all_reduce(combine: Combine) -> Kind {
@@ -87,12 +89,21 @@ impl Signature {
     /// Whether two ranks are in the same call. A send and its receive may be on different lines.
     pub(super) fn matches(&self, other: &Signature) -> bool {
         let what = |it: &Self| (it.sequence, it.elements, it.group, it.layout, it.kind, it.dtype);
-        (what(self), self.subject) == (what(other), other.subject)
+        (what(self), self.subject, self.skipped) == (what(other), other.subject, other.skipped)
             && (self.sequence == 0 || self.site() == other.site())
     }
 
     fn site(&self) -> (u32, u32, &[u8]) {
         (self.line, self.column, &self.file)
+    }
+
+    pub(super) fn elements(&self) -> usize {
+        self.elements as usize
+    }
+
+    /// The same in each run of a graph.
+    pub(super) fn unnumbered(self) -> Signature {
+        Signature { sequence: 0, ..self }
     }
 
     pub(super) fn with_subject(self, subject: u32) -> Signature {
@@ -119,6 +130,8 @@ impl Signature {
             ", for tensors of other shapes or placements, or other parts of them"
         } else if a.layout != b.layout && (a.kind, a.elements) == (b.kind, b.elements) {
             if a.kind == Kind::Broadcast as u16 { ", from another root" } else { ", cut otherwise" }
+        } else if a.skipped != b.skipped && a.site() == b.site() {
+            ", after other collectives"
         } else {
             ""
         };

@@ -15,9 +15,14 @@ use super::signature::Signature;
 
 const SIGNATURE_WORDS: usize = size_of::<Signature>() / size_of::<u64>();
 
-/// A signature, then a word for each peer and [`Direction`], then a progress count. A peer's word is
-/// twice the packets so far, plus one if the rank waits to move another. All but the progress count
-/// is zero if the rank is not waiting.
+/// Room for the message of a disagreement.
+const ERROR_WORDS: usize = 64;
+
+/// A signature, then a word for each peer and [`Direction`]: twice the packets so far, plus one if
+/// the rank waits to move another. All of these are zero if it is not waiting.
+///
+/// Then come the calls skipped with each peer, a disagreement that the rank has found, and a
+/// progress count.
 #[derive(Clone)]
 pub(super) struct Status(Vec<u64>);
 
@@ -39,7 +44,7 @@ pub(super) type Chain = Vec<(usize, Status)>;
 
 /// The length of a status in a job of this many ranks.
 pub(super) fn words(ranks: usize) -> usize {
-    SIGNATURE_WORDS + 2 * ranks + 1
+    SIGNATURE_WORDS + 3 * ranks + ERROR_WORDS + 1
 }
 
 impl Status {
@@ -51,7 +56,8 @@ impl Status {
     ) -> Status {
         let call = bytemuck::cast::<_, [u64; SIGNATURE_WORDS]>(*call);
         let counts = packets.as_flattened().iter().map(|count| 2 * count);
-        let mut words = Vec::from_iter(call.into_iter().chain(counts).chain([0]));
+        let mut words = Vec::from_iter(call.into_iter().chain(counts));
+        words.resize(self::words(packets.len()), 0);
         awaited.iter().for_each(|&(peer, direction)| words[Status::index(peer, direction)] |= 1);
         Status(words)
     }
@@ -67,7 +73,43 @@ impl Status {
         self
     }
 
-    fn progress(&self) -> u64 {
+    pub(super) fn with_skipped(mut self, counts: &[u64]) -> Status {
+        self.0[SIGNATURE_WORDS + 2 * counts.len()..][..counts.len()].copy_from_slice(counts);
+        self
+    }
+
+    pub(super) fn with_disagreement(mut self, message: &str) -> Status {
+        let start = SIGNATURE_WORDS + 3 * self.ranks();
+        let room: &mut [u8] = bytemuck::cast_slice_mut(&mut self.0[start..][..ERROR_WORDS]);
+        room.iter_mut().zip(message.bytes()).for_each(|(place, byte)| *place = byte);
+        self
+    }
+
+    pub(super) fn read(link: &mut dyn Link, rank: usize) -> Result<Status> {
+        let mut status = Status::blank(link.size());
+        link.read_status(rank, &mut status.0).map(|()| status)
+    }
+
+    pub(super) fn disagreement(&self) -> Option<String> {
+        let words = &self.0[SIGNATURE_WORDS + 3 * self.ranks()..][..ERROR_WORDS];
+        let text = || String::from_utf8_lossy(bytemuck::cast_slice(words));
+        (words[0] != 0).then(|| text().trim_end_matches('\0').into())
+    }
+
+    pub(super) fn skipped(&self, peer: usize) -> u64 {
+        self.0[SIGNATURE_WORDS + 2 * self.ranks() + peer]
+    }
+
+    /// Whether it waits for a packet from the peer, having consumed all `sent` so far.
+    pub(super) fn is_starved_by(&self, peer: usize, sent: u64) -> bool {
+        self.awaits(peer, Direction::In) && self.packets(peer, Direction::In) == sent
+    }
+
+    fn ranks(&self) -> usize {
+        (self.0.len() - words(0)) / 3
+    }
+
+    pub(super) fn progress(&self) -> u64 {
         self.0[self.0.len() - 1]
     }
 
@@ -79,7 +121,7 @@ impl Status {
         SIGNATURE_WORDS + 2 * peer + direction as usize
     }
 
-    fn call(&self) -> &Signature {
+    pub(super) fn call(&self) -> &Signature {
         bytemuck::from_bytes(bytemuck::cast_slice(&self.0[..SIGNATURE_WORDS]))
     }
 
@@ -92,8 +134,7 @@ impl Status {
     }
 
     fn awaited(&self) -> impl Iterator<Item = usize> {
-        let ranks = (self.0.len() - SIGNATURE_WORDS) / 2;
-        (0..ranks)
+        (0..self.ranks())
             .filter(|&peer| self.awaits(peer, Direction::In) || self.awaits(peer, Direction::Out))
     }
 }
@@ -165,9 +206,7 @@ impl WaitGraph<'_> {
 
     fn read(&mut self, rank: usize) -> Result<&Status> {
         if !self.statuses.contains_key(&rank) {
-            let mut status = Status::blank(self.link.size());
-            self.link.read_status(rank, &mut status.0)?;
-            self.statuses.insert(rank, status);
+            self.statuses.insert(rank, Status::read(self.link, rank)?);
         }
         Ok(&self.statuses[&rank])
     }

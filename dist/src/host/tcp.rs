@@ -175,6 +175,7 @@ impl Link for TcpLink {
     }
 
     fn read_status(&mut self, peer: usize, words: &mut [u64]) -> Result<()> {
+        self.peers[peer].receive()?;
         words.copy_from_slice(&self.peers[peer].status);
         Ok(())
     }

@@ -1,7 +1,8 @@
 //! The collectives, as calls into NCCL.
 //!
 //! NCCL trusts its ranks to make matching calls, and hangs or corrupts memory if they do not. So
-//! the hosts compare signatures first, which never waits for a GPU.
+//! the hosts compare signatures first, which never waits for a GPU. In a compiled graph that has run
+//! before, a group compares all of its calls at once.
 
 use std::panic::Location;
 use std::sync::Arc;
@@ -201,6 +202,14 @@ impl Communicator for Group {
 
     fn hosts(&self) -> Option<(&dyn Communicator, &Device)> {
         Some((&self.hosts, self.hosts.device()))
+    }
+
+    fn enter_graph(&self, id: usize) {
+        self.hosts.enter_graph(id);
+    }
+
+    fn leave_graph(&self) {
+        self.hosts.leave_graph();
     }
 
     fn split(&self, members: &[usize], _site: Site) -> Result<Arc<dyn Communicator>> {

@@ -26,7 +26,8 @@ pub(crate) fn join(hosts: host::Group, timeout: Duration) -> Result<World> {
     if hosts.size() > 1 {
         api::load()?;
     }
-    let queue = (hosts.size() > 1).then(|| Queue::start(&device, hosts.rank(), timeout));
+    let queue = (hosts.size() > 1)
+        .then(|| Queue::start(&device, hosts.rank(), timeout, hosts.watch_skipped(timeout)?));
     Ok(World::new(device.clone(), Arc::new(Group::world(hosts, device, queue.transpose()?)?)))
 }
 

@@ -5,7 +5,7 @@
 //! once they touch its results.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::thread::{self, JoinHandle};
@@ -49,6 +49,8 @@ struct Shared {
     device: Device,
     rank: usize,
     timeout: Duration,
+    /// Set while a peer has yet to queue its part. The hosts time that wait, and name the peer.
+    is_ahead: Arc<AtomicBool>,
     state: Mutex<State>,
     /// Counts the times that the rank has taken the lock.
     entries: AtomicU64,
@@ -74,7 +76,12 @@ struct Pending {
 
 impl Queue {
     /// `device` is a GPU. A transfer that takes longer than `timeout` ends them all.
-    pub(super) fn start(device: &Device, rank: usize, timeout: Duration) -> Result<Queue> {
+    pub(super) fn start(
+        device: &Device,
+        rank: usize,
+        timeout: Duration,
+        is_ahead: Arc<AtomicBool>,
+    ) -> Result<Queue> {
         let state = Mutex::new(State {
             stream: gpu(device).new_stream()?,
             ready: gpu(device).new_event()?,
@@ -83,8 +90,14 @@ impl Queue {
             progress: Instant::now(),
             failure: None,
         });
-        let shared =
-            Arc::new(Shared { device: device.clone(), rank, timeout, state, entries: 0.into() });
+        let shared = Arc::new(Shared {
+            device: device.clone(),
+            rank,
+            timeout,
+            is_ahead,
+            state,
+            entries: 0.into(),
+        });
         let (watched, (stop, stopped)) = (shared.clone(), mpsc::channel());
         let thread = (thread::Builder::new().name("oarlock-nccl".into()))
             .spawn(move || watched.watch(&stopped))
@@ -172,6 +185,9 @@ impl Shared {
             if oldest.arrival.is_complete()? {
                 state.pending.pop_front();
                 state.progress = Instant::now();
+            } else if self.is_ahead.load(Ordering::Relaxed) {
+                state.progress = Instant::now();
+                break;
             } else if state.progress.elapsed() >= self.timeout {
                 return Err(self.timed_out(Some(oldest.site)));
             } else {
@@ -194,7 +210,7 @@ impl Shared {
         let mut last_entry = (0, Instant::now());
         while let Err(RecvTimeoutError::Timeout) = stopped.recv_timeout(ROUND) {
             let entries = self.entries.load(Ordering::Relaxed);
-            if entries != last_entry.0 {
+            if entries != last_entry.0 || self.is_ahead.load(Ordering::Relaxed) {
                 last_entry = (entries, Instant::now());
             }
             match self.state.try_lock() {

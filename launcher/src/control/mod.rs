@@ -32,6 +32,8 @@ pub(crate) enum Role {
     Node,
     /// A rank, connecting to another rank.
     Peer,
+    /// `mpirun`'s remote shell, with a command for another node.
+    RemoteShell,
 }
 
 /// A message from the launcher.
@@ -49,7 +51,7 @@ pub(crate) enum Order {
     Exited(usize),
     /// To a rank that has reported its address: the addresses of all ranks.
     Peers(Vec<SocketAddr>),
-    /// To a stop listener or a node, once.
+    /// To a stop listener, a node or a remote shell, once.
     Admitted,
     /// To a stop listener.
     Stop,

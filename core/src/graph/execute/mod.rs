@@ -12,6 +12,7 @@ use crate::ops::apply::{apply_on, compute};
 use crate::ops::intrinsic::perform_all;
 use crate::ops::{Op, with_symbols};
 use crate::spmd::bucket::InFlight;
+use crate::spmd::graph_run::GraphRun;
 use crate::spmd::layout::Spec;
 use crate::spmd::stage::send;
 use crate::tensor::array::{self, Items};
@@ -49,6 +50,7 @@ impl Program {
         arguments: Vec<Tensor>,
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
+        let _run = GraphRun::start(world, std::ptr::from_ref(self).addr());
         let mut executor = Executor::new(world, self.values, None);
         let results = executor.observed(&self.block, arguments, observer);
         world.finish_background();

@@ -1,39 +1,53 @@
 //! Packets through MPI's non-blocking send and receive.
 //!
-//! MPI's own collectives cannot time out, check a signature or promise the same bits on every rank.
-//! Packets also keep every count far below MPI's limit of 2^31.
+//! Packets keep every count far below MPI's limit of 2^31. Several are on their way at once, so that
+//! a network stays busy while a rank folds or sleeps.
 
+use std::collections::VecDeque;
 use std::ffi::c_int;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::MaybeUninit;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 use std::{slice, thread};
 
+use mpi::collective::CommunicatorCollectives;
 use mpi::topology::{Communicator, SimpleCommunicator};
 use mpi::{Threading, ffi};
 use oarlock_core::Result;
-use oarlock_launcher::rank::STARTING_TIME;
+use oarlock_launcher::rank::{STARTING_TIME, SumOrder};
 
 use super::signature::Signature;
-use super::{Link, failure};
+use super::{LibrarySums, Link, failure};
+use library::MpiSums;
 use shutdown::Shutdown;
 use statuses::Statuses;
 
 const PACKET: c_int = 0;
 /// The tag of the last message from a rank that exits with success.
 const FAREWELL: c_int = 1;
+/// The tag with which MPI makes a communicator.
+const NEW_GROUP: c_int = 2;
 
 /// What one packet to each peer may take up together.
 const ROUND_BYTES: usize = 4 << 20;
 const MIN_PACKET_BYTES: usize = 64 << 10;
+/// The launcher raises the size that MPI sends at once over TCP to just above this.
 const MAX_PACKET_BYTES: usize = 512 << 10;
+
+/// The packets that may be on their way from one rank to another.
+const DEPTH: usize = 5;
 
 const HEADER_BYTES: usize = size_of::<Signature>();
 
 /// MPI advances only while it is polled, so a wait starts to sleep only once it has proved long.
 const BUSY: Duration = Duration::from_millis(2);
 const NAP: Duration = Duration::from_micros(50);
+/// While full packets cross a network, those on their way keep it busy. So a wait soon leaves the
+/// core to the kernels that it overlaps with, for a quarter of its length at a time.
+const STREAMING_BUSY: Duration = Duration::from_micros(200);
+const STREAMING_NAP: Duration = Duration::from_millis(1);
 
 /// Whether MPI, which belongs to the whole process, has been finalized. Held during every call.
 static FINALIZED: Mutex<bool> = Mutex::new(false);
@@ -41,8 +55,17 @@ static FINALIZED: Mutex<bool> = Mutex::new(false);
 struct MpiLink {
     rank: usize,
     packet_bytes: usize,
-    outgoing: Vec<Slot>,
-    incoming: Vec<Slot>,
+    /// A digest of the name of each rank's host.
+    hosts: Vec<usize>,
+    order: SumOrder,
+    sums: MpiSums,
+    /// For each peer, oldest first.
+    outgoing: Vec<VecDeque<Slot>>,
+    incoming: Vec<VecDeque<Slot>>,
+    /// The one that was used last, and may still be in the cache, is used next.
+    spare: Vec<Slot>,
+    /// Whether the last packet to or from another host was full.
+    is_streaming: bool,
     statuses: Arc<Mutex<Statuses>>,
     sends: u64,
 }
@@ -58,6 +81,8 @@ enum State {
     Empty,
     /// MPI has the memory.
     Moving(ffi::MPI_Request),
+    /// MPI has given it back.
+    Done(ffi::MPI_Status),
     /// A packet with this much payload has been received.
     Full(usize),
 }
@@ -74,11 +99,12 @@ macro_rules! call {
 }
 
 // After the macro, which they use.
+mod library;
 mod shutdown;
 mod statuses;
 
 /// Starts MPI, which a process can do once.
-pub(crate) fn link(timeout: Duration) -> Result<Box<dyn Link>> {
+pub(crate) fn link(timeout: Duration, order: SumOrder) -> Result<Box<dyn Link>> {
     let _deadline = deadline(timeout, "started")?;
     let (universe, threading) = mpi::initialize_with_threading(Threading::Serialized)
         .ok_or_else(|| failure("MPI has been started in this process before: call init once"))?;
@@ -93,18 +119,25 @@ pub(crate) fn link(timeout: Duration) -> Result<Box<dyn Link>> {
     let (rank, size) = (world.rank() as usize, world.size() as usize);
     let share = (ROUND_BYTES / size).next_multiple_of(size_of::<u64>());
     let packet_bytes = share.clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
-    let slot = |_| {
-        let words = vec![0_u64; (HEADER_BYTES + packet_bytes) / size_of::<u64>()];
-        Slot { memory: words.leak().as_mut_ptr().cast(), state: State::Empty }
-    };
-    let slots = || (0..size).map(slot).collect();
+    let (mut host, mut all) = (DefaultHasher::new(), vec![0_u64; 2 * size]);
+    mpi::environment::processor_name().ok().hash(&mut host);
+    world.all_gather_into(&[host.finish(), order as u64][..], &mut all[..]);
+    if let Some(peer) = all.chunks(2).position(|it| it[1] != all[1]) {
+        return Err(failure(format_args!("ranks 0 and {peer} differ in --sum-order")));
+    }
+    let queues = || (0..size).map(|_| VecDeque::new()).collect();
     let statuses = Arc::new(Mutex::new(Statuses::new(rank, size)?));
     Shutdown { rank, size, statuses: statuses.clone(), timeout }.schedule();
     Ok(Box::new(MpiLink {
         rank,
         packet_bytes,
-        outgoing: slots(),
-        incoming: slots(),
+        hosts: all.chunks(2).map(|it| it[0] as usize).collect(),
+        order,
+        sums: MpiSums::new(timeout),
+        outgoing: queues(),
+        incoming: queues(),
+        spare: Vec::new(),
+        is_streaming: false,
         statuses,
         sends: 0,
     }))
@@ -172,6 +205,67 @@ fn probe(source: c_int, tag: c_int, comm: ffi::MPI_Comm) -> Result<Option<ffi::M
     }
 }
 
+impl Slot {
+    /// Whether its transfer is over.
+    fn is_done(&mut self) -> Result<bool> {
+        if let State::Moving(request) = &mut self.state
+            && let Some(status) = test(request)?
+        {
+            self.state = State::Done(status);
+        }
+        Ok(!matches!(self.state, State::Moving(_)))
+    }
+}
+
+impl MpiLink {
+    fn slot(&mut self) -> Slot {
+        self.spare.pop().unwrap_or_else(|| {
+            let words = vec![0_u64; (HEADER_BYTES + self.packet_bytes) / size_of::<u64>()];
+            Slot { memory: words.leak().as_mut_ptr().cast(), state: State::Empty }
+        })
+    }
+
+    /// Takes back the slots of the sends that are over, and returns how many are left.
+    fn unsent(&mut self, to: usize) -> Result<usize> {
+        while self.outgoing[to].front_mut().map_or(Ok(false), Slot::is_done)? {
+            self.spare.extend(self.outgoing[to].pop_front());
+        }
+        Ok(self.outgoing[to].len())
+    }
+
+    /// Receives a packet that is known to come, so that no receive is left at the end.
+    fn start_receive(&mut self, from: usize) -> Result<()> {
+        let (mut slot, room) = (self.slot(), (HEADER_BYTES + self.packet_bytes) as c_int);
+        // SAFETY: the slot has that much room, and is left alone until this receive completes.
+        unsafe {
+            let (bytes, all, from) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD, from as c_int);
+            let mut request = ffi::RSMPI_REQUEST_NULL;
+            call!(MPI_Irecv(slot.memory.cast(), room, bytes, from, PACKET, all, &mut request))?;
+            slot.state = State::Moving(request);
+        }
+        self.incoming[from].push_back(slot);
+        Ok(())
+    }
+
+    /// MPI holds most of a large packet back until its receive is posted, so that is done early.
+    fn receive_ahead(&mut self) -> Result<()> {
+        // SAFETY: these constants never change.
+        let (anyone, all) = unsafe { (ffi::RSMPI_ANY_SOURCE, ffi::RSMPI_COMM_WORLD) };
+        while let Some(from) = probe(anyone, PACKET, all)?.map(|next| next.MPI_SOURCE as usize)
+            && self.incoming[from].len() < DEPTH
+        {
+            self.start_receive(from)?;
+        }
+        Ok(())
+    }
+
+    fn note_packet(&mut self, peer: usize, bytes: usize) {
+        if self.hosts[peer] != self.hosts[self.rank] {
+            self.is_streaming = bytes == self.packet_bytes;
+        }
+    }
+}
+
 impl Link for MpiLink {
     fn backend(&self) -> &'static str {
         "mpi"
@@ -185,6 +279,17 @@ impl Link for MpiLink {
         self.outgoing.len()
     }
 
+    fn hosts(&self) -> Vec<usize> {
+        match self.order {
+            SumOrder::Rank => (0..self.size()).collect(),
+            _ => self.hosts.clone(),
+        }
+    }
+
+    fn depth(&self) -> usize {
+        DEPTH
+    }
+
     fn packet_bytes(&self) -> usize {
         self.packet_bytes
     }
@@ -196,7 +301,7 @@ impl Link for MpiLink {
 
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool> {
         assert!(payload.len() <= self.packet_bytes);
-        if !self.is_flushed(to)? {
+        if self.unsent(to)? == DEPTH {
             return Ok(false);
         }
         // A rank that is always the last to arrive reads no statuses, which would pile up.
@@ -204,7 +309,8 @@ impl Link for MpiLink {
         if self.sends.is_multiple_of(256) {
             lock(&self.statuses).poll()?;
         }
-        let Slot { memory, state } = &mut self.outgoing[to];
+        self.note_packet(to, payload.len());
+        let Slot { memory, .. } = self.slot();
         let count = (HEADER_BYTES + payload.len()) as c_int;
         // SAFETY: the packet fits the aligned slot, which MPI has given back, and which is left
         // alone until this send completes.
@@ -214,50 +320,36 @@ impl Link for MpiLink {
             let (bytes, all) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD);
             let mut request = ffi::RSMPI_REQUEST_NULL;
             call!(MPI_Isend(memory.cast(), count, bytes, to as c_int, PACKET, all, &mut request))?;
-            *state = State::Moving(request);
+            self.outgoing[to].push_back(Slot { memory, state: State::Moving(request) });
         }
         Ok(true)
     }
 
     fn is_flushed(&mut self, to: usize) -> Result<bool> {
-        let state = &mut self.outgoing[to].state;
-        if let State::Moving(request) = state
-            && test(request)?.is_none()
-        {
-            return Ok(false);
-        }
-        *state = State::Empty;
-        Ok(true)
+        Ok(self.unsent(to)? == 0)
     }
 
-    /// Posts a receive only for a packet that is known to come, so that none is left at the end.
     fn poll(&mut self, from: usize) -> Result<bool> {
-        let Slot { memory, state } = &mut self.incoming[from];
-        if matches!(state, State::Empty)
-            && next_from(from)?.is_some_and(|next| next.MPI_TAG == PACKET)
-        {
-            let room = (HEADER_BYTES + self.packet_bytes) as c_int;
-            // SAFETY: the slot has that much room, and is left alone until this receive completes.
-            unsafe {
-                let (bytes, all, from) = (ffi::RSMPI_UINT8_T, ffi::RSMPI_COMM_WORLD, from as c_int);
-                let mut request = ffi::RSMPI_REQUEST_NULL;
-                call!(MPI_Irecv(memory.cast(), room, bytes, from, PACKET, all, &mut request))?;
-                *state = State::Moving(request);
-            }
+        if self.is_streaming {
+            self.receive_ahead()?;
         }
-        if let State::Moving(request) = state
-            && let Some(status) = test(request)?
+        if self.incoming[from].is_empty() && next_from(from)?.is_some_and(|it| it.MPI_TAG == PACKET)
         {
+            self.start_receive(from)?;
+        }
+        let Some(slot) = self.incoming[from].front_mut() else { return Ok(false) };
+        slot.is_done()?;
+        if let State::Done(status) = &slot.state {
             let mut count = 0;
             // SAFETY: the status is that of a completed receive of bytes.
-            unsafe { call!(MPI_Get_count(&status, ffi::RSMPI_UINT8_T, &mut count))? };
-            *state = State::Full((count as usize).saturating_sub(HEADER_BYTES));
+            unsafe { call!(MPI_Get_count(status, ffi::RSMPI_UINT8_T, &mut count))? };
+            slot.state = State::Full((count as usize).saturating_sub(HEADER_BYTES));
         }
-        Ok(matches!(state, State::Full(_)))
+        Ok(matches!(slot.state, State::Full(_)))
     }
 
     fn packet(&self, from: usize) -> (&Signature, &[u8]) {
-        let Slot { memory, state: State::Full(bytes) } = self.incoming[from] else {
+        let Some(&Slot { memory, state: State::Full(bytes) }) = self.incoming[from].front() else {
             unreachable!("no packet has been polled");
         };
         // SAFETY: MPI has filled the aligned slot with a signature and this many bytes. It gets the
@@ -266,12 +358,15 @@ impl Link for MpiLink {
     }
 
     fn consume(&mut self, from: usize) {
-        self.incoming[from].state = State::Empty;
+        self.note_packet(from, self.packet(from).1.len());
+        self.spare.extend(self.incoming[from].pop_front());
     }
 
     fn is_gone(&mut self, peer: usize) -> Result<bool> {
-        let is_moving = matches!(self.incoming[peer].state, State::Moving(_));
-        Ok(!is_moving && next_from(peer)?.is_some_and(|next| next.MPI_TAG == FAREWELL))
+        if next_from(peer)?.is_none_or(|next| next.MPI_TAG != FAREWELL) {
+            return Ok(false);
+        }
+        self.incoming[peer].iter_mut().try_fold(true, |all, slot| Ok(slot.is_done()? && all))
     }
 
     fn post_status(&mut self, words: &[u64]) -> Result<()> {
@@ -283,9 +378,18 @@ impl Link for MpiLink {
     }
 
     fn idle(&mut self, waited: Duration) -> Result<()> {
-        if waited > BUSY {
+        if self.is_streaming {
+            self.receive_ahead()?;
+            if waited > STREAMING_BUSY {
+                thread::sleep(STREAMING_NAP.min(waited / 4));
+            }
+        } else if waited > BUSY {
             thread::sleep(NAP);
         }
         Ok(())
+    }
+
+    fn library_sums(&mut self) -> Option<&mut dyn LibrarySums> {
+        (self.order == SumOrder::Mpi).then_some(&mut self.sums)
     }
 }

@@ -45,9 +45,10 @@ fn messages() -> impl Strategy<Value = (Vec<u8>, Reader)> {
             case(Report::Output(Stream::Stderr, bytes)),
             case(Report::Ended(Ending::NotStarted(text.clone()))),
             case(NodeEvent::Ended(number, Ending::Lost(text))),
+            case(NodeEvent::StartDaemon(number.to_le_bytes().into())),
             case(NodeEvent::Listening(number, address)),
             (case(hello).0, reread::<Hello>),
-            (case(([number; 3], 7_u32)).0, reread::<SharedOptions>),
+            (case(([number; 3], 7_u32, true)).0, reread::<SharedOptions>),
         ];
         which.get(&all).clone()
     })

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use oarlock_kernels::Array;
+use oarlock_kernels::cuda::Gpu;
 use oarlock_launcher::rank::cores;
 use oarlock_plan::{Link, Processor, RESERVE_UNIT};
 
@@ -146,10 +147,11 @@ fn cache_file(world: &World, per_host: usize) -> Result<PathBuf> {
     let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = processors.lines().find(|line| line.starts_with("model name")).unwrap_or_default();
     let threads = world.device().threads();
+    let gpu = Gpu::of(world.device()).map(|gpu| gpu.info().name.clone());
     let setting = format!(
         "{} {model} {} {threads} {}",
         env!("CARGO_PKG_VERSION"),
-        world.device(),
+        gpu.unwrap_or_else(|| world.device().to_string()),
         cfg!(debug_assertions)
     );
     let name = format!(

@@ -79,10 +79,14 @@ fn a_rank_that_disagrees_or_leaves_ends_the_job() {
     for (how, message) in [
         ("size", "rank 1 is in all-reduce (sum) of f32[5]"),
         ("message", "rank 1 is in send or receive of u8[5]"),
-        ("leave", "NCCL failed with ncclRemoteError"),
+        ("leave", "rank 1 has exited, but rank 0 waits for it in NCCL at tests/ranks/gpus.rs"),
     ] {
         let Some(mut job) = on_gpus("nccl", 2, &[]) else { return };
         assert_says_once(&run(job.env("HOW", how)), 1, message);
+    }
+    if cfg!(feature = "mpi") {
+        let Some(mut job) = on_gpus("mpi", 2, &[]) else { return };
+        assert_says_once(&run(job.env("HOW", "leave")), 1, "rank 1 has exited");
     }
 }
 
@@ -106,6 +110,25 @@ fn a_transfer_that_never_ends_times_out() {
     let seconds = if is_emulated() { "3" } else { "12" };
     let Some(mut job) = on_gpus("nccl", 2, &["--timeout", seconds]) else { return };
     assert_says_once(&run(&mut job), 1, &format!("timed out after {seconds}s waiting for NCCL"));
+}
+
+/// Freeing memory waits for the stuck transfer, and holds up every other call into the driver.
+#[test]
+fn a_rank_that_is_stuck_in_the_driver_ends() {
+    as_rank_on(Device::Cuda, |world| {
+        swap(&world)?;
+        if world.rank() == 1 {
+            process::exit(0);
+        }
+        let scratch = |bytes| Array::scratch(world.device(), DType::U8, &[bytes]);
+        let (data, idle) = (scratch(128 << 20)?, scratch(8 << 20)?);
+        world.communicator().exchange(DType::U8, &[(1, data.clone())], &[], here())?;
+        drop(idle);
+        Ok(scratch(1 << 50).map(drop)?)
+    });
+    let seconds = if is_emulated() { "3" } else { "12" };
+    let Some(mut job) = on_gpus("nccl", 2, &["--timeout", seconds]) else { return };
+    assert_says_once(&run(&mut job), 1, "rank 1 has exited, but rank 0 waits for it in NCCL");
 }
 
 #[test]

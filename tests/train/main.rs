@@ -7,6 +7,7 @@ mod data;
 mod explain;
 mod export;
 mod generate;
+mod gpu_counts;
 mod gpus;
 #[cfg(feature = "hub")]
 mod hub;

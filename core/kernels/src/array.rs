@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use smallvec::SmallVec;
 
-use crate::cuda::{Arrival, Gpu};
+use crate::cuda::Gpu;
 use crate::error::ensure;
 use crate::{DType, Device, Element, Error, Result};
 
@@ -33,27 +34,31 @@ pub(crate) struct Buffer {
     device: Device,
     address: usize,
     bytes: usize,
-    /// The transfer that fills the buffer, if another stream than the kernels' does.
-    arrival: Option<Arc<Arrival>>,
+    /// The numbers of the last transfers between GPUs that wrote and read it, or else 0.
+    pub(crate) written_by: AtomicU64,
+    pub(crate) read_by: AtomicU64,
 }
 
 impl Buffer {
-    /// Makes later kernels wait for the transfer that fills the buffer.
+    /// Makes later kernels wait for one of those transfers.
     #[inline]
-    fn claim(&self) {
-        if let Some(arrival) = &self.arrival
+    fn await_transfer(&self, number: &AtomicU64) {
+        if let number @ 1.. = number.load(Ordering::Acquire)
             && let Some(gpu) = Gpu::of(&self.device)
         {
-            gpu.await_arrival(arrival);
+            gpu.await_transfer(number);
         }
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.claim();
-        if self.bytes > 0 {
-            self.device.0.release(self.address, self.bytes);
+        match *self.written_by.get_mut().max(self.read_by.get_mut()) {
+            _ if self.bytes == 0 => {}
+            transfer @ 1.. if let Some(gpu) = Gpu::of(&self.device) => {
+                gpu.give_memory_back(self.address, self.bytes, transfer)
+            }
+            _ => self.device.0.release(self.address, self.bytes),
         }
     }
 }
@@ -67,8 +72,9 @@ impl Array {
         let span = checked_span(dtype, shape)?;
         let bytes = if shape.contains(&0) { 0 } else { span };
         let address = if bytes == 0 { DANGLING } else { device.0.allocate(bytes)? };
+        let (device, written_by, read_by) = (device.clone(), 0.into(), 0.into());
         Ok(Array {
-            buffer: Arc::new(Buffer { device: device.clone(), address, bytes, arrival: None }),
+            buffer: Arc::new(Buffer { device, address, bytes, written_by, read_by }),
             dtype,
             shape: Dims::from_slice(shape),
             strides: row_major_strides(shape),
@@ -140,7 +146,13 @@ impl Array {
     /// The address of index `[0, 0, ...]` in the device's memory. Kernels that are queued after
     /// this call see all the elements, even if a transfer is still writing them.
     pub fn address(&self) -> usize {
-        self.buffer.claim();
+        self.buffer.await_transfer(&self.buffer.written_by);
+        self.address_for_transfer()
+    }
+
+    /// The same address, for a [transfer](Gpu::transfer). That comes after all earlier transfers,
+    /// so kernels need not wait for them.
+    pub fn address_for_transfer(&self) -> usize {
         self.buffer.address + self.offset * self.dtype.size()
     }
 
@@ -200,13 +212,17 @@ impl Array {
         if self.bytes() >= self.buffer.bytes { Ok(self) } else { self.copied(self.dtype) }
     }
 
+    /// If so, what is queued next also comes after any transfer that reads the buffer.
     pub(crate) fn is_writable(&mut self) -> bool {
-        self.is_contiguous() && Arc::get_mut(&mut self.buffer).is_some()
+        let is_writable = self.is_contiguous() && self.owns_buffer();
+        if is_writable {
+            self.buffer.await_transfer(&self.buffer.read_by);
+        }
+        is_writable
     }
 
-    /// Returns `false` if the buffer is shared.
-    pub(crate) fn set_arrival(&mut self, arrival: Arc<Arrival>) -> bool {
-        Arc::get_mut(&mut self.buffer).map(|buffer| buffer.arrival = Some(arrival)).is_some()
+    pub(crate) fn owns_buffer(&mut self) -> bool {
+        Arc::get_mut(&mut self.buffer).is_some()
     }
 
     fn ensure_host_contiguous(&self) -> Result<()> {

@@ -1,9 +1,10 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::Result;
 use crate::backend::Backend;
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
+use crate::{MemoryPlan, Result};
 
 /// One rank's processor and memory. Clones share both.
 #[derive(Clone)]
@@ -31,6 +32,14 @@ pub struct MemoryUse {
     pub largest_buffer_bytes: usize,
 }
 
+impl MemoryUse {
+    pub(crate) fn add(&mut self, bytes: usize) {
+        self.live_bytes += bytes;
+        self.peak_bytes = self.peak_bytes.max(self.live_bytes);
+        self.largest_buffer_bytes = self.largest_buffer_bytes.max(bytes);
+    }
+}
+
 impl Device {
     /// The host's processor, with its own allocator and this many compute threads.
     pub fn cpu(threads: usize) -> Result<Device> {
@@ -41,7 +50,7 @@ impl Device {
     ///
     /// If the driver, the GPU or a library is missing, the error says which, and what to install.
     pub fn cuda(ordinal: usize) -> Result<Device> {
-        Ok(Device(Arc::new(crate::cuda::Gpu::open(ordinal)?)))
+        Ok(Device(Arc::new(Gpu::open(ordinal)?)))
     }
 
     /// Whether the host can address this device's memory.
@@ -64,7 +73,7 @@ impl Device {
         self.0.take_fault()
     }
 
-    /// What is left of its memory, for this process and any other.
+    /// What is left of its memory, for this device's buffers.
     pub fn free_bytes(&self) -> Result<usize> {
         self.0.free_bytes()
     }
@@ -72,6 +81,18 @@ impl Device {
     /// What this device's buffers take up.
     pub fn memory_use(&self) -> MemoryUse {
         self.0.memory_use()
+    }
+
+    /// Runs a function that asks for much the same buffers each time it is given this `plan`.
+    ///
+    /// A GPU then places them ahead of time, with almost no gaps. Results never depend on the plan.
+    pub fn with_memory_plan<T, E: From<crate::Error>>(
+        &self,
+        plan: &MemoryPlan,
+        function: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, E> {
+        let _run = Gpu::of(self).map(|gpu| gpu.begin_run(plan)).transpose()?;
+        function()
     }
 }
 

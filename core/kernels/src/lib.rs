@@ -11,12 +11,14 @@ pub mod cuda;
 mod device;
 mod dtype;
 mod error;
+mod holes;
 mod meta;
 mod ops;
 mod view;
 
 pub use array::{Array, Dims};
 pub use cpu::{MemoryPool, memory_pools, trim_heap};
+pub use cuda::memory::MemoryPlan;
 pub use device::{Device, Fault, MemoryUse};
 pub use dtype::{DType, Element, Scalar};
 pub use error::{Error, Result};

@@ -37,7 +37,7 @@ impl Program {
             block.for_each_block(&mut schedule::join_sends);
         }
         block.for_each_block(&mut mark_last_uses);
-        Program { block, values: specs.len() }
+        Program { block, values: specs.len(), memory: Default::default() }
     }
 }
 

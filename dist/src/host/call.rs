@@ -172,6 +172,11 @@ impl Endpoint {
         Ok(())
     }
 
+    pub(super) fn has_exited(&mut self, peer: usize) -> bool {
+        // A link finds the end of a stream only when it is polled.
+        self.link.poll(peer).and_then(|_| self.link.is_gone(peer)).unwrap_or(false)
+    }
+
     /// Runs `body`, then waits until its packets to `peers` have been sent.
     pub(super) fn call(
         &mut self,

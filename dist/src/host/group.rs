@@ -71,6 +71,12 @@ impl Group {
         Ok(is_ahead)
     }
 
+    /// Tells any thread whether a rank of the job has exited. It says no while a call has the link.
+    pub(crate) fn exits(&self) -> impl Fn(usize) -> bool + Send + Sync + use<> {
+        let endpoint = self.endpoint.clone();
+        move |peer| endpoint.try_lock().is_ok_and(|mut endpoint| endpoint.has_exited(peer))
+    }
+
     /// Each member's rank in the job.
     pub(crate) fn members(&self) -> &[usize] {
         &self.members

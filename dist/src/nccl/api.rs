@@ -9,7 +9,7 @@ use cudarc::nccl::sys::{
 use oarlock_core::Result;
 use oarlock_core::spmd::Combine;
 use oarlock_kernels::DType;
-use oarlock_kernels::cuda::{Library, Stream};
+use oarlock_kernels::cuda::{Library, Status, Stream};
 
 use crate::host::failure;
 
@@ -128,9 +128,9 @@ impl Comm {
 
     /// Returns any failure of the work that was queued earlier. It does not wait.
     pub(super) fn poll(&mut self) -> Result<()> {
-        let mut status = ncclResult_t::ncclSuccess;
+        let mut status: Status = 0;
         // SAFETY: the handle is alive, and it writes one status.
-        check(unsafe { (api()?.ncclCommGetAsyncError)(self.0, &mut status) })?;
+        check(unsafe { (api()?.ncclCommGetAsyncError)(self.0, (&raw mut status).cast()) })?;
         check(status)
     }
 
@@ -187,6 +187,19 @@ impl Op {
             Op::ReduceScatter { piece, .. } | Op::AllGather { piece, .. } => piece,
         }
     }
+
+    /// The other end of a send or a receive.
+    pub(super) fn peer(self) -> Option<usize> {
+        match self {
+            Op::Send(_, peer) | Op::Receive(_, peer) => Some(peer),
+            _ => None,
+        }
+    }
+
+    /// Whether no rank can finish it before all have started it.
+    pub(super) fn needs_everyone(self) -> bool {
+        matches!(self, Op::AllReduce(..) | Op::ReduceScatter { .. } | Op::AllGather { .. })
+    }
 }
 
 fn element(dtype: DType) -> Result<ncclDataType_t> {
@@ -210,8 +223,8 @@ fn operator(combine: Combine) -> ncclRedOp_t {
     }
 }
 
-fn check(status: ncclResult_t) -> Result<()> {
-    if status == ncclResult_t::ncclSuccess {
+fn check(status: Status) -> Result<()> {
+    if status == 0 {
         return Ok(());
     }
     type LastError = unsafe extern "C" fn(ncclComm_t) -> *const c_char;
@@ -221,8 +234,9 @@ fn check(status: ncclResult_t) -> Result<()> {
         let text = Library::Nccl.load()?.function::<LastError>("ncclGetLastError")?(null_mut());
         if text.is_null() { c"" } else { CStr::from_ptr(text) }.to_string_lossy()
     };
+    let cause = Library::Nccl.explain(status);
     Err(match detail.trim() {
-        "" => failure(format_args!("NCCL failed with {status:?}. NCCL_DEBUG=WARN may say why")),
-        detail => failure(format_args!("NCCL failed with {status:?}: {detail}")),
+        "" => failure(format_args!("NCCL failed: {cause}. NCCL_DEBUG=WARN may say why")),
+        detail => failure(format_args!("NCCL failed: {cause}: {detail}")),
     })
 }

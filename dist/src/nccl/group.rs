@@ -99,7 +99,7 @@ impl Group {
                 self.hosts.agree(Kind::AllGather, piece.dtype(), result.len(), &counts, site)?;
                 let own = span(&piece);
                 if is_even(&counts) {
-                    ops.push(Op::AllGather { piece: own, into: result.address() });
+                    ops.push(Op::AllGather { piece: own, into: result.address_for_transfer() });
                 } else {
                     // What a rank sends to itself, NCCL copies.
                     let places =
@@ -115,7 +115,7 @@ impl Group {
                 self.hosts.agree(Kind::ReduceScatter, data.dtype(), data.len(), &counts, site)?;
                 let piece = span(&result);
                 if is_even(&counts) {
-                    ops.push(Op::ReduceScatter { from: data.address(), piece });
+                    ops.push(Op::ReduceScatter { from: data.address_for_transfer(), piece });
                 } else {
                     ops.extend(Group::pieces(&data, &counts).into_iter().enumerate().map(
                         |(root, data)| Op::Reduce {
@@ -317,7 +317,7 @@ impl Communicator for Group {
 }
 
 fn span(array: &Array) -> Span {
-    Span { address: array.address(), elements: array.len(), dtype: array.dtype() }
+    Span { address: array.address_for_transfer(), elements: array.len(), dtype: array.dtype() }
 }
 
 fn is_even(counts: &[usize]) -> bool {

@@ -6,6 +6,7 @@
 mod api;
 mod group;
 mod queue;
+mod watchdog;
 
 use std::panic::Location;
 use std::sync::Arc;
@@ -19,6 +20,7 @@ use oarlock_launcher::rank;
 use crate::host;
 use group::Group;
 use queue::Queue;
+use watchdog::Limits;
 
 /// Opens this rank's GPU, and connects it to those of the other `hosts`.
 pub(crate) fn join(hosts: host::Group, timeout: Duration) -> Result<World> {
@@ -26,8 +28,10 @@ pub(crate) fn join(hosts: host::Group, timeout: Duration) -> Result<World> {
     if hosts.size() > 1 {
         api::load()?;
     }
-    let queue = (hosts.size() > 1)
-        .then(|| Queue::start(&device, hosts.rank(), timeout, hosts.watch_skipped(timeout)?));
+    let queue = (hosts.size() > 1).then(|| {
+        let (has_exited, is_ahead) = (Box::new(hosts.exits()), hosts.watch_skipped(timeout)?);
+        Queue::start(&device, Limits { rank: hosts.rank(), timeout, has_exited, is_ahead })
+    });
     Ok(World::new(device.clone(), Arc::new(Group::world(hosts, device, queue.transpose()?)?)))
 }
 

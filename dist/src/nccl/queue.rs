@@ -1,36 +1,33 @@
-//! The stream on which a rank's transfers run, and the watch over them.
+//! A rank's communicators, and the transfers that they have queued.
 //!
-//! All groups share the one stream, so a GPU never runs two NCCL kernels that could wait for each
-//! other. A transfer starts after the kernels queued before it, and later kernels wait for it only
-//! once they touch its results.
+//! All groups share the GPU's one stream for transfers, so it never runs two NCCL kernels that could
+//! wait for each other.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::mem::{Discriminant, discriminant};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
-use std::thread::{self, JoinHandle};
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::Duration;
 
 use oarlock_core::spmd::Site;
 use oarlock_core::{Error, Result};
-use oarlock_kernels::cuda::{Arrival, Event, Gpu, Stream};
+use oarlock_kernels::cuda::{self, Gpu};
 use oarlock_kernels::{Array, Device};
 
 use super::api::{Comm, Id, Op};
+use super::watchdog::{LONG_GRACE, Limits, SHORT_GRACE, Wait, Watchdog, Watcher, lock};
 use crate::host::{exit, failure};
 
-/// How often the watchdog looks.
-const ROUND: Duration = Duration::from_millis(50);
 /// How long NCCL gets to free its communicators.
 const CLOSING_TIME: Duration = Duration::from_secs(5);
-/// The host runs ahead of the GPU, so the sources of unfinished transfers would pile up. Beyond
-/// this many bytes, the kernels wait for the oldest instead.
-const MOST_HELD_BYTES: usize = 256 << 20;
+/// Left free whenever NCCL may allocate. A call that fails on one rank cannot be tried again.
+const ROOM_FOR_NCCL: usize = 1 << 30;
 
 pub(super) struct Queue {
+    /// Inspects the transfers while the rank is busy elsewhere.
+    _poller: Watcher,
     shared: Arc<Shared>,
-    /// Dropping the sender ends the thread.
-    watchdog: Option<(mpsc::Sender<()>, JoinHandle<()>)>,
 }
 
 /// One group of calls into NCCL.
@@ -38,7 +35,7 @@ pub(super) struct Transfer<'a> {
     /// The communicator's ranks in the job.
     pub members: &'a [usize],
     pub ops: Vec<Op>,
-    /// What the ops read. They are kept until the transfer is over.
+    /// What the ops read.
     pub sources: Vec<Array>,
     /// What they write, which nothing may share.
     pub results: &'a mut [Array],
@@ -47,73 +44,51 @@ pub(super) struct Transfer<'a> {
 
 struct Shared {
     device: Device,
-    rank: usize,
-    timeout: Duration,
-    /// Set while a peer has yet to queue its part. The hosts time that wait, and name the peer.
-    is_ahead: Arc<AtomicBool>,
+    limits: Arc<Limits>,
     state: Mutex<State>,
-    /// Counts the times that the rank has taken the lock.
-    entries: AtomicU64,
+    watchdog: Watchdog,
 }
 
+#[derive(Default)]
 struct State {
-    stream: Stream,
-    /// Follows the kernels that come before a transfer.
-    ready: Event,
-    comms: BTreeMap<Vec<usize>, Comm>,
+    connections: BTreeMap<Vec<usize>, Connection>,
     /// Oldest first.
-    pending: VecDeque<Pending>,
-    /// When a transfer last ended, or the stream last had none.
-    progress: Instant,
+    pending: VecDeque<(Arc<cuda::Transfer>, Wait)>,
     failure: Option<Error>,
 }
 
-struct Pending {
-    arrival: Arc<Arrival>,
-    sources: Vec<Array>,
-    site: Site,
+struct Connection {
+    comm: Comm,
+    /// The kind, peer and rough size of each op so far. NCCL allocates the buffers for a peer or an
+    /// algorithm when an op first needs them.
+    used: HashSet<(Discriminant<Op>, Option<usize>, u32)>,
 }
 
 impl Queue {
-    /// `device` is a GPU. A transfer that takes longer than `timeout` ends them all.
-    pub(super) fn start(
-        device: &Device,
-        rank: usize,
-        timeout: Duration,
-        is_ahead: Arc<AtomicBool>,
-    ) -> Result<Queue> {
-        let state = Mutex::new(State {
-            stream: gpu(device).new_stream()?,
-            ready: gpu(device).new_event()?,
-            comms: BTreeMap::new(),
-            pending: VecDeque::new(),
-            progress: Instant::now(),
-            failure: None,
-        });
-        let shared = Arc::new(Shared {
-            device: device.clone(),
-            rank,
-            timeout,
-            is_ahead,
-            state,
-            entries: 0.into(),
-        });
-        let (watched, (stop, stopped)) = (shared.clone(), mpsc::channel());
-        let thread = (thread::Builder::new().name("oarlock-nccl".into()))
-            .spawn(move || watched.watch(&stopped))
-            .map_err(|cause| failure(format_args!("cannot start NCCL's watchdog: {cause}")))?;
-        Ok(Queue { shared, watchdog: Some((stop, thread)) })
+    /// `device` is a GPU. A transfer that breaks the `limits` ends them all.
+    pub(super) fn start(device: &Device, limits: Limits) -> Result<Queue> {
+        let limits = Arc::new(limits);
+        let watchdog = Watchdog::start(limits.clone())?;
+        let shared =
+            Arc::new(Shared { device: device.clone(), limits, state: Mutex::default(), watchdog });
+        let polled = shared.clone();
+        // The rank's next call gets the error.
+        let _poller = Watcher::start("oarlock-nccl", move || drop(polled.poll()))?;
+        Ok(Queue { _poller, shared })
     }
 
     /// Whether these ranks have a communicator.
     pub(super) fn is_connected(&self, members: &[usize]) -> bool {
-        self.shared.enter().comms.contains_key(members)
+        lock(&self.shared.state).connections.contains_key(members)
     }
 
     /// Creates the communicator of these ranks, in which this one is at `place`.
     pub(super) fn connect(&self, members: &[usize], place: usize, id: Id) -> Result<()> {
-        self.shared.attempt(|state| {
-            state.comms.insert(members.into(), Comm::join(id, place, members.len())?);
+        gpu(&self.shared.device).make_room(ROOM_FOR_NCCL)?;
+        let call = Wait::new(self.peers(members.iter().copied()), LONG_GRACE, None);
+        self.shared.attempt(Some(&call), |state| {
+            let comm = Comm::join(id, place, members.len())?;
+            state.connections.insert(members.into(), Connection { comm, used: HashSet::new() });
             Ok(())
         })
     }
@@ -125,76 +100,87 @@ impl Queue {
     /// The ops read only within the sources and results, and write only within the results.
     pub(super) unsafe fn run(&self, transfer: Transfer) -> Result<()> {
         let Transfer { members, ops, sources, results, site } = transfer;
-        let gpu = gpu(&self.shared.device);
-        self.shared.attempt(|state| {
-            let comm = state.comms.get_mut(members).ok_or_else(|| failure("NCCL is closed"))?;
-            gpu.stream().record(&state.ready)?;
-            state.stream.wait(&state.ready)?;
-            // SAFETY: the sources are held, and so not written, until the kernels' stream is past
-            // the arrival. The results wait for it before any use, and before they are freed.
-            unsafe { comm.queue(&ops, &state.stream) }?;
-            let arrival = gpu.expect_arrival(&state.stream, results)?;
-            state.release_sources(gpu);
-            if state.pending.is_empty() {
-                state.progress = Instant::now();
-            }
-            state.pending.push_back(Pending { arrival, sources, site });
-            self.shared.inspect(state)
+        let (gpu, wait) = (gpu(&self.shared.device), self.wait_for(members, &ops, site));
+        if self.has_new(members, &ops) {
+            gpu.make_room(ROOM_FOR_NCCL)?;
+        }
+        self.shared.attempt(Some(&wait), |state| {
+            let connection = state.connections.get_mut(members);
+            let comm = &mut connection.ok_or_else(|| failure("NCCL is closed"))?.comm;
+            // SAFETY: as the caller promises, and the GPU keeps kernels off those arrays meanwhile.
+            let queued =
+                gpu.transfer(&sources, results, |stream| unsafe { comm.queue(&ops, stream) })?;
+            state.pending.push_back((queued, wait.again()));
+            state.inspect(&self.shared.limits)
         })
+    }
+
+    fn has_new(&self, members: &[usize], ops: &[Op]) -> bool {
+        let mut state = lock(&self.shared.state);
+        let Some(Connection { used, .. }) = state.connections.get_mut(members) else {
+            return false;
+        };
+        let before = used.len();
+        used.extend(
+            ops.iter().map(|op| (discriminant(op), op.peer(), op.span().elements.leading_zeros())),
+        );
+        used.len() > before
+    }
+
+    fn wait_for(&self, members: &[usize], ops: &[Op], site: Site) -> Wait {
+        let ends: Option<Vec<_>> = ops.iter().map(|op| Some(members[op.peer()?])).collect();
+        let peers = self.peers(ends.unwrap_or_else(|| members.into()));
+        let is_short =
+            peers.iter().all(|&peer| peer == peers[0]) || ops.iter().any(|op| op.needs_everyone());
+        Wait::new(peers, if is_short { SHORT_GRACE } else { LONG_GRACE }, Some(site))
+    }
+
+    fn peers(&self, ranks: impl IntoIterator<Item = usize>) -> Arc<[usize]> {
+        ranks.into_iter().filter(|&rank| rank != self.shared.limits.rank).collect()
     }
 }
 
 impl Drop for Queue {
     /// Peers may still need what this rank has queued, so that is allowed to finish.
     fn drop(&mut self) {
-        if let Some((stop, thread)) = self.watchdog.take() {
-            drop(stop);
-            let _ = thread.join();
+        if thread::panicking() {
+            let error = failure(format_args!("rank {} has panicked", self.shared.limits.rank));
+            let _ = self.shared.attempt(None, |_| Err::<(), _>(error));
         }
-        let idle = |state: &mut State| match thread::panicking() {
-            true => Err(failure(format_args!("rank {} has panicked", self.shared.rank))),
-            false => self.shared.inspect(state).map(|()| state.pending.is_empty()),
-        };
-        while let Ok(false) = self.shared.attempt(idle) {
+        while let Ok(false) = self.shared.poll() {
             thread::sleep(Duration::from_millis(1));
         }
-        self.shared.enter().close(Comm::destroy);
+        lock(&self.shared.state).close(Comm::destroy);
     }
 }
 
 impl Shared {
-    fn enter(&self) -> MutexGuard<'_, State> {
-        self.entries.fetch_add(1, Ordering::Relaxed);
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Runs `body`, unless something has failed. If it fails, everything does.
-    fn attempt<T>(&self, body: impl FnOnce(&mut State) -> Result<T>) -> Result<T> {
-        let mut state = self.enter();
+    /// Runs `body` under the watchdog, unless something has failed. If it fails, everything does.
+    ///
+    /// `call` is what it may wait for. Without one, that is the oldest transfer.
+    fn attempt<T>(
+        &self,
+        call: Option<&Wait>,
+        body: impl FnOnce(&mut State) -> Result<T>,
+    ) -> Result<T> {
+        let mut state = lock(&self.state);
         if let Some(error) = &state.failure {
             return Err(error.clone());
         }
-        gpu(&self.device).make_current()?;
-        body(&mut state).inspect_err(|error| self.abort(&mut state, error))
+        let wait = call.or(state.pending.front().map(|(_, oldest)| oldest));
+        let watched = wait.map(|wait| self.watchdog.watch(wait));
+        let result =
+            gpu(&self.device).make_current().map_err(Error::from).and_then(|()| body(&mut state));
+        drop(watched);
+        result.inspect_err(|error| self.abort(&mut state, error))
     }
 
-    /// Forgets the transfers that have ended, and looks for errors and for one that never does.
-    fn inspect(&self, state: &mut State) -> Result<()> {
-        state.comms.values_mut().try_for_each(Comm::poll)?;
-        while let Some(oldest) = state.pending.front() {
-            if oldest.arrival.is_complete()? {
-                state.pending.pop_front();
-                state.progress = Instant::now();
-            } else if self.is_ahead.load(Ordering::Relaxed) {
-                state.progress = Instant::now();
-                break;
-            } else if state.progress.elapsed() >= self.timeout {
-                return Err(self.timed_out(Some(oldest.site)));
-            } else {
-                break;
-            }
+    /// Returns whether all transfers have ended.
+    fn poll(&self) -> Result<bool> {
+        if lock(&self.state).pending.is_empty() {
+            return Ok(true);
         }
-        Ok(())
+        self.attempt(None, |state| state.inspect(&self.limits).map(|()| state.pending.is_empty()))
     }
 
     /// Frees a host that waits for the GPU, and has it find the error in place of any result.
@@ -205,59 +191,29 @@ impl Shared {
             exit(error);
         }
     }
-
-    fn watch(&self, stopped: &mpsc::Receiver<()>) {
-        let mut last_entry = (0, Instant::now());
-        while let Err(RecvTimeoutError::Timeout) = stopped.recv_timeout(ROUND) {
-            let entries = self.entries.load(Ordering::Relaxed);
-            if entries != last_entry.0 || self.is_ahead.load(Ordering::Relaxed) {
-                last_entry = (entries, Instant::now());
-            }
-            match self.state.try_lock() {
-                Ok(mut state) if state.failure.is_none() => {
-                    if let Err(error) = self.inspect(&mut state) {
-                        self.abort(&mut state, &error);
-                    }
-                    last_entry.1 = Instant::now();
-                }
-                // The rank is within NCCL, which no other thread may abort meanwhile.
-                Err(TryLockError::WouldBlock) if last_entry.1.elapsed() >= self.timeout => {
-                    exit(&self.timed_out(None))
-                }
-                Err(TryLockError::WouldBlock) => {}
-                _ => return,
-            }
-        }
-    }
-
-    fn timed_out(&self, site: Option<Site>) -> Error {
-        let (rank, limit) = (self.rank, self.timeout);
-        let place = site.map(|site| format!(" at {site}")).unwrap_or_default();
-        failure(format_args!("rank {rank} timed out after {limit:?} waiting for NCCL{place}"))
-    }
 }
 
 impl State {
-    /// Lets go of the sources that later kernels cannot overwrite too soon.
-    fn release_sources(&mut self, gpu: &Gpu) {
-        let (mut held_bytes, mut passed) = (0, false);
-        for pending in self.pending.iter_mut().rev() {
-            held_bytes += pending.sources.iter().map(Array::bytes).sum::<usize>();
-            if held_bytes > MOST_HELD_BYTES && !passed {
-                gpu.await_arrival(&pending.arrival);
+    /// Forgets the transfers that have ended, and looks for errors and for one that never will.
+    fn inspect(&mut self, limits: &Limits) -> Result<()> {
+        self.connections.values_mut().try_for_each(|connection| connection.comm.poll())?;
+        while let Some((oldest, wait)) = self.pending.front_mut() {
+            if !oldest.is_complete()? {
+                return wait.check(limits, || Ok(oldest.is_ready()?));
             }
-            passed |= pending.arrival.is_awaited();
-            if passed {
-                pending.sources.clear();
+            self.pending.pop_front();
+            if let Some((_, next)) = self.pending.front_mut() {
+                *next = next.again();
             }
         }
+        Ok(())
     }
 
     /// Frees the communicators, and returns whether that ended in time. Each gets a thread, since
     /// freeing one can wait for the kernels of another.
     fn close(&mut self, how: fn(Comm) -> Result<()>) -> bool {
         let (working, all_done) = mpsc::channel::<()>();
-        for comm in std::mem::take(&mut self.comms).into_values() {
+        for Connection { comm, .. } in std::mem::take(&mut self.connections).into_values() {
             let working = working.clone();
             let _ = thread::Builder::new().spawn(move || drop((how(comm), working)));
         }

@@ -4,7 +4,8 @@ use std::ffi::{c_int, c_void};
 
 use half::{bf16, f16};
 
-use crate::driver::{Marker, is_device_memory};
+use crate::driver::is_device_memory;
+use crate::order::{Access, Marker};
 use crate::{Status, create, destroy, refuse};
 
 const INVALID_VALUE: Status = 7;
@@ -136,7 +137,8 @@ crate::export! {
         let checked = require(stream.is_current(), "the stream is another GPU's")
             .and(require(workspace_fits, "the workspace is not as promised"))
             .and(check_shapes(operation, layouts))
-            .and_then(|()| check_memory(operation, addresses, layouts, algorithm));
+            .and_then(|()| check_memory(operation, addresses, layouts, algorithm))
+            .and_then(|()| stream.queue(&accesses(operation, addresses, layouts)));
         if let Err(why) = checked {
             return refuse(INVALID_VALUE, why);
         }
@@ -157,6 +159,11 @@ impl Layout {
 
     fn shape(&self, transposed: c_int) -> [usize; 2] {
         if transposed == 0 { [self.rows, self.columns] } else { [self.columns, self.rows] }
+    }
+
+    /// The bytes from the first element to the end of the last.
+    fn span(&self) -> usize {
+        self.offset(self.batch as usize - 1, self.rows, self.columns - 1) * self.element_bytes()
     }
 
     fn offset(&self, batch: usize, row: usize, column: usize) -> usize {
@@ -189,8 +196,7 @@ fn check_memory(
     promises: &Promises,
 ) -> Result<(), &'static str> {
     for ((address, x), alignment) in addresses.into_iter().zip(layouts).zip(promises.alignments) {
-        let span = x.offset(x.batch as usize - 1, x.rows, x.columns - 1) * x.element_bytes();
-        require(is_device_memory(address, span), "a matrix is outside the GPU's memory")?;
+        require(is_device_memory(address, x.span()), "a matrix is outside the GPU's memory")?;
         require(address.is_multiple_of(alignment as usize), "a matrix is not aligned as promised")?;
     }
     let [_, _, c, d] = layouts;
@@ -198,6 +204,13 @@ fn check_memory(
     let has_bias = is_device_memory(operation.bias, d.rows * d.element_bytes());
     let epilogue = operation.epilogue;
     require(epilogue == EPILOGUE_DEFAULT || epilogue == EPILOGUE_BIAS && has_bias, "no bias")
+}
+
+fn accesses(operation: &Operation, addresses: [usize; 4], layouts: [Layout; 4]) -> [Access; 5] {
+    let [a, b, c, d] = [0, 1, 2, 3].map(|it| Access::reading(addresses[it], layouts[it].span()));
+    let bias = if operation.epilogue == EPILOGUE_BIAS { layouts[3].rows } else { 0 };
+    let bias = Access::reading(operation.bias, bias * layouts[3].element_bytes());
+    [a, b, c, bias, Access { writes: true, ..d }]
 }
 
 /// The addresses must have passed [`check_memory`].

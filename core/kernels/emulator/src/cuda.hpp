@@ -12,15 +12,48 @@ struct Dim3 {
 };
 enum Reason : unsigned { BARRIER, SHUFFLE };
 
+// As in `order.rs`.
+struct Access {
+    unsigned long start, bytes;
+    bool writes;
+};
+
+// What other streams may be doing meanwhile. As in `grid.rs`.
+struct Rivals {
+    const Access* accesses;
+    unsigned long count;
+    bool has_raced;
+};
+
 // As in `grid.rs`.
 struct Thread {
     Dim3 index, block, block_size, grid_size;
     unsigned (*suspend)(Thread*, Reason, unsigned value, unsigned mask);
+    Rivals* rivals;
 };
 
 static thread_local Thread* running;
 
-inline unsigned suspend(Reason reason, unsigned value, unsigned mask) {
+// Whether any launch has had rivals. Most never do, and this is quicker to read than `running`.
+static bool is_contested;
+
+#define UNWATCHED [[gnu::no_sanitize("kernel-address", "alignment")]]
+
+UNWATCHED static void watch(void* address, unsigned long bytes, bool writes) {
+    Rivals* rivals = running->rivals;
+    for (const Access* it = rivals->accesses; it != rivals->accesses + rivals->count; it++) {
+        unsigned long start = (unsigned long)address;
+        bool overlaps = start < it->start + it->bytes && it->start < start + bytes;
+        if (overlaps && (writes || it->writes)) rivals->has_raced = true;
+    }
+}
+
+UNWATCHED static void enter(Thread* thread) {
+    running = thread;
+    if (thread->rivals->count) __atomic_store_n(&is_contested, true, __ATOMIC_RELAXED);
+}
+
+UNWATCHED inline unsigned suspend(Reason reason, unsigned value, unsigned mask) {
     Thread* self = running;
     value = self->suspend(self, reason, value, mask);
     running = self;
@@ -36,6 +69,25 @@ template <class... Parameters> void call(void (*kernel)(Parameters...), void** v
 }
 
 }  // namespace emulator
+
+// `-fsanitize=kernel-address` calls these before each load and store.
+#define WATCH(name, parameters, bytes, writes)                          \
+    extern "C" UNWATCHED void __asan_##name##_noabort parameters {      \
+        if (__atomic_load_n(&emulator::is_contested, __ATOMIC_RELAXED)) \
+            emulator::watch(address, bytes, writes);                    \
+    }
+#define BOTH(size, parameters, bytes) \
+    WATCH(load##size, parameters, bytes, false) WATCH(store##size, parameters, bytes, true)
+BOTH(1, (void* address), 1)
+BOTH(2, (void* address), 2)
+BOTH(4, (void* address), 4)
+BOTH(8, (void* address), 8)
+BOTH(16, (void* address), 16)
+BOTH(N, (void* address, long bytes), bytes)
+extern "C" void __asan_handle_no_return() {}
+#undef BOTH
+#undef WATCH
+#undef UNWATCHED
 
 #define threadIdx emulator::running->index
 #define blockIdx emulator::running->block

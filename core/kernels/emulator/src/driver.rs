@@ -7,6 +7,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::grid::{self, Entry};
+use crate::order::{self, Access, Marker};
 use crate::{Status, create, destroy, give, refuse};
 
 const INVALID_VALUE: Status = 1;
@@ -16,9 +17,12 @@ const INVALID_DEVICE: Status = 101;
 const INVALID_IMAGE: Status = 200;
 const INVALID_CONTEXT: Status = 201;
 const NOT_FOUND: Status = 500;
+const NOT_READY: Status = 600;
 const LAUNCH_FAILED: Status = 719;
 
 const MEMORY_BYTES: usize = 2 << 30;
+/// What must be free for a module to load.
+const MODULE_BYTES: usize = 2 << 20;
 const MULTIPROCESSORS: c_int = 2;
 /// The context of pinned memory.
 const HOST: usize = usize::MAX;
@@ -45,18 +49,17 @@ pub(crate) fn is_device_memory(address: usize, bytes: usize) -> bool {
     })
 }
 
-/// A stream or an event. Work is done at once, so all that it has is its context.
-#[derive(Debug)]
-pub(crate) struct Marker {
-    context: usize,
+/// That of the calling thread's GPU, if it has one.
+pub(crate) fn current_context() -> Option<usize> {
+    Some(CURRENT.get()).filter(|&context| context != 0)
+}
+
+fn room(blocks: &BTreeMap<usize, Block>, context: usize) -> usize {
+    let own = blocks.values().filter(|block| block.context == context);
+    MEMORY_BYTES - own.map(|block| block.layout.size()).sum::<usize>()
 }
 
 impl Marker {
-    /// Stands for the calling thread's GPU, if it has one.
-    pub(crate) fn current() -> Option<Marker> {
-        Some(Marker { context: CURRENT.get() }).filter(|marker| marker.context != 0)
-    }
-
     /// Whether this belongs to the calling thread's GPU.
     pub(crate) fn is_current(&self) -> bool {
         self.context == CURRENT.get()
@@ -70,7 +73,7 @@ impl Marker {
         match CURRENT.get() {
             0 => INVALID_CONTEXT,
             // SAFETY: `out` is for the result.
-            context => unsafe { create(out, Marker { context }) },
+            context => unsafe { create(out, Marker::new(context)) },
         }
     }
 }
@@ -98,7 +101,7 @@ crate::export! {
     cuDeviceGetUuid_v2(out: *mut [u8; 16], device: c_int) { give(out, [device as u8; 16]) }
     cuDeviceTotalMem_v2(out: *mut usize, _device: c_int) { give(out, MEMORY_BYTES) }
     cuMemGetInfo_v2(free: *mut usize, total: *mut usize) {
-        give(free, MEMORY_BYTES);
+        give(free, room(&blocks(), CURRENT.get()));
         give(total, MEMORY_BYTES)
     }
     cuDeviceGetAttribute(out: *mut c_int, attribute: c_int, _device: c_int) {
@@ -123,28 +126,43 @@ crate::export! {
     cuMemHostAlloc(out: *mut usize, bytes: usize, _flags: c_uint) { allocate(out, bytes, HOST) }
     cuMemFreeHost(address: usize) { free(address, HOST) }
     cuMemcpyHtoDAsync_v2(to: *mut u8, from: *const u8, bytes: usize, stream: &Marker) {
-        transfer(stream, to as usize, bytes, || to.copy_from(from, bytes))
+        copy(stream, Access::writing(to as usize, bytes), || to.copy_from(from, bytes))
     }
     cuMemcpyDtoHAsync_v2(to: *mut u8, from: *const u8, bytes: usize, stream: &Marker) {
-        transfer(stream, from as usize, bytes, || to.copy_from(from, bytes))
+        copy(stream, Access::reading(from as usize, bytes), || to.copy_from(from, bytes))
     }
     cuMemsetD8Async(to: *mut u8, value: u8, bytes: usize, stream: &Marker) {
-        transfer(stream, to as usize, bytes, || to.write_bytes(value, bytes))
+        copy(stream, Access::writing(to as usize, bytes), || to.write_bytes(value, bytes))
     }
 
     cuStreamCreateWithPriority(out: *mut *mut Marker, _flags: c_uint, _priority: c_int) {
         Marker::create(out)
     }
     cuStreamDestroy_v2(stream: *mut Marker) { destroy(stream) }
-    cuStreamSynchronize(stream: &Marker) { stream.check() }
-    cuStreamWaitEvent(stream: &Marker, _event: &Marker, _flags: c_uint) { stream.check() }
+    cuStreamSynchronize(stream: &Marker) {
+        stream.synchronize();
+        stream.check()
+    }
+    cuStreamWaitEvent(stream: &Marker, event: &Marker, _flags: c_uint) {
+        stream.wait(event);
+        stream.check()
+    }
     cuEventCreate(out: *mut *mut Marker, _flags: c_uint) { Marker::create(out) }
     cuEventDestroy_v2(event: *mut Marker) { destroy(event) }
-    cuEventRecord(event: &Marker, stream: &Marker) { event.check().max(stream.check()) }
-    cuEventQuery(event: &Marker) { event.check() }
-    cuEventSynchronize(event: &Marker) { event.check() }
+    cuEventRecord(event: &Marker, stream: &Marker) {
+        event.record(stream);
+        event.check().max(stream.check())
+    }
+    cuEventQuery(event: &Marker) { if event.is_complete() { event.check() } else { NOT_READY } }
+    cuEventSynchronize(event: &Marker) {
+        event.synchronize();
+        event.check()
+    }
 
     cuModuleLoadData(out: *mut *mut Module, image: *const usize) {
+        if room(&blocks(), CURRENT.get()) < MODULE_BYTES {
+            return OUT_OF_MEMORY;
+        }
         match load(std::slice::from_raw_parts(image.add(1).cast(), image.read_unaligned())) {
             Ok(module) => create(out, module),
             Err(why) => refuse(INVALID_IMAGE, format!("{why:?}")),
@@ -175,19 +193,17 @@ crate::export! {
         if !stream.is_current() {
             return INVALID_CONTEXT;
         }
-        let outcome = grid::run(entry, blocks, threads, parameters);
+        let outcome = grid::run(entry, blocks, threads, parameters, &stream.launch());
         outcome.map_or_else(|why| refuse(LAUNCH_FAILED, why), |()| 0)
     }
 }
 
 unsafe fn allocate(out: *mut usize, bytes: usize, context: usize) -> Status {
     let mut blocks = blocks();
-    let own = blocks.values().filter(|block| block.context == context);
-    let room = MEMORY_BYTES - own.map(|block| block.layout.size()).sum::<usize>();
     let layout = match Layout::from_size_align(bytes, 256) {
         _ if CURRENT.get() == 0 => return INVALID_CONTEXT,
         _ if bytes == 0 => return INVALID_VALUE,
-        Ok(layout) if bytes <= room => layout,
+        Ok(layout) if bytes <= room(&blocks, context) => layout,
         _ => return OUT_OF_MEMORY,
     };
     // SAFETY: the size is not zero, and the writes are within it.
@@ -204,20 +220,22 @@ unsafe fn allocate(out: *mut usize, bytes: usize, context: usize) -> Status {
 }
 
 unsafe fn free(address: usize, context: usize) -> Status {
-    match blocks().remove(&address) {
-        // SAFETY: `allocate` made this block with this layout.
-        Some(block) if block.context == context => unsafe { dealloc(address as _, block.layout) },
-        _ => return refuse(INVALID_VALUE, "what is freed is no block of this context"),
+    let Some(block) = blocks().remove(&address).filter(|block| block.context == context) else {
+        return refuse(INVALID_VALUE, "what is freed is no block of this context");
+    };
+    if let Err(why) = order::free(address, block.layout.size()) {
+        return refuse(INVALID_VALUE, why);
     }
+    // SAFETY: `allocate` made this block with this layout.
+    unsafe { dealloc(address as _, block.layout) };
     0
 }
 
-fn transfer(stream: &Marker, address: usize, bytes: usize, run: impl FnOnce()) -> Status {
-    if !stream.is_current() || !is_device_memory(address, bytes) {
-        return refuse(INVALID_VALUE, "a transfer is outside the current GPU's memory");
+fn copy(stream: &Marker, access: Access, run: impl FnOnce()) -> Status {
+    if !stream.is_current() || !is_device_memory(access.start, access.bytes) {
+        return refuse(INVALID_VALUE, "a copy is outside the current GPU's memory");
     }
-    run();
-    0
+    stream.queue(&[access]).map(|()| run()).map_or_else(|why| refuse(INVALID_VALUE, why), |()| 0)
 }
 
 unsafe fn load(image: &[u8]) -> Result<Module, Box<dyn std::error::Error>> {

@@ -3,11 +3,13 @@
 //! A warp runs until all of its lanes wait at a barrier, and only then does the next one start. So
 //! a missing barrier gives wrong results every time.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 
 use corosensei::stack::DefaultStack;
 use corosensei::{Coroutine, CoroutineResult, Yielder};
+
+use crate::order::{Access, RACE};
 
 const WARP: usize = 32;
 const STACK_BYTES: usize = 128 << 10;
@@ -23,7 +25,16 @@ pub(crate) struct Thread {
     block_size: [u32; 3],
     grid_size: [u32; 3],
     suspend: unsafe extern "C" fn(&Thread, u32, u32, u32) -> u32,
+    rivals: *const Rivals,
     yielder: *const Yielder<u32, State>,
+}
+
+/// As in `cuda.hpp`.
+#[repr(C)]
+struct Rivals {
+    accesses: *const Access,
+    count: usize,
+    has_raced: Cell<bool>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -43,20 +54,25 @@ thread_local! {
     static STACKS: RefCell<Vec<DefaultStack>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Runs every block, unless threads disagree on where to meet.
+/// Runs every block, unless threads disagree on where to meet, or conflict with `concurrent` work.
 pub(crate) unsafe fn run(
     entry: Entry,
     grid_size: [u32; 3],
     block_size: [u32; 3],
     parameters: *const *const c_void,
+    concurrent: &[Access],
 ) -> Result<(), String> {
+    let (accesses, count) = (concurrent.as_ptr(), concurrent.len());
+    let watch = Rivals { accesses, count, has_raced: Cell::new(false) };
+    let rivals = &raw const watch;
     STACKS.with_borrow_mut(|stacks| {
         for block in indices(grid_size) {
             let mut lanes = Vec::new();
             for index in indices(block_size) {
                 let stack = stacks.pop().map_or_else(|| DefaultStack::new(STACK_BYTES), Ok);
                 let body = move |yielder: &Yielder<u32, State>, _| {
-                    let thread = Thread { index, block, block_size, grid_size, suspend, yielder };
+                    let thread =
+                        Thread { index, block, block_size, grid_size, suspend, rivals, yielder };
                     // SAFETY: the caller of the launch vouches for the parameters.
                     unsafe { entry(&thread, parameters) }
                 };
@@ -71,7 +87,7 @@ pub(crate) unsafe fn run(
             }));
             outcome.map_err(|why| format!("in block {block:?}, {why}"))?;
         }
-        Ok(())
+        if watch.has_raced.get() { Err(RACE.into()) } else { Ok(()) }
     })
 }
 

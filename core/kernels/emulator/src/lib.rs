@@ -5,7 +5,7 @@
 //! NVIDIA's documentation forbids. `g++` compiles the kernels' own source for the host.
 //!
 //! Each call finishes before it returns, and blocks run one after another. So this finds wrong
-//! results, indices and barriers, but no race between streams or blocks.
+//! results, indices and barriers, and a missing wait between streams, but no race between blocks.
 
 // The contract of each exported function is the one that NVIDIA documents.
 #![allow(non_snake_case, clippy::missing_safety_doc)]
@@ -15,6 +15,7 @@ mod driver;
 mod grid;
 mod nccl;
 mod nvrtc;
+mod order;
 
 /// What every function returns: 0, or the library's own code for the error.
 type Status = std::ffi::c_int;

@@ -11,10 +11,10 @@ const INVALID_INPUT: Status = 3;
 const COMPILATION: Status = 6;
 
 const BUILT_INS: &str = include_str!("cuda.hpp");
-/// A misaligned access traps, as it does on a GPU.
+/// A misaligned access traps, as it does on a GPU. `cuda.hpp` watches every other.
 const FLAGS: &str = "-std=c++17 -Og -w -pipe -shared -fPIC -fvisibility=hidden -fno-exceptions \
                      -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error \
-                     -nostdlib -lgcc -lm";
+                     -fsanitize=kernel-address -nostdlib -lgcc -lm";
 
 #[derive(Default)]
 struct Program {
@@ -32,7 +32,7 @@ impl Program {
             source += &format!(
                 "\nextern \"C\" [[gnu::visibility(\"default\")]] \
                  void {}(emulator::Thread* thread, void** parameters) \
-                 {{ emulator::running = thread; emulator::call(&{name}, parameters); }}",
+                 {{ emulator::enter(thread); emulator::call(&{name}, parameters); }}",
                 symbol.to_string_lossy()
             );
         }

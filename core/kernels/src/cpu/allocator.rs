@@ -54,10 +54,7 @@ impl Allocator {
             let device = NAME.into();
             return Err(Error::OutOfMemory { device, requested: bytes, in_use, capacity });
         };
-        let usage = &mut state.usage;
-        usage.live_bytes += bytes;
-        usage.peak_bytes = usage.peak_bytes.max(usage.live_bytes);
-        usage.largest_buffer_bytes = usage.largest_buffer_bytes.max(bytes);
+        state.usage.add(bytes);
         Ok(address)
     }
 

@@ -3,9 +3,11 @@
 //! Freed pages stay resident, so a training step takes no page faults. When no hole fits a
 //! request, its pages are taken from the holes, and fragmentation costs only address space.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::ops::Range;
+
+use crate::holes::Holes;
 
 /// A huge page.
 const PAGE: usize = 2 << 20;
@@ -19,10 +21,7 @@ const MOST_MOVABLE_PAGES: usize = 1 << 14;
 #[derive(Default)]
 pub(super) struct Arena {
     mappings: Vec<Range<usize>>,
-    /// The size of the hole at each address. No two holes touch.
-    holes: BTreeMap<usize, usize>,
-    /// The same holes, as size and address.
-    by_size: BTreeSet<(usize, usize)>,
+    holes: Holes,
     /// The numbers of the pages that may take up physical memory.
     resident: BTreeSet<usize>,
     live_bytes: usize,
@@ -31,46 +30,23 @@ pub(super) struct Arena {
 
 impl Arena {
     pub(super) fn take(&mut self, bytes: usize) -> Option<usize> {
-        let best = self.by_size.range((bytes, 0)..).next().copied();
-        let (size, address) =
+        let best = self.holes.at_least(bytes).next().map(|hole| hole.start);
+        let address =
             best.or_else(|| self.reserve(bytes.max(REGION))).or_else(|| self.reserve(bytes))?;
-        self.remove_hole(address, size);
-        if size > bytes {
-            self.add_hole(address + bytes, size - bytes);
-        }
+        self.holes.take(address..address + bytes);
         self.live_bytes += bytes;
         self.peak_bytes = self.peak_bytes.max(self.live_bytes);
         self.make_resident(address / PAGE..(address + bytes).div_ceil(PAGE));
         Some(address)
     }
 
-    pub(super) fn give_back(&mut self, mut address: usize, mut bytes: usize) {
+    pub(super) fn give_back(&mut self, address: usize, bytes: usize) {
         self.live_bytes -= bytes;
-        if let Some(&size) = self.holes.get(&(address + bytes)) {
-            self.remove_hole(address + bytes, size);
-            bytes += size;
-        }
-        if let Some((&start, &size)) = self.holes.range(..address).next_back()
-            && start + size == address
-        {
-            self.remove_hole(start, size);
-            (address, bytes) = (start, bytes + size);
-        }
-        self.add_hole(address, bytes);
+        self.holes.add(address..address + bytes);
     }
 
-    fn add_hole(&mut self, address: usize, size: usize) {
-        self.holes.insert(address, size);
-        self.by_size.insert((size, address));
-    }
-
-    fn remove_hole(&mut self, address: usize, size: usize) {
-        self.holes.remove(&address);
-        self.by_size.remove(&(size, address));
-    }
-
-    /// Maps a new hole of at least `bytes`, and returns its size and address.
-    fn reserve(&mut self, bytes: usize) -> Option<(usize, usize)> {
+    /// Maps a new hole of at least `bytes`, and returns its address.
+    fn reserve(&mut self, bytes: usize) -> Option<usize> {
         let size = bytes.next_multiple_of(PAGE);
         // The extra page allows for alignment, and keeps the holes of two mappings apart.
         let mapped = size + PAGE;
@@ -91,8 +67,8 @@ impl Arena {
             unsafe { libc::madvise((address + small) as _, size - small, libc::MADV_HUGEPAGE) };
         }
         self.mappings.push(start..start + mapped);
-        self.add_hole(address, size);
-        Some((size, address))
+        self.holes.add(address..address + size);
+        Some(address)
     }
 
     /// Accounts for the pages of a new buffer, and takes from the holes what exceeds the budget.
@@ -104,8 +80,8 @@ impl Arena {
             return;
         }
         // Best fit uses the far ends of the largest holes last.
-        let idle: Vec<usize> = (self.by_size.range((PAGE, 0)..).rev())
-            .map(|&(size, address)| address.div_ceil(PAGE)..(address + size) / PAGE)
+        let idle: Vec<usize> = (self.holes.at_least(PAGE).rev())
+            .map(|hole| hole.start.div_ceil(PAGE)..hole.end / PAGE)
             .flat_map(|pages| self.resident.range(pages).rev().copied())
             .take(excess)
             .collect();

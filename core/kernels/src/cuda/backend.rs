@@ -31,7 +31,7 @@ impl Backend for Gpu {
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        self.context.free_bytes()
+        self.available_bytes()
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
@@ -39,7 +39,7 @@ impl Backend for Gpu {
     }
 
     fn release(&self, address: usize, bytes: usize) {
-        self.give_memory_back(address, bytes);
+        self.give_memory_back(address, bytes, 0);
     }
 
     fn upload(&self, data: &[u8], out: &Array) -> Result<()> {

@@ -7,12 +7,12 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::compiler::Kernel;
-use super::memory::Pool;
+use super::memory::{Driver, MemoryPlan, Pool};
 use super::nvidia::blas::{Blas, Gemm, WORKSPACE_BYTES};
 use super::nvidia::driver::{self, Context, Function, Grid};
 use super::staging::Staging;
-use super::{Arrival, Event, GpuInfo, Library, Stream, lock};
-use crate::error::ensure;
+use super::transfers::{Transfer, Transfers};
+use super::{Event, GpuInfo, Library, Stream, lock};
 use crate::{Array, Device, Error, Fault, MemoryUse, Result};
 
 /// The first compute capability that has `bf16`.
@@ -20,23 +20,30 @@ const LEAST_CAPABILITY: [u32; 2] = [8, 0];
 /// The device's own memory has cuBLASLt's workspace, then the record of `Faults` in `common.cu`.
 const FAULT_OFFSET: usize = WORKSPACE_BYTES;
 const FAULT_BYTES: usize = 16;
+/// Left free for the kernels that cuBLASLt loads when it first meets a product.
+const ROOM_FOR_BLAS: usize = 256 << 20;
+/// Kernels wait for a transfer that is followed by so many, which bounds the number of events.
+const MOST_UNAWAITED: u64 = 4096;
 
 /// The GPU behind a CUDA [`Device`].
 ///
 /// All kernels run on its [`stream`](Gpu::stream), and a dropped array's memory is reused in that
-/// stream's order. So keep an array that another stream uses until this one waits for that use.
+/// stream's order. So other work on arrays goes through [`transfer`](Gpu::transfer).
 pub struct Gpu {
     info: GpuInfo,
     blas: Mutex<Blas>,
     functions: Mutex<HashMap<Kernel, Function>>,
     pool: Mutex<Pool>,
     staging: Mutex<Staging>,
-    last_arrival: Mutex<Option<Arc<Arrival>>>,
+    transfers: Transfers,
     failure: OnceLock<Error>,
     own_memory: usize,
     stream: Stream,
     pub(super) context: Arc<Context>,
 }
+
+/// A run of a function that has a [`MemoryPlan`]. It ends when this is dropped.
+pub(crate) struct Run<'a>(&'a Gpu, &'a MemoryPlan);
 
 impl Gpu {
     /// The GPU of a device, unless that is the CPU.
@@ -69,31 +76,47 @@ impl Gpu {
         Event::new(&self.context)
     }
 
-    /// Marks the end of the work queued on `stream`, which writes `results`. Any use of those
-    /// comes after it, as does the reuse of their memory, and the device's `synchronize`.
-    pub fn expect_arrival(&self, stream: &Stream, results: &mut [Array]) -> Result<Arc<Arrival>> {
-        let arrival = Arc::new(Arrival { event: self.new_event()?, awaited: false.into() });
-        stream.record(&arrival.event)?;
-        *lock(&self.last_arrival) = Some(arrival.clone());
-        for result in results {
-            let marked = result.set_arrival(arrival.clone());
-            ensure!(marked, "{result:?} shares its buffer");
+    /// Has `queue` put work on the second stream, which reads `sources` and writes `results`.
+    ///
+    /// The arrays can be used and dropped at once, as if the work had finished. `queue` itself must
+    /// use none, and nothing may share a result's buffer.
+    pub fn transfer<E: From<Error>>(
+        &self,
+        sources: &[Array],
+        results: &mut [Array],
+        queue: impl FnOnce(&Stream) -> Result<(), E>,
+    ) -> Result<Arc<Transfer>, E> {
+        if !results.iter_mut().all(Array::owns_buffer) {
+            return Err(Error::Invalid("the result of a transfer shares its buffer".into()).into());
         }
-        Ok(arrival)
+        let transfer = Arc::new(Transfer { ready: self.new_event()?, done: self.new_event()? });
+        let number = self.transfers.start(&transfer, &self.stream, queue)?;
+        sources.iter().for_each(|it| it.buffer.read_by.store(number, Ordering::Release));
+        results.iter().for_each(|it| it.buffer.written_by.store(number, Ordering::Release));
+        self.await_transfer(number.saturating_sub(MOST_UNAWAITED));
+        Ok(transfer)
     }
 
-    /// Holds later kernels back until the work has finished. The host does not wait.
-    pub fn await_arrival(&self, arrival: &Arrival) {
-        if !arrival.is_awaited() {
-            self.stream().wait(&arrival.event).unwrap_or_else(|error| self.fail(error));
-            arrival.awaited.store(true, Ordering::Release);
-        }
+    /// Holds later kernels back until the transfers up to this one have ended. The host does not
+    /// wait.
+    pub(crate) fn await_transfer(&self, number: u64) {
+        self.transfers.await_up_to(number, &self.stream).unwrap_or_else(|error| self.fail(error));
     }
 
     /// Declares that arrays may hold garbage, as after a transfer that was called off. From now
     /// on, the host gets the first such error in place of any result.
     pub fn fail(&self, error: Error) {
         self.failure.get_or_init(|| error);
+    }
+
+    /// Gives the driver the memory that no array uses, if it has fewer than `bytes` free.
+    ///
+    /// Call it before another library allocates, if that cannot be tried twice.
+    pub fn make_room(&self, bytes: usize) -> Result<()> {
+        if self.context.free_bytes()? < bytes {
+            lock(&self.pool).free_idle(self)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn open(ordinal: usize) -> Result<Gpu> {
@@ -107,6 +130,7 @@ impl Gpu {
         Library::Nvrtc.load()?;
         let context = Arc::new(Context::retain(ordinal)?);
         let stream = Stream::new(&context, 0)?;
+        let transfers = Transfers::new(Stream::new(&context, -1)?);
         let (blas, own_bytes) = (Blas::new()?, FAULT_OFFSET + FAULT_BYTES);
         let own_memory = context.allocate(own_bytes)?;
         let gpu = Gpu {
@@ -116,7 +140,7 @@ impl Gpu {
             functions: Mutex::default(),
             pool: Mutex::default(),
             staging: Mutex::default(),
-            last_arrival: Mutex::default(),
+            transfers,
             failure: OnceLock::new(),
             stream,
             context,
@@ -138,7 +162,9 @@ impl Gpu {
     ) -> Result<()> {
         let function = self.function(kernel, grid.shared_bytes)?;
         // SAFETY: as the caller promises.
-        unsafe { self.context.launch(function, grid, parameters, self.stream.handle()) }
+        self.retrying(|| unsafe {
+            self.context.launch(function, grid, parameters, self.stream.handle())
+        })
     }
 
     /// How many blocks of this size the whole GPU runs at a time.
@@ -154,15 +180,17 @@ impl Gpu {
     /// The addresses are of live memory that is as `gemm` describes.
     pub(super) unsafe fn gemm(&self, gemm: &Gemm, addresses: [usize; 4]) -> Result<bool> {
         self.make_current()?;
+        let mut blas = lock(&self.blas);
+        if !blas.has_met(gemm) {
+            self.make_room(ROOM_FOR_BLAS)?;
+        }
         // SAFETY: as the caller promises, and only this stream uses the workspace.
-        unsafe { lock(&self.blas).multiply(gemm, addresses, self.own_memory, &self.stream) }
+        unsafe { blas.multiply(gemm, addresses, self.own_memory, &self.stream) }
     }
 
     /// Waits for the kernels and the transfers.
     pub(super) fn finish(&self) -> Result<()> {
-        if let Some(arrival) = &*lock(&self.last_arrival) {
-            self.await_arrival(arrival);
-        }
+        self.await_transfer(u64::MAX);
         self.checked(self.stream.synchronize())
     }
 
@@ -190,12 +218,22 @@ impl Gpu {
 
     pub(super) fn take_memory(&self, bytes: usize) -> Result<usize> {
         let mut pool = lock(&self.pool);
-        let address = pool.take(bytes, &self.context, &self.stream)?;
+        let address = pool.take(bytes, self)?;
         address.ok_or_else(|| out_of_memory(&self.info, bytes, pool.usage.live_bytes))
     }
 
-    pub(super) fn give_memory_back(&self, address: usize, bytes: usize) {
-        lock(&self.pool).give_back(address, bytes);
+    /// `last_transfer` is the last that used the buffer, or else 0.
+    pub(crate) fn give_memory_back(&self, address: usize, bytes: usize, last_transfer: u64) {
+        lock(&self.pool).give_back(address, bytes, last_transfer);
+    }
+
+    pub(crate) fn begin_run<'a>(&'a self, plan: &'a MemoryPlan) -> Result<Option<Run<'a>>> {
+        let has_begun = lock(&self.pool).begin_run(plan, self)?;
+        Ok(has_begun.then(|| Run(self, plan)))
+    }
+
+    pub(super) fn available_bytes(&self) -> Result<usize> {
+        Ok(self.context.free_bytes()? + lock(&self.pool).idle_bytes())
     }
 
     pub(super) fn usage(&self) -> MemoryUse {
@@ -219,17 +257,53 @@ impl Gpu {
         }
         let compiled = kernel.compiled(self.info.capability)?;
         // SAFETY: the cubin is from NVRTC, or from a file whose checksum holds.
-        let function =
-            unsafe { self.context.load(&compiled.cubin, &compiled.symbols[0], shared_bytes) }?;
+        let function = self.retrying(|| unsafe {
+            self.context.load(&compiled.cubin, &compiled.symbols[0], shared_bytes)
+        })?;
         functions.insert(kernel.clone(), function);
         Ok(function)
+    }
+
+    /// Tries a failed call again with the pool's idle memory freed. The driver needs some of its
+    /// own to load a kernel, and for the stacks of its threads.
+    fn retrying<T>(&self, call: impl Fn() -> Result<T>) -> Result<T> {
+        call().or_else(|error| {
+            let has_freed = lock(&self.pool).free_idle(self);
+            if matches!(has_freed, Ok(true)) { call() } else { Err(error) }
+        })
+    }
+}
+
+impl Driver for Gpu {
+    fn allocate(&self, bytes: usize) -> Result<Option<usize>> {
+        self.context.allocate(bytes)
+    }
+
+    unsafe fn free(&self, address: usize) -> Result<()> {
+        self.stream.synchronize()?;
+        // SAFETY: the work that the caller allows for has finished.
+        unsafe { self.context.free(address) }
+    }
+
+    fn last_awaited(&self) -> u64 {
+        self.transfers.last_awaited()
+    }
+
+    fn await_transfer(&self, number: u64) {
+        Gpu::await_transfer(self, number);
+    }
+}
+
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.pool).end_run(self.1);
     }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
         // After a failure the driver refuses all calls, and frees everything with the context.
-        if lock(&self.pool).free_idle(&self.context, &self.stream).is_ok() {
+        if self.stream.synchronize().is_ok() && lock(&self.pool).free_idle(self).is_ok() {
             // SAFETY: the stream has finished, and no array is left to queue more.
             unsafe {
                 let _ = self.context.free(self.own_memory);

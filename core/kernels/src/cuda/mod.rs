@@ -5,22 +5,22 @@
 //!
 //! [`Device`]: crate::Device
 
-mod arrival;
 mod backend;
 mod compiler;
 mod flash;
 mod gpu;
 mod launch;
-mod memory;
+pub(crate) mod memory;
 mod nvidia;
 mod staging;
 mod survey;
+mod transfers;
 
-pub use arrival::Arrival;
 pub use gpu::Gpu;
 pub use nvidia::driver::{GpuInfo, describe, device_count};
-pub use nvidia::library::{Library, Loaded};
+pub use nvidia::library::{Library, Loaded, Status};
 pub use nvidia::stream::{Event, Stream};
 pub use survey::{Survey, survey};
+pub use transfers::Transfer;
 
 use crate::lock;

@@ -72,6 +72,37 @@ fn memory_is_reused_and_running_out_gives_the_sizes() {
     assert_eq!([usage.live_bytes, usage.largest_buffer_bytes], [0, total / 20 * 13]);
 }
 
+/// It fills the GPU, so it runs itself again in a process of its own.
+#[test]
+fn a_kernel_loads_when_idle_blocks_fill_the_gpu() {
+    let Some(device) = gpu() else { return };
+    if std::env::var("OARLOCK_EMULATED_GPUS").unwrap_or_default().is_empty() {
+        // A real GPU is shared with the other tests.
+        return;
+    }
+    if std::env::var_os("OARLOCK_TEST_ALONE").is_none() {
+        let output = Command::new(std::env::current_exe().unwrap())
+            .args(["--exact", "device::a_kernel_loads_when_idle_blocks_fill_the_gpu"])
+            .env("OARLOCK_TEST_ALONE", "1")
+            .output()
+            .unwrap();
+        return assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+    }
+    let x = Array::from_slice(&device, &[1i32], &[]).unwrap();
+    let free = device.free_bytes().unwrap();
+    drop(Array::scratch(&device, DType::U8, &[free >> 21 << 21]).unwrap());
+    assert_eq!(device.free_bytes().unwrap(), free);
+    assert_eq!(x.unary(Unary::Neg).unwrap().to_vec::<i32>().unwrap(), [-1]);
+}
+
+#[test]
+fn a_status_from_a_newer_library_is_explained() {
+    let Some(_) = gpu() else { return };
+    for library in Library::ALL {
+        assert!(library.explain(54321).ends_with(" error 54321)"), "{}", library.explain(54321));
+    }
+}
+
 #[test]
 fn uploads_keep_their_data_while_the_host_moves_on() {
     let Some(device) = gpu() else { return };

@@ -9,4 +9,5 @@ mod fused;
 mod index;
 mod matmul;
 mod reduce;
+mod streams;
 mod support;

@@ -6,6 +6,8 @@ use std::cell::RefCell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use oarlock_kernels::MemoryPlan;
+
 use super::control::{switch, while_loop};
 use super::{Action, Block, Node, Typed, Value, recompute};
 use crate::ops::apply::{apply_on, compute};
@@ -31,6 +33,7 @@ type Observer<'a, 'b> = Option<&'a mut (dyn FnMut(&Node, Option<usize>) + 'b)>;
 pub(crate) struct Program {
     pub(super) block: Block,
     pub(super) values: usize,
+    pub(super) memory: MemoryPlan,
 }
 
 impl Program {
@@ -39,7 +42,8 @@ impl Program {
     }
 
     pub fn run(&self, world: &World, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.run_observed(world, arguments, None)
+        let run = || self.run_observed(world, arguments, None);
+        world.device().with_memory_plan(&self.memory, run)
     }
 
     /// Shows `observer` each node of the outermost block once it has run, with the stage of its

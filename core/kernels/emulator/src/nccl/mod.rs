@@ -1,30 +1,30 @@
 //! NCCL. Every collective becomes messages, which move when the outermost group ends.
 //!
 //! As on GPUs, a send ends only once it is received, NaN loses to any number, 16-bit sums are
-//! rounded after each addition, and a peer that is lost shows only as an asynchronous error.
+//! rounded after each addition. A peer that is lost causes no error, as within one host: the stream
+//! only stands still until the communicator is aborted.
 
 mod fold;
 mod wire;
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::io::ErrorKind;
 
-use crate::driver::{Marker, is_device_memory};
+use crate::driver::{current_context, is_device_memory};
+use crate::order::{self, Access, Marker};
 use crate::{Status, create, destroy, give, refuse};
 use fold::Fold;
 use wire::{Id, Message, Wires};
 
 const INVALID_ARGUMENT: Status = 4;
 const INVALID_USAGE: Status = 5;
-const REMOTE_ERROR: Status = 6;
 
 struct Comm {
     rank: usize,
     size: usize,
-    gpu: Marker,
+    context: usize,
     wires: Wires,
-    failure: AtomicI32,
 }
 
 /// What one call is to do. It keeps NCCL's own arguments.
@@ -36,6 +36,7 @@ struct Call {
     count: usize,
     dtype: c_int,
     comm: *const Comm,
+    stream: *const Marker,
 }
 
 /// With the root or peer, and the operator.
@@ -59,22 +60,23 @@ crate::export! {
     ncclGetVersion(out: *mut c_int) { give(out, 22800) }
     ncclGetUniqueId(out: *mut Id) { give(out, Id::new()) }
     ncclCommInitRank(out: *mut *mut Comm, size: c_int, id: Id, rank: c_int) {
-        let Some(gpu) = Marker::current().filter(|_| (0..size).contains(&rank)) else {
+        let Some(context) = current_context().filter(|_| (0..size).contains(&rank)) else {
             return refuse(INVALID_ARGUMENT, format!("rank {rank} of {size} has no GPU to join with"));
         };
         let (rank, size) = (rank as usize, size as usize);
         // NCCL_HOSTID can make one GPU pass for several.
-        let place = format!("{gpu:?} of {:?}", std::env::var_os("NCCL_HOSTID"));
+        let place = format!("{context} of {:?}", std::env::var_os("NCCL_HOSTID"));
         match Wires::connect(id, rank, size, &place) {
-            Ok(wires) => create(out, Comm { rank, size, gpu, wires, failure: 0.into() }),
+            Ok(wires) => create(out, Comm { rank, size, context, wires }),
             Err(why) => refuse(INVALID_USAGE, why),
         }
     }
-    ncclCommGetAsyncError(comm: &Comm, out: *mut Status) {
-        give(out, comm.failure.load(Ordering::Relaxed))
-    }
+    ncclCommGetAsyncError(_comm: &Comm, out: *mut Status) { give(out, 0) }
     ncclCommDestroy(comm: *mut Comm) { destroy(comm) }
-    ncclCommAbort(comm: *mut Comm) { destroy(comm) }
+    ncclCommAbort(comm: *mut Comm) {
+        order::abort(comm as usize);
+        destroy(comm)
+    }
 
     ncclGroupStart() {
         GROUP.with_borrow_mut(|(depth, _)| *depth += 1);
@@ -90,33 +92,33 @@ crate::export! {
     ncclAllReduce(
         from: usize, to: usize, count: usize, dtype: c_int, op: c_int, comm: &Comm, stream: &Marker
     ) {
-        add(Call { kind: Kind::AllReduce(op), from, to, count, dtype, comm }, stream)
+        add(Call { kind: Kind::AllReduce(op), from, to, count, dtype, comm, stream })
     }
     ncclReduce(
         from: usize, to: usize, count: usize, dtype: c_int, op: c_int, root: c_int, comm: &Comm,
         stream: &Marker
     ) {
-        add(Call { kind: Kind::Reduce(root as usize, op), from, to, count, dtype, comm }, stream)
+        add(Call { kind: Kind::Reduce(root as usize, op), from, to, count, dtype, comm, stream })
     }
     ncclReduceScatter(
         from: usize, to: usize, count: usize, dtype: c_int, op: c_int, comm: &Comm, stream: &Marker
     ) {
-        add(Call { kind: Kind::ReduceScatter(op), from, to, count, dtype, comm }, stream)
+        add(Call { kind: Kind::ReduceScatter(op), from, to, count, dtype, comm, stream })
     }
     ncclBroadcast(
         from: usize, to: usize, count: usize, dtype: c_int, root: c_int, comm: &Comm,
         stream: &Marker
     ) {
-        add(Call { kind: Kind::Broadcast(root as usize), from, to, count, dtype, comm }, stream)
+        add(Call { kind: Kind::Broadcast(root as usize), from, to, count, dtype, comm, stream })
     }
     ncclAllGather(from: usize, to: usize, count: usize, dtype: c_int, comm: &Comm, stream: &Marker) {
-        add(Call { kind: Kind::AllGather, from, to, count, dtype, comm }, stream)
+        add(Call { kind: Kind::AllGather, from, to, count, dtype, comm, stream })
     }
     ncclSend(from: usize, count: usize, dtype: c_int, peer: c_int, comm: &Comm, stream: &Marker) {
-        add(Call { kind: Kind::Send(peer as usize), from, to: 0, count, dtype, comm }, stream)
+        add(Call { kind: Kind::Send(peer as usize), from, to: 0, count, dtype, comm, stream })
     }
     ncclRecv(to: usize, count: usize, dtype: c_int, peer: c_int, comm: &Comm, stream: &Marker) {
-        add(Call { kind: Kind::Receive(peer as usize), from: 0, to, count, dtype, comm }, stream)
+        add(Call { kind: Kind::Receive(peer as usize), from: 0, to, count, dtype, comm, stream })
     }
 }
 
@@ -135,10 +137,22 @@ struct Traffic {
     fold: Option<Fold>,
 }
 
+impl Traffic {
+    fn accesses(&self) -> impl Iterator<Item = Access> {
+        let reads = self.sends.iter().map(|&(_, at)| Access::reading(at, self.bytes));
+        reads.chain(self.receives.iter().map(|&(_, at)| Access::writing(at, self.bytes)))
+    }
+}
+
 impl Call {
     fn comm<'a>(self) -> &'a Comm {
         // SAFETY: a communicator outlives the group of its calls.
         unsafe { &*self.comm }
+    }
+
+    fn stream<'a>(self) -> &'a Marker {
+        // SAFETY: so does a stream.
+        unsafe { &*self.stream }
     }
 
     /// Returns `None` for an unknown dtype or operator.
@@ -169,14 +183,14 @@ impl Call {
     }
 }
 
-fn add(call: Call, stream: &Marker) -> Status {
-    let comm = call.comm();
+fn add(call: Call) -> Status {
+    let (comm, stream) = (call.comm(), call.stream());
     let is_valid = call.traffic().is_some_and(|Traffic { bytes, sends, receives, .. }| {
         let fits =
             |&(peer, at): &_| peer < comm.size && (bytes == 0 || is_device_memory(at, bytes));
         sends.iter().chain(&receives).all(fits)
     });
-    if !(is_valid && comm.gpu.is_current() && stream.is_current()) {
+    if !(is_valid && current_context() == Some(comm.context) && stream.is_current()) {
         let label = call.label();
         return refuse(INVALID_ARGUMENT, format!("a rank, stream or buffer is wrong in {label}"));
     }
@@ -187,11 +201,20 @@ fn add(call: Call, stream: &Marker) -> Status {
 fn run_unless_grouped() -> Status {
     let due = |(depth, calls): &mut (usize, _)| (*depth == 0).then(|| std::mem::take(calls));
     let calls: Vec<Call> = GROUP.with_borrow_mut(due).unwrap_or_default();
-    let Some(comm) = calls.first().map(|call| call.comm()) else { return 0 };
-    if calls.iter().any(|call| !std::ptr::eq(call.comm, comm)) {
-        return refuse(INVALID_USAGE, "a group of several communicators is not emulated");
+    let Some((comm, stream)) = calls.first().map(|it| (it.comm(), it.stream())) else { return 0 };
+    if calls.iter().any(|call| (call.comm, call.stream) != (comm, stream)) {
+        return refuse(
+            INVALID_USAGE,
+            "a group of several communicators or streams is not emulated",
+        );
     }
     let traffic: Vec<Traffic> = calls.iter().filter_map(|call| call.traffic()).collect();
+    if let Err(why) = stream.transfer(&Vec::from_iter(traffic.iter().flat_map(Traffic::accesses))) {
+        return refuse(INVALID_USAGE, why);
+    }
+    if !stream.is_complete() {
+        return 0;
+    }
     let (mut sends, mut receives) = (Vec::new(), Vec::new());
     for (call, traffic) in calls.iter().zip(&traffic) {
         let message = |&(peer, _): &(usize, usize)| Message {
@@ -207,8 +230,11 @@ fn run_unless_grouped() -> Status {
             sends.push(message);
         }
     }
-    if comm.wires.trade(&sends, &mut receives).is_err() {
-        comm.failure.store(REMOTE_ERROR, Ordering::Relaxed);
+    if let Err(cause) = comm.wires.trade(&sends, &mut receives) {
+        if cause.kind() == ErrorKind::InvalidData {
+            return INVALID_USAGE;
+        }
+        stream.get_stuck(std::ptr::from_ref(comm) as usize);
         return 0;
     }
     let mut received = receives.iter();

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
 use std::ptr::{from_ref, null_mut};
 
 use cudarc::cublaslt::sys::{
@@ -11,15 +12,16 @@ use cudarc::cublaslt::sys::{
     cublasLtMatmulHeuristicResult_t as Heuristic, cublasLtMatmulPreference_t as Preference,
     cublasLtMatmulPreferenceAttributes_t as PreferenceAttribute, cublasLtMatrixLayout_t as Layout,
     cublasLtMatrixLayoutAttribute_t as LayoutAttribute,
-    cublasLtReductionScheme_t as ReductionScheme, cublasStatus_t as Status, cudaDataType_t as Type,
+    cublasLtReductionScheme_t as ReductionScheme, cublasStatus_t, cudaDataType_t as Type,
     cudaStream_t,
 };
 
+use super::library::{Library, Status};
 use super::stream::Stream;
 use crate::{DType, Error, Result};
 
 crate::nvidia_api! {
-    CublasLt, sys, Status;
+    CublasLt, sys, cublasStatus_t;
     cublasLtCreate(*mut Handle);
     cublasLtDestroy(Handle);
     cublasLtMatmulDescCreate(*mut Operation, ComputeType, Type);
@@ -46,6 +48,7 @@ crate::nvidia_api! {
 pub(crate) const WORKSPACE_BYTES: usize = 32 << 20;
 /// The cache of plans starts again at this size.
 const MOST_PLANS: usize = 4096;
+const NOT_SUPPORTED: Status = cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED as Status;
 
 /// `D = A B + addend`, where A is `m` by `k` and B is `k` by `n`, for each of a batch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -102,6 +105,10 @@ impl Blas {
         Ok(Blas { handle, plans: HashMap::new() })
     }
 
+    pub(crate) fn has_met(&self, gemm: &Gemm) -> bool {
+        self.plans.contains_key(gemm)
+    }
+
     /// Queues the product, or returns `false` if cuBLASLt has no algorithm for it.
     ///
     /// # Safety
@@ -115,7 +122,7 @@ impl Blas {
         workspace: usize,
         stream: &Stream,
     ) -> Result<bool> {
-        if !self.plans.contains_key(gemm) {
+        if !self.has_met(gemm) {
             if self.plans.len() >= MOST_PLANS {
                 self.plans.clear();
             }
@@ -153,7 +160,7 @@ impl Blas {
                 stream.handle().cast(),
             )
         };
-        if status == Status::CUBLAS_STATUS_NOT_SUPPORTED {
+        if status == NOT_SUPPORTED {
             return Ok(false);
         }
         check(status).map(|()| true)
@@ -170,16 +177,18 @@ impl Blas {
         ];
         let [a, b, c, d] = layouts.each_ref().map(|layout| layout.raw);
         let (choose, handle) = (api()?.cublasLtMatmulAlgoGetHeuristic, self.handle.raw);
-        // SAFETY: zero is valid in every field.
-        let (mut best, mut found): (Heuristic, _) = (unsafe { std::mem::zeroed() }, 0);
+        // The result has a status too, so it is never read as a whole.
+        let (mut result, mut found) = (MaybeUninit::<Heuristic>::zeroed(), 0);
+        let best = result.as_mut_ptr();
         // SAFETY: the descriptors are alive, and there is room for the one result asked for.
         let status = unsafe {
-            choose(handle, operation.raw, a, b, c, d, preference.raw, 1, &mut best, &mut found)
+            choose(handle, operation.raw, a, b, c, d, preference.raw, 1, best, &mut found)
         };
-        if status != Status::CUBLAS_STATUS_NOT_SUPPORTED {
+        if status != NOT_SUPPORTED {
             check(status)?;
         }
-        Ok((found > 0).then_some(Plan { operation, layouts, algorithm: best.algo }))
+        // SAFETY: an algorithm is a few integers, and these are initialised.
+        Ok((found > 0).then_some(Plan { operation, layouts, algorithm: unsafe { (*best).algo } }))
     }
 }
 
@@ -295,7 +304,7 @@ impl<T> Drop for Owned<T> {
 
 fn check(status: Status) -> Result<()> {
     match status {
-        Status::CUBLAS_STATUS_SUCCESS => Ok(()),
-        _ => Err(Error::Device(format!("cuBLASLt failed with {status:?}"))),
+        0 => Ok(()),
+        _ => Err(Error::Device(format!("cuBLASLt failed: {}", Library::CublasLt.explain(status)))),
     }
 }

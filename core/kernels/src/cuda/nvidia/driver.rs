@@ -1,19 +1,19 @@
 //! The driver's devices, contexts, memory and modules.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 use cudarc::driver::sys::{
     self, CUcontext, CUdevice, CUdevice_attribute, CUdeviceptr, CUfunction, CUfunction_attribute,
     CUmodule, CUresult, CUstream, CUuuid,
 };
 
+use super::library::{Library, Status};
 use crate::{Error, Result};
 
 crate::nvidia_api! {
     Driver, sys, CUresult;
     cuInit(c_uint);
-    cuGetErrorString(CUresult, *mut *const c_char);
     cuDeviceGetCount(*mut c_int);
     cuDeviceGet(*mut CUdevice, c_int);
     cuDeviceGetName(*mut c_char, c_int, CUdevice);
@@ -62,7 +62,7 @@ pub fn device_count() -> Result<usize> {
     let (api, mut count) = (api()?, 0);
     // SAFETY: the call takes no pointer.
     let status = unsafe { (api.cuInit)(0) };
-    if status != CUresult::CUDA_ERROR_NO_DEVICE {
+    if status != CUresult::CUDA_ERROR_NO_DEVICE as Status {
         check(status, "starting NVIDIA's driver")?;
         // SAFETY: it writes one integer.
         check(unsafe { (api.cuDeviceGetCount)(&mut count) }, "counting GPUs")?;
@@ -117,18 +117,11 @@ fn device(ordinal: usize) -> Result<CUdevice> {
     Ok(device)
 }
 
-pub(super) fn check(status: CUresult, doing: &str) -> Result<()> {
-    if status == CUresult::CUDA_SUCCESS {
-        return Ok(());
+pub(super) fn check(status: Status, doing: &str) -> Result<()> {
+    match status {
+        0 => Ok(()),
+        _ => Err(Error::Device(format!("{doing} failed: {}", Library::Driver.explain(status)))),
     }
-    let mut text = null();
-    // SAFETY: the driver stores null, or a pointer to a string that lives as long as it does.
-    let text = unsafe {
-        (api()?.cuGetErrorString)(status, &mut text);
-        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
-    };
-    let (text, code) = (text.to_string_lossy(), status as u32);
-    Err(Error::Device(format!("{doing} failed: {text} (CUDA error {code})")))
 }
 
 /// A reference to a GPU's primary context, which all libraries in the process share.
@@ -178,7 +171,7 @@ impl Context {
         let mut address = 0;
         // SAFETY: it writes one address.
         match unsafe { (self.current()?.cuMemAlloc_v2)(&mut address, bytes) } {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Ok(None),
+            status if status == CUresult::CUDA_ERROR_OUT_OF_MEMORY as Status => Ok(None),
             status => check(status, "allocating GPU memory").map(|()| Some(address as usize)),
         }
     }

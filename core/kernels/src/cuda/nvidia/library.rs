@@ -1,6 +1,6 @@
 //! Loads NVIDIA's shared libraries.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int, c_uint};
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -10,6 +10,13 @@ use crate::{Error, Result};
 
 /// The major versions of CUDA that are supported, newest first.
 const MAJORS: [u32; 2] = [13, 12];
+
+/// Reads the GPUs' topology for NCCL. It comes with the driver.
+const NVML: &str = "libnvidia-ml.so.1";
+
+/// What NVIDIA's functions return, which is 0 for success. It is no enum, since a newer library may
+/// return a code that the enum lacks, and that would be undefined behaviour.
+pub type Status = c_uint;
 
 /// One of NVIDIA's shared libraries.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,6 +53,30 @@ impl Library {
         static LOADED: [OnceLock<Result<Loaded>>; Library::ALL.len()] =
             [const { OnceLock::new() }; _];
         LOADED[self as usize].get_or_init(|| self.find()).as_ref().map_err(Clone::clone)
+    }
+
+    /// The library's own words for a status, if it has any, and the number.
+    pub fn explain(self, status: Status) -> String {
+        type Returns = unsafe extern "C" fn(Status) -> *const c_char;
+        type Stores = unsafe extern "C" fn(Status, &mut *const c_char) -> Status;
+        let name = match self {
+            Library::Driver => "cuGetErrorString",
+            Library::Nvrtc => "nvrtcGetErrorString",
+            Library::CublasLt => "cublasLtGetStatusName",
+            Library::Nccl => "ncclGetErrorString",
+        };
+        // SAFETY: these are the functions' types. Each gives null, or a string that lives as long
+        // as the library.
+        let text = || unsafe {
+            let (loaded, mut text) = (self.load().ok()?, std::ptr::null());
+            match self {
+                Library::Driver => _ = loaded.function::<Stores>(name).ok()?(status, &mut text),
+                _ => text = loaded.function::<Returns>(name).ok()?(status),
+            }
+            (!text.is_null()).then(|| CStr::from_ptr(text).to_string_lossy())
+        };
+        let (text, owner) = (text().unwrap_or("unknown error".into()), self.to_string());
+        format!("{text} ({} error {status})", if self == Library::Driver { "CUDA" } else { &owner })
     }
 
     fn find(self) -> Result<Loaded> {
@@ -85,6 +116,14 @@ impl Library {
             for builtins in search::siblings(path, "libnvrtc-builtins.so.") {
                 std::mem::forget(open(&builtins));
             }
+        }
+        if self == Library::Nccl {
+            // NCCL does likewise. The copy beside the driver is sure to be of the driver's version.
+            let driver = Library::Driver.load().ok();
+            let beside = driver.map(|driver| driver.path.with_file_name(NVML));
+            let names = [NVML.to_owned()];
+            let mut places = beside.into_iter().chain(search::candidates(&names, false));
+            std::mem::forget(places.find_map(|place| open(&place).ok()));
         }
         Ok(Loaded { kind: self, path: path.into(), handle })
     }

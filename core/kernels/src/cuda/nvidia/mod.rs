@@ -14,16 +14,18 @@ pub(super) use search::is_emulated;
 ///
 /// The compiler checks each signature against the `cudarc` module that is named. `cudarc`'s own
 /// loader goes unused: it searches fewer places, and panics if a library or a symbol is absent.
+/// Each function returns a plain [`Status`](crate::cuda::Status) in place of `cudarc`'s enum.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! nvidia_api {
     ($library:ident, $sys:ident, $status:ty; $($name:ident($($parameter:ty),*);)+) => {
         #[allow(non_snake_case)]
         struct Api {
-            $($name: unsafe extern "C" fn($($parameter),*) -> $status,)+
+            $($name: unsafe extern "C" fn($($parameter),*) -> $crate::cuda::Status,)+
         }
 
         $(const _: unsafe fn($($parameter),*) -> $status = $sys::$name;)+
+        const _: () = assert!(size_of::<$status>() == size_of::<$crate::cuda::Status>());
 
         fn api() -> $crate::Result<&'static Api> {
             static API: ::std::sync::OnceLock<$crate::Result<Api>> = ::std::sync::OnceLock::new();

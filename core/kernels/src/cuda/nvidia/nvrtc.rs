@@ -5,6 +5,7 @@ use std::ptr::{null, null_mut};
 
 use cudarc::nvrtc::sys::{self, nvrtcProgram, nvrtcResult};
 
+use super::library::{Library, Status};
 use crate::{Error, Result};
 
 crate::nvidia_api! {
@@ -74,8 +75,8 @@ impl Program {
     /// `size` tells how many bytes `get` writes.
     unsafe fn read(
         &self,
-        size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> nvrtcResult,
-        get: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
+        size: unsafe extern "C" fn(nvrtcProgram, *mut usize) -> Status,
+        get: unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> Status,
     ) -> Result<Vec<u8>> {
         let mut length = 0;
         // SAFETY: as the caller promises.
@@ -99,9 +100,9 @@ fn c_strings(texts: &[&str]) -> Result<Vec<CString>> {
     texts.iter().map(convert).collect()
 }
 
-fn check(status: nvrtcResult) -> Result<()> {
+fn check(status: Status) -> Result<()> {
     match status {
-        nvrtcResult::NVRTC_SUCCESS => Ok(()),
-        _ => Err(Error::Device(format!("NVRTC failed with {status:?}"))),
+        0 => Ok(()),
+        _ => Err(Error::Device(format!("NVRTC failed: {}", Library::Nvrtc.explain(status)))),
     }
 }

@@ -9,6 +9,7 @@ use cudarc::driver::sys::{
 };
 
 use super::driver::{Context, check};
+use super::library::Status;
 use crate::Result;
 
 crate::nvidia_api! {
@@ -120,7 +121,7 @@ impl Event {
     pub fn is_complete(&self) -> Result<bool> {
         // SAFETY: the handle is alive.
         match unsafe { (api_in(&self.context)?.cuEventQuery)(self.handle as _) } {
-            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            status if status == CUresult::CUDA_ERROR_NOT_READY as Status => Ok(false),
             status => check(status, "work on the GPU").map(|()| true),
         }
     }

@@ -12,7 +12,7 @@ use crate::job::{Job, fixture};
 
 const GIB: f64 = (1u64 << 30) as f64;
 /// What the `h100` cluster sets aside for the CUDA context and NCCL, which the stand-in lacks.
-const RESERVED_BYTES: f64 = 2e9;
+const RESERVED_BYTES: f64 = 1.2e9;
 
 #[test]
 fn a_steady_step_allocates_nothing_and_holds_what_is_predicted() {

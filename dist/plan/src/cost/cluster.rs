@@ -51,6 +51,15 @@ pub struct Processor {
     pub overlaps: bool,
 }
 
+impl Processor {
+    /// What its allocator holds for each byte of tensors. A GPU lays a step's buffers out ahead of
+    /// time, and so leaves fewer gaps.
+    pub(crate) fn fragmentation(&self) -> f64 {
+        let is_host = self.node_bytes > 0.0;
+        if is_host { 1.03 } else { 1.01 }
+    }
+}
+
 /// The speeds of a link.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

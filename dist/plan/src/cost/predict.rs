@@ -37,8 +37,6 @@ pub struct Interval {
     pub end: f64,
 }
 
-/// Free blocks that no tensor fits, as a share of the tensors.
-pub(crate) const FRAGMENTATION: f64 = 1.03;
 /// In a stage with more ranks, the first stands for all.
 const RANKS_RUN: usize = 8;
 
@@ -133,7 +131,7 @@ fn simulate(
     let besides = device.reserved_bytes + nodes as f64 * device.node_bytes;
     Prediction {
         step_seconds: clocks.into_iter().fold(0.0, f64::max),
-        peak_bytes: (peak as f64 * FRAGMENTATION + besides) as u64,
+        peak_bytes: (peak as f64 * device.fragmentation() + besides) as u64,
         comm_bytes: received.into_iter().max().unwrap_or(0),
         timeline,
     }

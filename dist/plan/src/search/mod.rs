@@ -26,7 +26,7 @@ use self::configuration::{Configuration, PIPELINE, stages};
 use self::fit::{Candidate, RecomputePolicy, SHRINKING_PRICES};
 use self::problem::Problem;
 use crate::cost::model::CostModel;
-use crate::cost::predict::{FRAGMENTATION, predict};
+use crate::cost::predict::predict;
 use crate::pattern::{check_patterns, matches};
 use crate::{Axis, Cluster, PlanSpec, Prediction, Workload, invalid};
 
@@ -85,7 +85,8 @@ pub fn choose(workload: &dyn Workload, request: &Request) -> Result<PlanSpec> {
 fn fastest_that_fits(workload: &dyn Workload, request: &Request) -> Result<PlanSpec> {
     let mut search = Search::new(workload, request)?;
     let ((meshes, counts), limit) = (search.options()?, request.memory_limit);
-    let budget = (limit as f64 - request.cluster.device.reserved_bytes) / FRAGMENTATION;
+    let budget = (limit as f64 - request.cluster.device.reserved_bytes)
+        / request.cluster.device.fragmentation();
     let fitting =
         if budget > 0.0 { search.candidates(&meshes, &counts, budget)? } else { Vec::new() };
 
@@ -309,8 +310,8 @@ impl<'a> Search<'a> {
             if prediction.peak_bytes <= *memory_limit {
                 return Ok(Some((spec, prediction)));
             }
-            let taken =
-                (prediction.peak_bytes as f64 - cluster.device.reserved_bytes) / FRAGMENTATION;
+            let taken = (prediction.peak_bytes as f64 - cluster.device.reserved_bytes)
+                / cluster.device.fragmentation();
             let Some(smaller) = self.fit(
                 &candidate.configuration,
                 RecomputePolicy::ToFit(candidate.peak_bytes * (budget / taken).min(0.98)),

@@ -130,7 +130,10 @@ def race(bench: Bench, hosts: list[Host], job: Job, args: argparse.Namespace) ->
     speed = speeds(interleaved(bench, {name: (sides[name], job) for name in sides}))
     rows = {name: [name, spread(speed[name], ",.0f")] for name in sides}
     for name in sides if args.traffic else []:
-        rows[name].append(f"{megabytes_in_a_step(hosts, sides[name], job):,.1f}")
+        # The planner first measures the link, with other bytes in each run.
+        is_planned = name.startswith("auto")
+        sent = 0 if is_planned else megabytes_in_a_step(hosts, sides[name], job)
+        rows[name].append("" if is_planned else f"{sent:,.1f}")
     table(
         f"{Path(args.model).name}, {job.batch} × {job.seq}, over {args.rate}",
         "Set-up | Tokens a second" + (" | MB in a step" if args.traffic else ""),

@@ -250,6 +250,10 @@ impl Call<'_> {
         self.link.packet_bytes()
     }
 
+    pub(super) fn is_one_step(&self, ranks: usize) -> bool {
+        ranks <= self.link.one_step_ranks()
+    }
+
     pub(super) fn depth(&self) -> usize {
         self.link.depth()
     }

@@ -16,7 +16,7 @@ use super::call::{Call, Endpoint, Message, PerPeer};
 use super::large::Rounds;
 use super::sequence::{Check, Runs, Sequences};
 use super::signature::{Kind, Signature, digest};
-use super::small::{self, RADIX, Tree};
+use super::small::{self, Tree};
 use super::topology::{Topology, others};
 use super::{Link, failure, fold, heartbeat};
 
@@ -338,7 +338,7 @@ impl Communicator for Group {
             if self.is_for_library(call, dtype, bytes.len()) {
                 let rounds = Rounds::new(call, &self.topology);
                 return rounds.library_reduce_scatter(fold, (bytes, dtype), &ranges, out);
-            } else if self.size() <= RADIX || !self.is_small(bytes.len()) {
+            } else if call.is_one_step(self.size()) || !self.is_small(bytes.len()) {
                 return Rounds::new(call, &self.topology).reduce_scatter(fold, bytes, &ranges, out);
             }
             let mut all = data.clone().into_writable()?;
@@ -359,7 +359,7 @@ impl Communicator for Group {
         let signature = self.sign(Kind::AllGather, dtype, result.len(), site).with_layout(counts);
         let (own, out) = (piece.host_bytes()?, result.host_bytes_mut()?);
         self.call(signature, |call| {
-            if self.size() > RADIX && small::suits(out.len(), self.size()) {
+            if !call.is_one_step(self.size()) && small::suits(out.len(), self.size()) {
                 small::all_gather(call, &self.members, me, own, out, |rank| ranges[rank].clone())
             } else {
                 Rounds::new(call, &self.topology).all_gather(own, &ranges, out)

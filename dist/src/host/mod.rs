@@ -51,6 +51,11 @@ pub(crate) trait Link: Send {
     /// The longest payload: the same on every rank, and a multiple of every element's size.
     fn packet_bytes(&self) -> usize;
 
+    /// Up to this many ranks, a small collective is faster if each sends to all the others at once.
+    fn one_step_ranks(&self) -> usize {
+        4
+    }
+
     /// How many unconsumed packets a stream has room for. It is the same on every rank.
     fn depth(&self) -> usize {
         1

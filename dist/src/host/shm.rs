@@ -207,6 +207,11 @@ impl Link for ShmLink {
         self.segment.packet_bytes
     }
 
+    /// A packet is only a copy, but each step may have to wake its ranks.
+    fn one_step_ranks(&self) -> usize {
+        8
+    }
+
     fn window(&self) -> u64 {
         self.segment.slots as u64
     }

@@ -10,8 +10,8 @@ use super::call::{Call, Message, PerPeer};
 use super::fold::Fold;
 use super::topology::{Topology, others};
 
-/// A rank talks to at most this many less one in a step, so this many ranks need only one step.
-pub(super) const RADIX: usize = 4;
+/// A rank talks to at most this many less one in a step.
+const RADIX: usize = 4;
 
 /// What a rank may send in a step before bandwidth counts for more than latency.
 const STEP_BYTES: usize = 32 << 10;
@@ -55,7 +55,7 @@ fn fold_among(
     let bytes = data.len();
     if ranks.len() == 1 {
         return Ok(());
-    } else if ranks.len() <= RADIX && bytes <= call.packet_bytes() {
+    } else if call.is_one_step(ranks.len()) && bytes <= call.packet_bytes() {
         others(ranks, me).try_for_each(|(_, &peer)| call.send(peer, data))?;
         return call.fold(ranks, fold, None, data);
     }

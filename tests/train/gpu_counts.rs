@@ -12,7 +12,7 @@ use crate::job::{Job, fixture};
 
 const GIB: f64 = (1u64 << 30) as f64;
 /// What the `h100` cluster sets aside for the CUDA context and NCCL, which the stand-in lacks.
-const RESERVED_BYTES: f64 = 1.2e9;
+const RESERVED_BYTES: f64 = 1.7e9;
 
 #[test]
 fn a_steady_step_allocates_nothing_and_holds_what_is_predicted() {
@@ -35,6 +35,14 @@ fn a_steady_step_allocates_nothing_and_holds_what_is_predicted() {
 fn gradients_are_summed_while_kernels_run() {
     let step = steady_step(&llama_on_null_gpus(2), "--batch 2 --parallel data");
     assert!(step.exposed_seconds < 0.5 * step.transfer_seconds, "{step:?}");
+}
+
+#[test]
+fn fsdp_takes_three_collectives_a_layer_and_hides_most_of_them() {
+    let step = steady_step(&llama_on_null_gpus(4), "--batch 4 --parallel fsdp");
+    // The table and the head count as two more layers, and a few sums are of scalars.
+    assert!(step.collectives <= 3 * 6 + 4, "{step:?}");
+    assert!(step.exposed_seconds < 0.3 * step.transfer_seconds, "{step:?}");
 }
 
 #[test]

@@ -267,7 +267,8 @@ def scatters() -> None:
 
 
 def fills() -> None:
-    for value in [65504, 65505, -1e9, "-inf"]:
+    # PyTorch refuses a value that overflows, where ours is an infinity.
+    for value in [65504, "-inf"]:
         x = drawn(2, dtype=torch.float16)
         add(
             "pad",

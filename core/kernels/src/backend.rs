@@ -46,13 +46,13 @@ pub(crate) trait Backend: Any + Send + Sync {
 
     /// `out` may be the very same view as `x`.
     fn unary(&self, op: Unary, x: &Array, out: &Array) -> Result<()>;
-    /// All have one shape. `out` may be the very same view as `x` or `y`, of which one may be
+    /// All have one shape. `out` may be the very same view as an operand, of which one may be
     /// `f32` beside 16-bit floats.
-    fn binary(&self, op: Binary, x: &Array, y: &Array, tag: u32, out: &Array) -> Result<()>;
+    fn binary(&self, op: Binary, xy: [&Array; 2], tag: u32, out: &Array) -> Result<()>;
     /// All have one shape and float dtype. `out` may be the very same view as an input.
     fn chain(&self, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()>;
-    /// All have one shape.
-    fn select(&self, condition: &Array, x: &Array, y: &Array, out: &Array) -> Result<()>;
+    /// `inputs` are the condition, then the values for true and for false. All have one shape.
+    fn select(&self, inputs: [&Array; 3], out: &Array) -> Result<()>;
 
     /// `x` is `[outer, n, inner]` with `n > 0`, and `out` is `[outer, inner]`.
     fn reduce(&self, op: Reduction, x: &Array, out: &Array) -> Result<()>;
@@ -149,3 +149,13 @@ pub(crate) trait Backend: Any + Send + Sync {
         state: [&Array; 3],
     ) -> Result<()>;
 }
+
+/// Implements kernels of [`Backend`] by functions that take the device, then the same arguments.
+macro_rules! delegate {
+    ($($name:ident($($parameter:ident: $type:ty),+) => $function:path;)+) => {$(
+        fn $name(&self, $($parameter: $type),+) -> $crate::Result<()> {
+            $function(self, $($parameter),+)
+        }
+    )+};
+}
+pub(crate) use delegate;

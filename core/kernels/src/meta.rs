@@ -155,7 +155,7 @@ impl Backend for Meta {
         self.pass(0.0, &[x, out])
     }
 
-    fn binary(&self, _: Binary, x: &Array, y: &Array, _: u32, out: &Array) -> Result<()> {
+    fn binary(&self, _: Binary, [x, y]: [&Array; 2], _: u32, out: &Array) -> Result<()> {
         self.pass(0.0, &[x, y, out])
     }
 
@@ -163,7 +163,7 @@ impl Backend for Meta {
         self.pass(0.0, &Vec::from_iter(inputs.iter().chain([out])))
     }
 
-    fn select(&self, condition: &Array, x: &Array, y: &Array, out: &Array) -> Result<()> {
+    fn select(&self, [condition, x, y]: [&Array; 3], out: &Array) -> Result<()> {
         self.pass(0.0, &[condition, x, y, out])
     }
 

@@ -33,7 +33,7 @@ pub use self::allocator::trim_heap;
 pub use self::memory::{MemoryPool, memory_pools};
 use self::number::with_number;
 use self::threads::Threads;
-use crate::backend::Backend;
+use crate::backend::{Backend, delegate};
 use crate::lock;
 use crate::{
     AdamW, Array, Attention, Binary, Chain, Distribution, Dropout, Fault, MemoryUse, Norm,
@@ -107,21 +107,9 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn fill(&self, value: Scalar, out: &Array) -> Result<()> {
-        copy::fill(self, value, out)
-    }
-
-    fn copy(&self, source: &Array, out: &Array) -> Result<()> {
-        copy::copy(self, source, out)
-    }
-
     fn iota(&self, start: i64, out: &Array) -> Result<()> {
         copy::iota(start, out);
         Ok(())
-    }
-
-    fn random(&self, distribution: Distribution, stream: &Stream, out: &Array) -> Result<()> {
-        random::random(self, distribution, stream, out)
     }
 
     fn dropout(&self, dropout: &Dropout, x: &Array, out: &Array) -> Result<()> {
@@ -132,24 +120,20 @@ impl Backend for Cpu {
         with_number!(x.dtype, T => elementwise::unary::<T>(self, op, x, out))
     }
 
-    fn binary(&self, op: Binary, x: &Array, y: &Array, tag: u32, out: &Array) -> Result<()> {
-        with_number!(x.dtype, T => elementwise::binary::<T>(self, op, [x, y], tag, out))
+    fn binary(&self, op: Binary, xy: [&Array; 2], tag: u32, out: &Array) -> Result<()> {
+        with_number!(xy[0].dtype, T => elementwise::binary::<T>(self, op, xy, tag, out))
     }
 
     fn chain(&self, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()> {
         with_number!(out.dtype, T => chain::chain::<T>(self, chain, inputs, out))
     }
 
-    fn select(&self, condition: &Array, x: &Array, y: &Array, out: &Array) -> Result<()> {
-        with_number!(x.dtype, T => elementwise::select::<T>(self, [condition, x, y], out))
+    fn select(&self, inputs: [&Array; 3], out: &Array) -> Result<()> {
+        with_number!(out.dtype, T => elementwise::select::<T>(self, inputs, out))
     }
 
     fn reduce(&self, op: Reduction, x: &Array, out: &Array) -> Result<()> {
         with_number!(x.dtype, T => reduce::reduce::<T>(self, op, x, out))
-    }
-
-    fn normalizers(&self, x: &Array, out: &Array) -> Result<()> {
-        reduce::normalizers(self, x, out)
     }
 
     fn cumsum(&self, x: &Array, out: &Array) -> Result<()> {
@@ -164,10 +148,6 @@ impl Backend for Cpu {
         with_number!(x.dtype, T => reduce::argsort::<<T as number::Number>::Wide>(self, descending, x, out))
     }
 
-    fn gather(&self, window: Window, source: &Array, indices: &Array, out: &Array) -> Result<()> {
-        index::gather(self, window, source, indices, out)
-    }
-
     fn scatter_add(
         &self,
         window: Window,
@@ -178,72 +158,26 @@ impl Backend for Cpu {
         with_number!(out.dtype, T => index::scatter_add::<T>(self, window, indices, values, out))
     }
 
-    fn matmul(&self, a: &Array, b: &Array, addend: Option<&Array>, out: &Array) -> Result<()> {
-        matmul::matmul(self, a, b, addend, out)
-    }
-
-    fn norm(
-        &self,
-        norm: Norm,
-        x: &Array,
-        weight: &Array,
-        bias: Option<&Array>,
-        out: &Array,
-    ) -> Result<()> {
-        fused::norm(self, norm, x, weight, bias, out)
-    }
-
-    fn norm_grad(
-        &self,
-        norm: Norm,
-        x: &Array,
-        weight: &Array,
-        dy: &Array,
-        out: [&Array; 3],
-    ) -> Result<()> {
-        fused::norm_grad(self, norm, x, weight, dy, out)
-    }
-
-    fn attention(
-        &self,
-        attention: &Attention,
-        qkv: [&Array; 3],
-        out: &Array,
-        log_sums: &Array,
-    ) -> Result<()> {
-        attention::forward(self, attention, qkv, out, log_sums)
-    }
-
-    fn attention_grad(
-        &self,
-        attention: &Attention,
-        qkv: [&Array; 3],
-        forward: [&Array; 2],
-        dy: &Array,
-        out: [&Array; 3],
-        d_bias: Option<&Array>,
-    ) -> Result<()> {
-        attention::backward(self, attention, qkv, forward, dy, out, d_bias)
-    }
-
-    fn cross_entropy_grad(
-        &self,
-        first_class: usize,
-        logits: &Array,
-        per_row: [&Array; 3],
-        out: &Array,
-    ) -> Result<()> {
-        fused::cross_entropy_grad(self, first_class, logits, per_row, out)
-    }
-
-    fn adamw(
-        &self,
-        step: &AdamW,
-        grad: &Array,
-        grad_scale: &Array,
-        count: &Array,
-        state: [&Array; 3],
-    ) -> Result<()> {
-        fused::adamw(self, step, grad, grad_scale, count, state)
+    delegate! {
+        fill(value: Scalar, out: &Array) => copy::fill;
+        copy(source: &Array, out: &Array) => copy::copy;
+        random(distribution: Distribution, stream: &Stream, out: &Array) => random::random;
+        normalizers(x: &Array, out: &Array) => reduce::normalizers;
+        gather(window: Window, source: &Array, indices: &Array, out: &Array) => index::gather;
+        matmul(a: &Array, b: &Array, addend: Option<&Array>, out: &Array) => matmul::matmul;
+        norm(norm: Norm, x: &Array, weight: &Array, bias: Option<&Array>, out: &Array)
+            => fused::norm;
+        norm_grad(norm: Norm, x: &Array, weight: &Array, dy: &Array, out: [&Array; 3])
+            => fused::norm_grad;
+        attention(attention: &Attention, qkv: [&Array; 3], out: &Array, log_sums: &Array)
+            => attention::forward;
+        attention_grad(
+            attention: &Attention, qkv: [&Array; 3], forward: [&Array; 2], dy: &Array,
+            out: [&Array; 3], d_bias: Option<&Array>
+        ) => attention::backward;
+        cross_entropy_grad(first_class: usize, logits: &Array, per_row: [&Array; 3], out: &Array)
+            => fused::cross_entropy_grad;
+        adamw(step: &AdamW, grad: &Array, grad_scale: &Array, count: &Array, state: [&Array; 3])
+            => fused::adamw;
     }
 }

@@ -125,7 +125,7 @@ impl Array {
         }
         self.expect(&y, y.dtype, shape)?;
         if !out.is_empty() {
-            self.backend().binary(op, &self, &y, tag, &out)?;
+            self.backend().binary(op, [&self, &y], tag, &out)?;
         }
         Ok(out)
     }
@@ -136,6 +136,6 @@ impl Array {
         let (x, y) = (x.broadcast_to(shape)?, y.broadcast_to(shape)?);
         x.expect(&condition, DType::Bool, shape)?;
         x.expect(&y, x.dtype, shape)?;
-        x.compute(x.dtype, shape, |backend, out| backend.select(&condition, &x, &y, out))
+        x.compute(x.dtype, shape, |backend, out| backend.select([&condition, &x, &y], out))
     }
 }

@@ -85,6 +85,15 @@ fn score_flops([queries, keys, _]: [&Array; 3]) -> f64 {
     2.0 * queries.len() as f64 * keys.shape[2] as f64
 }
 
+/// Implements kernels that have no matrix product, from the arrays that each reads or writes.
+macro_rules! one_pass {
+    ($($name:ident($($parameters:tt)+) => $arrays:expr;)+) => {$(
+        fn $name(&self, $($parameters)+) -> Result<()> {
+            self.pass(0.0, &$arrays)
+        }
+    )+};
+}
+
 impl Backend for Meta {
     fn name(&self) -> String {
         "no device".to_owned()
@@ -122,65 +131,9 @@ impl Backend for Meta {
         lock(&self.events).push(Event::Release { address });
     }
 
-    fn upload(&self, _: &[u8], out: &Array) -> Result<()> {
-        self.pass(0.0, &[out])
-    }
-
     fn download(&self, source: &Array, out: &mut [u8]) -> Result<()> {
         out.fill(0);
         self.pass(0.0, &[source])
-    }
-
-    fn fill(&self, _: Scalar, out: &Array) -> Result<()> {
-        self.pass(0.0, &[out])
-    }
-
-    fn copy(&self, source: &Array, out: &Array) -> Result<()> {
-        self.pass(0.0, &[source, out])
-    }
-
-    fn iota(&self, _: i64, out: &Array) -> Result<()> {
-        self.pass(0.0, &[out])
-    }
-
-    fn random(&self, _: Distribution, _: &Stream, out: &Array) -> Result<()> {
-        self.pass(0.0, &[out])
-    }
-
-    fn dropout(&self, _: &Dropout, x: &Array, out: &Array) -> Result<()> {
-        self.pass(0.0, &[x, out])
-    }
-
-    fn unary(&self, _: Unary, x: &Array, out: &Array) -> Result<()> {
-        self.pass(0.0, &[x, out])
-    }
-
-    fn binary(&self, _: Binary, [x, y]: [&Array; 2], _: u32, out: &Array) -> Result<()> {
-        self.pass(0.0, &[x, y, out])
-    }
-
-    fn chain(&self, _: &Chain, inputs: &[Array], out: &Array) -> Result<()> {
-        self.pass(0.0, &Vec::from_iter(inputs.iter().chain([out])))
-    }
-
-    fn select(&self, [condition, x, y]: [&Array; 3], out: &Array) -> Result<()> {
-        self.pass(0.0, &[condition, x, y, out])
-    }
-
-    fn reduce(&self, _: Reduction, x: &Array, out: &Array) -> Result<()> {
-        self.pass(0.0, &[x, out])
-    }
-
-    fn normalizers(&self, x: &Array, out: &Array) -> Result<()> {
-        self.pass(0.0, &[x, out])
-    }
-
-    fn cumsum(&self, x: &Array, out: &Array) -> Result<()> {
-        self.pass(0.0, &[x, out])
-    }
-
-    fn top_k(&self, x: &Array, out: &Array) -> Result<()> {
-        self.pass(0.0, &[x, out])
     }
 
     fn argsort(&self, _: bool, x: &Array, out: &Array) -> Result<()> {
@@ -188,24 +141,8 @@ impl Backend for Meta {
         (0..merges).try_for_each(|_| self.pass(0.0, &[x, out, out]))
     }
 
-    fn gather(&self, _: Window, _: &Array, indices: &Array, out: &Array) -> Result<()> {
-        self.pass(0.0, &[indices, out, out])
-    }
-
-    fn scatter_add(&self, _: Window, indices: &Array, values: &Array, _: &Array) -> Result<()> {
-        self.pass(0.0, &[indices, values, values, values])
-    }
-
     fn matmul(&self, a: &Array, b: &Array, _: Option<&Array>, out: &Array) -> Result<()> {
         self.pass(2.0 * out.len() as f64 * a.shape[2] as f64, &[a, b, out])
-    }
-
-    fn norm(&self, _: Norm, x: &Array, _: &Array, _: Option<&Array>, out: &Array) -> Result<()> {
-        self.pass(0.0, &[x, out])
-    }
-
-    fn norm_grad(&self, _: Norm, x: &Array, _: &Array, dy: &Array, out: [&Array; 3]) -> Result<()> {
-        self.pass(0.0, &[x, dy, out[0]])
     }
 
     fn attention(&self, op: &Attention, qkv: [&Array; 3], out: &Array, _: &Array) -> Result<()> {
@@ -226,24 +163,29 @@ impl Backend for Meta {
         self.pass(5.0 * score_flops(qkv), &[&qkv[..], &per_score, &forward, &[dy], &out].concat())
     }
 
-    fn cross_entropy_grad(
-        &self,
-        _: usize,
-        logits: &Array,
-        _: [&Array; 3],
-        out: &Array,
-    ) -> Result<()> {
-        self.pass(0.0, &[logits, out])
-    }
-
-    fn adamw(
-        &self,
-        _: &AdamW,
-        grad: &Array,
-        _: &Array,
-        _: &Array,
-        state: [&Array; 3],
-    ) -> Result<()> {
-        self.pass(0.0, &[&[grad][..], &state, &state].concat())
+    one_pass! {
+        upload(_: &[u8], out: &Array) => [out];
+        fill(_: Scalar, out: &Array) => [out];
+        copy(source: &Array, out: &Array) => [source, out];
+        iota(_: i64, out: &Array) => [out];
+        random(_: Distribution, _: &Stream, out: &Array) => [out];
+        dropout(_: &Dropout, x: &Array, out: &Array) => [x, out];
+        unary(_: Unary, x: &Array, out: &Array) => [x, out];
+        binary(_: Binary, [x, y]: [&Array; 2], _: u32, out: &Array) => [x, y, out];
+        chain(_: &Chain, inputs: &[Array], out: &Array)
+            => Vec::from_iter(inputs.iter().chain([out]));
+        select([condition, x, y]: [&Array; 3], out: &Array) => [condition, x, y, out];
+        reduce(_: Reduction, x: &Array, out: &Array) => [x, out];
+        normalizers(x: &Array, out: &Array) => [x, out];
+        cumsum(x: &Array, out: &Array) => [x, out];
+        top_k(x: &Array, out: &Array) => [x, out];
+        gather(_: Window, _: &Array, indices: &Array, out: &Array) => [indices, out, out];
+        scatter_add(_: Window, indices: &Array, values: &Array, _: &Array)
+            => [indices, values, values, values];
+        norm(_: Norm, x: &Array, _: &Array, _: Option<&Array>, out: &Array) => [x, out];
+        norm_grad(_: Norm, x: &Array, _: &Array, dy: &Array, out: [&Array; 3]) => [x, dy, out[0]];
+        cross_entropy_grad(_: usize, logits: &Array, _: [&Array; 3], out: &Array) => [logits, out];
+        adamw(_: &AdamW, grad: &Array, _: &Array, _: &Array, state: [&Array; 3])
+            => [&[grad][..], &state, &state].concat();
     }
 }

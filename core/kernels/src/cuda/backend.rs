@@ -1,8 +1,8 @@
 //! Connects each method of [`Backend`] to its kernel.
 
-use super::gpu::device_name;
+use super::gpu::{device_name, out_of_memory};
 use super::launch::{fused, index, map, matmul, norm, reduce};
-use super::{Gpu, flash};
+use super::{Gpu, flash, lock};
 use crate::backend::{Backend, delegate};
 use crate::{
     AdamW, Array, Attention, Binary, Chain, Distribution, Dropout, Fault, MemoryUse, Norm,
@@ -18,8 +18,10 @@ impl Backend for Gpu {
         false
     }
 
+    /// Waits for the kernels and the transfers.
     fn synchronize(&self) -> Result<()> {
-        self.finish()
+        self.await_transfer(u64::MAX);
+        self.checked(self.stream().synchronize())
     }
 
     fn take_fault(&self) -> Result<Option<Fault>> {
@@ -27,15 +29,17 @@ impl Backend for Gpu {
     }
 
     fn memory_use(&self) -> MemoryUse {
-        self.usage()
+        lock(&self.pool).usage
     }
 
     fn free_bytes(&self) -> Result<usize> {
-        self.available_bytes()
+        Ok(self.context.free_bytes()? + lock(&self.pool).idle_bytes())
     }
 
     fn allocate(&self, bytes: usize) -> Result<usize> {
-        self.take_memory(bytes)
+        let mut pool = lock(&self.pool);
+        let address = pool.take(bytes, self)?;
+        address.ok_or_else(|| out_of_memory(self.info(), bytes, pool.usage.live_bytes))
     }
 
     fn release(&self, address: usize, bytes: usize) {
@@ -43,7 +47,8 @@ impl Backend for Gpu {
     }
 
     fn upload(&self, data: &[u8], out: &Array) -> Result<()> {
-        self.stage(data, out)
+        // SAFETY: `out` is contiguous, and has the size of `data`.
+        unsafe { lock(&self.staging).upload(data, out.address(), &self.context, self.stream()) }
     }
 
     fn download(&self, source: &Array, out: &mut [u8]) -> Result<()> {

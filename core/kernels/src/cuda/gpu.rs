@@ -13,7 +13,7 @@ use super::nvidia::driver::{self, Context, Function, Grid};
 use super::staging::Staging;
 use super::transfers::{Transfer, Transfers};
 use super::{Event, GpuInfo, Library, Stream, lock};
-use crate::{Array, Device, Error, Fault, MemoryUse, Result};
+use crate::{Array, Device, Error, Fault, Result};
 
 /// The first compute capability that has `bf16`.
 const LEAST_CAPABILITY: [u32; 2] = [8, 0];
@@ -33,8 +33,8 @@ pub struct Gpu {
     info: GpuInfo,
     blas: Mutex<Blas>,
     functions: Mutex<HashMap<Kernel, Function>>,
-    pool: Mutex<Pool>,
-    staging: Mutex<Staging>,
+    pub(super) pool: Mutex<Pool>,
+    pub(super) staging: Mutex<Staging>,
     transfers: Transfers,
     failure: OnceLock<Error>,
     own_memory: usize,
@@ -188,12 +188,6 @@ impl Gpu {
         unsafe { blas.multiply(gemm, addresses, self.own_memory, &self.stream) }
     }
 
-    /// Waits for the kernels and the transfers.
-    pub(super) fn finish(&self) -> Result<()> {
-        self.await_transfer(u64::MAX);
-        self.checked(self.stream.synchronize())
-    }
-
     /// Passes on the result of a wait, or the device's error if it failed meanwhile.
     pub(super) fn checked<T>(&self, result: Result<T>) -> Result<T> {
         self.failure.get().map_or(result, |error| Err(error.clone()))
@@ -216,12 +210,6 @@ impl Gpu {
         Ok(Some(Fault { tag, value: bytemuck::pod_read_unaligned(&record[8..]) }))
     }
 
-    pub(super) fn take_memory(&self, bytes: usize) -> Result<usize> {
-        let mut pool = lock(&self.pool);
-        let address = pool.take(bytes, self)?;
-        address.ok_or_else(|| out_of_memory(&self.info, bytes, pool.usage.live_bytes))
-    }
-
     /// `last_transfer` is the last that used the buffer, or else 0.
     pub(crate) fn give_memory_back(&self, address: usize, bytes: usize, last_transfer: u64) {
         lock(&self.pool).give_back(address, bytes, last_transfer);
@@ -230,19 +218,6 @@ impl Gpu {
     pub(crate) fn begin_run<'a>(&'a self, plan: &'a MemoryPlan) -> Result<Option<Run<'a>>> {
         let has_begun = lock(&self.pool).begin_run(plan, self)?;
         Ok(has_begun.then(|| Run(self, plan)))
-    }
-
-    pub(super) fn available_bytes(&self) -> Result<usize> {
-        Ok(self.context.free_bytes()? + lock(&self.pool).idle_bytes())
-    }
-
-    pub(super) fn usage(&self) -> MemoryUse {
-        lock(&self.pool).usage
-    }
-
-    pub(super) fn stage(&self, data: &[u8], out: &Array) -> Result<()> {
-        // SAFETY: `Backend::upload` is given a contiguous array of the data's size.
-        unsafe { lock(&self.staging).upload(data, out.address(), &self.context, &self.stream) }
     }
 
     fn clear_fault(&self) -> Result<()> {
@@ -319,7 +294,7 @@ pub(super) fn device_name(info: &GpuInfo) -> String {
     format!("cuda:{}", info.ordinal)
 }
 
-fn out_of_memory(info: &GpuInfo, requested: usize, in_use: usize) -> Error {
+pub(super) fn out_of_memory(info: &GpuInfo, requested: usize, in_use: usize) -> Error {
     Error::OutOfMemory { device: device_name(info), requested, in_use, capacity: info.memory_bytes }
 }
 

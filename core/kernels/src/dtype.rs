@@ -194,40 +194,20 @@ element!(bool, Bool, Int, |x| x != 0.0, |n| n != 0);
 /// Evaluates the body with a type alias for the [`Element`] of a dtype known at run time.
 #[macro_export]
 macro_rules! with_element {
+    (@as $type:ty, $alias:ident => $body:expr) => {{
+        type $alias = $type;
+        $body
+    }};
     ($dtype:expr, $alias:ident => $body:expr) => {
         match $dtype {
-            $crate::DType::F64 => {
-                type $alias = f64;
-                $body
-            }
-            $crate::DType::F32 => {
-                type $alias = f32;
-                $body
-            }
-            $crate::DType::F16 => {
-                type $alias = $crate::f16;
-                $body
-            }
-            $crate::DType::BF16 => {
-                type $alias = $crate::bf16;
-                $body
-            }
-            $crate::DType::I64 => {
-                type $alias = i64;
-                $body
-            }
-            $crate::DType::I32 => {
-                type $alias = i32;
-                $body
-            }
-            $crate::DType::U8 => {
-                type $alias = u8;
-                $body
-            }
-            _ => {
-                type $alias = bool;
-                $body
-            }
+            $crate::DType::F64 => $crate::with_element!(@as f64, $alias => $body),
+            $crate::DType::F32 => $crate::with_element!(@as f32, $alias => $body),
+            $crate::DType::F16 => $crate::with_element!(@as $crate::f16, $alias => $body),
+            $crate::DType::BF16 => $crate::with_element!(@as $crate::bf16, $alias => $body),
+            $crate::DType::I64 => $crate::with_element!(@as i64, $alias => $body),
+            $crate::DType::I32 => $crate::with_element!(@as i32, $alias => $body),
+            $crate::DType::U8 => $crate::with_element!(@as u8, $alias => $body),
+            _ => $crate::with_element!(@as bool, $alias => $body),
         }
     };
 }

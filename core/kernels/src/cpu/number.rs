@@ -93,29 +93,6 @@ pub(super) trait Float:
     fn powf(self, exponent: Self) -> Self;
 }
 
-impl Number for i64 {
-    type Wide = i64;
-    const ZERO: i64 = 0;
-    const ONE: i64 = 1;
-    const LOWEST: i64 = i64::MIN;
-    const HIGHEST: i64 = i64::MAX;
-
-    #[inline(always)]
-    fn plus(self, other: i64) -> i64 {
-        self.wrapping_add(other)
-    }
-
-    #[inline(always)]
-    fn minus(self, other: i64) -> i64 {
-        self.wrapping_sub(other)
-    }
-
-    #[inline(always)]
-    fn times(self, other: i64) -> i64 {
-        self.wrapping_mul(other)
-    }
-}
-
 macro_rules! forward {
     ($($name:ident($($argument:ident)?) => $function:expr),+ $(,)?) => {$(
         #[inline(always)]
@@ -123,6 +100,17 @@ macro_rules! forward {
             $function(self $(, $argument)?)
         }
     )+};
+}
+
+impl Number for i64 {
+    type Wide = i64;
+    const ZERO: i64 = 0;
+    const ONE: i64 = 1;
+    const LOWEST: i64 = i64::MIN;
+    const HIGHEST: i64 = i64::MAX;
+
+    forward!(plus(y) => i64::wrapping_add, minus(y) => i64::wrapping_sub);
+    forward!(times(y) => i64::wrapping_mul);
 }
 
 macro_rules! float {

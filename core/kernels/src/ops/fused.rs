@@ -1,7 +1,5 @@
 //! Norms, the gradient of cross-entropy and AdamW, each in one pass over memory.
 
-use std::sync::Arc;
-
 use crate::{Array, DType, Result};
 
 /// Scales each row to unit variance: `(x - mean) / sqrt(variance + eps) * weight + bias`.
@@ -78,7 +76,7 @@ impl Array {
         if logits.strides[1] != 1 || logits.strides[0] < classes as isize {
             logits = logits.copied(logits.dtype)?;
         }
-        let out = if Arc::get_mut(&mut logits.buffer).is_some() {
+        let out = if logits.owns_buffer() {
             logits.clone()
         } else {
             let padded = [rows, logits.strides[0] as usize];

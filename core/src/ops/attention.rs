@@ -8,12 +8,11 @@ use super::random::Dropout;
 use super::{Composition, Local, Op, einsum, exactly, same_float_dtype};
 use crate::autodiff::{Backward, Gradients, Saves, pullback};
 use crate::error::ensure;
-use crate::graph::trace::RowRange;
 use crate::ops::apply::{apply, apply_all, composite};
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
 use crate::tensor::shape::{Type, agreed};
-use crate::tensor::symbolic::{Binder, SymInt};
+use crate::tensor::symbolic::SymInt;
 use crate::{DType, Error, Key, Result, Shape, Tensor};
 
 /// The options of [`Tensor::attention`].
@@ -252,16 +251,8 @@ impl Op for Attend {
         self.options.dropout.map(|dropout| dropout.key)
     }
 
-    fn unseeded(&self) -> Option<Arc<dyn Op>> {
-        Some(Arc::new(self.with_key(|_| Ok(Key::new(0))).ok()?))
-    }
-
-    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
-        Ok(Some(Arc::new(self.with_key(|key| key.bound(bind))?)))
-    }
-
-    fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
-        Some(Arc::new(self.with_key(|key| Ok(key.on_rows(rows))).ok()?))
+    fn rekeyed(&self, key: Key) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(self.with_key(|_| Ok(key)).ok()?))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
@@ -369,10 +360,6 @@ impl AttendGrad {
     fn result_count(&self) -> usize {
         BIAS + usize::from(self.gives_bias)
     }
-
-    fn with_key(self, change: impl FnOnce(Key) -> Result<Key>) -> Result<AttendGrad> {
-        Ok(AttendGrad { forward: self.forward.with_key(change)?, ..self })
-    }
 }
 
 impl Op for AttendGrad {
@@ -380,16 +367,12 @@ impl Op for AttendGrad {
         "attention_grad"
     }
 
-    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
-        Ok(Some(Arc::new(self.with_key(|key| key.bound(bind))?)))
-    }
-
     fn key(&self) -> Option<Key> {
         self.forward.key()
     }
 
-    fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
-        Some(Arc::new(self.with_key(|key| Ok(key.on_rows(rows))).ok()?))
+    fn rekeyed(&self, key: Key) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(AttendGrad { forward: self.forward.with_key(|_| Ok(key)).ok()?, ..*self }))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

@@ -113,7 +113,7 @@ impl Layout {
     }
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 struct Create {
     dtype: DType,
     sizes: SymShape,
@@ -161,10 +161,9 @@ impl Op for Create {
         if let Contents::Random(_, key) = self.contents { Some(key) } else { None }
     }
 
-    fn unseeded(&self) -> Option<Arc<dyn Op>> {
-        let contents = self.contents.with_key(|_| Ok(Key::new(0))).ok()?;
-        let (sizes, placements) = (self.sizes.clone(), self.placements.clone());
-        Some(Arc::new(Create { sizes, contents, placements, ..*self }))
+    fn rekeyed(&self, key: Key) -> Option<Arc<dyn Op>> {
+        let contents = self.contents.with_key(|_| Ok(key)).ok()?;
+        Some(Arc::new(Create { contents, ..self.clone() }))
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {

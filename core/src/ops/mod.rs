@@ -77,14 +77,16 @@ pub(crate) trait Op: DynEq + Send + Sync {
         None
     }
 
-    /// If it has a key, this op with a fixed one. Ops that differ only in their keys cost the same.
-    fn unseeded(&self) -> Option<Arc<dyn Op>> {
+    /// If it has a key, this op with another. Ops that differ only in their keys cost the same.
+    fn rekeyed(&self, _key: Key) -> Option<Arc<dyn Op>> {
         None
     }
 
-    /// If any attribute may be [`SymInt`], this op with what `bind` gives for each.
-    fn bound(&self, _bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
-        Ok(None)
+    /// If any attribute may be [`SymInt`], this op with what `bind` gives for each. By default,
+    /// only its key may be.
+    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
+        let Some(key) = self.key() else { return Ok(None) };
+        Ok(self.rekeyed(key.bound(bind)?))
     }
 
     /// Checks the operands, and gives the types of the results. If a size is unknown, it is asked
@@ -102,8 +104,8 @@ pub(crate) trait Op: DynEq + Send + Sync {
 
     /// If its attributes have sizes, indices or a key, the op that gives these rows of its first
     /// result. The operands are those of the whole batch.
-    fn on_rows(&self, _operands: &[&Type], _rows: RowRange) -> Option<Arc<dyn Op>> {
-        None
+    fn on_rows(&self, _operands: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
+        self.rekeyed(self.key()?.on_rows(rows))
     }
 
     /// Whether it gives its operand's elements in the same order, with other sizes.

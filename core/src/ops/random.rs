@@ -13,7 +13,6 @@ use crate::ops::apply::{apply, composite};
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::Rule;
 use crate::tensor::shape::Type;
-use crate::tensor::symbolic::Binder;
 use crate::{Key, Result, Tensor};
 
 impl Tensor {
@@ -68,16 +67,8 @@ impl Op for Dropout {
         Some(self.key)
     }
 
-    fn unseeded(&self) -> Option<Arc<dyn Op>> {
-        Some(Arc::new(Dropout { key: Key::new(0), ..*self }))
-    }
-
-    fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
-        Ok(Some(Arc::new(Dropout { key: self.key.bound(bind)?, ..*self })))
-    }
-
-    fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
-        Some(Arc::new(Dropout { key: self.key.on_rows(rows), ..*self }))
+    fn rekeyed(&self, key: Key) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(Dropout { key, ..*self }))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {

@@ -10,7 +10,7 @@ use crate::graph::{ASSUMED_TRIPS, Action, Block, Node, Typed, Value};
 use crate::ops::Op;
 use crate::tensor::shape::Type;
 use crate::tensor::symbolic::SymInt;
-use crate::{DType, Shape};
+use crate::{DType, Key, Shape};
 
 /// The inputs are the first tensors, in order.
 #[derive(Default)]
@@ -209,7 +209,7 @@ impl Lister<'_> {
         let result =
             |&it: &usize| Type::new(self.graph.tensors[it].dtype, &self.graph.tensors[it].shape);
         let op = self.micro_batch.as_ref().map_or_else(|| op.clone(), |it| it.op(node, op, &whole));
-        let op = op.unseeded().unwrap_or(op);
+        let op = op.rekeyed(Key::new(0)).unwrap_or(op);
         let mut types = whole.iter().copied().chain(node.results.iter().map(|it| &it.spec.ty));
         OpKey {
             is_guessed: node.operands.len() > whole.len() || types.any(|it| !it.shape.is_known()),

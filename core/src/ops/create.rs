@@ -178,8 +178,7 @@ impl Op for Create {
 
     fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {
         let contents = self.contents.with_key(|key| Ok(key.on_rows(rows))).ok()?;
-        let (sizes, placements) = (self.sizes.on_rows(rows), self.placements.clone());
-        Some(Arc::new(Create { sizes, contents, placements, ..*self }))
+        Some(Arc::new(Create { sizes: self.sizes.on_rows(rows), contents, ..self.clone() }))
     }
 
     fn infer(&self, _: &[&Type]) -> Result<Vec<Type>> {

@@ -123,7 +123,7 @@ impl Tensor {
     }
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Clone, PartialEq)]
 struct Reshape {
     sizes: SymShape,
     /// The dimension of size 1 that it inserts or drops. Beside another of size 1, the shapes alone
@@ -184,11 +184,7 @@ impl Op for Reshape {
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
-        Ok(Some(Arc::new(Reshape {
-            sizes: self.sizes.bound(bind)?,
-            destinations: self.destinations.clone(),
-            ..*self
-        })))
+        Ok(Some(Arc::new(Reshape { sizes: self.sizes.bound(bind)?, ..self.clone() })))
     }
 
     fn is_reshape(&self) -> bool {

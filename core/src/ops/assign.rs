@@ -97,10 +97,6 @@ impl Op for Overwrite {
         dim == self.dim
     }
 
-    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        Ok(vec![operands[0].clone()])
-    }
-
     fn rule(&self, _: &[&Type], _: &[Type]) -> Rule {
         Rule { fetches: true, ..Rule::fixed(&self.placements) }
     }

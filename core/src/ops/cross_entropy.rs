@@ -143,10 +143,6 @@ impl Op for CrossEntropyGrad {
         dim + 1 == operands[0].ndim()
     }
 
-    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        Ok(vec![operands[0].clone()])
-    }
-
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         rule(operands, &results[0])
     }

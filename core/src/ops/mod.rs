@@ -90,8 +90,10 @@ pub(crate) trait Op: DynEq + Send + Sync {
     }
 
     /// Checks the operands, and gives the types of the results. If a size is unknown, it is asked
-    /// again when the graph runs.
-    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>>;
+    /// again when the graph runs. By default, the one result has the type of the first operand.
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        Ok(vec![operands[0].clone()])
+    }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule;
 

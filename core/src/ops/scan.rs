@@ -113,10 +113,6 @@ impl Op for Cumsum {
         dim == self.dim
     }
 
-    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        Ok(vec![operands[0].clone()])
-    }
-
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         Rule::elementwise(operands, results).linear_in([0])
     }

@@ -233,10 +233,6 @@ impl Op for Identity {
         true
     }
 
-    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        Ok(vec![operands[0].clone()])
-    }
-
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         match self {
             Identity::At(placements) => Rule::fixed(placements),

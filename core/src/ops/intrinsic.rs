@@ -7,6 +7,7 @@ use super::DynEq;
 use crate::autodiff::{Derivative, Recording};
 use crate::graph::Action;
 use crate::spmd::layout::Spec;
+use crate::tensor::symbolic::integer;
 use crate::{Error, Result, Tensor};
 
 pub(crate) trait Intrinsic: Derivative + DynEq {
@@ -18,8 +19,10 @@ pub(crate) trait Intrinsic: Derivative + DynEq {
     }
 
     /// The results, as far as a graph can know them. When it runs, it moves each result to the
-    /// placements that are promised here.
-    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>>;
+    /// placements that are promised here. By default, there is one: a number on the host.
+    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
+        Ok(vec![integer(&operands[0].layout.mesh)])
+    }
 
     /// Computes the results from operands that have values, and no origins.
     fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>>;

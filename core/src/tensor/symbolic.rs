@@ -220,10 +220,6 @@ impl Intrinsic for Read {
         "read"
     }
 
-    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
-        Ok(vec![integer(&operands[0].layout.mesh)])
-    }
-
     fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let (tensor, mesh) = (&operands[0], operands[0].mesh());
         ensure!(tensor.shape().numel() == 1, "{} is not one element", tensor.spec.ty);
@@ -257,10 +253,6 @@ impl Derivative for Compute {}
 impl Intrinsic for Compute {
     fn name(&self) -> &'static str {
         self.name
-    }
-
-    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
-        Ok(vec![integer(&operands[0].layout.mesh)])
     }
 
     fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {

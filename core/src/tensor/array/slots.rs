@@ -9,7 +9,7 @@ use crate::error::ensure;
 use crate::ops::intrinsic::{Intrinsic, Passes, perform};
 use crate::spmd::layout::Spec;
 use crate::tensor::shape::{Form, Type};
-use crate::tensor::symbolic::{SymInt, integer};
+use crate::tensor::symbolic::SymInt;
 use crate::{Error, Result, Tensor};
 
 pub(crate) fn read(array: &Tensor, index: SymInt) -> Result<Tensor> {
@@ -298,10 +298,6 @@ impl Intrinsic for Length {
 
     fn passes(&self) -> Passes {
         Passes::NoElements
-    }
-
-    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
-        Ok(vec![integer(&operands[0].layout.mesh)])
     }
 
     fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {

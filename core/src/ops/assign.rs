@@ -29,10 +29,9 @@ impl Tensor {
             same_dtype(&[&self.spec.ty, &value.spec.ty])?;
             ensure!(value.mesh().is_kin(self.mesh()), "the value is on another mesh");
             let value = value.clone().sent_to(self.mesh())?;
-            let new = value.broadcast_to(self.extents())?.settled(self.placements())?;
-            Ok(Tensor { compute: self.compute.clone(), ..new })
+            value.broadcast_to(self.extents())?.settled(self.placements())
         })?;
-        *self = if self.origin.is_some() { new.requires_grad() } else { new };
+        *self = self.with_value(new);
         Ok(())
     }
 

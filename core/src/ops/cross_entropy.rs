@@ -54,14 +54,6 @@ fn check_labels(logits: &Type, labels: &Type) -> Result<()> {
     Ok(())
 }
 
-/// For logits, labels, normalizers and any more operands that have one number for each row.
-fn rule(operands: &[&Type], result: &Type) -> Rule {
-    let mut rule =
-        Rule::new(operands.iter().map(|ty| factors(0..ty.ndim())), [factors(0..result.ndim())]);
-    rule.operands[2] = whole_rows(operands[2]);
-    rule
-}
-
 /// From logits, labels and each row's [`Normalizers`]. The last are a function of the first, and
 /// the gradient accounts for that. Only the rank that holds a row's label gives its loss.
 #[derive(Debug, PartialEq)]
@@ -89,8 +81,12 @@ impl Op for CrossEntropy {
         Ok(vec![Type::new(operands[2].dtype, &operands[2].shape[..operands[1].ndim()])])
     }
 
+    /// It also serves for more operands that have one number for each row.
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
-        rule(operands, &results[0])
+        let all = |ty: &Type| factors(0..ty.ndim());
+        let mut rule = Rule::new(operands.iter().copied().map(all), results.iter().map(all));
+        rule.operands[2] = whole_rows(operands[2]);
+        rule
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
@@ -144,7 +140,7 @@ impl Op for CrossEntropyGrad {
     }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
-        rule(operands, &results[0])
+        CrossEntropy.rule(operands, results)
     }
 
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {

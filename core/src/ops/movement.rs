@@ -100,10 +100,9 @@ impl Movement {
                 splits_a_run(&Vec::from_iter(operands.iter().map(|it| it[along])))
             }
             Movement::Split { dim, ref sizes } => dim == along && splits_a_run(sizes),
-            Movement::Slice { dim, bounds, step } if dim == along => {
-                step > 1 || splits_a_run(&<[usize; 2]>::from(clamped(bounds, operands[0][dim])))
+            Movement::Slice { dim, bounds, step } => {
+                dim == along && (step > 1 || splits_a_run(&clamped(bounds, operands[0][dim])))
             }
-            Movement::Slice { .. } => false,
             Movement::Pad { dim, .. } => dim == along,
             Movement::Flip { ref dims } => dims.contains(&along),
             Movement::Roll { ref shifts, carries } => {
@@ -119,13 +118,9 @@ impl Movement {
                 Movement::Split { dim, sizes: sizes.iter().map(|&it| rows.shortened(it)).collect() }
             }
             Movement::Slice { dim, bounds, step } if dim == rows.along.dim => {
-                let [first, end] = <[usize; 2]>::from(clamped(bounds, operand[dim]))
-                    .map(|it| rows.shortened(it) as isize);
-                Movement::Slice {
-                    dim,
-                    bounds: (Bound::Included(first), Bound::Excluded(end)),
-                    step,
-                }
+                let [first, end] = clamped(bounds, operand[dim]).map(|it| rows.shortened(it));
+                let bounds = (Bound::Included(first as isize), Bound::Excluded(end as isize));
+                Movement::Slice { dim, bounds, step }
             }
             _ => self.clone(),
         }
@@ -239,7 +234,7 @@ fn end_to_end<'a>(parts: impl IntoIterator<Item = &'a Shape>, dim: usize) -> Vec
 
 /// The route from a tensor of this shape to a slice of it.
 pub(super) fn slice_route(shape: &Shape, dim: usize, bounds: Bounds, step: usize) -> Route {
-    let (first, end) = clamped(bounds, shape[dim]);
+    let [first, end] = clamped(bounds, shape[dim]);
     let mut route =
         Route::whole(&shape.replacing(dim, &[end.saturating_sub(first).div_ceil(step)]));
     route.from.lanes[dim] = Lane { first, step: step.min(shape[dim].max(1)) as isize };
@@ -259,12 +254,12 @@ pub(super) fn slice_length(mesh: &Mesh, size: SymInt, (start, end): Bounds) -> R
             [Bound::Included(it[1] as isize), Bound::Excluded(it[1] as isize), Bound::Unbounded]
                 [it[0] as usize]
         };
-        let (first, end) = clamped((decoded(it), decoded(&it[2..])), it[4] as usize);
+        let [first, end] = clamped((decoded(it), decoded(&it[2..])), it[4] as usize);
         Ok(end.saturating_sub(first) as i64)
     })
 }
 
-fn clamped((start, end): Bounds, size: usize) -> (usize, usize) {
+fn clamped((start, end): Bounds, size: usize) -> [usize; 2] {
     let position = |index: isize, past: isize| {
         let from_start = if index < 0 { index + size as isize } else { index };
         from_start.saturating_add(past).clamp(0, size as isize) as usize
@@ -279,7 +274,7 @@ fn clamped((start, end): Bounds, size: usize) -> (usize, usize) {
         Bound::Excluded(index) => position(index, 0),
         Bound::Unbounded => size,
     };
-    (first, end)
+    [first, end]
 }
 
 /// Along each dimension, a box splits into the indices that wrap around and those that do not.

@@ -44,7 +44,12 @@ pub(crate) fn latest_mesh(operands: &[Tensor]) -> Option<&Mesh> {
 #[track_caller]
 pub(crate) fn apply_on(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
     let specs: SmallVec<[_; 4]> = operands.iter().map(|operand| operand.spec.clone()).collect();
-    attribute(mesh.world(), op.name(), specs.iter().map(|spec| &**spec), || run(mesh, op, operands))
+    attribute(mesh.world(), op.name(), specs.iter().map(|spec| &**spec), || {
+        match evident_result(mesh, &*op, &operands) {
+            Some(result) => run_as_they_lie(mesh, op, operands, result),
+            None => solve_and_run(mesh, op, operands),
+        }
+    })
 }
 
 /// Runs `body`, which is made of other ops, as one call by the user of the op `name`.
@@ -99,13 +104,6 @@ fn describe<'a>(
     match count {
         0 => format!("{op}: {message}"),
         _ => format!("{op}: {message}; given {}", shown.join(" and ")),
-    }
-}
-
-fn run(mesh: &Mesh, op: Arc<dyn Op>, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-    match evident_result(mesh, &*op, &operands) {
-        Some(result) => run_as_they_lie(mesh, op, operands, result),
-        None => solve_and_run(mesh, op, operands),
     }
 }
 

@@ -8,6 +8,7 @@ use crate::autodiff::{Derivative, Question, Slot};
 use crate::ops::Op;
 use crate::ops::intrinsic::{Intrinsic, Passes};
 use crate::spmd::layout::Spec;
+use crate::spmd::world::defer;
 use crate::tensor::Data;
 use crate::tensor::symbolic::{SymInt, integer};
 use crate::{Error, Result, Shape, Tensor, World};
@@ -246,15 +247,9 @@ impl World {
         self.scopes().frames.last_mut().map(change).ok_or_else(escaped)
     }
 
-    /// Undoes a change to the scopes when dropped, so also after an error or a panic.
-    fn afterwards<F: FnMut(&mut Scopes)>(&self, undo: F) -> impl Drop {
-        struct Guard<'a, F: FnMut(&mut Scopes)>(&'a World, F);
-        impl<F: FnMut(&mut Scopes)> Drop for Guard<'_, F> {
-            fn drop(&mut self) {
-                (self.1)(&mut self.0.scopes());
-            }
-        }
-        Guard(self, undo)
+    /// Undoes a change to the scopes when dropped.
+    fn afterwards(&self, mut undo: impl FnMut(&mut Scopes)) -> impl Drop {
+        defer(move || undo(&mut self.scopes()))
     }
 }
 

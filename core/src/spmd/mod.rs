@@ -6,7 +6,6 @@ pub(crate) mod bucket;
 mod collectives;
 mod communicator;
 pub(crate) mod faults;
-pub(crate) mod graph_run;
 pub(crate) mod layout;
 pub(crate) mod mesh;
 pub(crate) mod meta;

@@ -6,6 +6,7 @@
 use std::fmt;
 use std::panic::Location;
 
+use super::world::defer;
 use crate::error::ensure;
 use crate::tensor::shape::Type;
 use crate::{DType, Placement, Result, Shape, World};
@@ -41,7 +42,7 @@ pub struct Transfer {
 impl World {
     /// Runs `body`, and returns its result with a table of the transfers that it caused.
     pub fn explain<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<(T, Explanation)> {
-        let scope = Scope::enter(self, |settings| settings.listing = true);
+        let scope = self.change_settings(|settings| settings.listing = true);
         let first = self.watch().transfers.len();
         let value = body()?;
         let transfers = self.watch().transfers[first..].to_vec();
@@ -56,14 +57,14 @@ impl World {
     /// [`Shards`](crate::Shards), the move of a finished gradient to its tensor's placements, and
     /// [`allow_transfers`](World::allow_transfers).
     pub fn strict<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _scope = Scope::enter(self, |settings| settings.policy = Policy::Strict);
+        let _scope = self.change_settings(|settings| settings.policy = Policy::Strict);
         body()
     }
 
     /// Runs `body`, whose ops and their gradients may communicate even in
     /// [`strict`](World::strict) mode.
     pub fn allow_transfers<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _scope = Scope::enter(self, |settings| settings.policy = Policy::Allowed);
+        let _scope = self.change_settings(|settings| settings.policy = Policy::Allowed);
         body()
     }
 }
@@ -152,8 +153,23 @@ impl World {
 
     /// Runs `body` under no policy. A graph takes that of the calls around it each time it runs.
     pub(crate) fn without_policy<T>(&self, body: impl FnOnce() -> Result<T>) -> Result<T> {
-        let _scope = Scope::enter(self, |settings| settings.policy = Policy::Free);
+        let _scope = self.change_settings(|settings| settings.policy = Policy::Free);
         body()
+    }
+
+    /// The change lasts until the result is dropped.
+    fn change_settings(&self, change: fn(&mut Settings)) -> impl Drop {
+        let mut watch = self.watch();
+        let earlier = watch.settings;
+        change(&mut watch.settings);
+        defer(move || {
+            let mut watch = self.watch();
+            watch.settings = earlier;
+            if !earlier.listing {
+                watch.pending.clear();
+                watch.transfers.clear();
+            }
+        })
     }
 
     /// Whether a rank must hear of the transfers in which it has no part.
@@ -193,32 +209,6 @@ impl World {
                 location: self.site(),
             };
             self.watch().transfers.push(transfer);
-        }
-    }
-}
-
-/// Restores the world's earlier settings when dropped.
-struct Scope<'a> {
-    world: &'a World,
-    earlier: Settings,
-}
-
-impl Scope<'_> {
-    fn enter(world: &World, change: fn(&mut Settings)) -> Scope<'_> {
-        let mut watch = world.watch();
-        let earlier = watch.settings;
-        change(&mut watch.settings);
-        Scope { world, earlier }
-    }
-}
-
-impl Drop for Scope<'_> {
-    fn drop(&mut self) {
-        let mut watch = self.world.watch();
-        watch.settings = self.earlier;
-        if !self.earlier.listing {
-            watch.pending.clear();
-            watch.transfers.clear();
         }
     }
 }

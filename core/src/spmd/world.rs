@@ -48,12 +48,6 @@ pub(crate) struct Call {
     pub gradient: bool,
 }
 
-/// Restores the world's earlier call when dropped.
-pub(crate) struct CallGuard {
-    world: World,
-    earlier: Option<Call>,
-}
-
 impl World {
     /// Wraps a back end. Programs call `init` instead.
     #[doc(hidden)]
@@ -180,8 +174,10 @@ impl World {
         self.current_call().map_or(Location::caller(), |call| call.site)
     }
 
-    pub(crate) fn enter(&self, call: Call) -> CallGuard {
-        CallGuard { world: self.clone(), earlier: lock(&self.0.call).replace(call) }
+    /// Until the result is dropped, this is the current call.
+    pub(crate) fn enter(&self, call: Call) -> impl Drop + use<> {
+        let (shared, earlier) = (self.0.clone(), lock(&self.0.call).replace(call));
+        defer(move || *lock(&shared.call) = earlier)
     }
 
     pub(crate) fn suspects(&self) -> MutexGuard<'_, Vec<Suspect>> {
@@ -209,10 +205,16 @@ impl Call {
     }
 }
 
-impl Drop for CallGuard {
-    fn drop(&mut self) {
-        *lock(&self.world.0.call) = self.earlier;
+/// Calls `undo` when the result is dropped, so also after an error or a panic.
+#[must_use]
+pub(crate) fn defer(undo: impl FnMut()) -> impl Drop {
+    struct Guard<F: FnMut()>(F);
+    impl<F: FnMut()> Drop for Guard<F> {
+        fn drop(&mut self) {
+            (self.0)();
+        }
     }
+    Guard(undo)
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -14,9 +14,9 @@ use crate::ops::apply::{apply_on, compute};
 use crate::ops::intrinsic::perform_all;
 use crate::ops::{Op, with_symbols};
 use crate::spmd::bucket::InFlight;
-use crate::spmd::graph_run::GraphRun;
 use crate::spmd::layout::Spec;
 use crate::spmd::stage::send;
+use crate::spmd::world::defer;
 use crate::tensor::array::{self, Items};
 use crate::tensor::symbolic::SymInt;
 use crate::{Result, Tensor, World};
@@ -54,7 +54,9 @@ impl Program {
         arguments: Vec<Tensor>,
         observer: Observer,
     ) -> Result<Vec<Tensor>> {
-        let _run = GraphRun::start(world, std::ptr::from_ref(self).addr());
+        // This lets the back end check the graph's collectives once. It does not communicate.
+        world.communicator().enter_graph(std::ptr::from_ref(self).addr());
+        let _leave = defer(|| world.communicator().leave_graph());
         let mut executor = Executor::new(world, self.values, None);
         let results = executor.observed(&self.block, arguments, observer);
         world.finish_background();

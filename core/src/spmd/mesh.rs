@@ -12,6 +12,7 @@ use crate::{Error, Layout, Placement, Result, World};
 #[derive(Clone)]
 pub struct Mesh(Arc<Grid>);
 
+#[derive(Clone)]
 struct Grid {
     world: World,
     names: Vec<String>,
@@ -74,19 +75,10 @@ impl Mesh {
         let axis = position
             .filter(|_| self.0.stage.is_none())
             .ok_or_else(|| self.no_stage(axis, index))?;
-        let Grid { world, names, sizes, coordinates, lines, .. } = &*self.0;
-        let (mut sizes, mut coordinates, mut lines) =
-            (sizes.clone(), coordinates.clone(), lines.clone());
-        (sizes[axis], coordinates[axis], lines[axis]) = (1, 0, None);
-        let stage = Some(Stage { whole: self.clone(), axis, index });
-        Ok(Mesh(Arc::new(Grid {
-            world: world.clone(),
-            names: names.clone(),
-            sizes,
-            coordinates,
-            lines,
-            stage,
-        })))
+        let mut grid = Grid::clone(&self.0);
+        (grid.sizes[axis], grid.coordinates[axis], grid.lines[axis]) = (1, 0, None);
+        grid.stage = Some(Stage { whole: self.clone(), axis, index });
+        Ok(Mesh(Arc::new(grid)))
     }
 
     fn no_stage(&self, axis: &str, index: usize) -> Error {

@@ -31,6 +31,7 @@ pub mod planning {
         Trace, Traced,
     };
     pub use crate::graph::{Phase, PhaseCost, Timetable, dry_run};
+    pub use crate::spmd::mesh::all_coordinates;
     pub use crate::spmd::meta::meta_world;
 }
 

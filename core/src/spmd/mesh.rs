@@ -145,8 +145,8 @@ impl Mesh {
     }
 }
 
-/// The coordinates of every rank of a grid, in rank order.
-pub(crate) fn all_coordinates(sizes: &[usize]) -> impl Iterator<Item = Dims> {
+/// The coordinates of every rank of a grid, in rank order: the last varies fastest.
+pub fn all_coordinates(sizes: &[usize]) -> impl Iterator<Item = Dims> {
     (0..sizes.iter().product()).map(|rank| coordinates_of(rank, sizes))
 }
 

@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use oarlock_core::Placement::{self, Partial, Replicate, Shard};
-use oarlock_core::planning::{OpGraph, OpInfo, OpKey, Strategy, StrategyCache, TensorInfo};
+use oarlock_core::planning::{
+    OpGraph, OpInfo, OpKey, Strategy, StrategyCache, TensorInfo, all_coordinates,
+};
 use oarlock_core::{DType, Result};
 use oarlock_kernels::Dims;
 
@@ -62,7 +64,7 @@ impl<'a> Problem<'a> {
         };
         let mut problem = Problem {
             graph,
-            storages: combinations(&flags).map(storage).collect(),
+            storages: all_coordinates(&flags).map(storage).collect(),
             cost_model,
             pins,
             sizes: Vec::new(),
@@ -165,7 +167,7 @@ impl<'a> Problem<'a> {
     ) {
         let sizes = Vec::from_iter(variables.iter().map(|&it| self.sizes[it]));
         let table = self.known_tables.get(&key).copied().unwrap_or_else(|| {
-            let table = combinations(&sizes).map(|values| cost(self, &values)).collect();
+            let table = all_coordinates(&sizes).map(|values| cost(self, &values)).collect();
             self.tables.push(table);
             self.known_tables.insert(key, self.tables.len() - 1);
             self.tables.len() - 1
@@ -373,7 +375,7 @@ fn shardings(tensor: &TensorInfo, sizes: &[usize], is_input: bool) -> Vec<Shardi
             .map(|side| picks.iter().zip(&options).map(|(&pick, it)| it[pick][side]).collect());
         Sharding { value, gradient }
     };
-    combinations(&Vec::from_iter(options.iter().map(Vec::len))).map(sharding).collect()
+    all_coordinates(&Vec::from_iter(options.iter().map(Vec::len))).map(sharding).collect()
 }
 
 /// The strategy on each axis that one value of an op's variable stands for.
@@ -384,16 +386,4 @@ fn chosen(options: &[Arc<[Strategy]>], mut value: usize) -> smallvec::SmallVec<[
         index
     };
     options.iter().map(pick).zip(options).map(|(index, options)| &options[index]).collect()
-}
-
-/// Every list of indices below these sizes, the last varying fastest.
-pub(super) fn combinations(sizes: &[usize]) -> impl Iterator<Item = Dims> {
-    let digits = move |mut number: usize| {
-        let mut digits = Dims::from(sizes);
-        for digit in digits.iter_mut().rev() {
-            (*digit, number) = (number % *digit, number / *digit);
-        }
-        digits
-    };
-    (0..sizes.iter().product()).map(digits)
 }

@@ -2,7 +2,7 @@ use oarlock_core::planning::{OpGraph, StrategyCache, Trace, Traced};
 use oarlock_core::{DType, Key, Result, Tensor, World, concat, while_loop};
 
 use super::arrange::balanced;
-use super::problem::{Problem, combinations};
+use super::problem::Problem;
 use crate::Cluster;
 use crate::cost::model::{Cost, CostModel};
 
@@ -158,7 +158,7 @@ fn stages_are_as_even_as_any_cut_makes_them() {
         let run = |run| times.iter().zip(cut).filter(|it| *it.1 == run).map(|it| it.0).sum::<f64>();
         (0..3).map(|it| run(it).powi(2)).sum::<f64>()
     };
-    let least = combinations(&[3; 7])
+    let least = oarlock_core::planning::all_coordinates(&[3; 7])
         .filter(|cut| cut.is_sorted())
         .map(|cut| cost(&cut))
         .fold(f64::INFINITY, f64::min);

@@ -57,7 +57,7 @@ pub(crate) fn solve(rule: &Rule, given: &[Given], results: &[Type], mesh: &[usiz
     let counts: SmallVec<[usize; 3]> = options.iter().map(Vec::len).collect();
     let mut solutions = all_coordinates(&counts).map(|picks| {
         let picked = picks.iter().zip(&options).map(|(&pick, options)| options[pick]);
-        problem.solution(&picked.collect::<SmallVec<[_; 3]>>())
+        problem.solution(&picked.collect::<SmallVec<[_; 3]>>(), given.len(), results.len())
     });
     // Most ops have one solution, which needs no cost.
     let best = match counts.iter().all(|&count| count == 1) {
@@ -71,15 +71,7 @@ pub(crate) fn solve(rule: &Rule, given: &[Given], results: &[Type], mesh: &[usiz
 pub(crate) fn strategies(rule: &Rule) -> Vec<Solution> {
     let problem = Problem { rule, given: &[], results: &[], mesh: &[] };
     let sets = (0..rule.linear.len()).map(Strategy::Distribute);
-    let solution = |strategy: Strategy| Solution {
-        operands: (0..rule.operands.len())
-            .map(|it| [problem.operand(strategy, it)][..].into())
-            .collect(),
-        results: (0..rule.results.len())
-            .map(|it| [problem.result(strategy, it)][..].into())
-            .collect(),
-        divided: [matches!(strategy, Strategy::Divide(_))][..].into(),
-    };
+    let solution = |it| problem.solution(&[it], rule.operands.len(), rule.results.len());
     let factors = problem.factors().into_iter().map(Strategy::Divide);
     [Strategy::Repeat].into_iter().chain(factors).chain(sets).map(solution).collect()
 }
@@ -143,12 +135,12 @@ impl Problem<'_> {
         }
     }
 
-    fn solution(&self, strategies: &[Strategy]) -> Solution {
+    fn solution(&self, strategies: &[Strategy], operands: usize, results: usize) -> Solution {
         let operand = |index| strategies.iter().map(|&it| self.operand(it, index)).collect();
         let result = |index| strategies.iter().map(|&it| self.result(it, index)).collect();
         Solution {
-            operands: (0..self.given.len()).map(operand).collect(),
-            results: (0..self.results.len()).map(result).collect(),
+            operands: (0..operands).map(operand).collect(),
+            results: (0..results).map(result).collect(),
             divided: strategies.iter().map(|it| matches!(it, Strategy::Divide(_))).collect(),
         }
     }

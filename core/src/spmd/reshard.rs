@@ -5,9 +5,9 @@ use std::ops::Range;
 use oarlock_kernels::{Array, Dims, Scalar, Unary};
 use smallvec::SmallVec;
 
+use super::Combine;
 use super::collectives::share_of_others;
 use super::route::{Route, Tiling, deliver};
-use super::{Combine, Communicator};
 use crate::Placement::{self, Partial, Replicate, Shard};
 use crate::spmd::layout::{
     Placements, Region, Spec, extents, intersection, piece, region_at, volume,
@@ -50,7 +50,11 @@ pub(crate) fn reshard(spec: &Spec, local: Array, to: &[Placement]) -> Result<Arr
     let line = |axis: usize| mesh.line(axis).expect("plans skip axes of one rank");
     let run = |local: Array, (step, before, after): &Stage| match *step {
         Step::AllReduce { axis } => mesh.all_reduce(axis, local, Combine::Sum),
-        Step::ReduceScatter { axis, dim } => reduce_scatter(mesh, line(axis), &local, dim),
+        Step::ReduceScatter { axis, dim } => {
+            let blocks = Blocks::new(local.shape(), dim, mesh.sizes()[axis]);
+            let (flat, own) = (blocks.cut_flat(&local)?, &blocks.regions[line(axis).rank()]);
+            Ok(mesh.reduce_scatter(line(axis), &flat, &blocks.counts())?.reshape(&extents(own))?)
+        }
         Step::AllGather { axis, dim } => {
             let blocks = Blocks::new(&extents(&region(after)), dim, mesh.sizes()[axis]);
             blocks.join_flat(&mesh.all_gather(line(axis), &local, &blocks.counts())?)
@@ -205,17 +209,6 @@ pub(super) fn plan(mesh: &[usize], from: &[Placement], to: &[Placement]) -> Smal
 /// Whether no later axis shards `dim`, so that `axis` cuts each rank's own piece of it.
 fn cuts_last(placements: &[Placement], axis: usize, dim: usize) -> bool {
     !placements[axis + 1..].contains(&Shard(dim))
-}
-
-fn reduce_scatter(
-    mesh: &Mesh,
-    line: &dyn Communicator,
-    local: &Array,
-    dim: usize,
-) -> Result<Array> {
-    let blocks = Blocks::new(local.shape(), dim, line.size());
-    let total = mesh.reduce_scatter(line, &blocks.cut_flat(local)?, &blocks.counts())?;
-    Ok(total.reshape(&extents(&blocks.regions[line.rank()]))?)
 }
 
 /// The zeros leave the sign of a zero element alone. A `silent` rank has a replica, so its zeros

@@ -195,7 +195,7 @@ pub(crate) fn share_of_others(bytes: usize, ranks: usize) -> usize {
 }
 
 /// The kind of a sum, and the bytes that this rank receives in it.
-fn sum_traffic(
+pub(super) fn sum_traffic(
     line: &dyn Communicator,
     flat: &Array,
     counts: Option<&[usize]>,
@@ -208,6 +208,6 @@ fn sum_traffic(
     }
 }
 
-fn from_others(line: &dyn Communicator, counts: &[usize], dtype: DType) -> usize {
+pub(super) fn from_others(line: &dyn Communicator, counts: &[usize], dtype: DType) -> usize {
     (counts.iter().sum::<usize>() - counts[line.rank()]) * dtype.size()
 }

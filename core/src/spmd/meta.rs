@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use oarlock_kernels::{Array, DType, Device, Event};
 
+use super::collectives::{from_others, sum_traffic};
 use super::{Combine, Communicator, Site};
 use crate::{Result, World};
 
@@ -42,10 +43,6 @@ impl Meta {
 
     fn vectors(&self, dtype: DType, counts: impl Iterator<Item = usize>) -> Result<Vec<Array>> {
         counts.map(|count| Ok(Array::scratch(&self.device, dtype, &[count])?)).collect()
-    }
-
-    fn bytes_of_others(&self, counts: &[usize], dtype: DType) -> usize {
-        (counts.iter().sum::<usize>() - counts[self.rank]) * dtype.size()
     }
 }
 
@@ -93,22 +90,22 @@ impl Communicator for Meta {
     }
 
     fn all_reduce(&self, data: Array, _: Combine, _: Site) -> Result<Array> {
-        self.note(2 * (data.bytes() - data.bytes() / self.size));
+        self.note(sum_traffic(self, &data, None).1);
         Ok(data.into_writable()?)
     }
 
     fn reduce_scatter(&self, data: &Array, counts: &[usize], _: Site) -> Result<Array> {
-        self.note(counts[self.rank] * data.dtype().size() * (self.size - 1));
+        self.note(sum_traffic(self, data, Some(counts)).1);
         Ok(Array::scratch(&self.device, data.dtype(), &[counts[self.rank]])?)
     }
 
     fn all_gather(&self, piece: &Array, counts: &[usize], _: Site) -> Result<Array> {
-        self.note(self.bytes_of_others(counts, piece.dtype()));
+        self.note(from_others(self, counts, piece.dtype()));
         Ok(Array::scratch(&self.device, piece.dtype(), &[counts.iter().sum()])?)
     }
 
     fn all_to_all(&self, pieces: &[Array], counts: &[usize], _: Site) -> Result<Vec<Array>> {
-        self.note(self.bytes_of_others(counts, pieces[0].dtype()));
+        self.note(from_others(self, counts, pieces[0].dtype()));
         self.vectors(pieces[0].dtype(), counts.iter().copied())
     }
 

@@ -66,10 +66,7 @@ impl Pass {
             _ => None,
         };
         if let Some(earlier) = earlier {
-            self.names
-                .last_mut()
-                .into_iter()
-                .for_each(|it| it.extend(node.values().zip(earlier.clone())));
+            node.values().zip(earlier).for_each(|(old, new)| self.rename(old, new));
             return false;
         }
         // A variable that the body passes on unchanged is its first value throughout.
@@ -95,10 +92,11 @@ impl Pass {
         let value = Value { frame: 0, index: self.specs.len() };
         self.specs.push(typed.spec.clone());
         let old = std::mem::replace(&mut typed.value, value);
-        self.names
-            .last_mut()
-            .into_iter()
-            .for_each(|names| names.extend([(old, twin.unwrap_or(value))]));
+        self.rename(old, twin.unwrap_or(value));
+    }
+
+    fn rename(&mut self, old: Value, new: Value) {
+        self.names.last_mut().expect("a block is open").insert(old, new);
     }
 
     fn name(&self, value: Value) -> Value {

@@ -86,13 +86,13 @@ impl<I: Tree, O: Tree> Compiled<'_, I, O> {
     /// The graph for such inputs as it was captured: ops on global tensors, and their placements.
     #[track_caller]
     pub fn logical(&self, inputs: &I) -> Result<String> {
-        Ok(text::logical(self.graph(&mesh_of(inputs)?, inputs)?.function.block(false)))
+        Ok(text::logical(self.function_for(inputs)?.block(false)))
     }
 
     /// The graph for such inputs as this rank runs it: kernels on its pieces, and collectives.
     #[track_caller]
     pub fn lowered(&self, inputs: &I) -> Result<String> {
-        Ok(text::lowered(self.graph(&mesh_of(inputs)?, inputs)?.function.program(false).block()))
+        Ok(text::lowered(&self.function_for(inputs)?.program(false).block))
     }
 
     #[track_caller]

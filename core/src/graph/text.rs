@@ -104,10 +104,10 @@ impl Printer {
 
     /// What a kernel communicates as it runs.
     fn transfers(&self, node: &Node) -> String {
-        let (Action::Kernel { op, symbols, .. }, true) = (&node.action, self.local) else {
+        let (Action::Kernel { op, .. }, true) = (&node.action, self.local) else {
             return String::new();
         };
-        let operands = &node.operands[..node.operands.len() - symbols];
+        let operands = node.tensor_operands();
         let operands = Vec::from_iter(operands.iter().map(|it| self.specs[it.index].clone()));
         let results = Vec::from_iter(node.results.iter().map(|result| result.spec.clone()));
         let local = Local { mesh: &results[0].layout.mesh, operands: &operands, results: &results };

@@ -37,10 +37,6 @@ pub(crate) struct Program {
 }
 
 impl Program {
-    pub fn block(&self) -> &Block {
-        &self.block
-    }
-
     pub fn run(&self, world: &World, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let run = || self.run_observed(world, arguments, None);
         world.device().with_memory_plan(&self.memory, run)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Role, RowDim};
 use crate::graph::trace::probe;
-use crate::ops::{CustomOp, Op, custom};
+use crate::ops::{Op, custom};
 use crate::spmd::rule::{Factors, Rule, factors};
 use crate::tensor::shape::Type;
 use crate::{Mesh, Result, Shape};
@@ -88,7 +88,7 @@ impl Kernel<'_> {
             return Some(self.signature(vec![Role::Rows(before)], vec![Role::Rows(along)]));
         }
         let rule = self.rule();
-        let factor = (*rule.results[0].get(along.dim)?).filter(|_| self.custom().is_none())?;
+        let factor = (*rule.results[0].get(along.dim)?).filter(|_| custom(self.op).is_none())?;
         self.divided(&rule, factor, along.inner).ok()
     }
 
@@ -130,10 +130,11 @@ impl Kernel<'_> {
                 .zip(&self.operands)
                 .all(|(dim, ty)| dim.is_none_or(|it| ty.shape[it] == period));
         let draws_in_place = self.op.key().is_some() && self.operands.len() != 1;
-        if !is_one_range && (draws_in_place || self.custom().is_some()) {
+        if !is_one_range && (draws_in_place || custom(self.op).is_some()) {
             return Err(Obstacle::LosesRows);
         }
-        if self.custom().is_some() && probe::communicates(self.op, &self.operands, &dims, self.mesh)
+        if custom(self.op).is_some()
+            && probe::communicates(self.op, &self.operands, &dims, self.mesh)
         {
             return Err(Obstacle::Communicates);
         }
@@ -161,10 +162,6 @@ impl Kernel<'_> {
     fn signature(&self, mut operands: Vec<Role>, results: Vec<Role>) -> Signature {
         operands.extend(vec![Role::Shared; self.symbols]);
         Signature { operands, results }
-    }
-
-    fn custom(&self) -> Option<&CustomOp> {
-        custom(self.op)
     }
 }
 

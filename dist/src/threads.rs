@@ -9,7 +9,7 @@ use oarlock_core::{Error, ErrorKind, Result, World};
 use oarlock_kernels::Device;
 use oarlock_launcher::rank::{DEFAULT_TIMEOUT, cores};
 
-use crate::host::{self, shm::Segment};
+use crate::host::{self, lock, shm::Segment};
 
 /// Runs `body` on this many ranks, each a thread with a CPU device of its own, and returns their
 /// results in rank order.
@@ -30,7 +30,7 @@ pub fn run_on_threads<T: Send>(
     run(ranks, &|world| {
         let result = &results[world.rank()];
         let value = body(world)?;
-        *result.lock().unwrap_or_else(PoisonError::into_inner) = Some(value);
+        *lock(result) = Some(value);
         Ok(())
     })?;
     Ok(results.into_iter().filter_map(|result| result.into_inner().ok()?).collect())
@@ -54,7 +54,7 @@ fn run(ranks: usize, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> 
     // The failure is noted before the peers can tell, so it comes ahead of its consequences.
     let finish = |rank: usize, failure: Option<Failure>| {
         if let Some(failure) = failure {
-            first_failure.lock().unwrap_or_else(PoisonError::into_inner).get_or_insert(failure);
+            lock(&first_failure).get_or_insert(failure);
         }
         segment.mark_gone(rank);
     };

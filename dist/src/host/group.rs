@@ -4,7 +4,7 @@
 //! that checked the signature. Sums add a host's terms in rank order, and then those of the hosts.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use oarlock_core::Result;
@@ -18,7 +18,7 @@ use super::sequence::{Check, Runs, Sequences};
 use super::signature::{Kind, Signature, digest};
 use super::small::{self, Tree};
 use super::topology::{Topology, others};
-use super::{Link, failure, fold, heartbeat};
+use super::{Link, failure, fold, heartbeat, lock};
 
 pub(crate) struct Group {
     endpoint: Arc<Mutex<Endpoint>>,
@@ -383,8 +383,4 @@ impl Communicator for Group {
     ) -> Result<Vec<Array>> {
         self.send_and_receive(Kind::Exchange, dtype, sends, receives, site)
     }
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -16,8 +16,8 @@ use oarlock_kernels::cuda::{self, Gpu};
 use oarlock_kernels::{Array, Device};
 
 use super::api::{Comm, Id, Op};
-use super::watchdog::{LONG_GRACE, Limits, SHORT_GRACE, Wait, Watchdog, Watcher, lock};
-use crate::host::{exit, failure};
+use super::watchdog::{LONG_GRACE, Limits, SHORT_GRACE, Wait, Watchdog, Watcher};
+use crate::host::{exit, failure, lock};
 
 /// How long NCCL gets to free its communicators.
 const CLOSING_TIME: Duration = Duration::from_secs(5);

@@ -6,14 +6,14 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use oarlock_core::Result;
 use oarlock_core::spmd::Site;
 
-use crate::host::{exit, failure};
+use crate::host::{exit, failure, lock};
 
 /// How often a [`Watcher`] looks.
 const ROUND: Duration = Duration::from_millis(50);
@@ -145,8 +145,4 @@ impl Drop for Watcher {
             let _ = thread.join();
         }
     }
-}
-
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::MaybeUninit;
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{slice, thread};
 
@@ -19,7 +19,7 @@ use oarlock_core::Result;
 use oarlock_launcher::rank::{STARTING_TIME, SumOrder};
 
 use super::signature::Signature;
-use super::{LibrarySums, Link, failure};
+use super::{LibrarySums, Link, failure, lock};
 use library::MpiSums;
 use shutdown::Shutdown;
 use statuses::Statuses;
@@ -156,10 +156,6 @@ fn deadline(timeout: Duration, what: &'static str) -> Result<mpsc::Sender<()>> {
     };
     thread::Builder::new().spawn(timer).map_err(failure)?;
     Ok(pending)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 fn checked(name: &str, function: impl FnOnce() -> c_int) -> Result<()> {

@@ -11,8 +11,8 @@ use oarlock_core::progress::report_progress;
 use oarlock_launcher::rank::ProgressTimer;
 
 use super::statuses::Statuses;
-use super::{FAREWELL, FINALIZED, checked, deadline, lock, probe};
-use crate::host::{exit, failure};
+use super::{FAREWELL, FINALIZED, checked, deadline, probe};
+use crate::host::{exit, failure, lock};
 
 const NAP: Duration = Duration::from_millis(1);
 

@@ -1,8 +1,7 @@
 //! A job whose ranks are threads of this process.
 
-use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::thread;
 
 use oarlock_core::{Error, ErrorKind, Result, World};
@@ -39,11 +38,6 @@ pub fn run_on_threads<T: Send>(
 /// As much as a process's main thread usually has.
 const STACK_BYTES: usize = 8 << 20;
 
-enum Failure {
-    Error(Error),
-    Panic(Box<dyn Any + Send>),
-}
-
 fn run(ranks: usize, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> {
     if ranks == 0 {
         return Err(Error::new(ErrorKind::Invalid, "a job needs at least one rank"));
@@ -52,9 +46,9 @@ fn run(ranks: usize, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> 
     let threads = (cores() / ranks).max(1);
     let first_failure = Mutex::new(None);
     // The failure is noted before the peers can tell, so it comes ahead of its consequences.
-    let finish = |rank: usize, failure: Option<Failure>| {
-        if let Some(failure) = failure {
-            lock(&first_failure).get_or_insert(failure);
+    let finish = |rank: usize, outcome: thread::Result<Result<()>>| {
+        if !matches!(outcome, Ok(Ok(()))) {
+            lock(&first_failure).get_or_insert(outcome);
         }
         segment.mark_gone(rank);
     };
@@ -64,10 +58,7 @@ fn run(ranks: usize, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> 
             let group = host::Group::world(segment.link(rank), device.clone(), DEFAULT_TIMEOUT);
             body(World::new(device, Arc::new(group)))
         };
-        match panic::catch_unwind(AssertUnwindSafe(work)) {
-            Ok(result) => finish(rank, result.err().map(Failure::Error)),
-            Err(payload) => finish(rank, Some(Failure::Panic(payload))),
-        }
+        finish(rank, panic::catch_unwind(AssertUnwindSafe(work)));
     };
     thread::scope(|scope| {
         for rank in 0..ranks {
@@ -76,13 +67,10 @@ fn run(ranks: usize, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> 
                 builder.stack_size(STACK_BYTES).spawn_scoped(scope, move || run_rank(rank))
             {
                 let error = host::failure(format_args!("cannot start rank {rank}: {cause}"));
-                finish(rank, Some(Failure::Error(error)));
+                finish(rank, Ok(Err(error)));
             }
         }
     });
-    match first_failure.into_inner().unwrap_or_else(PoisonError::into_inner) {
-        None => Ok(()),
-        Some(Failure::Error(error)) => Err(error),
-        Some(Failure::Panic(payload)) => panic::resume_unwind(payload),
-    }
+    let outcome = lock(&first_failure).take().unwrap_or(Ok(Ok(())));
+    outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
 }

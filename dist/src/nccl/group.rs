@@ -102,8 +102,7 @@ impl Group {
                     ops.push(Op::AllGather { piece: own, into: result.address_for_transfer() });
                 } else {
                     // What a rank sends to itself, NCCL copies.
-                    let places =
-                        Group::pieces(&result, &counts).into_iter().zip(self.hosts.members());
+                    let places = spans(&result, &counts).zip(self.hosts.members());
                     ops.extend(places.flat_map(|(place, &peer)| {
                         [Op::Send(own, peer), Op::Receive(place, peer)]
                     }));
@@ -117,25 +116,16 @@ impl Group {
                 if is_even(&counts) {
                     ops.push(Op::ReduceScatter { from: data.address_for_transfer(), piece });
                 } else {
-                    ops.extend(Group::pieces(&data, &counts).into_iter().enumerate().map(
-                        |(root, data)| Op::Reduce {
-                            data,
-                            root,
-                            into: if root == self.rank() { piece.address } else { 0 },
-                        },
-                    ));
+                    for (root, data) in spans(&data, &counts).enumerate() {
+                        let into = if root == self.rank() { piece.address } else { 0 };
+                        ops.push(Op::Reduce { data, root, into });
+                    }
                 }
                 Ok((Some(data), result))
             }
             Collective::AllReduce { data } => {
                 let result = data.into_writable()?;
-                self.hosts.agree(
-                    Kind::all_reduce(Combine::Sum),
-                    result.dtype(),
-                    result.len(),
-                    &[],
-                    site,
-                )?;
+                self.hosts.agree(Kind::AllReduceSum, result.dtype(), result.len(), &[], site)?;
                 ops.push(Op::AllReduce(span(&result), Combine::Sum));
                 Ok((None, result))
             }
@@ -165,17 +155,6 @@ impl Group {
 
     fn arguments(&self) -> Arguments<'_> {
         Arguments { rank: self.hosts.rank(), size: self.hosts.size(), device: &self.device }
-    }
-
-    /// Each rank's piece of `whole`, when the pieces lie one after another.
-    fn pieces(whole: &Array, counts: &[usize]) -> Vec<Span> {
-        let mut rest = span(whole);
-        let cut = |&elements: &usize| {
-            let piece = Span { elements, ..rest };
-            rest.address += elements * rest.dtype.size();
-            piece
-        };
-        counts.iter().map(cut).collect()
     }
 }
 
@@ -290,8 +269,7 @@ impl Communicator for Group {
             results.push(result);
         }
         // Sends and receives go through another communicator.
-        let (messages, others): (Vec<_>, _) =
-            ops.into_iter().partition(|op| matches!(op, Op::Send(..) | Op::Receive(..)));
+        let (messages, others): (Vec<_>, _) = ops.into_iter().partition(|op| op.peer().is_some());
         for ops in [others, messages] {
             // SAFETY: `prepare` has made each op for one of the results, and its source.
             unsafe { self.run(ops, sources.clone(), &mut results, site) }?;
@@ -318,6 +296,16 @@ impl Communicator for Group {
 
 fn span(array: &Array) -> Span {
     Span { address: array.address_for_transfer(), elements: array.len(), dtype: array.dtype() }
+}
+
+/// Each rank's piece of `whole`, when the pieces lie one after another.
+fn spans(whole: &Array, counts: &[usize]) -> impl Iterator<Item = Span> {
+    let mut rest = span(whole);
+    counts.iter().map(move |&elements| {
+        let piece = Span { elements, ..rest };
+        rest.address += elements * rest.dtype.size();
+        piece
+    })
 }
 
 fn is_even(counts: &[usize]) -> bool {

@@ -212,13 +212,17 @@ impl Array {
         if self.bytes() >= self.buffer.bytes { Ok(self) } else { self.copied(self.dtype) }
     }
 
-    /// If so, what is queued next also comes after any transfer that reads the buffer.
     pub(crate) fn is_writable(&mut self) -> bool {
-        let is_writable = self.is_contiguous() && self.owns_buffer();
-        if is_writable {
+        self.is_contiguous() && self.may_overwrite()
+    }
+
+    /// If so, what is queued next also comes after any transfer that reads the buffer.
+    pub(crate) fn may_overwrite(&mut self) -> bool {
+        let is_owner = self.owns_buffer();
+        if is_owner {
             self.buffer.await_transfer(&self.buffer.read_by);
         }
-        is_writable
+        is_owner
     }
 
     pub(crate) fn owns_buffer(&mut self) -> bool {

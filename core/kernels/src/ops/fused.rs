@@ -76,7 +76,7 @@ impl Array {
         if logits.strides[1] != 1 || logits.strides[0] < classes as isize {
             logits = logits.copied(logits.dtype)?;
         }
-        let out = if logits.owns_buffer() {
+        let out = if logits.may_overwrite() {
             logits.clone()
         } else {
             let padded = [rows, logits.strides[0] as usize];

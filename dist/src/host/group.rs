@@ -238,6 +238,11 @@ impl Communicator for Group {
         self.backend == "mpi"
     }
 
+    /// Within one host, MPI too only copies, so gathering ahead would cost memory and time.
+    fn overlaps(&self) -> bool {
+        self.gains_from_thread() && self.hosts.iter().any(|&host| host != self.hosts[0])
+    }
+
     fn rank(&self) -> usize {
         self.rank
     }

@@ -9,12 +9,12 @@ use super::Combine;
 use super::collectives::share_of_others;
 use super::route::{Route, Tiling, deliver};
 use crate::Placement::{self, Partial, Replicate, Shard};
+use crate::Result;
 use crate::spmd::layout::{
     Placements, Region, Spec, extents, intersection, piece, region_at, volume,
 };
 use crate::spmd::mesh::all_coordinates;
 use crate::tensor::shape::Type;
-use crate::{Mesh, Result};
 
 pub(super) enum Step {
     AllReduce {

@@ -11,7 +11,7 @@ use oarlock_plan::{Link, Processor, RESERVE_UNIT};
 
 use crate::files::user_cache;
 use crate::host::{self, resident_bytes};
-use crate::{Cluster, Combine, DType, Mesh, Result, Shard, World};
+use crate::{Cluster, Combine, DType, Mesh, Result, World};
 
 /// The seconds of a product in each dtype, of a byte, of a kernel, and of each link's latency and
 /// byte. Less is better in all, so the slowest rank's is their maximum.
@@ -251,6 +251,8 @@ fn fastest<T>(mesh: &Mesh, mut work: impl FnMut() -> Result<T>) -> Result<Timed>
 
 /// The largest of each value over all ranks.
 fn largest(world: &World, own: &[f64]) -> Result<Vec<f64>> {
-    let by_rank = world.mesh([("ranks", world.size())])?.place([Shard(0)]);
-    by_rank.from_fn([world.size(), own.len()], |_| Ok(own.to_vec()))?.max(0)?.to_vec()
+    let all = world.gather_lists(own, Location::caller())?;
+    Ok((0..own.len())
+        .map(|index| all.iter().filter_map(|it| it.get(index).copied()).fold(own[index], f64::max))
+        .collect())
 }

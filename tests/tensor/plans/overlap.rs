@@ -137,6 +137,25 @@ fn a_second_micro_batch_adds_only_sharded_gradients_to_the_peak() {
 }
 
 #[test]
+fn a_step_keeps_the_activations_of_one_micro_batch_at_a_time() {
+    run_on_threads(2, |world| {
+        let plan = Plan::new(&world.mesh([("data", 2)])?).data("data")?;
+        let peak = |count: usize| {
+            let plan = plan.clone().micro_batches(count, OneForwardOneBackward)?;
+            let prediction =
+                planner(&world).predict(&plan, |it| build(it, 4096 * count), loss(false))?;
+            Ok::<_, oarlock::Error>(prediction.peak_bytes as usize)
+        };
+        // Each rank also has the whole input, its own shard of that, and the gradients so far.
+        let besides = 4 * 4096 * WIDTH * 4 * 3 / 2 + LAYERS * LAYER_BYTES;
+        let (one, four) = (peak(1)?, peak(4)?);
+        assert!(four < one + besides * 11 / 10, "{one}, then {four}");
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
 fn micro_batches_are_a_loop_with_or_without_stages() {
     run_on_threads(2, |world| {
         let mesh = world.mesh([("a", 2)])?;

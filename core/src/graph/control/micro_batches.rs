@@ -20,6 +20,8 @@ pub struct Partition {
 pub struct Rows {
     pub(crate) first: SymInt,
     pub(crate) count: usize,
+    /// What does not depend on the rows counts in the first micro-batch alone.
+    pub(crate) is_first: bool,
 }
 
 /// What one micro-batch hands on to the next.
@@ -35,6 +37,7 @@ impl Partition {
         Rows {
             first: SymInt::size(index * each + index.min(longer)),
             count: each + usize::from(index < longer),
+            is_first: index == 0,
         }
     }
 
@@ -62,15 +65,15 @@ impl Partition {
                     *tensor = world.parameter(tensor.spec.outline())?;
                 }
                 let mut rows = self.part(run.start);
-                if run.len() == 1 {
-                    body(carry, run.start, rows)?;
-                } else {
-                    let arguments =
-                        [number, SymInt::size(run.start), SymInt::size(rows.count), rows.first];
-                    rows.first = SymInt::compute(mesh, "first_row", &arguments, |it| {
-                        Ok((it[0] - it[1]) * it[2] + it[3])
-                    })?;
-                    body(carry, run.start, rows)?;
+                // Even a body that runs once takes its rows from its number. Otherwise all its work
+                // would look the same for every micro-batch, and be hoisted.
+                let arguments =
+                    [number, SymInt::size(run.start), SymInt::size(rows.count), rows.first];
+                rows.first = SymInt::compute(mesh, "first_row", &arguments, |it| {
+                    Ok((it[0] - it[1]) * it[2] + it[3])
+                })?;
+                body(carry, run.start, rows)?;
+                if run.len() > 1 {
                     for (tensor, spec) in carry.tensors().into_iter().zip(specs) {
                         *tensor =
                             world.allow_transfers(|| tensor.clone().laid_out(&spec.layout))?;

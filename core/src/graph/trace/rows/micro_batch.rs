@@ -129,9 +129,7 @@ impl MicroBatch<'_> {
             }
             match role {
                 Role::Rows(along) => *tensor = self.sliced(tensor, along)?,
-                Role::Sum if self.rows.first != SymInt::Known(0) => {
-                    *tensor = tensor.spec.zeros()?
-                }
+                Role::Sum if !self.rows.is_first => *tensor = tensor.spec.zeros()?,
                 Role::Sum | Role::Shared => {}
             }
         }

@@ -110,6 +110,7 @@ class Trainer:
             "memory_limit": None if memory_limit is None else str(memory_limit),
             "clip": None if clip is None else float(clip),
             "dtype": DTYPES[computed],
+            "tf32": torch.backends.cuda.matmul.fp32_precision == "tf32",
             "checkpoint_every": checkpoint_every,
             "local_rows": bool(local_rows),
         }

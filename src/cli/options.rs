@@ -88,6 +88,9 @@ pub(super) struct Options {
     /// The dtype of the forward and backward passes. Weights and optimizer state stay f32
     #[arg(long, default_value = "f32", value_parser = dtype(COMPUTED), help_heading = "Placement")]
     pub dtype: DType,
+    /// Let a GPU's f32 products round their factors to TF32, which tensor cores take
+    #[arg(long, help_heading = "Placement")]
+    pub tf32: bool,
     /// Run op by op, and do not compile the step
     #[arg(long, help_heading = "Placement")]
     pub eager: bool,

@@ -1,8 +1,5 @@
 //! `oarlock train`.
 
-use std::collections::BTreeMap;
-
-use oarlock_plan::model_flops;
 use serde_json::json;
 
 use super::course::{Course, Validation};
@@ -16,13 +13,14 @@ use super::start::{self, Start};
 use super::values::Processor;
 use crate::agreement::Terms;
 use crate::data::TokenBatch;
+use crate::errors::invalid;
 use crate::hub::ModelFiles;
 use crate::models::{LanguageModel, ModelConfig};
 use crate::nn::Params;
 use crate::optim::Groups;
 use crate::progress::note;
 use crate::train::{Format, Trainer, TrainerBuilder};
-use crate::{Key, PipelineSchedule, Plan, Result, World};
+use crate::{DType, Key, PipelineSchedule, Plan, Result, World};
 
 /// Options whose defaults depend on the data. The ranks compare them once that is read.
 const DERIVED: [&str; 4] = ["seq", "warmup", "val-every", "val-batches"];
@@ -82,9 +80,6 @@ pub(super) fn run(options: &Options, mut resolved: toml::Table) -> Result<()> {
         Some(plan) => builder.plan(plan),
         None => builder.planner(options.placement.planner(&world).batch_shapes(widths)),
     };
-    if options.metrics.is_some() && world.rank() == 0 {
-        builder = builder.model_flops(flops_by_shape(&config, options));
-    }
     drop(step);
     if let Some(checkpoints) = checkpoints {
         builder = builder.checkpoints(checkpoints).checkpoint_every(options.checkpoint_every.get());
@@ -111,6 +106,10 @@ fn checked_model(
     let axes = options.placement.axes(world.size())?;
     options.placement.terms("train", resolved, &DERIVED, axes.as_deref()).agree(world)?;
     options.placement.check(world.size())?;
+    if options.tf32 && (world.device().is_host() || options.dtype != DType::F32) {
+        return Err(invalid("--tf32 is for --device cuda with --dtype f32, and has no effect otherwise"));
+    }
+    world.allow_tf32(options.tf32);
     let mut files = start::files_to_train(world, options)?;
     let mut config = ModelConfig::read(&files)?;
     if let Some(probability) = options.dropout {
@@ -127,23 +126,6 @@ fn checked_model(
         check_room(world, with_adapter(usage, &config), config.parameters(), axes.as_deref())?;
     }
     Ok((files, config))
-}
-
-/// The model FLOPs of a step on a batch, which are counted once for each shape.
-fn flops_by_shape(
-    config: &ModelConfig,
-    options: &Options,
-) -> impl FnMut(&TokenBatch) -> Result<f64> {
-    let mut known = BTreeMap::new();
-    move |batch| {
-        let shape = [0, 1].map(|dim| batch.inputs.shape()[dim]);
-        if let Some(&flops) = known.get(&shape) {
-            return Ok(flops);
-        }
-        let form = (shape, batch.packing.is_some());
-        let step = placement::step(config, &options.optimizer, form, options.dtype)?;
-        Ok(*known.entry(shape).or_insert(model_flops(&step)?))
-    }
 }
 
 /// Adds the validation, and all that the run reports.

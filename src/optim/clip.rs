@@ -12,9 +12,9 @@ pub fn global_norm(tree: &impl Tree) -> Result<Tensor> {
     let dtype =
         if leaves.iter().any(|leaf| leaf.dtype() == DType::F64) { DType::F64 } else { DType::F32 };
     // The terms stay partial as they are added, so the ranks sum only once.
-    let mut squares = leaves.into_iter().map(Tensor::wide_sum_of_squares);
+    let mut squares = Tensor::wide_sums_of_squares(&leaves)?.into_iter();
     let first = squares.next().ok_or_else(no_parameters)?;
-    let norm = squares.try_fold(first?, |total, square| total + square)?.sqrt()?.cast(dtype)?;
+    let norm = squares.try_fold(first, |total, square| total + square)?.sqrt()?.cast(dtype)?;
     norm.to_mesh(norm.mesh().whole())
 }
 

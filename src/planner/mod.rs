@@ -3,6 +3,7 @@
 
 mod forward;
 mod measure;
+mod peak;
 mod step;
 mod timings;
 
@@ -12,6 +13,7 @@ use serde_json::{Value, json};
 
 pub(crate) use forward::Forward;
 pub(crate) use measure::{free_bytes, measured, typical, with_graphs};
+pub(crate) use peak::peak_flops_of_all;
 pub(crate) use step::{Inputs, Outputs, Recipe, State, Training};
 
 use crate::errors::invalid;

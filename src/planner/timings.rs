@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use oarlock_kernels::{Array, Attention, Binary, Device, Event, Unary, Work};
 
+use super::peak::peak_flops_of_all;
 use crate::{Combine, DType, Result, World};
 
 /// The seconds of a FLOP in each dtype, of a byte, of a kernel, of each link's latency and byte, and
@@ -91,7 +92,8 @@ fn on_cpus(world: &World) -> Result<([f64; 3], [f64; 5])> {
     };
     let [attention_flop, score] = rates(attention(64)?, attention(16)?);
     let [operation, line] = [functions.seconds / functions.operations, short.seconds / short.lines];
-    Ok(([flop, flop, byte], [packed_byte, operation, line, attention_flop, score]))
+    let [wide, narrow] = [DType::F32, DType::BF16].map(|it| peak_flops_of_all(world, it));
+    Ok(([flop, flop * wide? / narrow?, byte], [packed_byte, operation, line, attention_flop, score]))
 }
 
 /// The time of some kernels, and the work that the cost model counts for them.

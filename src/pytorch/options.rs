@@ -17,6 +17,7 @@ pub(super) struct Options {
     pub memory_limit: Option<String>,
     pub clip: Option<f64>,
     pub dtype: String,
+    pub tf32: bool,
     pub checkpoint_dir: Option<PathBuf>,
     pub checkpoint_every: Option<u64>,
     /// Whether each rank passes only its own rows of a batch.

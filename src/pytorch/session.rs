@@ -58,6 +58,7 @@ impl Session {
     pub fn new(world: &World, options: &str) -> Result<Session> {
         let options: Options = parsed(options)?;
         let (placement, dtype) = (Placement::new(world, &options)?, dtype_named(&options.dtype)?);
+        world.allow_tf32(options.tf32);
         let Options { clip, checkpoint_dir, checkpoint_every, local_rows, seed, shapes, .. } =
             options;
         let plan = Plan::new(&world.mesh([("fsdp", world.size())])?).fsdp("fsdp")?;

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::record::Record;
 use super::report::Outputs;
 use super::settings::Settings;
-use super::trainer::{Batches, Flops, RealUnits, Trainer};
+use super::trainer::{Batches, RealUnits, Trainer};
 use crate::optim::{AdamW, Optimizer, Schedule};
 use crate::planner::Recipe;
 use crate::{Checkpoints, DType, Key, Layout, Loss, Plan, Planner, Result, Tree, World, freeze};
@@ -36,7 +36,6 @@ pub(super) struct Job<'a, M, B> {
     pub unit: String,
     pub units: Box<dyn Fn(&B) -> usize + 'a>,
     pub real_units: Option<RealUnits<'a>>,
-    pub flops: Option<Flops<'a, B>>,
     pub description: Option<String>,
     pub format: Option<Format<'a, M>>,
 }
@@ -85,7 +84,6 @@ impl<'a, M: Tree + 'a, B: Tree + 'a> Trainer<'a, M, B> {
             unit: "rows".to_owned(),
             units: Box::new(|batch| rows_of(batch).unwrap_or(1)),
             real_units: None,
-            flops: None,
             description: None,
             format: None,
         };
@@ -253,12 +251,6 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> TrainerBuilder<'a, M, B,
     pub fn unpadded(mut self, count: impl Fn(u64) -> Result<usize> + 'a) -> Self {
         self.job.real_units = Some(Box::new(count));
         self.job.outputs.has_real_units = true;
-        self
-    }
-
-    /// Reports `flops_per_s`. `count` gives the model FLOPs of a step on a batch.
-    pub(crate) fn model_flops(mut self, count: impl FnMut(&B) -> Result<f64> + 'a) -> Self {
-        self.job.flops = Some(Box::new(count));
         self
     }
 

@@ -50,7 +50,7 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> Trainer<'a, M, B, O> {
             validation: None,
             units: Box::new(|_| 1),
             real_units: None,
-            flops: None,
+            utilisation: None,
             reporter: Reporter::new(&world, &outputs, None, "batches")?,
             steps_done: recovery.as_ref().and_then(|it| it.saved).unwrap_or(0),
             recovery,

@@ -49,6 +49,7 @@ mod start;
 mod stepper;
 mod tensorboard;
 mod trainer;
+mod utilisation;
 
 pub(crate) use builder::Format;
 pub use builder::TrainerBuilder;

@@ -13,6 +13,7 @@ use super::figures::{Evaluation, Step};
 use super::log::Log;
 use super::metrics::MetricsFile;
 use super::tensorboard::Events;
+use super::utilisation::Work;
 use crate::errors::invalid;
 use crate::progress::{self, say, warn};
 use crate::{Result, World};
@@ -143,7 +144,7 @@ impl Reporter {
         figures: &Step,
         units: usize,
         real: Option<usize>,
-        flops: Option<f64>,
+        work: Option<Work>,
         usage: Usage,
     ) {
         let Step { step, loss, grad_norm, lr, seconds, .. } = *figures;
@@ -153,7 +154,10 @@ impl Reporter {
         let validated = figures.validation.iter().flat_map(|it| self.means(it));
         named.extend(validated.map(|(name, mean)| (format!("val_{name}"), mean)));
         named.insert(speed_name.clone(), speed);
-        named.extend(flops.map(|it| ("flops_per_s".to_owned(), it / seconds)));
+        let rates = work.map(|it| [it.flops / seconds, it.flops / seconds / it.peak_flops]);
+        let of_work = || ["flops_per_s", "mfu"].into_iter().zip(rates.into_iter().flatten());
+        // A loss's own metric keeps such a name.
+        of_work().for_each(|(name, rate)| _ = named.entry(name.to_owned()).or_insert(rate));
         let (seconds_left, backend) = (self.seconds_left(figures), self.world.backend());
         let epoch = self.outputs.steps_per_epoch.map(|steps| step as f64 / steps as f64);
         let real_units = BTreeMap::from_iter(real.map(|count| (self.unit.clone(), count)));
@@ -180,8 +184,14 @@ impl Reporter {
             ("comm_bytes", usage.comm_bytes as f64),
         ];
         let train = tagged("train", own.into_iter().chain(pairs(&figures.metrics)));
-        self.record(|events| events.scalars(step, train.chain(tagged("system", system))));
-        self.display(&line, &figures.metrics, speed);
+        let system = tagged("system", system.into_iter().chain(of_work()));
+        self.record(|events| events.scalars(step, train.chain(system)));
+        let mut speed = format!("{speed:.0} {}/s", self.unit);
+        speed.extend(rates.map(|[flops, share]| match flops {
+            ..1e12 => format!("  {:.1} GFLOP/s  mfu {:.0}%", flops / 1e9, 100.0 * share),
+            _ => format!("  {:.1} TFLOP/s  mfu {:.0}%", flops / 1e12, 100.0 * share),
+        }));
+        self.display(&line, &figures.metrics, &speed);
         if let Some(validation) = &figures.validation {
             self.validation(step, validation);
         }
@@ -249,16 +259,16 @@ impl Reporter {
         Some(pace * (self.steps? - step.step) as f64)
     }
 
-    fn display(&self, line: &Line, metrics: &BTreeMap<String, f64>, speed: f64) {
+    fn display(&self, line: &Line, metrics: &BTreeMap<String, f64>, speed: &str) {
         let Line { step, loss, grad_norm, lr, usage, .. } = *line;
         let memory = HumanBytes(match self.world.device().is_host() {
             true => usage.peak_rss_bytes,
             false => usage.peak_tensor_bytes,
         } as u64);
-        let (metrics, unit) = (listed(pairs(metrics)), &self.unit);
+        let metrics = listed(pairs(metrics));
         let epoch = line.epoch.map_or(String::new(), |epoch| format!("  epoch {epoch:.2}"));
         let (first, norm) = (format!("loss {loss:.4}{metrics}"), format!("norm {grad_norm:.3}"));
-        let (speed, place) = (format!("{speed:.0} {unit}/s"), format!("{epoch}  lr {lr:.1e}"));
+        let place = format!("{epoch}  lr {lr:.1e}");
         match &self.bar {
             Some(bar) => {
                 // A narrow terminal loses the end.

@@ -15,6 +15,7 @@ use super::report::Reporter;
 use super::settings::Settings;
 use super::stepper::Stepper;
 use super::trainer::{Phase, Trainer};
+use super::utilisation::Utilisation;
 use crate::agreement::Terms;
 use crate::errors::invalid;
 use crate::optim::{self, Optimizer};
@@ -36,6 +37,9 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> TrainerBuilder<'a, M, B,
         job.terms().and_all(&fixed).and_all(&changeable).agree(&world)?;
         job.check()?;
         let reporter = Reporter::new(&world, &job.outputs, job.settings.steps, &job.unit)?;
+
+        // Before there is a model, measuring adds nothing to the peak of memory.
+        let utilisation = Utilisation::measure(&world, dtype)?;
 
         let (plan, question, recipe) = match job.plan.take() {
             Some(plan) => (plan, Value::Null, recipe),
@@ -89,7 +93,7 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> TrainerBuilder<'a, M, B,
             validation: job.validation,
             units: job.units,
             real_units: job.real_units,
-            flops: job.flops,
+            utilisation: Some(utilisation),
             reporter,
             steps_done: recovery.as_ref().and_then(|it| it.saved).unwrap_or(0),
             recovery,

@@ -40,7 +40,11 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> Stepper<'a, M, B, O> {
     }
 }
 
-impl<M: Tree, B: Tree, O: Optimizer> Stepper<'_, M, B, O> {
+impl<'a, M: Tree, B: Tree, O: Optimizer> Stepper<'a, M, B, O> {
+    pub fn recipe(&self) -> &Recipe<'a, M, B, O> {
+        &self.recipe
+    }
+
     pub fn plan(&self) -> &Plan {
         &self.plan
     }

@@ -8,6 +8,7 @@ use super::recovery::Recovery;
 use super::report::{Reporter, Usage};
 use super::settings::Settings;
 use super::stepper::Stepper;
+use super::utilisation::Utilisation;
 use crate::agreement::Terms;
 use crate::errors::invalid;
 use crate::host::peak_resident_bytes;
@@ -21,8 +22,6 @@ use crate::{
 pub(super) type Batches<'a, B> = Box<dyn Fn(u64, &Layout) -> Result<B> + 'a>;
 /// Gives the number of tokens, or other units, that are not padding in the batch of an index.
 pub(super) type RealUnits<'a> = Box<dyn Fn(u64) -> Result<usize> + 'a>;
-/// Gives the model FLOPs of a step on a batch.
-pub(super) type Flops<'a, B> = Box<dyn FnMut(&B) -> Result<f64> + 'a>;
 
 /// Trains a model `M` on batches `B` with an optimizer `O`. [`Trainer::builder`] makes one.
 ///
@@ -37,7 +36,7 @@ pub struct Trainer<'a, M, B, O = AdamW> {
     /// Counts what the throughput is reported in.
     pub(super) units: Box<dyn Fn(&B) -> usize + 'a>,
     pub(super) real_units: Option<RealUnits<'a>>,
-    pub(super) flops: Option<Flops<'a, B>>,
+    pub(super) utilisation: Option<Utilisation>,
     pub(super) reporter: Reporter,
     pub(super) recovery: Option<Recovery<'a>>,
     /// The paths of the model's tensors that held infinities from the start, as a mask may.
@@ -173,7 +172,8 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
         }
         let (number, units) = (self.steps_done + 1, (self.units)(&batch));
         let real_units = self.real_units.as_ref().map(|it| it(self.steps_done)).transpose()?;
-        let flops = self.flops.as_mut().map(|it| it(&batch)).transpose()?;
+        let (recipe, model) = (self.stepper.recipe(), &self.stepper.state()?.model);
+        let work = self.utilisation.as_mut().and_then(|it| it.work(recipe, model, &batch));
         let received = self.world().bytes_received();
         let mut step = match self.stepper.run(batch, number, lr) {
             Ok(step) => Step { seconds: started.elapsed().as_secs_f64(), ..step },
@@ -187,7 +187,7 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
         let usage = self.usage(received)?;
         self.steps_done = number;
         step.validation = self.validate()?;
-        self.reporter.step(&step, units, real_units, flops, usage);
+        self.reporter.step(&step, units, real_units, work, usage);
         self.save_or_stop()?;
         Ok(step)
     }

@@ -2,10 +2,10 @@
 
 use std::any::Any;
 
-use crate::ops::Convolution;
+use crate::ops::{Convolution, Residual};
 use crate::{
-    AdamW, Array, Attention, Binary, Chain, Distribution, Divisor, Dropout, Fault, MemoryUse, Norm,
-    Reduction, Result, Scalar, Side, Stream, Unary, Window, Windows,
+    Array, Attention, Binary, Chain, Distribution, Divisor, Dropout, Fault, MemoryUse, Norm,
+    Reduction, Result, Scalar, Side, Stream, Unary, Update, Window, Windows,
 };
 
 /// The kernels of one device. The methods of [`Array`] in `ops/` are their only callers, and
@@ -39,6 +39,10 @@ pub(crate) trait Backend: Any + Send + Sync {
     fn fill(&self, value: Scalar, out: &Array) -> Result<()>;
     /// Converts between dtypes. `out` is strided too, and `source` may have negative strides.
     fn copy(&self, source: &Array, out: &Array) -> Result<()>;
+    /// The `source` and `out` of any number of copies. No two results overlap.
+    fn copies(&self, pairs: &[[Array; 2]]) -> Result<()> {
+        pairs.iter().try_for_each(|[source, out]| self.copy(source, out))
+    }
     /// `out` is a vector of `i64`.
     fn iota(&self, start: i64, out: &Array) -> Result<()>;
     fn random(&self, distribution: Distribution, stream: &Stream, out: &Array) -> Result<()>;
@@ -50,13 +54,26 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// All have one shape. `out` may be the very same view as an operand, of which one may be
     /// `f32` beside 16-bit floats.
     fn binary(&self, op: Binary, xy: [&Array; 2], tag: u32, out: &Array) -> Result<()>;
-    /// All have one shape and float dtype. `out` may be the very same view as an input.
-    fn chain(&self, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()>;
+    /// All have one shape, and the inputs are swapped already, by negative strides. Each of `outs`
+    /// may be the very same view as an input.
+    fn chain(&self, chain: &Chain, inputs: &[Array], outs: &[Array]) -> Result<()>;
     /// `inputs` are the condition, then the values for true and for false. All have one shape.
     fn select(&self, inputs: [&Array; 3], out: &Array) -> Result<()>;
 
     /// `x` is `[outer, n, inner]` with `n > 0`, and `out` is `[outer, inner]`.
     fn reduce(&self, op: Reduction, x: &Array, out: &Array) -> Result<()>;
+    /// The arrays are contiguous `f32`, and none is empty. `out` is one `f64`.
+    fn sum_of_squares(&self, arrays: &[Array], out: &Array) -> Result<()>;
+    /// `logits` is floats `[rows, n]`, where `n` may be 0. `per_row` has the contiguous labels (`i64`)
+    /// and pairs of normalizers, which have the dtype of `out`.
+    fn cross_entropies(
+        &self,
+        classes: Window,
+        ignored: i64,
+        logits: &Array,
+        per_row: [&Array; 2],
+        out: &Array,
+    ) -> Result<()>;
     /// `x` is floats `[rows, n]` with `n > 0`, and `out` is `[rows, 2]`.
     fn normalizers(&self, x: &Array, out: &Array) -> Result<()>;
     /// Both are contiguous `[outer, n, inner]`, summed along `n`.
@@ -146,18 +163,20 @@ pub(crate) trait Backend: Any + Send + Sync {
         &self,
         norm: Norm,
         x: &Array,
+        residual: Option<Residual>,
         weight: &Array,
         bias: Option<&Array>,
         out: &Array,
     ) -> Result<()>;
-    /// All are contiguous. `out` has the gradients of `x`, the weight and the bias.
+    /// All are contiguous. `inputs` are `x`, the weight and the cotangent. `out` has the gradient of
+    /// `x`, which may be the very same view as `addend`, and those of the weight and the bias as
+    /// `f32[2, width]`.
     fn norm_grad(
         &self,
         norm: Norm,
-        x: &Array,
-        weight: &Array,
-        dy: &Array,
-        out: [&Array; 3],
+        inputs: [&Array; 3],
+        addend: Option<&Array>,
+        out: [&Array; 2],
     ) -> Result<()>;
     /// The bias and the mask have the scores' shape, and any strides. The last dimension of every
     /// other array has stride 1. Only `log_sums` and the segment ids are contiguous, and those are
@@ -191,17 +210,8 @@ pub(crate) trait Backend: Any + Send + Sync {
         per_row: [&Array; 3],
         out: &Array,
     ) -> Result<()>;
-    /// Updates `state`: the parameter and its two moments. All are contiguous `f32`, but for the
-    /// `i64` count of the step. That and `grad_scale` have one element. If the scale is NaN,
-    /// nothing changes.
-    fn adamw(
-        &self,
-        step: &AdamW,
-        grad: &Array,
-        grad_scale: &Array,
-        count: &Array,
-        state: [&Array; 3],
-    ) -> Result<()>;
+    /// Updates each state. All arrays are contiguous, and none is empty.
+    fn adamw(&self, updates: &[Update]) -> Result<()>;
 }
 
 /// Implements kernels of [`Backend`] by functions that take the device, then the same arguments.

@@ -37,6 +37,16 @@ impl Array {
         Ok(view)
     }
 
+    /// The indices along one dimension in reverse, as a negative stride. Only copies and chains take that.
+    pub(crate) fn reversed(&self, dim: usize) -> Array {
+        let mut view = self.clone();
+        if !self.is_empty() {
+            view.offset += (self.shape[dim] - 1) * self.strides[dim] as usize;
+            view.strides[dim] *= -1;
+        }
+        view
+    }
+
     /// Dimension `i` of the result is dimension `order[i]` of this array.
     pub fn permute(&self, order: &[usize]) -> Result<Array> {
         let whole = order.len() == self.ndim() && (0..self.ndim()).all(|dim| order.contains(&dim));

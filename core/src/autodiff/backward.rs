@@ -26,6 +26,7 @@ pub(crate) struct Backward<'a> {
     cotangents: Vec<Option<Tensor>>,
     /// Where each operand's gradient goes, if it is wanted.
     slots: &'a [Option<Slot>],
+    origins: &'a [Option<Edge>],
     sums: &'a mut Sums,
 }
 
@@ -48,6 +49,13 @@ pub(super) struct Targets<'a> {
 impl Backward<'_> {
     pub fn wants(&self, operand: usize) -> bool {
         self.slots.get(operand).is_some_and(Option::is_some)
+    }
+
+    /// Whether an operand has 16 bits and its gradient is summed in `f32`, as that of a parameter's
+    /// working copy is. A kernel that sums in `f32` then need not round it on the way.
+    pub fn is_summed_wider(&self, operand: usize) -> bool {
+        let (own, origin) = (self.operands[operand].ty.dtype, self.origins[operand].as_ref());
+        own != own.widened() && origin.is_some_and(|it| it.spec().ty.dtype == own.widened())
     }
 
     /// Computes one operand's gradient, if it is wanted.
@@ -251,9 +259,9 @@ fn reverse(
         cotangent.map(|cotangent| aligned(cotangent, result, &node.divided)).transpose()
     };
     let cotangents = cotangents.into_iter().zip(&node.results).map(align).collect::<Result<_>>()?;
-    let Node { operands, results, divided, .. } = &*node;
+    let Node { operands, results, divided, origins, .. } = &*node;
     let mut backward =
-        Backward { operands, results, order, divided, saved, cotangents, slots, sums };
+        Backward { operands, results, order, divided, saved, cotangents, slots, origins, sums };
     let gradients = match &node.step {
         Step::Op(op) => op.gradient(&mut backward)?,
         Step::Other(derivative) => derivative.gradient(&mut backward)?,

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::execute::Program;
 use super::prefetch::Layers;
 use super::simplify::{Merging, simplify};
-use super::{Block, Node, Value, add_products, fuse, hoist, inline, overlap, prune, schedule};
+use super::{Block, Node, Value, fuse, hoist, inline, overlap, prune, schedule};
 use crate::World;
 use crate::progress::Working;
 
@@ -19,10 +19,7 @@ impl Program {
         // What has left a loop may repeat what was outside it.
         let mut specs = simplify(&mut block, Merging::Repeats);
         prune::prune(&mut block);
-        add_products::add_in_place(&mut block, &specs);
-        prune::prune(&mut block);
         fuse::fuse(&mut block, &specs);
-        prune::prune(&mut block);
         block.for_each_block(&mut schedule::schedule);
         hoist::remember(&mut block);
         let overlaps = world.size() > 1 && world.communicator().overlaps();
@@ -34,6 +31,10 @@ impl Program {
             let prefetched = layers.as_ref().map(|it| it.prefetch(block, &mut specs));
             overlap::overlap(block, &mut specs, prefetched);
         });
+        if !world.device().acts_as_host() {
+            fuse::cast_for_each_gather(&mut block, &mut specs);
+            fuse::batch(&mut block);
+        }
         // A dry run charges each send to its own stage.
         if !world.device().is_meta() {
             block.for_each_block(&mut schedule::join_sends);

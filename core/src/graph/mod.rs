@@ -1,6 +1,5 @@
 //! Compiled functions: capturing ops into a graph, improving the graph, and running it.
 
-mod add_products;
 mod capture;
 mod compile;
 pub(crate) mod control;

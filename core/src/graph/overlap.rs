@@ -199,7 +199,7 @@ impl Pass<'_> {
         }
         let is_ready = |node: &mut Node| {
             !node.operands.iter().any(|it| self.pending.contains(it))
-                && self.pending.remove(&node.results[0].value)
+                && node.values().all(|it| self.pending.remove(&it))
         };
         self.nodes.extend(self.deferred.extract_if(.., is_ready));
     }

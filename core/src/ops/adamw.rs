@@ -82,7 +82,7 @@ impl Tensor {
                 eps.bits()?,
                 weight_decay.bits()?,
             ];
-            let update = Update { settings, lr_factor: *lr_factor };
+            let update = AdamWUpdates(vec![Update { settings, lr_factor: *lr_factor }]);
             Ok((gradient, [scale, here(step.count.clone())?], update))
         })?;
         let state = [self, first, second];
@@ -101,23 +101,29 @@ impl Tensor {
     }
 }
 
-/// From the gradient, its scale, the number of the step, the parameter and the moments, gives the
-/// last three anew.
+/// From each parameter's gradient, its scale, the number of the step, the parameter and the moments,
+/// gives the last three anew. Only a lowered graph has one for several parameters.
 #[derive(Debug, PartialEq)]
-struct Update {
+pub(crate) struct AdamWUpdates(pub Vec<Update>);
+
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Update {
     /// The bits of the learning rate, both betas, eps and the weight decay.
     settings: [SymInt; 5],
     lr_factor: f64,
 }
 
-impl Op for Update {
+impl Op for AdamWUpdates {
     fn name(&self) -> &'static str {
         "adamw"
     }
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
-        let [lr, beta1, beta2, eps, weight_decay] = self.settings.map(|it| it.bound(bind));
-        Ok(Some(Arc::new(Update { settings: [lr?, beta1?, beta2?, eps?, weight_decay?], ..*self })))
+        let mut updates = self.0.clone();
+        for setting in updates.iter_mut().flat_map(|it| &mut it.settings) {
+            *setting = setting.bound(bind)?;
+        }
+        Ok(Some(Arc::new(AdamWUpdates(updates))))
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
@@ -129,17 +135,23 @@ impl Op for Update {
     }
 
     fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let [lr, beta1, beta2, eps, weight_decay] =
-            self.settings.map(|it| it.get().map(|bits| f64::from_bits(bits as u64)));
-        let (lr, betas) = (lr? * self.lr_factor, [beta1?, beta2?]);
-        let step = kernels::AdamW { lr, betas, eps: eps?, weight_decay: weight_decay? };
-        let [gradient, scale, count, state @ ..]: [Array; 6] = exactly(operands)?;
-        Ok(gradient.adamw(&step, &scale, &count, state)?.into())
+        let mut operands = operands.into_iter();
+        let update = |Update { settings, lr_factor }: &Update| {
+            let [lr, beta1, beta2, eps, weight_decay] =
+                settings.map(|it| it.get().map(|bits| f64::from_bits(bits as u64)));
+            let (lr, betas) = (lr? * lr_factor, [beta1?, beta2?]);
+            let step = kernels::AdamW { lr, betas, eps: eps?, weight_decay: weight_decay? };
+            let [gradient, scale, count, state @ ..]: [Array; 6] =
+                exactly(operands.by_ref().take(6).collect())?;
+            Ok(kernels::Update { step, gradient, scale, count, state })
+        };
+        let updates = self.0.iter().map(update).collect::<Result<_>>()?;
+        Ok(kernels::Update::apply(updates)?.into_flattened())
     }
 }
 
 impl AdamWStep {
-    /// What [`Update`] does, in any dtype.
+    /// What [`AdamWUpdates`] does, in any dtype.
     fn in_plain_ops(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let [gradient, scale, count, old @ ..]: [Tensor; 6] = exactly(operands)?;
         let (gradient, dtype) = ((gradient * &scale)?, scale.dtype());

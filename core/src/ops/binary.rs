@@ -35,6 +35,7 @@ macro_rules! binary_ops {
                 Binary::Div => "div",
                 Binary::GeluGrad => "gelu_grad",
                 Binary::GeluExactGrad => "gelu_exact_grad",
+                Binary::SiluGrad => "silu_grad",
                 $(Binary::$op => stringify!($method),)*
             }
         }
@@ -134,7 +135,7 @@ impl Op for Binary {
             Binary::Add | Binary::Sub => rule.linear_in([0, 1]),
             Binary::Mul => rule.linear_in([0]).linear_in([1]),
             Binary::Div => rule.linear_in([0]),
-            Binary::GeluGrad | Binary::GeluExactGrad => rule.linear_in([1]),
+            Binary::GeluGrad | Binary::GeluExactGrad | Binary::SiluGrad => rule.linear_in([1]),
             _ => rule,
         }
     }
@@ -145,7 +146,8 @@ impl Op for Binary {
 
     fn terms(&self, operands: &[Tensor]) -> Terms {
         let factor = match (self, operands.iter().find_map(Tensor::number)) {
-            (Binary::Add | Binary::Sub | Binary::GeluGrad | Binary::GeluExactGrad, _) => {
+            (Binary::Add | Binary::Sub, _)
+            | (Binary::GeluGrad | Binary::GeluExactGrad | Binary::SiluGrad, _) => {
                 return Terms::Grown;
             }
             (Binary::Mul, Some(number)) => number.to_f64().abs(),
@@ -201,8 +203,12 @@ impl Op for Binary {
                 };
                 unbroadcast(backward, 0, || share(&x, &y), || share(&y, &x))
             }
-            Binary::GeluGrad | Binary::GeluExactGrad => {
-                let slope = if *self == Binary::GeluGrad { gelu_slope } else { gelu_exact_slope };
+            Binary::GeluGrad | Binary::GeluExactGrad | Binary::SiluGrad => {
+                let slope = match self {
+                    Binary::GeluGrad => gelu_slope,
+                    Binary::GeluExactGrad => gelu_exact_slope,
+                    _ => silu_slope,
+                };
                 pullback(&[x, y], vec![dz], |it| Ok(vec![(&it[1] * slope(&it[0]))?]))
             }
             _ => Ok(Vec::new()),
@@ -233,13 +239,18 @@ fn gelu_slope(x: &Tensor) -> Result<Tensor> {
     ((((1.0 - (&tanh * &tanh)?) * inner_slope) * x + tanh)? + 1)? * 0.5
 }
 
+fn silu_slope(x: &Tensor) -> Result<Tensor> {
+    let gate = x.sigmoid()?;
+    ((x * (1.0 - &gate))? + 1) * gate
+}
+
 fn gelu_exact_slope(x: &Tensor) -> Result<Tensor> {
     let density = (((x * x)? * -0.5)?.exp()? / TAU.sqrt())?;
     (((x * FRAC_1_SQRT_2)?.erf()? + 1)? * 0.5)? + (x * density)
 }
 
 #[derive(Debug, PartialEq)]
-struct Select;
+pub(crate) struct Select;
 
 impl Op for Select {
     fn name(&self) -> &'static str {

@@ -1,47 +1,46 @@
-//! What a graph makes of several elementwise ops. It is never captured, so it has no gradient.
+//! What a graph makes of several elementwise ops.
 
 use oarlock_kernels::{Array, Chain, Link};
 
-use super::{Local, Op, same_float_dtype};
-use crate::spmd::overflow::Terms;
+use super::{Local, Op};
+use crate::Result;
 use crate::spmd::rule::Rule;
 use crate::tensor::shape::Type;
-use crate::{Result, Shape, Tensor};
 
 impl Op for Chain {
     fn name(&self) -> &'static str {
         "fused"
     }
 
+    /// A function that is read several times gets a name, so the text grows only with the links.
     fn attributes(&self) -> String {
-        let mut shown: Vec<String> = Vec::new();
-        for link in &self.0 {
-            shown.push(match *link {
+        let (mut shown, mut named) = (Vec::<String>::new(), Vec::new());
+        for (index, &(link, dtype)) in self.links.iter().enumerate() {
+            let operands = Vec::from_iter(link.operands().map(|it| &*shown[it])).join(", ");
+            let mut text = match link {
+                Link::Input(input) if self.swapped.contains(&input) => format!("swap(x{input})"),
                 Link::Input(input) => format!("x{input}"),
                 Link::Constant(number) => format!("{number:?}"),
-                Link::Unary(op, x) => format!("{}({})", op.name(), shown[x]),
-                Link::Binary(op, x, y) => format!("{}({}, {})", op.name(), shown[x], shown[y]),
-            });
+                Link::Cast(_) => format!("{dtype}({operands})"),
+                Link::Unary(op, _) => format!("{}({operands})", op.name()),
+                Link::Binary(op, ..) => format!("{}({operands})", op.name()),
+                Link::Select(..) => format!("select({operands})"),
+            };
+            let reads = self.links.iter().flat_map(|it| it.0.operands()).chain(self.results.clone());
+            if link.is_function() && reads.filter(|&it| it == index).count() > 1 {
+                let name = format!("y{}", named.len());
+                named.push(format!("{name} = {}; ", std::mem::replace(&mut text, name.clone())));
+            }
+            shown.push(text);
         }
-        shown.pop().unwrap_or_default()
-    }
-
-    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        let shape =
-            operands.iter().try_fold(Shape::default(), |all, it| all.broadcast(&it.shape))?;
-        Ok(vec![Type::new(same_float_dtype(operands)?, shape)])
+        named.concat() + &Vec::from_iter(self.results.iter().map(|&it| &*shown[it])).join(", ")
     }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         Rule::elementwise(operands, results)
     }
 
-    /// No chain has a product that is partial.
-    fn terms(&self, _: &[Tensor]) -> Terms {
-        Terms::Grown
-    }
-
     fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        Ok(vec![self.evaluate(operands, &local.results[0].local_shape())?])
+        Ok(self.evaluate(operands, &local.results[0].local_shape())?)
     }
 }

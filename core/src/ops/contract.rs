@@ -1,7 +1,5 @@
 //! Products of two tensors over any number of shared dimensions.
 
-use std::any::Any;
-
 use oarlock_kernels::{Array, Dims};
 
 use super::{Local, Op, exactly, same_dtype};
@@ -53,7 +51,7 @@ impl Tensor {
             let (b, b_labels) = labelled(other, [inner, column])?;
             let used = |label: &usize| a_labels.contains(label) || b_labels.contains(label);
             let result = (0..=column).filter(|label| *label != inner && used(label)).collect();
-            apply(Contract { a: a_labels, b: b_labels, result }, [a, b])
+            apply(Contract { a: a_labels, b: b_labels, result, widens: false }, [a, b])
         })
     }
 
@@ -84,7 +82,7 @@ impl Tensor {
             let result = (0..first).chain(self.ndim()..end).collect();
             let mut b: Dims = (first..end).collect();
             b.rotate_left(if outputs_first { dims } else { 0 });
-            let op = Contract { a: (0..self.ndim()).collect(), b, result };
+            let op = Contract { a: (0..self.ndim()).collect(), b, result, widens: false };
             apply(op, Vec::from_iter(operands.iter().copied().cloned()))
         })
     }
@@ -92,10 +90,12 @@ impl Tensor {
 
 /// A label for each dimension. A third operand is a bias, with the labels that only `b` gives.
 #[derive(Debug, Clone, PartialEq)]
-struct Contract {
+pub(crate) struct Contract {
     a: Dims,
     b: Dims,
     result: Dims,
+    /// Whether 16-bit operands give `f32`.
+    widens: bool,
 }
 
 /// What the kernel adds its product to.
@@ -129,7 +129,7 @@ impl Contract {
         }
         let label = |letter| letters.iter().position(|&known| known == letter);
         let [a, b, result] = terms.map(|term| term.chars().filter_map(label).collect());
-        Ok(Contract { a, b, result })
+        Ok(Contract { a, b, result, widens: false })
     }
 
     /// The result's labels that are, or are not, in each operand.
@@ -177,7 +177,8 @@ impl Contract {
             Addend::Whole(whole) => matrices(&whole, &self.result, [&batch, &rows, &columns]),
         });
         let computed = [&batch[..], &rows, &columns].concat();
-        let product = left.matmul(&right, addend.transpose()?)?.reshape(&sizes(&computed))?;
+        let multiply = if self.widens { Array::matmul_widened } else { Array::matmul };
+        let product = multiply(&left, &right, addend.transpose()?)?.reshape(&sizes(&computed))?;
         Ok(product.permute(&positions(&self.result, &computed))?)
     }
 }
@@ -209,6 +210,7 @@ impl Op for Contract {
             let shape = Shape::from(&*self.sizes(&self.result_labels(false, true), a, b));
             ensure!(bias.shape.agreed(&shape).is_some(), "the bias must have the shape {shape}");
         }
+        let dtype = if self.widens { dtype.widened() } else { dtype };
         Ok(vec![Type::new(dtype, &*self.sizes(&self.result, a, b))])
     }
 
@@ -238,13 +240,14 @@ impl Op for Contract {
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        let (dy, labels) = (backward.cotangent(0)?, [&self.a, &self.b]);
+        let (dtype, labels) = (backward.operands[0].ty.dtype, [&self.a, &self.b]);
+        let dy = backward.cotangent(0)?.into_dtype(dtype)?;
         let mut toward = |own: usize| {
             if !backward.wants(own) {
                 return Ok(None);
             }
             let (b, result) = (labels[1 - own].clone(), labels[own].clone());
-            let op = Contract { a: self.result.clone(), b, result };
+            let op = Contract { a: self.result.clone(), b, result, widens: backward.is_summed_wider(own) };
             apply(op, [dy.clone(), backward.operand(1 - own)?]).map(Some)
         };
         Ok(vec![
@@ -255,27 +258,10 @@ impl Op for Contract {
     }
 }
 
-/// What a graph makes of a product of low rank and the sum that uses it: the kernel adds to its
-/// third operand in place. It is never captured, so it has no gradient.
+/// What a graph makes of a product with no bias and the sum that uses it: the kernel adds to its
+/// third operand in place.
 #[derive(Debug, PartialEq)]
-pub(crate) struct AddProduct(Contract);
-
-impl AddProduct {
-    /// For an op that is a product with no bias, if its sums are so short that writing its result
-    /// takes longer than computing it.
-    pub fn replacing(op: &dyn Op, operands: &[&Type]) -> Option<AddProduct> {
-        const MOST_TERMS: usize = 128;
-        const LEAST_SIDE_FOR_A_TERM: usize = 4;
-        let (product, [a, b]) = ((op as &dyn Any).downcast_ref::<Contract>()?, operands) else {
-            return None;
-        };
-        let size = |labels: Dims| product.sizes(&labels, &a.shape, &b.shape).iter().product();
-        let sides = [(true, false), (false, true)].map(|(a, b)| size(product.result_labels(a, b)));
-        let terms: usize = size(product.summed_labels());
-        let is_thin = |side: &usize| terms * LEAST_SIDE_FOR_A_TERM <= *side;
-        (terms <= MOST_TERMS && sides.iter().all(is_thin)).then(|| AddProduct(product.clone()))
-    }
-}
+pub(crate) struct AddProduct(pub Contract);
 
 impl Op for AddProduct {
     fn name(&self) -> &'static str {
@@ -286,12 +272,8 @@ impl Op for AddProduct {
         self.0.attributes()
     }
 
-    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        self.0.infer(&operands[..2])
-    }
-
     fn rule(&self, _: &[&Type], _: &[Type]) -> Rule {
-        let Contract { a, b, result } = &self.0;
+        let Contract { a, b, result, .. } = &self.0;
         Rule::new([a, b, result].map(|it| factors(it.clone())), [factors(result.clone())])
     }
 

@@ -3,10 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use oarlock_kernels::{Array, Binary, Scalar, Window};
+use oarlock_kernels::{Array, Window};
 
 use super::norm::whole_rows;
-use super::normalizers::{Normalizers, terms_of};
+use super::normalizers::Normalizers;
 use super::{Composition, Local, Op, exactly};
 use crate::Placement::{Replicate, Shard};
 use crate::autodiff::{Backward, Gradients, Saves};
@@ -16,7 +16,7 @@ use crate::spmd::faults::Hazard;
 use crate::spmd::layout::Spec;
 use crate::spmd::rule::{Rule, factors};
 use crate::tensor::shape::Type;
-use crate::{DType, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// The label of a row that does not count toward the loss.
 pub const IGNORED_LABEL: i64 = -100;
@@ -116,21 +116,9 @@ pub(super) fn own_losses(
     classes: usize,
     held: &Range<usize>,
 ) -> Result<Array> {
-    let (rows, last) = (labels.shape(), labels.ndim());
-    let number = |dtype, value| Array::full(local.device(), dtype, &[], Scalar::Int(value));
-    let label_is = |op, value| labels.clone().binary(op, number(DType::I64, value)?, rows, 0);
-
-    let safe =
-        label_is(Binary::Eq, IGNORED_LABEL)?.select(&number(DType::I64, 0)?, labels, rows)?;
     let tag = local.fault_tag(Hazard::Label { classes });
     let window = Window { start: held.start, total: classes, tag };
-    let picked = logits.gather(last, &safe.reshape(&[rows, &[1]].concat())?, window)?;
-    let (dtype, [largest, rest]) = (normalizers.dtype(), terms_of(normalizers)?);
-    let behind = largest.binary(Binary::Sub, picked.cast(dtype)?, picked.shape(), 0)?;
-    let losses = behind.binary(Binary::Add, rest, picked.shape(), 0)?.reshape(rows)?;
-    let (from, below) =
-        (label_is(Binary::Ge, held.start as i64)?, label_is(Binary::Lt, held.end as i64)?);
-    Ok(from.binary(Binary::And, below, rows, 0)?.select(&losses, &number(dtype, 0)?, rows)?)
+    Ok(logits.cross_entropies((window, IGNORED_LABEL), labels, normalizers)?)
 }
 
 /// `(softmax(logits) - one_hot(labels)) * scales`, given the normalizers as its third operand.

@@ -135,17 +135,16 @@ impl Op for LinearCrossEntropy {
         let (device, axes) = (local.device(), class_axes(local));
         let (classes, held) = (local.operands[1].ty.shape[0], local.operands[1].region().remove(0));
         let counted = Counted::among(&labels)?;
-        // A CPU multiplies in `f32`, and would widen the weight for each product.
-        let dtype = if device.acts_as_host() { DType::F32 } else { states.dtype() };
         let (rows, width) = (counted.labels.len(), weight.shape()[1]);
-        let x = counted.picked(&states.reshape(&[labels.len(), width])?)?.cast(dtype)?;
-        let (x, weight) = (one_matrix(&x)?, one_matrix(&weight.cast(dtype)?)?);
-        let bias = bias.map(|it| it.cast(dtype)?.reshape(&[1, 1, held.len()])).transpose()?;
+        let x = counted.picked(&states.reshape(&[labels.len(), width])?)?;
+        let (x, weight) = (one_matrix(&x)?, one_matrix(&weight)?);
+        let bias = bias.map(|it| it.reshape(&[1, 1, held.len()])).transpose()?;
         let zeros = |shape: &[usize]| Array::zeros(device, DType::F32, shape);
 
-        let chunks = Chunks::new(device, labels.len(), classes);
-        let (mut sum, mut d_weight) = (zeros(&[])?, None);
-        let mut d_states = self.gives[0].then(|| zeros(x.shape())).transpose()?;
+        let shards = axes.iter().map(|&axis| local.mesh.sizes()[axis]).product();
+        let chunks = Chunks::new(device, labels.len(), classes, shards);
+        let ones = Array::full(device, DType::F32, &[chunks.rows], Scalar::Int(1))?;
+        let (mut losses, mut d_states, mut d_weight) = (Vec::new(), Vec::new(), None);
         let mut d_bias = self.gives[2].then(|| zeros(&[held.len()])).transpose()?;
         for chunk in chunks.of(rows) {
             let (x, labels) =
@@ -161,32 +160,32 @@ impl Op for LinearCrossEntropy {
                     zeros(&[chunks.rows, 2])?.write(&[0..chunk.len(), 0..2], &normalizers)?;
                 normalizers = of_whole_rows(local, &axes, padded)?.narrow(0, 0..chunk.len())?;
             }
-            let losses = own_losses(local, [&scores, &labels, &normalizers], classes, &held)?;
-            sum = sum.binary(Binary::Add, losses.reduce(Reduction::Sum, &[0])?, &[], 0)?;
+            losses.push(own_losses(local, [&scores, &labels, &normalizers], classes, &held)?);
             if self.gives == [false; 3] {
                 continue;
             }
-            let ones = Array::full(device, DType::F32, &[chunk.len()], Scalar::Int(1))?;
             let errors = one_matrix(&scores.cross_entropy_grad(
                 held.start,
                 &labels,
                 &normalizers,
-                &ones,
+                &ones.narrow(0, 0..chunk.len())?,
             )?)?;
-            if let Some(so_far) = d_states.take() {
-                let own = errors.matmul_widened(&weight, None)?;
-                d_states = Some(so_far.write(&[0..1, chunk, 0..width], &own)?);
+            if self.gives[0] {
+                d_states.push(errors.matmul_widened(&weight, None)?);
             }
             if let Some(so_far) = d_bias.take() {
-                let own = errors.cast(DType::F32)?.reduce(Reduction::Sum, &[0, 1])?;
+                let own = errors.reduce(Reduction::Sum, &[0, 1])?;
                 d_bias = Some(so_far.binary(Binary::Add, own.flatten()?, &[held.len()], 0)?);
             }
             if self.gives[1] {
                 d_weight = Some(transposed(&errors)?.matmul_widened(&x, d_weight)?);
             }
         }
-        let d_states = d_states.map(|it| counted.spread(it.reshape(&[rows, width])?));
-        let d_states = d_states.map(|it| Ok::<_, crate::Error>(it?.reshape(states.shape())?));
+        let sum = Array::pack(&losses)?.reduce(Reduction::Sum, &[0])?;
+        let d_states = self.gives[0].then(|| {
+            let own = Array::pack(&{ d_states })?.reshape(&[rows, width])?;
+            Ok(counted.spread(own)?.reshape(states.shape())?)
+        });
         let d_weight = d_weight.map(|it| Ok(it.reshape(&[held.len(), width])?));
         [Ok(sum)].into_iter().chain(d_states).chain(d_weight).chain(d_bias.map(Ok)).collect()
     }
@@ -312,9 +311,10 @@ struct Chunks {
 
 impl Chunks {
     /// A chunk has enough rows to pay for a pass over the weight, and more if the classes are few.
-    fn new(device: &Device, rows: usize, classes: usize) -> Chunks {
+    /// A CPU packs the weight for each, so it takes more rows of a weight that is cut into `shards`.
+    fn new(device: &Device, rows: usize, classes: usize, shards: usize) -> Chunks {
         let is_host = device.acts_as_host();
-        let (least_rows, least_scores) = if is_host { (176, 1 << 20) } else { (4096, 1 << 28) };
+        let (least_rows, least_scores) = if is_host { (176 * shards, 1 << 20) } else { (4096, 1 << 28) };
         let wanted = usize::max(least_rows, least_scores / classes.max(1));
         let count = ((rows + wanted / 2) / wanted).max(1);
         Chunks { count, rows: rows.div_ceil(count).max(1), are_filled: is_host }

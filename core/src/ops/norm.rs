@@ -1,15 +1,17 @@
 //! Layer norm and RMS norm.
 
+use std::sync::Arc;
+
 use oarlock_kernels::{Array, Norm};
 
-use super::{Composition, Local, Op, same_float_dtype};
+use super::{Composition, Dropout, Local, Op, same_float_dtype};
 use crate::autodiff::{Backward, Gradients, pullback};
 use crate::error::ensure;
 use crate::ops::apply::{apply, apply_all};
 use crate::spmd::overflow::Terms;
 use crate::spmd::rule::{Factors, Rule};
 use crate::tensor::shape::Type;
-use crate::{DType, Placement, Result, Tensor};
+use crate::{DType, Key, Placement, Result, Tensor};
 
 impl Tensor {
     /// `(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis, with the biased
@@ -59,7 +61,8 @@ impl Op for Norm {
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         let operands = [backward.operand(0)?, backward.operand(1)?, backward.cotangent(0)?];
-        Ok(apply_all(NormGrad(*self), operands)?.into_iter().map(Some).collect())
+        let op = NormGrad { norm: *self, widens: backward.is_summed_wider(1) };
+        Ok(apply_all(op, operands)?.into_iter().map(Some).collect())
     }
 }
 
@@ -86,9 +89,57 @@ impl Composition for Norm {
     }
 }
 
-/// From `x`, the weight and the cotangent, gives the gradients of `x`, the weight and the bias.
+/// What a graph makes of a sum and its norm. From `x`, a branch, the weight and any bias, it gives
+/// `x + dropout(branch)`, and the norm of that.
 #[derive(Debug, PartialEq)]
-struct NormGrad(Norm);
+pub(crate) struct ResidualNorm {
+    pub norm: Norm,
+    pub dropout: Option<Dropout>,
+}
+
+impl Op for ResidualNorm {
+    fn name(&self) -> &'static str {
+        if self.norm.centered { "residual_layer_norm" } else { "residual_rms_norm" }
+    }
+
+    fn attributes(&self) -> String {
+        self.dropout.map(|it| format!("dropout {}", it.probability)).unwrap_or_default()
+    }
+
+    fn key(&self) -> Option<Key> {
+        self.dropout.map(|it| it.key)
+    }
+
+    fn rekeyed(&self, key: Key) -> Option<Arc<dyn Op>> {
+        Some(Arc::new(ResidualNorm { dropout: Some(Dropout { key, ..self.dropout? }), ..*self }))
+    }
+
+    fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
+        self.norm.rule(operands, results)
+    }
+
+    fn run(&self, local: &Local, mut operands: Vec<Array>) -> Result<Vec<Array>> {
+        let (branch, spec) = (operands.remove(1), &local.operands[1]);
+        let dropout = self.dropout.map(|it| it.for_piece(&spec.ty.shape, &spec.region())).transpose()?;
+        let (branch, bias) = ((branch, dropout.as_ref()), operands.get(2));
+        Ok(operands[0].residual_norm(branch, self.norm, &operands[1], bias)?.into())
+    }
+}
+
+/// From `x`, the weight and the cotangent, gives the gradients of `x`, the weight and the bias. A
+/// lowered graph may give it a fourth operand, which it adds to the first.
+#[derive(Debug, PartialEq)]
+pub(crate) struct NormGrad {
+    norm: Norm,
+    /// Whether the last two are `f32` for 16-bit operands.
+    widens: bool,
+}
+
+impl NormGrad {
+    fn dtype_of_sums(&self, operands: DType) -> DType {
+        if self.widens { operands.widened() } else { operands }
+    }
+}
 
 impl Op for NormGrad {
     fn name(&self) -> &'static str {
@@ -96,19 +147,22 @@ impl Op for NormGrad {
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        Ok([0, 1, 1].map(|index| operands[index].clone()).into())
+        let sums = Type { dtype: self.dtype_of_sums(operands[1].dtype), ..operands[1].clone() };
+        Ok(vec![operands[0].clone(), sums.clone(), sums])
     }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
-        self.0.rule(operands, results).linear_in([2])
+        self.norm.rule(operands, results).linear_in([2])
     }
 
     fn terms(&self, _: &[Tensor]) -> Terms {
         Terms::Grown
     }
 
-    fn run(&self, _: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        Ok(operands[0].norm_grad(self.0, &operands[1], &operands[2])?.into())
+    fn run(&self, _: &Local, mut operands: Vec<Array>) -> Result<Vec<Array>> {
+        let (dtype, addend) = (self.dtype_of_sums(operands[1].dtype()), operands.drain(3..).next());
+        let [dx, weight, bias] = operands[0].norm_grad(self.norm, &operands[1], &operands[2], addend)?;
+        Ok(vec![dx, weight.cast(dtype)?, bias.cast(dtype)?])
     }
 
     fn composition(&self) -> Option<&dyn Composition> {
@@ -119,8 +173,9 @@ impl Op for NormGrad {
 impl Composition for NormGrad {
     fn compose(&self, operands: &[Tensor]) -> Result<Vec<Tensor>> {
         // No gradient depends on the value of the bias, so the weight's stands in for it.
-        let inputs = [operands[0].clone(), operands[1].clone(), operands[1].detach()];
-        let gradients = pullback(&inputs, vec![operands[2].clone()], |it| self.0.compose(it))?;
+        let weight = operands[1].cast(self.dtype_of_sums(operands[1].dtype()))?;
+        let inputs = [operands[0].clone(), weight.clone(), weight.detach()];
+        let gradients = pullback(&inputs, vec![operands[2].clone()], |it| self.norm.compose(it))?;
         Ok(gradients.into_iter().flatten().collect())
     }
 }

@@ -63,7 +63,7 @@ fn overwritten(normalizers: Array, [offset, rest]: [Array; 2]) -> Result<Array> 
 }
 
 /// The two terms of normalizers, each with a last dimension of 1.
-pub(super) fn terms_of(normalizers: &Array) -> Result<[Array; 2]> {
+fn terms_of(normalizers: &Array) -> Result<[Array; 2]> {
     let last = normalizers.ndim() - 1;
     Ok([normalizers.narrow(last, 0..1)?, normalizers.narrow(last, 1..2)?])
 }

@@ -30,7 +30,7 @@ impl Tensor {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Dropout {
+pub(crate) struct Dropout {
     pub probability: f64,
     pub key: Key,
 }

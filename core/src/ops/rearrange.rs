@@ -13,6 +13,7 @@ use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
 use crate::graph::trace::RowRange;
 use crate::ops::apply::{apply, apply_all, composite};
+use crate::spmd::layout::Spec;
 use crate::spmd::route::{Route, Tiling, deliver};
 use crate::spmd::rule::{Destination, Rule, factors};
 use crate::tensor::int::{known_ints, sym_ints};
@@ -188,7 +189,7 @@ fn not_empty(op: &str, tensors: &[&Tensor]) -> Result<()> {
 }
 
 #[derive(Debug, PartialEq)]
-struct Rearrange {
+pub(crate) struct Rearrange {
     movement: Movement,
     /// For the elements that no route reaches.
     fill: Scalar,
@@ -200,6 +201,20 @@ struct Rearrange {
 impl Rearrange {
     fn new(movement: Movement) -> Rearrange {
         Rearrange { movement, fill: Scalar::Int(0), back_to: None, destinations: Vec::new() }
+    }
+
+    /// Whether all that it does is to swap the halves of each rank's last dimension.
+    pub fn swaps_halves(&self, operand: &Spec, result: &Spec) -> bool {
+        let Movement::Roll { shifts, carries: false } = &self.movement else { return false };
+        let (&[(dim, SymInt::Known(shift))], shape) = (&shifts[..], &operand.ty.shape) else {
+            return false;
+        };
+        dim + 1 == shape.len()
+            && shift != 0
+            && shift.unsigned_abs().checked_mul(2) == Some(shape[dim] as u64)
+            && operand == result
+            && operand.ty.routed.is_none()
+            && operand.layout.axes_sharding(dim).all(|axis| operand.layout.mesh.sizes()[axis] == 1)
     }
 
     /// The shapes from which the movement starts when it runs forward.

@@ -173,11 +173,7 @@ impl Op for Unary {
             Unary::Softplus => {
                 backward.operand(0).and_then(|x| dy * x.gt(20)?.select(1, x.sigmoid()))
             }
-            Unary::Silu => {
-                let x = backward.operand(0)?;
-                let gate = x.sigmoid()?;
-                dy * (((x * (1.0 - &gate))? + 1) * gate)
-            }
+            Unary::Silu => backward.operand(0)?.binary(Binary::SiluGrad, dy),
             Unary::Sin => dy * backward.operand(0)?.cos(),
             Unary::Cos => dy * -backward.operand(0)?.sin()?,
         };
@@ -186,7 +182,7 @@ impl Op for Unary {
 }
 
 #[derive(Debug, PartialEq)]
-struct Cast(DType);
+pub(crate) struct Cast(DType);
 
 impl Op for Cast {
     fn name(&self) -> &'static str {
@@ -214,6 +210,25 @@ impl Op for Cast {
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         Ok(vec![Some(backward.cotangent(0)?)])
+    }
+}
+
+/// What a graph makes of several casts, each to the dtype of its result.
+#[derive(Debug, PartialEq)]
+pub(crate) struct Casts;
+
+impl Op for Casts {
+    fn name(&self) -> &'static str {
+        "cast"
+    }
+
+    fn rule(&self, _: &[&Type], _: &[Type]) -> Rule {
+        Rule::default()
+    }
+
+    fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
+        let casts = operands.into_iter().zip(local.results.iter().map(|it| it.ty.dtype));
+        Ok(Array::cast_all(&Vec::from_iter(casts))?)
     }
 }
 

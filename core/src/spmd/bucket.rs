@@ -89,18 +89,18 @@ impl InFlight {
                     let blocks =
                         Blocks::new(&results[members[0]].local_shape(), dim, mesh.sizes()[axis]);
                     Collective::AllGather {
-                        piece: packed(pieces)?,
+                        piece: Array::pack(&{ pieces })?,
                         counts: gathered.insert(blocks).counts(),
                     }
                 }
                 (Kind::ReduceScatter, _) => {
                     let own = Vec::from_iter(members.iter().map(|&it| results[it].clone()));
                     let (parts, counts) = by_rank(&mesh, axis, &{ pieces }, &own)?;
-                    let data = packed(parts)?;
+                    let data = Array::pack(&{ parts })?;
                     this._sources.extend(world.device().is_meta().then(|| data.clone()));
                     Collective::ReduceScatter { data, counts }
                 }
-                _ => Collective::AllReduce { data: packed(pieces)? },
+                _ => Collective::AllReduce { data: Array::pack(&{ pieces })? },
             });
             this.contents.push((members, gathered));
         }
@@ -153,19 +153,4 @@ fn by_rank(
     let of_rank = |rank: usize| cut.iter().map(move |blocks| blocks[rank].clone());
     let counts = (0..ranks).map(|rank| of_rank(rank).map(|block| block.len()).sum()).collect();
     Ok(((0..ranks).flat_map(of_rank).collect(), counts))
-}
-
-/// The elements of all parts as one vector.
-fn packed(parts: Vec<Array>) -> Result<Array> {
-    if let [only] = &*parts {
-        return Ok(only.flatten()?);
-    }
-    let total = parts.iter().map(Array::len).sum();
-    let (mut flat, mut end) = (Array::scratch(parts[0].device(), parts[0].dtype(), &[total])?, 0);
-    for part in parts {
-        let span = end..end + part.len();
-        end = span.end;
-        flat = flat.write(&[span], &part.flatten()?)?;
-    }
-    Ok(flat)
 }

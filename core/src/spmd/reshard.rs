@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use oarlock_kernels::{Array, Dims, Scalar, Unary};
+use oarlock_kernels::{Array, Dims, Patch, Scalar, Unary};
 use smallvec::SmallVec;
 
 use super::Combine;
@@ -272,16 +272,17 @@ impl Blocks {
         if self.consecutive {
             return Ok(whole.flatten()?);
         }
-        let blank = Array::scratch(whole.device(), whole.dtype(), &[whole.len()])?;
-        (self.cut(whole)?.iter().zip(self.spans()))
-            .try_fold(blank, |flat, (block, span)| Ok(flat.write(&[span], &block.flatten()?)?))
+        Ok(Array::pack(&self.cut(whole)?)?)
     }
 
     fn join(&self, blocks: &[Array]) -> Result<Array> {
         let blank = Array::scratch(blocks[0].device(), blocks[0].dtype(), &self.shape)?;
-        (blocks.iter().zip(&self.regions)).try_fold(blank, |whole, (block, region)| {
-            Ok(whole.write(region, &block.reshape(&extents(region))?)?)
-        })
+        let patch = |(block, region): (&Array, &Region)| {
+            let source = block.reshape(&extents(region))?;
+            Ok(Patch { ranges: region.to_vec(), steps: Dims::new(), source })
+        };
+        let patches = blocks.iter().zip(&self.regions).map(patch);
+        Ok(blank.write_all(&patches.collect::<Result<Vec<_>>>()?)?)
     }
 
     pub fn join_flat(&self, flat: &Array) -> Result<Array> {

@@ -3,7 +3,7 @@
 
 use std::ops::Range;
 
-use oarlock_kernels::{Array, Binary, Dims, Scalar};
+use oarlock_kernels::{Array, Binary, Dims, Patch, Scalar};
 use smallvec::SmallVec;
 
 use super::subject::Subject;
@@ -273,8 +273,9 @@ fn fetch<'a>(
 }
 
 fn write(piece: Array, region: &Region, parts: Vec<Arrival>) -> Result<Array> {
-    parts.into_iter().try_fold(piece, |piece, (end, part, elements)| {
+    let patch = |(end, part, elements): Arrival| {
         let (span, steps) = end.locate(&part, region);
-        Ok(piece.write_stepped(&span, &steps, &end.orient(elements)?)?)
-    })
+        Ok(Patch { ranges: span.into_vec(), steps, source: end.orient(elements)? })
+    };
+    Ok(piece.write_all(&parts.into_iter().map(patch).collect::<Result<Vec<_>>>()?)?)
 }

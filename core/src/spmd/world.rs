@@ -121,6 +121,12 @@ impl World {
         self.0.bytes_received.load(Relaxed)
     }
 
+    /// Lets this rank's GPU round the factors of `f32` products to TF32, which keeps ten bits of the
+    /// mantissa and runs on tensor cores. It is off at first, and a CPU has no such products.
+    pub fn allow_tf32(&self, is_allowed: bool) {
+        oarlock_kernels::cuda::Gpu::of(self.device()).inspect(|gpu| gpu.allow_tf32(is_allowed));
+    }
+
     /// What this rank's tensors take up on its device.
     pub fn memory_use(&self) -> MemoryUse {
         self.0.device.memory_use()

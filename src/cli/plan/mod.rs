@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use oarlock_launcher::rank::cores;
-use oarlock_plan::{PlanSpec, choose, model_flops};
+use oarlock_plan::{PlanSpec, Workload, choose, model_flops};
 
 use self::report::{Costed, Report};
 use super::lora::LoraOptions;
@@ -151,7 +151,7 @@ fn report(options: &Options) -> Result<Report> {
         ),
         memory_limit: request.memory_limit,
         tokens: rows as f64 * seq as f64,
-        model_flops: model_flops(&step)?,
+        model_flops: model_flops(|mesh| step.trace(mesh))?,
         peak_flops: cluster.device.peak_flops(dtype) * share,
         ranks_per_host: cluster.devices_per_host,
         imbalance: has_experts.then_some(request.imbalance),

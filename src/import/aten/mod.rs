@@ -18,6 +18,7 @@ mod numbers;
 mod products;
 mod recurrent;
 mod reductions;
+mod top_k;
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;

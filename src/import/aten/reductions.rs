@@ -2,6 +2,7 @@
 
 use super::common::{common_dtype, dim, formula, joined, promoted, replaced, size, zeros};
 use super::functions::log_add_exp;
+use super::top_k;
 use crate::import::entry::{Entry, one, several};
 use crate::import::op::Op;
 use crate::{DType, Result, Tensor};
@@ -59,8 +60,8 @@ pub(super) const ENTRIES: &[Entry] = &[
         chosen(op, |x, axis| Ok(ranked(x, op.name() == "max.dim")?.topk(1, axis)?.1))
     }),
     several("topk", |op| {
-        let (k, largest) = (size(op.ignore(&["sorted"]), "k")?, op.bool("largest")?);
-        chosen(op, |x, axis| Ok(ranked(x, largest)?.topk(k, axis)?.1))
+        let (k, largest, is_sorted) = (size(op, "k")?, op.bool("largest")?, op.bool("sorted")?);
+        chosen(op, |x, axis| top_k::indices(&ranked(x, largest)?, k, axis, is_sorted))
     }),
     several("kthvalue", |op| {
         let k = op.axis("k")?;

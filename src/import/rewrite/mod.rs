@@ -7,6 +7,7 @@ mod labels;
 mod masks;
 mod positions;
 mod rewriter;
+mod rotation;
 mod row_lookup;
 mod spelled_out;
 mod unmerge;
@@ -18,11 +19,12 @@ pub(super) fn rewrite(program: &mut Program) {
     let Program { main, values, updates, .. } = program;
     let outputs = main.outputs.len();
     main.outputs.extend(updates.values());
-    let rules: [fn(&mut Rewriter, &_) -> _; 8] = [
+    let rules: [fn(&mut Rewriter, &_) -> _; 9] = [
         canonical::rule,
         positions::identity_lookup,
         row_lookup::rule,
         spelled_out::rule,
+        rotation::rule,
         masks::rule,
         experts::rule,
         cross_entropy::sum_and_count,

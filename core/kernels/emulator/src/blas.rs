@@ -17,6 +17,7 @@ const R_16F: c_int = 2;
 const R_16BF: c_int = 14;
 const COMPUTE_32F: c_int = 68;
 const COMPUTE_64F: c_int = 70;
+const COMPUTE_32F_FAST_TF32: c_int = 77;
 const EPILOGUE_DEFAULT: u32 = 1;
 const EPILOGUE_BIAS: u32 = 4;
 
@@ -178,7 +179,8 @@ fn require(holds: bool, otherwise: &'static str) -> Result<(), &'static str> {
 fn check_shapes(operation: &Operation, layouts: [Layout; 4]) -> Result<(), &'static str> {
     let [a, b, c, d] = layouts;
     let types = if d.dtype == R_64F { (COMPUTE_64F, R_64F) } else { (COMPUTE_32F, R_32F) };
-    require((operation.compute, operation.scale) == types, "the compute type does not fit")?;
+    let rounds = (operation.compute, operation.scale, a.dtype) == (COMPUTE_32F_FAST_TF32, R_32F, R_32F);
+    require(rounds || (operation.compute, operation.scale) == types, "the compute type does not fit")?;
     require([R_64F, R_32F, R_16F, R_16BF].contains(&d.dtype), "the dtype is not a float")?;
     let widens = d.dtype == R_32F && [R_16F, R_16BF].contains(&a.dtype);
     let agree = a.dtype == b.dtype && c.dtype == d.dtype && (a.dtype == d.dtype || widens);
@@ -237,6 +239,7 @@ unsafe fn multiply(
                 .map(|at| (at / depth, at % depth))
                 .map(|(line, k)| if are_columns { (k, line) } else { (line, k) })
                 .map(|(row, column)| element(which, batch, row, column))
+                .map(|x| if operation.compute == COMPUTE_32F_FAST_TF32 { to_tf32(x) } else { x })
                 .collect()
         };
         let (rows, columns) = (lines(0, d.rows), lines(1, d.columns));
@@ -257,6 +260,12 @@ unsafe fn multiply(
             }
         }
     }
+}
+
+/// Keeps ten bits of the mantissa.
+fn to_tf32(x: f64) -> f64 {
+    let rounded = f32::from_bits((x as f32).to_bits().wrapping_add(0x1000) & !0x1fff);
+    if x.is_nan() { x } else { rounded.into() }
 }
 
 unsafe fn read(dtype: c_int, address: usize, index: usize) -> f64 {

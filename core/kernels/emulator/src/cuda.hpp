@@ -1,6 +1,7 @@
 // What CUDA C++ has built in, for g++. Precedes the source of every kernel.
 
 #define __global__
+#define __grid_constant__
 #define __launch_bounds__(...)
 // A host thread runs one block at a time.
 #define __shared__ static thread_local
@@ -107,6 +108,12 @@ template <class T> T atomicAdd(T* at, T x) {
     *at += x;
     return old;
 }
+inline unsigned atomicInc(unsigned* at, unsigned last) {
+    unsigned old = *at;
+    *at = old >= last ? 0 : old + 1;
+    return old;
+}
+inline void __threadfence() {}
 template <class T> T atomicCAS(T* at, T expected, T x) {
     T old = *at;
     if (old == expected) *at = x;

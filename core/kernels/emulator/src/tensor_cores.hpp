@@ -4,7 +4,6 @@
 
 #define __device__
 #define __forceinline__ inline
-#define __grid_constant__
 
 struct alignas(8) float2 {
     float x, y;

@@ -17,6 +17,12 @@ pub(super) fn sigmoid<T: Float>(x: T) -> T {
 }
 
 #[inline(always)]
+pub(super) fn silu_slope<T: Float>(x: T) -> T {
+    let gate = sigmoid(x);
+    (x * (T::ONE - gate) + T::ONE) * gate
+}
+
+#[inline(always)]
 pub(super) fn gelu<T: Float>(x: T) -> T {
     x * sigmoid(x * (T::of(GELU_LINEAR) + T::of(GELU_CUBIC) * x * x))
 }

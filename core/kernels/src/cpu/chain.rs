@@ -1,61 +1,101 @@
 //! A chain of elementwise functions, a block at a time, so that its values stay in the cache.
 
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
 use super::Cpu;
-use super::elementwise::{Functions, operand};
-use super::view::{BLOCK, Block, round};
-use super::walk::for_each_line;
+use super::elementwise::{Functions, choose};
+use super::threads::pieces;
+use super::view::{BLOCK, Line, round};
+use super::walk::Walk;
 use crate::{Array, Chain, Link, Result, Scalar};
 
 pub(super) fn chain<T: Functions>(
     cpu: &Cpu,
     chain: &Chain,
     inputs: &[Array],
-    out: &Array,
+    outs: &[Array],
 ) -> Result<()> {
-    let (links, dtype) = (&chain.0, out.dtype);
-    let arrays: [&Array; Chain::MOST_INPUTS + 1] =
-        std::array::from_fn(|it| inputs.get(it).unwrap_or(out));
-    cpu.threads.split(out.len(), links.len(), |range| {
+    let links = &chain.links;
+    let sources = Vec::from_iter(inputs.iter().map(|input| Source::of(input, outs)));
+    let results = chain.results.iter().zip(outs.iter().map(Line::of));
+    let is_operand = |index| links.iter().any(|(link, _)| link.operands().any(|it| it == index));
+    let are_operands = Vec::from_iter((0..links.len()).map(is_operand));
+    cpu.threads.split(outs[0].len(), links.len(), |range| {
         let longest = range.len().min(BLOCK);
-        let start = |link: &Link| match *link {
-            Link::Input(_) => Vec::new(),
-            Link::Constant(number) => vec![T::from_scalar(Scalar::Float(number)); longest],
-            Link::Unary(..) | Link::Binary(..) => vec![T::ZERO; longest],
-        };
-        let mut values = Vec::from_iter(links.iter().map(start));
-        let mut blocks: [Block<T>; Chain::MOST_INPUTS] = std::array::from_fn(|_| Block::new());
-        let mut out_block = Block::new();
-        for_each_line(arrays, range, BLOCK, |[lines @ .., out]| {
-            let mut loaded: [&[T]; Chain::MOST_INPUTS] = Default::default();
-            for ((loaded, block), &line) in
-                loaded.iter_mut().zip(&mut blocks).zip(&lines[..inputs.len()])
-            {
-                *loaded = operand(line, out, block);
-            }
-            let len = out.len();
-            let evaluate = |link: Link, earlier: &[Vec<T>], to: &mut [T]| {
-                let value = |index: usize| match links[index] {
-                    Link::Input(input) => loaded[input],
-                    _ => &earlier[index][..len],
-                };
-                match link {
-                    Link::Unary(op, x) => T::unary(op, value(x), to),
-                    Link::Binary(op, x, y) => T::binary(op, value(x), value(y), to),
-                    Link::Input(input) => to.copy_from_slice(loaded[input]),
-                    Link::Constant(number) => to.fill(T::from_scalar(Scalar::Float(number))),
+        let mut scratch = cpu.allocator.scratch::<T>((inputs.len() + links.len()) * longest)?;
+        for block in pieces(range, BLOCK) {
+            let mut buffers = scratch.chunks_mut(longest).map(|it| &mut it[..block.len()]);
+            let read = sources.iter().zip(&mut buffers).map(|(it, to)| it.read(block.clone(), to));
+            let loaded: SmallVec<[&[T]; Chain::MOST_INPUTS]> = read.collect();
+            let mut values = SmallVec::<[&[T]; Chain::MOST_LINKS]>::new();
+            for ((index, &(link, dtype)), buffer) in links.iter().enumerate().zip(buffers) {
+                let out = results.clone().find(|(link, _)| **link == index);
+                let out = out.map(|(_, line)| line.part(block.clone()));
+                if let (Link::Input(input), None) = (link, out) {
+                    values.push(loaded[input]);
+                    continue;
                 }
-            };
-            let last = links.len() - 1;
-            for (index, &link) in links[..last].iter().enumerate() {
-                if let Link::Unary(..) | Link::Binary(..) = link {
-                    let (earlier, rest) = values.split_at_mut(index);
-                    evaluate(link, earlier, &mut rest[0][..len]);
-                    round(&mut rest[0][..len], dtype);
+                // SAFETY: threads write disjoint ranges, and `read` has copied what overlaps.
+                let direct = out.and_then(|line| unsafe { line.as_mut_slice() });
+                let (to_store, value) = (out.filter(|_| direct.is_none()), direct.unwrap_or(buffer));
+                evaluate(link, &loaded, &values, value);
+                if let Some(line) = to_store {
+                    // SAFETY: as above.
+                    unsafe { line.store(value) };
                 }
+                if are_operands[index] && link.is_function() && dtype.is_float() {
+                    round(value, dtype);
+                }
+                values.push(value);
             }
-            // SAFETY: threads write disjoint ranges, and `operand` has copied what overlaps.
-            unsafe { out.write(out_block.first(len), |out| evaluate(links[last], &values, out)) };
-        });
+        }
         Ok(())
     })
+}
+
+fn evaluate<T: Functions>(link: Link, inputs: &[&[T]], values: &[&[T]], out: &mut [T]) {
+    match link {
+        Link::Input(input) => out.copy_from_slice(inputs[input]),
+        Link::Constant(number) => out.fill(T::from_scalar(Scalar::Float(number))),
+        Link::Cast(x) => out.copy_from_slice(values[x]),
+        Link::Unary(op, x) => T::unary(op, values[x], out),
+        Link::Binary(op, x, y) => T::binary(op, values[x], values[y], out),
+        Link::Select(condition, x, y) => {
+            out.copy_from_slice(values[condition]);
+            choose(values[x], values[y], out);
+        }
+    }
+}
+
+/// An input. Each has lines of its own, so short ones do not shorten the loops of the functions.
+struct Source<'a> {
+    array: &'a Array,
+    walk: Walk<1>,
+    /// All of it, if it is one line that no result overwrites.
+    whole: Option<Line<'a>>,
+}
+
+impl<'a> Source<'a> {
+    fn of(array: &'a Array, outs: &[Array]) -> Source<'a> {
+        let is_apart = outs.iter().all(|out| out.address() != array.address());
+        let whole = (array.is_contiguous() && is_apart).then(|| Line::of(array));
+        Source { array, walk: Walk::new(&array.shape, [&array.strides]), whole }
+    }
+
+    /// The elements at these row-major positions.
+    fn read<'b, T: Functions>(&'b self, range: Range<usize>, buffer: &'b mut [T]) -> &'b [T] {
+        if let Some(whole) = self.whole {
+            return whole.part(range).read(buffer);
+        }
+        let ([stride], mut filled) = (self.walk.strides(), 0);
+        self.walk.for_each(range, BLOCK, &mut |[offset], len| {
+            // SAFETY: the walk stays within the array.
+            unsafe { Line::within(self.array, offset, len, stride) }
+                .load(&mut buffer[filled..filled + len]);
+            filled += len;
+        });
+        buffer
+    }
 }

@@ -48,17 +48,22 @@ pub(super) fn select<T: Number>(cpu: &Cpu, inputs: [&Array; 3], out: &Array) -> 
         let mut out_block = Block::new();
         for_each_line([condition, x, y, out], range, BLOCK, |[condition, x, y, out]| {
             let (x, y) = (operand(x, out, &mut x_block), operand(y, out, &mut y_block));
-            let choose = |out: &mut [T]| {
+            let select = |out: &mut [T]| {
                 condition.load(out);
-                vectorized!(for ((out, &x), &y) in out.iter_mut().zip(x).zip(y) {
-                    *out = if *out == T::ZERO { y } else { x };
-                });
+                choose(x, y, out);
             };
             // SAFETY: threads write disjoint ranges of `out`.
-            unsafe { out.write(out_block.first(x.len()), choose) };
+            unsafe { out.write(out_block.first(x.len()), select) };
         });
         Ok(())
     })
+}
+
+/// Replaces each of the `conditions` by its element of `x`, or of `y` if it is zero.
+pub(super) fn choose<T: Number>(x: &[T], y: &[T], conditions: &mut [T]) {
+    vectorized!(for ((condition, &x), &y) in conditions.iter_mut().zip(x).zip(y) {
+        *condition = if *condition == T::ZERO { y } else { x };
+    });
 }
 
 /// An input's elements, copied aside if `out` is about to overwrite them.
@@ -130,6 +135,7 @@ impl<T: Float> Functions for T {
             Binary::Div => map!(out, |x, y| x / y),
             Binary::Pow => map!(out, |x, y| x.powf(y)),
             Binary::GeluGrad => map!(out, |x, y| activation::gelu_slope(x) * y),
+            Binary::SiluGrad => map!(out, |x, y| activation::silu_slope(x) * y),
             Binary::GeluExactGrad => map!(out, |x, y| activation::gelu_exact_slope(x) * y),
             _ => common_binary(op, x, y, out),
         }

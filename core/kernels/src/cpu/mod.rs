@@ -5,6 +5,7 @@
 //! kernel is compiled three times at most.
 
 mod activation;
+mod adamw;
 mod allocator;
 mod arena;
 mod attention;
@@ -12,12 +13,14 @@ mod chain;
 mod channels;
 mod conv;
 mod copy;
+mod cross_entropy;
 mod elementwise;
-mod fused;
 mod index;
+mod isa;
 mod math;
 mod matmul;
 mod memory;
+mod norm;
 mod number;
 mod pool;
 mod random;
@@ -34,14 +37,14 @@ use std::sync::{Arc, Mutex};
 use self::allocator::Allocator;
 pub use self::allocator::trim_heap;
 pub use self::memory::{MemoryPool, memory_pools};
-use self::number::with_number;
+use self::number::{with_float, with_number};
 use self::threads::Threads;
 use crate::backend::{Backend, delegate};
 use crate::lock;
-use crate::ops::Convolution;
+use crate::ops::{Convolution, Residual};
 use crate::{
-    AdamW, Array, Attention, Binary, Chain, Distribution, Divisor, Dropout, Fault, MemoryUse, Norm,
-    Reduction, Result, Scalar, Side, Stream, Unary, Window, Windows,
+    Array, Attention, Binary, Chain, Distribution, Divisor, Dropout, Fault, MemoryUse, Norm,
+    Reduction, Result, Scalar, Side, Stream, Unary, Update, Window, Windows,
 };
 
 const NAME: &str = "cpu";
@@ -54,6 +57,7 @@ pub(crate) struct Cpu {
 
 impl Cpu {
     pub(crate) fn open(threads: usize) -> Result<Arc<dyn Backend>> {
+        isa::choice()?;
         let threads = Threads::new(threads)?;
         Ok(Arc::new(Cpu { allocator: Allocator::new(), threads, fault: Mutex::new(None) }))
     }
@@ -128,8 +132,21 @@ impl Backend for Cpu {
         with_number!(xy[0].dtype, T => elementwise::binary::<T>(self, op, xy, tag, out))
     }
 
-    fn chain(&self, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()> {
-        with_number!(out.dtype, T => chain::chain::<T>(self, chain, inputs, out))
+    fn chain(&self, chain: &Chain, inputs: &[Array], outs: &[Array]) -> Result<()> {
+        with_float!(chain.number(), T => chain::chain::<T>(self, chain, inputs, outs))
+    }
+
+    fn cross_entropies(
+        &self,
+        classes: Window,
+        ignored: i64,
+        logits: &Array,
+        per_row: [&Array; 2],
+        out: &Array,
+    ) -> Result<()> {
+        let labels = (classes, ignored);
+        with_float!(out.dtype, T => cross_entropy::losses::<T>(self, labels, logits, per_row, out));
+        Ok(())
     }
 
     fn select(&self, inputs: [&Array; 3], out: &Array) -> Result<()> {
@@ -170,6 +187,7 @@ impl Backend for Cpu {
         fill(value: Scalar, out: &Array) => copy::fill;
         copy(source: &Array, out: &Array) => copy::copy;
         random(distribution: Distribution, stream: &Stream, out: &Array) => random::random;
+        sum_of_squares(arrays: &[Array], out: &Array) => reduce::sum_of_squares_of_all;
         normalizers(x: &Array, out: &Array) => reduce::normalizers;
         gather(window: Window, source: &Array, indices: &Array, out: &Array) => index::gather;
         matmul(a: &Array, b: &Array, addend: Option<&Array>, out: &Array) => matmul::matmul;
@@ -186,10 +204,12 @@ impl Backend for Cpu {
             => channels::sums;
         channel_affine(x: &Array, other: Option<&Array>, terms: &[Array], out: &Array)
             => channels::affine;
-        norm(norm: Norm, x: &Array, weight: &Array, bias: Option<&Array>, out: &Array)
-            => fused::norm;
-        norm_grad(norm: Norm, x: &Array, weight: &Array, dy: &Array, out: [&Array; 3])
-            => fused::norm_grad;
+        norm(
+            norm: Norm, x: &Array, residual: Option<Residual>, weight: &Array,
+            bias: Option<&Array>, out: &Array
+        ) => norm::norm;
+        norm_grad(norm: Norm, inputs: [&Array; 3], addend: Option<&Array>, out: [&Array; 2])
+            => norm::norm_grad;
         attention(attention: &Attention, qkv: [&Array; 3], out: &Array, log_sums: &Array)
             => attention::forward;
         attention_grad(
@@ -197,8 +217,7 @@ impl Backend for Cpu {
             out: [&Array; 3], d_bias: Option<&Array>
         ) => attention::backward;
         cross_entropy_grad(first_class: usize, logits: &Array, per_row: [&Array; 3], out: &Array)
-            => fused::cross_entropy_grad;
-        adamw(step: &AdamW, grad: &Array, grad_scale: &Array, count: &Array, state: [&Array; 3])
-            => fused::adamw;
+            => cross_entropy::gradient;
+        adamw(updates: &[Update]) => adamw::adamw;
     }
 }

@@ -51,6 +51,14 @@ pub(super) fn reduce<T: Number>(cpu: &Cpu, op: Reduction, x: &Array, out: &Array
     })
 }
 
+pub(super) fn sum_of_squares_of_all(cpu: &Cpu, arrays: &[Array], out: &Array) -> Result<()> {
+    let each = |array| fold_long_line::<f32>(cpu, Reduction::WideSumOfSquares, Line::of(array));
+    let total = arrays.iter().map(each).sum::<Result<f64>>()?;
+    // SAFETY: `out` is this call's alone.
+    unsafe { Line::of(out).store(&[total]) };
+    Ok(())
+}
+
 pub(super) fn normalizers(cpu: &Cpu, x: &Array, out: &Array) -> Result<()> {
     cpu.threads.split(x.shape[0], x.shape[1], |rows| {
         for row in rows {

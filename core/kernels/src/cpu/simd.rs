@@ -20,10 +20,16 @@ pub(super) use vectorized;
 #[inline(always)]
 pub(super) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    if let Some(simd) = pulp::x86::V4::try_new() {
-        return simd.vectorize(body);
-    } else if let Some(simd) = pulp::x86::V3::try_new() {
-        return simd.vectorize(body);
+    {
+        use super::isa::{Level, level};
+        // SAFETY: the level is at most what `pulp` has found the processor to have.
+        unsafe {
+            match level() {
+                Level::Baseline => {}
+                Level::Avx2 => return pulp::x86::V3::new_unchecked().vectorize(body),
+                _ => return pulp::x86::V4::new_unchecked().vectorize(body),
+            }
+        }
     }
     body()
 }

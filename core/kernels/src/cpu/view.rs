@@ -58,20 +58,28 @@ impl<T: Pod> Block<T> {
     }
 }
 
-/// Makes a block's values what they would be once stored as `dtype`, which widens to `T`.
+/// Makes values what they would be once stored as `dtype`, which widens to `T`.
 pub(super) fn round<T: Number>(values: &mut [T], dtype: DType) {
     if dtype == T::DTYPE {
         return;
     }
     let floats: &mut [f32] = bytemuck::cast_slice_mut(values);
     if dtype == DType::BF16 {
-        let rounded = |x: f32| f32::from_bits(u32::from(bf16::from_f32(x).to_bits()) << 16);
-        return vectorized!(floats.iter_mut().for_each(|x| *x = rounded(*x)));
+        return vectorized!(floats.iter_mut().for_each(|x| *x = f32::from_bits(bf16_bits(*x) << 16)));
     }
     let mut block = Block::<f16>::new();
-    let halves = block.first(floats.len());
-    halves.convert_from_f32_slice(floats);
-    halves.convert_to_f32_slice(floats);
+    for floats in floats.chunks_mut(BLOCK) {
+        let halves = block.first(floats.len());
+        halves.convert_from_f32_slice(floats);
+        halves.convert_to_f32_slice(floats);
+    }
+}
+
+/// The bits of [`bf16::from_f32`], in few enough vector instructions to keep up with memory.
+#[inline(always)]
+pub(super) fn bf16_bits(x: f32) -> u32 {
+    let (bits, high) = (x.to_bits(), x.to_bits() >> 16);
+    if x.is_nan() { high | 0x40 } else { bits.wrapping_add(0x7fff + (high & 1)) >> 16 }
 }
 
 /// All of a contiguous array of `T`.
@@ -243,9 +251,14 @@ impl<'a> Line<'a> {
                 if let Some(halves) = self.as_mut_slice::<f16>() {
                     return halves.convert_from_f32_slice(floats);
                 }
+                if let Some(halves) = self.as_mut_slice::<bf16>() {
+                    return vectorized!(for (half, &x) in halves.iter_mut().zip(floats) {
+                        *half = bf16::from_bits(bf16_bits(x) as u16);
+                    });
+                }
                 match self.dtype {
                     DType::F16 => return self.store_each(floats, f16::from_f32),
-                    DType::BF16 => return vectorized!(self.store_each(floats, bf16::from_f32)),
+                    DType::BF16 => return self.store_each(floats, bf16::from_f32),
                     _ => {}
                 }
             }
@@ -327,7 +340,7 @@ impl<'a> Matrix<'a> {
     }
 
     /// Rows that start `pitch` elements apart in a slice.
-    pub(super) fn in_slice<T: Number>(
+    pub(super) fn in_slice<T: Element>(
         values: &'a mut [T],
         [rows, columns]: [usize; 2],
         pitch: usize,

@@ -1,13 +1,13 @@
 //! Connects each method of [`Backend`] to its kernel.
 
 use super::gpu::{device_name, out_of_memory};
-use super::launch::{channels, conv, fused, index, map, matmul, norm, pool, reduce};
+use super::launch::{adamw, channels, conv, copies, cross_entropy, index, map, matmul, norm, pool, reduce};
 use super::{Gpu, flash, lock};
 use crate::backend::{Backend, delegate};
-use crate::ops::Convolution;
+use crate::ops::{Convolution, Residual};
 use crate::{
-    AdamW, Array, Attention, Binary, Chain, Distribution, Divisor, Dropout, Fault, MemoryUse, Norm,
-    Reduction, Result, Scalar, Side, Stream, Unary, Window, Windows,
+    Array, Attention, Binary, Chain, Distribution, Divisor, Dropout, Fault, MemoryUse, Norm,
+    Reduction, Result, Scalar, Side, Stream, Unary, Update, Window, Windows,
 };
 
 impl Backend for Gpu {
@@ -64,14 +64,16 @@ impl Backend for Gpu {
     delegate! {
         fill(value: Scalar, out: &Array) => map::fill;
         copy(source: &Array, out: &Array) => map::copy;
+        copies(pairs: &[[Array; 2]]) => copies::copies;
         iota(start: i64, out: &Array) => map::iota;
         random(distribution: Distribution, stream: &Stream, out: &Array) => map::random;
         dropout(dropout: &Dropout, x: &Array, out: &Array) => map::dropout;
         unary(op: Unary, x: &Array, out: &Array) => map::unary;
         binary(op: Binary, xy: [&Array; 2], tag: u32, out: &Array) => map::binary;
-        chain(chain: &Chain, inputs: &[Array], out: &Array) => map::chain;
+        chain(chain: &Chain, inputs: &[Array], outs: &[Array]) => map::chain;
         select(inputs: [&Array; 3], out: &Array) => map::select;
         reduce(op: Reduction, x: &Array, out: &Array) => reduce::reduce;
+        sum_of_squares(arrays: &[Array], out: &Array) => reduce::sum_of_squares_of_all;
         normalizers(x: &Array, out: &Array) => reduce::normalizers;
         cumsum(x: &Array, out: &Array) => reduce::cumsum;
         top_k(x: &Array, out: &Array) => reduce::top_k;
@@ -93,9 +95,11 @@ impl Backend for Gpu {
             => channels::sums;
         channel_affine(x: &Array, other: Option<&Array>, terms: &[Array], out: &Array)
             => channels::affine;
-        norm(norm: Norm, x: &Array, weight: &Array, bias: Option<&Array>, out: &Array)
-            => norm::forward;
-        norm_grad(norm: Norm, x: &Array, weight: &Array, dy: &Array, out: [&Array; 3])
+        norm(
+            norm: Norm, x: &Array, residual: Option<Residual>, weight: &Array,
+            bias: Option<&Array>, out: &Array
+        ) => norm::forward;
+        norm_grad(norm: Norm, inputs: [&Array; 3], addend: Option<&Array>, out: [&Array; 2])
             => norm::backward;
         attention(attention: &Attention, qkv: [&Array; 3], out: &Array, log_sums: &Array)
             => flash::forward;
@@ -103,9 +107,11 @@ impl Backend for Gpu {
             attention: &Attention, qkv: [&Array; 3], forward: [&Array; 2], dy: &Array,
             out: [&Array; 3], d_bias: Option<&Array>
         ) => flash::backward;
+        cross_entropies(
+            classes: Window, ignored: i64, logits: &Array, per_row: [&Array; 2], out: &Array
+        ) => cross_entropy::losses;
         cross_entropy_grad(first_class: usize, logits: &Array, per_row: [&Array; 3], out: &Array)
-            => fused::cross_entropy_grad;
-        adamw(step: &AdamW, grad: &Array, grad_scale: &Array, count: &Array, state: [&Array; 3])
-            => fused::adamw;
+            => cross_entropy::gradient;
+        adamw(updates: &[Update]) => adamw::adamw;
     }
 }

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::compiler::Kernel;
@@ -17,9 +17,11 @@ use crate::{Array, Device, Error, Fault, Result};
 
 /// The first compute capability that has `bf16`.
 const LEAST_CAPABILITY: [u32; 2] = [8, 0];
-/// The device's own memory has cuBLASLt's workspace, then the record of `Faults` in `common.cu`.
+/// The device's own memory has cuBLASLt's workspace, the record of `Faults` in `common.cu`, and then
+/// the counters of `Meeting` in `reduce.cu`.
 const FAULT_OFFSET: usize = WORKSPACE_BYTES;
 const FAULT_BYTES: usize = 16;
+pub(super) const COUNTERS: usize = 4096;
 /// Left free for the kernels that cuBLASLt loads when it first meets a product.
 const ROOM_FOR_BLAS: usize = 256 << 20;
 /// Kernels wait for a transfer that is followed by so many, which bounds the number of events.
@@ -37,6 +39,7 @@ pub struct Gpu {
     pub(super) staging: Mutex<Staging>,
     transfers: Transfers,
     failure: OnceLock<Error>,
+    allows_tf32: AtomicBool,
     own_memory: usize,
     stream: Stream,
     pub(super) context: Arc<Context>,
@@ -54,6 +57,16 @@ impl Gpu {
     /// Which GPU this is.
     pub fn info(&self) -> &GpuInfo {
         &self.info
+    }
+
+    /// Lets products of `f32` round their factors to TF32, which tensor cores take.
+    pub fn allow_tf32(&self, is_allowed: bool) {
+        self.allows_tf32.store(is_allowed, Ordering::Relaxed);
+    }
+
+    /// Whether they may.
+    pub fn allows_tf32(&self) -> bool {
+        self.allows_tf32.load(Ordering::Relaxed)
     }
 
     /// Makes this the calling thread's GPU, for calls into other CUDA libraries.
@@ -131,7 +144,7 @@ impl Gpu {
         let context = Arc::new(Context::retain(ordinal)?);
         let stream = Stream::new(&context, 0)?;
         let transfers = Transfers::new(Stream::new(&context, -1)?);
-        let (blas, own_bytes) = (Blas::new()?, FAULT_OFFSET + FAULT_BYTES);
+        let (blas, own_bytes) = (Blas::new()?, FAULT_OFFSET + FAULT_BYTES + 4 * COUNTERS);
         let own_memory = context.allocate(own_bytes)?;
         let gpu = Gpu {
             own_memory: own_memory.ok_or_else(|| out_of_memory(&info, own_bytes, 0))?,
@@ -142,10 +155,12 @@ impl Gpu {
             staging: Mutex::default(),
             transfers,
             failure: OnceLock::new(),
+            allows_tf32: false.into(),
             stream,
             context,
         };
-        gpu.clear_fault()?;
+        // SAFETY: the record and the counters are the end of that memory.
+        unsafe { gpu.stream.clear(gpu.own_memory + FAULT_OFFSET, own_bytes - FAULT_OFFSET) }?;
         Ok(gpu)
     }
 
@@ -196,6 +211,10 @@ impl Gpu {
     /// `Faults` in `common.cu`.
     pub(super) fn faults(&self, tag: u32) -> [usize; 2] {
         [self.own_memory + FAULT_OFFSET, tag as usize]
+    }
+
+    pub(super) fn counters(&self) -> usize {
+        self.own_memory + FAULT_OFFSET + FAULT_BYTES
     }
 
     pub(super) fn read_fault(&self) -> Result<Option<Fault>> {

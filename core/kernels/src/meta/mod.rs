@@ -8,10 +8,10 @@ use std::sync::{Arc, Mutex};
 pub use self::work::Work;
 use self::work::{DIVISION, EXP, RANDOM, SCALAR};
 use crate::backend::Backend;
-use crate::ops::{Band, Convolution};
+use crate::ops::{Band, Convolution, Residual};
 use crate::{
-    AdamW, Array, Attention, Binary, Chain, DType, Device, Distribution, Divisor, Dropout, Fault,
-    MemoryUse, Norm, Reduction, Result, Scalar, Side, Stream, Unary, Window, Windows, lock,
+    Array, Attention, Binary, Chain, DType, Device, Distribution, Divisor, Dropout, Fault,
+    MemoryUse, Norm, Reduction, Result, Scalar, Side, Stream, Unary, Update, Window, Windows, lock,
 };
 
 /// Something that a [meta](Device::meta) device was asked for.
@@ -93,13 +93,9 @@ impl Device {
 }
 
 impl Meta {
-    /// A kernel that reads or writes each array once. An element that is repeated counts once.
+    /// A kernel that reads or writes each array once.
     fn kernel(&self, flops: f64, work: Work, arrays: &[&Array]) -> Result<()> {
-        let distinct = |array: &&Array| {
-            let sizes = array.shape.iter().zip(&array.strides).filter(|(_, stride)| **stride != 0);
-            sizes.map(|(&size, _)| size as f64).product::<f64>() * array.dtype.size() as f64
-        };
-        let (bytes, dtype) = (arrays.iter().map(distinct).sum(), arrays[0].dtype);
+        let (bytes, dtype) = (distinct_bytes(arrays), arrays[0].dtype);
         lock(&self.events).push(Event::Kernel { flops, bytes, dtype, work });
         Ok(())
     }
@@ -107,6 +103,16 @@ impl Meta {
     /// One with no matrix product, and with `each` operations for an element.
     fn pass(&self, each: f64, arrays: &[&Array]) -> Result<()> {
         self.kernel(0.0, Work::elementwise(each, arrays), arrays)
+    }
+
+    /// A [`pass`](Meta::pass) over each set of arrays, which a GPU makes in one launch.
+    fn passes<'a>(&self, each: f64, mut sets: impl Iterator<Item = Vec<&'a Array>>) -> Result<()> {
+        if self.stands_for_host {
+            return sets.try_for_each(|arrays| self.pass(each, &arrays));
+        }
+        let bytes = sets.map(|arrays| distinct_bytes(&arrays)).reduce(|total, own| total + own);
+        lock(&self.events).extend(bytes.map(Event::pass));
+        Ok(())
     }
 
     /// A [`pass`](Meta::pass) over one row of `x` at a time.
@@ -132,6 +138,15 @@ impl Meta {
         let work = Work::Attention { scores, operations: each * scores, is_gradient };
         self.kernel(flops, work, &[&qkv[..], &per_score, others].concat())
     }
+}
+
+/// An element that is repeated counts once.
+fn distinct_bytes(arrays: &[&Array]) -> f64 {
+    let distinct = |array: &&Array| {
+        let sizes = array.shape.iter().zip(&array.strides).filter(|(_, stride)| **stride != 0);
+        sizes.map(|(&size, _)| size as f64).product::<f64>() * array.dtype.size() as f64
+    };
+    arrays.iter().map(distinct).sum()
 }
 
 /// Implements kernels that have no matrix product, from the operations for each element, and the
@@ -237,6 +252,35 @@ impl Backend for Meta {
         self.attend(op, true, qkv, &[&forward[..], &[dy], &out, d_bias.as_slice()].concat())
     }
 
+    fn norm(
+        &self,
+        _: Norm,
+        x: &Array,
+        residual: Option<Residual>,
+        _: &Array,
+        _: Option<&Array>,
+        out: &Array,
+    ) -> Result<()> {
+        let summed = residual.into_iter().flat_map(|it| [it.branch, it.sum]);
+        self.by_rows(8.0, x, &Vec::from_iter([x, out].into_iter().chain(summed)))
+    }
+
+    fn copies(&self, pairs: &[[Array; 2]]) -> Result<()> {
+        self.passes(1.0, pairs.iter().map(|pair| pair.iter().collect()))
+    }
+
+    fn sum_of_squares(&self, arrays: &[Array], _: &Array) -> Result<()> {
+        let each = work::of_reduction(Reduction::WideSumOfSquares);
+        self.passes(each, arrays.iter().map(|array| vec![array]))
+    }
+
+    fn adamw(&self, updates: &[Update]) -> Result<()> {
+        let arrays = updates.iter().map(|Update { gradient, state, .. }| {
+            [gradient].into_iter().chain(state).chain(state).collect()
+        });
+        self.passes(8.0 + 2.0 * DIVISION, arrays)
+    }
+
     one_pass! {
         upload(_: &[u8], out: &Array) => pass(1.0, &[out]);
         fill(_: Scalar, out: &Array) => pass(1.0, &[out]);
@@ -247,10 +291,12 @@ impl Backend for Meta {
         unary(op: Unary, x: &Array, out: &Array) => pass(work::of_unary(op), &[x, out]);
         binary(op: Binary, [x, y]: [&Array; 2], _: u32, out: &Array)
             => pass(work::of_binary(op), &[x, y, out]);
-        chain(chain: &Chain, inputs: &[Array], out: &Array)
-            => pass(work::of_chain(chain), &Vec::from_iter(inputs.iter().chain([out])));
+        chain(chain: &Chain, inputs: &[Array], outs: &[Array])
+            => pass(work::of_chain(chain), &Vec::from_iter(inputs.iter().chain(outs)));
         select([condition, x, y]: [&Array; 3], out: &Array) => pass(4.0, &[condition, x, y, out]);
         reduce(op: Reduction, x: &Array, out: &Array) => pass(work::of_reduction(op), &[x, out]);
+        cross_entropies(_: Window, _: i64, _: &Array, per_row: [&Array; 2], out: &Array)
+            => pass(SCALAR, &[per_row[0], per_row[1], out]);
         normalizers(x: &Array, out: &Array) => by_rows(EXP + 2.0, x, &[x, out]);
         cumsum(x: &Array, out: &Array) => pass(SCALAR, &[x, out]);
         top_k(x: &Array, out: &Array) => by_rows(SCALAR, x, &[x, out]);
@@ -269,13 +315,9 @@ impl Backend for Meta {
             => by_rows(8.0, x, &Vec::from_iter([x].into_iter().chain(other)));
         channel_affine(x: &Array, other: Option<&Array>, _: &[Array], out: &Array)
             => by_rows(4.0, x, &Vec::from_iter([x, out].into_iter().chain(other)));
-        norm(_: Norm, x: &Array, _: &Array, _: Option<&Array>, out: &Array)
-            => by_rows(8.0, x, &[x, out]);
-        norm_grad(_: Norm, x: &Array, _: &Array, dy: &Array, out: [&Array; 3])
-            => by_rows(20.0, x, &[x, dy, out[0]]);
+        norm_grad(_: Norm, [x, _, dy]: [&Array; 3], addend: Option<&Array>, out: [&Array; 2])
+            => by_rows(20.0, x, &[&[x, dy, out[0]], addend.as_slice()].concat());
         cross_entropy_grad(_: usize, logits: &Array, _: [&Array; 3], out: &Array)
             => by_rows(EXP + 2.0, logits, &[logits, out]);
-        adamw(_: &AdamW, grad: &Array, _: &Array, _: &Array, state: [&Array; 3])
-            => pass(8.0 + 2.0 * DIVISION, &[&[grad][..], &state, &state].concat());
     }
 }

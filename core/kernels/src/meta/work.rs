@@ -90,7 +90,7 @@ pub(super) fn of_unary(op: Unary) -> f64 {
 pub(super) fn of_binary(op: Binary) -> f64 {
     match op {
         Binary::Div => DIVISION,
-        Binary::GeluGrad => 1.5 * EXP + DIVISION,
+        Binary::GeluGrad | Binary::SiluGrad => 1.5 * EXP + DIVISION,
         Binary::GeluExactGrad => 3.0 * EXP + DIVISION,
         Binary::Pow | Binary::FloorDiv | Binary::Rem => 2.0 * SCALAR,
         _ => 1.0,
@@ -99,12 +99,13 @@ pub(super) fn of_binary(op: Binary) -> f64 {
 
 /// Each link also loads its operands from the cache, and stores its value there.
 pub(super) fn of_chain(chain: &Chain) -> f64 {
-    let of = |link: &Link| match *link {
+    let of = |(link, _): &(Link, _)| match *link {
         Link::Input(_) | Link::Constant(_) => 0.0,
+        Link::Cast(_) | Link::Select(..) => 3.0,
         Link::Unary(op, _) => of_unary(op) + 2.0,
         Link::Binary(op, ..) => of_binary(op) + 3.0,
     };
-    chain.0.iter().map(of).sum()
+    chain.links.iter().map(of).sum()
 }
 
 /// For each input, which a scalar loop visits once for each window over it.

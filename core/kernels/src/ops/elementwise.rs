@@ -67,6 +67,8 @@ pub enum Binary {
     GeluGrad,
     /// The same for [`Unary::GeluExact`].
     GeluExactGrad,
+    /// The same for [`Unary::Silu`].
+    SiluGrad,
     Lt,
     Le,
     Gt,
@@ -85,7 +87,7 @@ impl Binary {
             Lt | Le | Gt | Ge | Eq | Ne => Some(DType::Bool),
             And | Or => (dtype == DType::Bool).then_some(dtype),
             Add | Sub | Mul | Maximum | Minimum => (dtype != DType::Bool).then_some(dtype),
-            Div | Pow | GeluGrad | GeluExactGrad => dtype.is_float().then_some(dtype),
+            Div | Pow | GeluGrad | GeluExactGrad | SiluGrad => dtype.is_float().then_some(dtype),
             FloorDiv | Rem => dtype.is_integer().then_some(dtype),
         }
     }

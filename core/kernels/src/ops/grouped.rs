@@ -27,14 +27,16 @@ impl Array {
     }
 
     /// For each group of rows, the transpose of those in `[n, k]` times those in `other`, which is
-    /// `[n, m]`. The result is `[groups, k, m]`, with zeros for a group that has no rows.
-    pub fn grouped_outer(&self, other: &Array, sizes: &[usize]) -> Result<Array> {
+    /// `[n, m]`. The result is `[groups, k, m]`, with zeros for a group that has no rows. Its `dtype`
+    /// is that of the operands, or `f32` for 16-bit ones.
+    pub fn grouped_outer(&self, other: &Array, sizes: &[usize], dtype: DType) -> Result<Array> {
         let (&[n, k], &[_, m]) = (self.shape(), other.shape()) else {
             return Err(Error::Invalid(format!("cannot multiply {self:?} by {other:?}")));
         };
         self.expect(other, self.dtype, &[n, m])?;
         let groups = self.groups(sizes)?;
-        self.compute(self.dtype, &[sizes.len(), k, m], |backend, out| {
+        ensure!([self.dtype, self.dtype.widened()].contains(&dtype), "{self:?} gives no {dtype}");
+        self.compute(dtype, &[sizes.len(), k, m], |backend, out| {
             let mut products = Vec::new();
             for (group, rows) in groups.enumerate() {
                 let out = out.narrow(0, group..group + 1)?;

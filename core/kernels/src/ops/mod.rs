@@ -1,28 +1,33 @@
 //! The kernels as methods of [`Array`]: argument checks and allocation, shared by all devices.
 
+mod adamw;
 mod attention;
 mod band;
 mod chain;
 mod channels;
 mod conv;
 mod copy;
+mod cross_entropy;
 mod elementwise;
-mod fused;
 mod grouped;
 mod index;
 mod matmul;
+mod norm;
 mod pool;
 mod random;
 mod reduce;
 
+pub use adamw::{AdamW, Update};
 pub use attention::{Attention, Segments};
 pub use band::Band;
 pub use chain::{Chain, Link};
 pub(crate) use conv::{Axis, Convolution};
 pub use conv::{Side, Slide};
+pub use copy::Patch;
 pub use elementwise::{Binary, Unary};
-pub use fused::{AdamW, Norm};
 pub use index::Window;
+pub use norm::Norm;
+pub(crate) use norm::Residual;
 pub use pool::{Divisor, Windows};
 pub use random::{Distribution, Dropout, Stream, philox};
 #[cfg(target_arch = "x86_64")]

@@ -65,6 +65,22 @@ impl Array {
         x.compute(dtype, &out_shape, |backend, out| backend.reduce(op, &x, out))?.reshape(&shape)
     }
 
+    /// The sum of the squares of all elements of at least one array of floats, as `f64`.
+    pub fn sum_of_squares(arrays: &[Array]) -> Result<Array> {
+        ensure!(!arrays.is_empty(), "there are no arrays to sum");
+        let (first, op) = (&arrays[0], Reduction::WideSumOfSquares);
+        arrays.iter().try_for_each(|it| first.expect(it, it.dtype, &it.shape))?;
+        let is_plain = |it: &Array| it.dtype == DType::F32 && it.is_contiguous() && !it.is_empty();
+        let (plain, others): (Vec<_>, Vec<_>) = arrays.iter().cloned().partition(is_plain);
+        let together = (!plain.is_empty())
+            .then(|| first.compute(DType::F64, &[], |backend, out| backend.sum_of_squares(&plain, out)));
+        let alone = others.iter().map(|it| it.reduce(op, &Dims::from_iter(0..it.ndim())));
+        match &together.into_iter().chain(alone).collect::<Result<Vec<_>>>()?[..] {
+            [only] => Ok(only.clone()),
+            terms => Array::pack(terms)?.reduce(Reduction::Sum, &[0]),
+        }
+    }
+
     /// For each row of floats, its largest element and `log(sum(exp(x - largest)))`, along a last
     /// dimension of 2. Their sum is the log-sum-exp, in which a large offset would round the
     /// second away. That is NaN if the largest is +∞.

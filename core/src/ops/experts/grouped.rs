@@ -24,6 +24,8 @@ pub(super) enum Part {
 pub(super) struct Grouped {
     pub routed: Routed,
     pub gives: Part,
+    /// Whether 16-bit operands give weights in `f32`.
+    pub widens: bool,
 }
 
 impl Grouped {
@@ -77,6 +79,7 @@ impl Op for Grouped {
         Ok(vec![match self.gives {
             Part::Inputs => product(second, first, [1, 2])?,
             Part::Weights => {
+                let dtype = if self.widens { dtype.widened() } else { dtype };
                 Type::new(dtype, [experts, width_of(second, slots)?, width_of(first, slots)?])
             }
             Part::Outputs => product(first, second, [2, 1])?,
@@ -104,16 +107,18 @@ impl Op for Grouped {
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         let [first, second, slots] = exactly(backward.saved_operands()?)?;
-        let (cotangent, takes) = (backward.cotangent(0)?, self.takes());
-        let toward = |gives: Part, (part, other): (Part, Tensor)| {
+        let (cotangent, takes) = (backward.cotangent(0)?.into_dtype(first.dtype())?, self.takes());
+        let toward = |operand: usize, other: Tensor| {
+            let (gives, part) = (takes[operand], takes[1 - operand]);
+            let widens = gives == Part::Weights && backward.is_summed_wider(operand);
             let (own, slots) = (cotangent.clone(), slots.clone());
             let operands =
                 if part < self.gives { [other, own, slots] } else { [own, other, slots] };
-            apply(Grouped { gives, ..*self }, operands)
+            apply(Grouped { gives, widens, ..*self }, operands)
         };
         Ok(vec![
-            backward.if_wanted(0, || toward(takes[0], (takes[1], second)))?,
-            backward.if_wanted(1, || toward(takes[1], (takes[0], first)))?,
+            backward.if_wanted(0, || toward(0, second))?,
+            backward.if_wanted(1, || toward(1, first))?,
         ])
     }
 }
@@ -127,7 +132,8 @@ impl RoutedOp for Grouped {
             Part::Outputs => (first.into_rows(&slots)?, second.into_piece()?.permute(&[0, 2, 1])?),
             Part::Weights => {
                 let (inputs, outputs) = (first.into_rows(&slots)?, second.into_rows(&slots)?);
-                return Ok(vec![Tensor::new(spec, outputs.grouped_outer(&inputs, &slots.sizes)?)]);
+                let sums = outputs.grouped_outer(&inputs, &slots.sizes, spec.ty.dtype)?;
+                return Ok(vec![Tensor::new(spec, sums)]);
             }
         };
         Ok(vec![Tensor::routed(spec, rows.grouped_matmul(&matrices, &slots.sizes)?, &slots)])

@@ -127,7 +127,7 @@ impl Routing {
     #[track_caller]
     pub fn grouped_linear(&self, x: &Tensor, weight: &Tensor) -> Result<Tensor> {
         composite("grouped_linear", &[x, weight, &self.choices], || {
-            let op = Grouped { routed: self.routed, gives: Part::Outputs };
+            let op = Grouped { routed: self.routed, gives: Part::Outputs, widens: false };
             apply(op, [x.clone(), weight.clone(), self.slots.clone()])
         })
     }

@@ -1,11 +1,12 @@
 //! The arithmetic that a model asks for, whatever the plan.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 
 use oarlock_core::planning::{Event, Work};
-use oarlock_core::{Result, World};
+use oarlock_core::{Mesh, Result, World};
 
-use crate::Workload;
+use crate::Trace;
 
 /// Of the five products in attention's gradient, one only computes the scores again.
 const NOT_RECOMPUTED: f64 = 4.0 / 5.0;
@@ -14,8 +15,8 @@ const NOT_RECOMPUTED: f64 = 4.0 / 5.0;
 ///
 /// Attention counts only the scores within its causal mask and its window. Nothing counts twice
 /// for being recomputed, or repeated on several ranks.
-pub fn model_flops(workload: &dyn Workload) -> Result<f64> {
-    let graph = workload.trace(&World::meta(0, 1).mesh([("rank", 1)])?)?.op_graph(None);
+pub fn model_flops(trace_on: impl FnOnce(&Mesh) -> Result<Trace>) -> Result<f64> {
+    let graph = trace_on(&World::meta(0, 1).mesh([("rank", 1)])?)?.op_graph(None);
     let flops = |event: &Event| match *event {
         Event::Kernel { flops, work: Work::Attention { is_gradient: true, .. }, .. } => {
             flops * NOT_RECOMPUTED
@@ -26,11 +27,10 @@ pub fn model_flops(workload: &dyn Workload) -> Result<f64> {
     let (mut cache, mut total) = (HashMap::new(), 0.0);
     for operation in &graph.operations {
         let Some(key) = &operation.key else { continue };
-        let once: f64 = match cache.get(key) {
-            Some(&known) => known,
-            None => key.events(&[], false, 1.0)?.iter().flatten().map(flops).sum(),
+        let once: f64 = *match cache.entry(key) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => new.insert(key.events(&[], false, 1.0)?.iter().flatten().map(flops).sum()),
         };
-        cache.insert(key, once);
         total += once * graph.tensors[operation.results[0]].repeats as f64;
     }
     Ok(total)

@@ -37,7 +37,7 @@ pub(super) fn forward(
     let [k, v] = [&k.narrow(2, reached.clone())?, &v.narrow(2, reached.clone())?];
     let s = reached.len();
     cpu.threads.split(heads.iter().product(), t * s * d / 4, |range| {
-        let tile = |rows, columns| Tile::new(cpu, rows, columns);
+        let tile = |rows, columns| Tile::new(cpu, q.dtype, rows, columns);
         let (mut keys_t, mut values) = (tile(d, s)?, tile(s, d)?);
         let (mut queries, mut scores, mut result) =
             (tile(block, d)?, tile(block, s)?, tile(block, d)?);
@@ -125,7 +125,7 @@ pub(super) fn backward(
     };
     cpu.threads.run(parts, &|thread| {
         let range = share(items, parts, thread);
-        let tile = |rows, columns| Tile::new(cpu, rows, columns);
+        let tile = |rows, columns| Tile::new(cpu, q.dtype, rows, columns);
         let (mut keys, mut keys_t, mut values_t) = (tile(s, d)?, tile(d, s)?, tile(d, s)?);
         let (mut d_keys, mut d_values) = (tile(s, d)?, tile(s, d)?);
         let (mut queries, mut d_queries) = (tile(block, d)?, tile(block, d)?);

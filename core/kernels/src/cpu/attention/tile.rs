@@ -1,11 +1,11 @@
 //! The matrices on which a thread works.
 
-use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::allocator::Scratch;
 use crate::cpu::copy::copy_matrix;
-use crate::cpu::matmul::product;
+use crate::cpu::matmul::product_in;
 use crate::cpu::view::Matrix;
+use crate::{DType, Result};
 
 /// Floats in a cache line.
 const LINE: usize = 16;
@@ -18,15 +18,17 @@ pub(super) fn padded(len: usize) -> usize {
 /// A dense `f32` matrix in scratch memory.
 pub(super) struct Tile<'a> {
     cpu: &'a Cpu,
+    /// That of the queries. As on a GPU, the factors of a product may be rounded to it.
+    dtype: DType,
     pub values: Scratch<'a, f32>,
     pitch: usize,
 }
 
 impl<'a> Tile<'a> {
-    pub fn new(cpu: &'a Cpu, rows: usize, columns: usize) -> Result<Self> {
+    pub fn new(cpu: &'a Cpu, dtype: DType, rows: usize, columns: usize) -> Result<Self> {
         // An odd number of lines spreads a column over all the sets of the cache.
         let pitch = padded(columns) + LINE;
-        Ok(Tile { cpu, values: cpu.allocator.scratch(rows.saturating_mul(pitch))?, pitch })
+        Ok(Tile { cpu, dtype, values: cpu.allocator.scratch(rows.saturating_mul(pitch))?, pitch })
     }
 
     pub fn view(&mut self, rows: usize, columns: usize) -> Matrix<'_> {
@@ -45,13 +47,13 @@ impl<'a> Tile<'a> {
 
     pub fn set_product(&mut self, a: Matrix, b: Matrix) -> Result<()> {
         // SAFETY: the tile is borrowed mutably.
-        unsafe { product(self.cpu, [a, b], None, self.view(a.shape()[0], b.shape()[1])) }
+        unsafe { product_in(self.cpu, self.dtype, [a, b], None, self.view(a.shape()[0], b.shape()[1])) }
     }
 
     pub fn add_product(&mut self, first_row: usize, a: Matrix, b: Matrix) -> Result<()> {
-        let (cpu, end) = (self.cpu, first_row + a.shape()[0]);
+        let (cpu, dtype, end) = (self.cpu, self.dtype, first_row + a.shape()[0]);
         let sums = self.view(end, b.shape()[1]).rows(first_row..end);
         // SAFETY: the tile is borrowed mutably.
-        unsafe { product(cpu, [a, b], Some(sums), sums) }
+        unsafe { product_in(cpu, dtype, [a, b], Some(sums), sums) }
     }
 }

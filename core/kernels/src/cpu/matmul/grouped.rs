@@ -1,13 +1,13 @@
 //! Several products of different sizes, which the threads share as one job.
 
-use super::{SPEEDUP, STRIP, matmul, strip};
+use super::{SPEEDUP, STRIP, matmul, needs_widening, strip};
 use crate::cpu::Cpu;
 use crate::cpu::threads::share;
 use crate::{Array, Result};
 
 /// Each thread takes an equal part of the multiply-adds, so that one large group delays no other.
 pub(in crate::cpu) fn matmuls(cpu: &Cpu, products: &[[Array; 3]]) -> Result<()> {
-    if products.iter().any(|[.., out]| out.dtype != out.dtype.widened()) {
+    if products.iter().any(|[a, ..]| needs_widening(a.dtype)) {
         return products.iter().try_for_each(|[a, b, out]| matmul(cpu, a, b, None, out));
     }
     let work = |[a, _, out]: &[Array; 3]| out.len() * a.shape[2];

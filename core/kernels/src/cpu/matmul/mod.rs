@@ -9,6 +9,7 @@ use std::ops::Range;
 pub(super) use self::grouped::matmuls;
 use super::Cpu;
 use super::copy::copy;
+use super::isa::{self, Level};
 use super::number::Number;
 use super::threads::pieces;
 use super::view::{BLOCK, Block, Matrix};
@@ -26,11 +27,11 @@ pub(super) fn matmul(
     addend: Option<&Array>,
     out: &Array,
 ) -> Result<()> {
-    if out.dtype != out.dtype.widened() {
+    if needs_widening(out.dtype) {
         let addend = addend.map(|addend| addend.cast(DType::F32)).transpose()?;
         return copy(cpu, &widen(a)?.matmul(&widen(b)?, addend)?, out);
     }
-    if a.dtype != out.dtype {
+    if needs_widening(a.dtype) {
         return matmul(cpu, &widen(a)?, &widen(b)?, addend, out);
     }
     let addend = match addend {
@@ -74,34 +75,52 @@ unsafe fn strip(
     unsafe { product(cpu, [a, b], addend.map(strip), strip(out)) }
 }
 
+/// Whether no kernel takes this dtype.
+fn needs_widening(dtype: DType) -> bool {
+    dtype != dtype.widened() && (dtype != DType::BF16 || isa::level() < Level::Avx2)
+}
+
 /// Converts an operand to `f32` in the order that it has in memory.
 fn widen(x: &Array) -> Result<Array> {
     let order = if x.strides[1] < x.strides[2] { [0, 2, 1] } else { [0, 1, 2] };
     x.permute(&order)?.cast(DType::F32)?.permute(&order)
 }
 
-/// Sets `out` to `addend + a b`. All have one dtype, which is not a 16-bit float. `addend` is
-/// `out` itself, or has adjacent columns.
+/// Sets `out` to `addend + a b`. None [`needs_widening`], and all have one dtype, but that `bf16` may
+/// give `f32`. `addend` is `out` itself, or has adjacent columns.
 ///
 /// # Safety
 /// Nothing else reads or writes `out` meanwhile, and no other matrix has some of its elements.
-#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub(super) unsafe fn product(
     cpu: &Cpu,
+    operands: [Matrix; 2],
+    addend: Option<Matrix>,
+    out: Matrix,
+) -> Result<()> {
+    // SAFETY: as the caller promises.
+    unsafe { product_in(cpu, operands[0].dtype(), operands, addend, out) }
+}
+
+/// [`product`], which rounds `f32` operands to the dtype `factors` if that is faster.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+pub(super) unsafe fn product_in(
+    cpu: &Cpu,
+    factors: DType,
     [a, b]: [Matrix; 2],
     addend: Option<Matrix>,
     out: Matrix,
 ) -> Result<()> {
     let ([m, n], accumulate) = (out.shape(), addend.is_some());
     assert!(a.shape()[0] == m && b.shape() == [a.shape()[1], n]);
-    assert!([a, b, addend.unwrap_or(out)].iter().all(|x| x.dtype() == out.dtype()));
+    assert!(a.dtype() == b.dtype() && [a.dtype(), a.dtype().widened()].contains(&out.dtype()));
+    assert!(addend.is_none_or(|addend| addend.dtype() == out.dtype()) && !needs_widening(a.dtype()));
     let addend_apart = addend.filter(|addend| addend.address() != out.address());
     assert!(addend_apart.is_none_or(|addend| addend.shape() == [m, n] && addend.strides()[1] == 1));
     // SAFETY: the shapes and dtypes agree, and the caller has `out` alone.
     unsafe {
         #[cfg(target_arch = "x86_64")]
-        if x86::suits(out) {
-            return x86::product(cpu, [a, b], addend, out);
+        if let Some(kernel) = x86::kernel(factors, a, out) {
+            return kernel(&cpu.allocator, [a, b], addend, out);
         }
         if let Some(addend) = addend_apart {
             (0..m).for_each(|row| out.row(row).copy_from(addend.row(row)));

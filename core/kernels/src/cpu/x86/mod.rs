@@ -6,10 +6,12 @@ mod transpose;
 pub(super) use philox::philox_blocks;
 pub(super) use transpose::transpose;
 
+use super::isa::{self, Level};
+
 /// Floats in a vector of AVX2.
 const LANES: usize = 8;
 
-/// Whether the processor can run this module's functions.
+/// Whether this module's functions may run.
 pub(super) fn available() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+    isa::level() >= Level::Avx2
 }

@@ -3,7 +3,7 @@
 
 constexpr int MAX_DIMS = 5;
 
-// Dimensions are listed from the innermost. Operand 0 is the result.
+// Dimensions are listed from the innermost. The results are the first operands.
 template <int OPERANDS> struct Walk {
     i64 packs, ndim, sizes[MAX_DIMS];
     struct {
@@ -54,12 +54,11 @@ Pack<Out, N> evaluate(const Constants& constants, Packs... inputs) {
         [&](int i) { return Formula::at(constants, random, inputs[i]...); });
 }
 
-template <class Formula, int N, class Out, class... Inputs>
-KERNEL map(Walk<1 + sizeof...(Inputs)> walk, Constants constants) {
-    constexpr int OPERANDS = 1 + sizeof...(Inputs);
+// Finds this thread's place in each operand, and returns how many elements its line has from there
+// on. That is zero for a thread past the end.
+template <int N, int OPERANDS> i64 locate(const Walk<OPERANDS>& walk, Place (&places)[OPERANDS]) {
     u64 rest = thread_in_grid();
-    if (rest >= walk.packs) return;
-    Place places[OPERANDS];
+    if (rest >= walk.packs) return 0;
     i64 left = 0;
 #pragma unroll
     for (int dim = 0; dim < MAX_DIMS; dim++) {
@@ -76,8 +75,20 @@ KERNEL map(Walk<1 + sizeof...(Inputs)> walk, Constants constants) {
         if (outermost) break;
         rest = outer;
     }
-    auto results = evaluate<Formula, N, Out>(constants, Inputs::template read<N>(places, left)...);
-    results.store((Out*)places[0].address + places[0].offset, places[0].stride, left);
+    return left;
+}
+
+template <class T, int N> void write(Place place, i64 left, Pack<T, N> pack) {
+    pack.store((T*)place.address + place.offset, place.stride, left);
+}
+
+template <class Formula, int N, class Out, class... Inputs>
+KERNEL map(const __grid_constant__ Walk<1 + sizeof...(Inputs)> walk, Constants constants) {
+    Place places[1 + sizeof...(Inputs)];
+    i64 left = locate<N>(walk, places);
+    if (left == 0) return;
+    write(places[0], left,
+          evaluate<Formula, N, Out>(constants, Inputs::template read<N>(places, left)...));
 }
 
 // Functions for formulas. T is the dtype of the data, which sets the precision needed.
@@ -103,6 +114,11 @@ template <class A> A round_down(A x) {
 template <class T> Wide<T> sigmoid(Wide<T> x) {
     if constexpr (is_half<T>) return __fdividef(1, 1 + __expf(-x));
     else return 1 / (1 + exp(-x));
+}
+
+template <class T, class A> A silu_slope(A x) {
+    A gate = sigmoid<T>(x);
+    return (x * (1 - gate) + 1) * gate;
 }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.

@@ -76,9 +76,42 @@ template <class T, int HELD, bool WHOLE> struct Row {
     }
 };
 
+// What is added to the input, if `branch` is not null. With a threshold, the branch has dropout, whose
+// positions are those of [rows / positions, positions, width].
+template <class T> struct Residual {
+    const T* branch;
+    T* sum;
+    u64 key, threshold, origin, positions, strides[2];
+    f64 scale;
+
+    // Writes one row of the sum. Both the dropped branch and the sum are rounded to T.
+    template <class R> void add(const R& x, i64 row) const {
+        Philox random = {key};
+        u64 first = origin + row / positions * strides[0] + row % positions * strides[1];
+        x.for_turns([&](int turn) {
+            Pack<T> own = x[turn], terms = x.read(branch + row * x.width, turn);
+            if (threshold > 0) {
+                terms = Pack<T>::rounding([&](int i) {
+                    bool is_kept = random.word(first + R::column(turn) + i) >= threshold;
+                    return is_kept ? terms[i] * (f32)scale : 0;
+                });
+            }
+            auto sums = Pack<T>::rounding([&](int i) { return own[i] + terms[i]; });
+            x.write(sum + row * x.width, turn, sums);
+        });
+    }
+};
+
 template <class R, class T = typename R::Element>
-KERNEL norm(NormShape shape, const T* xs, const T* weight, const T* bias, T* out) {
+KERNEL norm(NormShape shape, const T* xs, Residual<T> residual, const T* weight, const T* bias,
+            T* out) {
     i64 row = (i64)blockIdx.x * blockDim.y + threadIdx.y;
+    if (residual.branch) {
+        if (row < shape.rows) residual.add(R(xs, row, shape), row);
+        // The row is read back from the cache.
+        __syncthreads();
+        xs = residual.sum;
+    }
     R x(xs, row, shape);
     f32 share = 1.0f / shape.width;
     Mean mean = shape.centered ? x.mean(share) : Mean();
@@ -98,9 +131,11 @@ KERNEL norm(NormShape shape, const T* xs, const T* weight, const T* bias, T* out
 }
 
 // Blocks take rows in turn, and each writes its sums for the weight and the bias to its own row of
-// `partial`, which is [2, blocks, width]. If nothing is held, a block has one row of threads.
+// `partial`, which is [2, blocks, width]. If nothing is held, a block has one row of threads. Any
+// `addend` is added to `dx`.
 template <class R, class T = typename R::Element>
-KERNEL norm_grad(NormShape shape, const T* xs, const T* weight, const T* dys, T* dx, f32* partial) {
+KERNEL norm_grad(NormShape shape, const T* xs, const T* weight, const T* dys, const T* addend,
+                 T* dx, f32* partial) {
     using Sums = Several<Total<f32>, R::N>;
     using Floats = Pack<f32, R::N>;
     R w(weight, 0, shape);
@@ -134,12 +169,17 @@ KERNEL norm_grad(NormShape shape, const T* xs, const T* weight, const T* dys, T*
 
         x.for_turns([&](int turn) {
             Pack<T> pack = x[turn], upstream = dy[turn], gains = w[turn];
-            x.write(dx + row * shape.width, turn, Pack<T>::rounding([&](int i) {
-                        f32 normed = mean.deviation(pack[i]) * scale;
-                        dweight[R::slot(turn)].at[i].value += upstream[i] * normed;
-                        dbias[R::slot(turn)].at[i].value += upstream[i];
-                        return scale * (upstream[i] * gains[i] - mean_slope - normed * projection);
-                    }));
+            Pack<T> slopes = Pack<T>::rounding([&](int i) {
+                f32 normed = mean.deviation(pack[i]) * scale;
+                dweight[R::slot(turn)].at[i].value += upstream[i] * normed;
+                dbias[R::slot(turn)].at[i].value += upstream[i];
+                return scale * (upstream[i] * gains[i] - mean_slope - normed * projection);
+            });
+            if (addend) {
+                Pack<T> terms = x.read(addend + row * shape.width, turn);
+                slopes = Pack<T>::rounding([&](int i) { return slopes[i] + terms[i]; });
+            }
+            x.write(dx + row * shape.width, turn, slopes);
             if constexpr (!R::IS_HELD) {
                 save(0, turn, dweight[0], row >= step);
                 save(1, turn, dbias[0], row >= step);

@@ -1,5 +1,4 @@
-// Folds of [outer, n, inner] along n. A long n is cut into parts, for separate blocks, and
-// `out` is [outer, parts, inner]; a second launch folds the parts.
+// Folds of [outer, n, inner] along n. A long n is cut into parts, for separate blocks.
 
 // A fold starts from `of` its `neutral` element, and merges the folds `of` others.
 
@@ -101,7 +100,7 @@ template <class Fold, class T> Fold fold_line(const T* x, i64 stride, i64 start,
 }
 
 // For any strides, and fastest if the one along n is 1. Each row of a block folds one part of one
-// line.
+// line. `out` is [outer, parts, inner], and a second launch folds the parts.
 template <class Fold, class T, class Out> KERNEL reduce_rows(Extent e, const T* x, Out* out) {
     i64 result = (i64)blockIdx.x * blockDim.y + threadIdx.y;
     i64 inner = result % e.inner, part = result / e.inner % e.parts,
@@ -126,18 +125,63 @@ template <class T> KERNEL normalizers(Lines lines, const T* x, Wide<T>* out) {
     out[2 * line + 1] = overflows ? fold.largest - fold.largest : log(fold.sum);
 }
 
-// For a stride of 1 along inner. Each column of a block folds one part of a pack
-// of lines, and each thread has four packs in flight.
-template <class Fold, class T, class Out> KERNEL reduce_columns(Extent e, const T* x, Out* out) {
+// Where blocks leave their parts for one another. A counter is zero between launches.
+struct Meeting {
+    u32* counters;
+    volatile u32* words;
+};
+
+// Leaves the folds of this block's first row of threads at the `place`-th meeting of `parts` blocks.
+// The last block to arrive gets those of all, merged in a fixed order, and returns true. The whole
+// block must call this.
+template <class S> bool meet(Meeting meeting, i64 place, i64 part, i64 parts, S empty, S& folds) {
+    constexpr int WORDS = sizeof(S) / 4;
+    static_assert(sizeof(S) % 4 == 0 && WORDS <= 16, "`launch/reduce.rs` makes room for 16 words");
+    union {
+        u32 words[WORDS];
+        S value;
+    } both = {};
+    auto word = [&](i64 part, int index) {
+        return meeting.words + ((place * parts + part) * WORDS + index) * blockDim.x + threadIdx.x;
+    };
+    both.value = folds;
+#pragma unroll
+    for (int i = 0; i < WORDS; i++) {
+        if (threadIdx.y == 0) *word(part, i) = both.words[i];
+    }
+    __threadfence();
+    __syncthreads();
+    __shared__ bool is_last;
+    if (threadIdx.x + threadIdx.y == 0) {
+        is_last = atomicInc(meeting.counters + place, parts - 1) == parts - 1;
+        __threadfence();
+    }
+    __syncthreads();
+    if (!is_last) return false;
+    folds = empty;
+    for (i64 other = threadIdx.y; other < parts; other += blockDim.y) {
+#pragma unroll
+        for (int i = 0; i < WORDS; i++) both.words[i] = *word(other, i);
+        folds.merge(both.value);
+    }
+    folds = across_column(folds);
+    return true;
+}
+
+// For a stride of 1 along inner. Each column of a block folds one part of a pack of lines, and each
+// thread has four packs in flight. `out` is [outer, inner].
+template <class Fold, class T, class Out>
+KERNEL reduce_columns(Extent e, const T* x, Out* out, Meeting meeting) {
     constexpr int N = PACK<T>, AHEAD = 4;
     i64 strips = ceil_div(e.inner, blockDim.x * N), slab = blockIdx.x / strips;
     i64 inner = (blockIdx.x % strips * blockDim.x + threadIdx.x) * N, left = e.inner - inner;
     i64 part = slab % e.parts, end = left > 0 ? minimum(e.n, (part + 1) * e.part_length) : 0;
     x += slab / e.parts * e.outer_stride + inner;
     T padding = convert<T>(Fold::neutral());
-    Several<Fold, N> folds;
+    Several<Fold, N> empty;
 #pragma unroll
-    for (Fold& fold : folds.at) fold = empty_fold<Fold>();
+    for (Fold& fold : empty.at) fold = empty_fold<Fold>();
+    auto folds = empty;
     for (i64 first = part * e.part_length + threadIdx.y; first < end; first += AHEAD * blockDim.y) {
         Pack<T> packs[AHEAD];
 #pragma unroll
@@ -152,7 +196,25 @@ template <class Fold, class T, class Out> KERNEL reduce_columns(Extent e, const 
         }
     }
     folds = across_column(folds);
+    i64 outer = slab / e.parts, place = outer * strips + blockIdx.x % strips;
+    if (e.parts > 1 && !meet(meeting, place, part, e.parts, empty, folds)) return;
     if (threadIdx.y > 0) return;
     auto results = Pack<Out, N>::rounding([&](int i) { return folds.at[i].result(); });
-    results.store(out + slab * e.inner + inner, 1, left);
+    results.store(out + outer * e.inner + inner, 1, left);
+}
+
+struct Squared {
+    const f32* x;
+    i64 count;
+    // One for each block.
+    f64* sums;
+};
+
+// A block takes SPAN elements of one of many arrays.
+template <int SPAN> KERNEL sum_squares(const __grid_constant__ Table<Squared> table) {
+    i64 block;
+    const Squared& job = table.find(block);
+    i64 end = minimum(job.count, (block + 1) * SPAN);
+    auto fold = fold_line<WideSumOfSquares<f32>>(job.x, 1, block * SPAN, end);
+    if (threadIdx.x == 0) job.sums[block] = fold.result();
 }

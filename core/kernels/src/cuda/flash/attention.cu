@@ -6,12 +6,22 @@
 // keeps keys. Both compute the scores again, so nothing is summed atomically and every run gives
 // the same bits. A block streams only the tiles from the first that it sees to the last.
 
-// Limits the registers so that this many blocks fit, or two for the wider heads. As a template, a
+// Limits the registers so that this many blocks fit, or fewer for the wider heads. As a template, a
 // kernel is compiled only if it is asked for.
 #define KERNEL(blocks) \
-    template <int = 0> __global__ void __launch_bounds__(THREADS, PANELS > 1 ? 2 : (blocks))
+    template <int = 0> __global__ void __launch_bounds__(THREADS, PANELS > 1 ? 4 / PANELS : (blocks))
 
 constexpr int SLOT_BYTES = 2 * TILE_BYTES;
+// For the widest heads, only Hopper is known to have the shared memory for two.
+constexpr int SLOTS = PANELS > 2 && !WGMMA ? 1 : 2;
+// Nor do the gradients of their keys and values fit the registers, so two blocks share a tile.
+constexpr int SHARES = PANELS > 2 ? 2 : 1;
+
+// If there is only one slot, waits until every warp is done with it.
+DEVICE bool frees_only_slot() {
+    if (SLOTS == 1) __syncthreads();
+    return SLOTS == 1;
+}
 
 // A block that keeps queries, and streams keys and values.
 struct QueryBlock {
@@ -33,7 +43,7 @@ struct QueryBlock {
     }
 
     DEVICE int key(int step) const { return (visit.first_tile() + step) * ROWS; }
-    DEVICE u32 keys(int step) const { return slots + (step & 1) * SLOT_BYTES; }
+    DEVICE u32 keys(int step) const { return slots + (step & (SLOTS - 1)) * SLOT_BYTES; }
     DEVICE u32 values(int step) const { return keys(step) + TILE_BYTES; }
 
     DEVICE void fetch(int step) const {
@@ -70,7 +80,7 @@ KERNEL(4) flash_forward(const __grid_constant__ Problem p) {
         await_fetches();
         Sums scores;
         start_dots(scores, queries, block.keys(step));
-        block.fetch(step + 1);
+        if (SLOTS > 1) block.fetch(step + 1);
         const u32 kept = kept_by_query(p, block.at, block.query, block.key(step));
         finish<0>(scores);
         block.mask(p, scores, step, -infinity());
@@ -95,6 +105,7 @@ KERNEL(4) flash_forward(const __grid_constant__ Problem p) {
         }
         start_mix(out, rounded(scores), block.values(step));
         finish<0>(out);
+        if (frees_only_slot()) block.fetch(step + 1);
     }
 
     float* log_sums = p.log_sums + (u64)block.index * p.queries;
@@ -158,7 +169,7 @@ KERNEL(WGMMA && !DROPOUT && !SPARSE ? 4 : 3) flash_query_grad(const __grid_const
         Sums scores, grads, weights;
         start_dots(scores, queries, block.keys(step));
         start_dots(grads, dys, block.values(step));
-        block.fetch(step + 1);
+        if (SLOTS > 1) block.fetch(step + 1);
         const u32 kept = kept_by_query(p, block.at, block.query, block.key(step));
         finish<1>(scores);
         EACH(e, 32) weights.at[e] = power_of_two(fmaf(scores.at[e], rate, -shift[side_of(e)]));
@@ -167,6 +178,7 @@ KERNEL(WGMMA && !DROPOUT && !SPARSE ? 4 : 3) flash_query_grad(const __grid_const
         EACH(e, 32) weights.at[e] *= dropped(p, kept, e, grads.at[e]) - mean[side_of(e)];
         start_mix(dq, rounded(weights), block.keys(step));
         finish<0>(dq);
+        if (frees_only_slot()) block.fetch(step + 1);
     }
     await_own_tiles();
     store_tile(matrix(p.dq, block.at, p.queries), block.query, queries, dq, {p.scale, p.scale});
@@ -176,10 +188,11 @@ KERNEL(WGMMA && !DROPOUT && !SPARSE ? 4 : 3) flash_query_grad(const __grid_const
 // Shared memory: the keys, the values, the slots with queries and `dy`, then each slot's notes.
 KERNEL(3) flash_key_grad(const __grid_constant__ Problem p) {
     const u32 keys = shared_start(), values = keys + TILE_BYTES;
-    const u32 slots = values + TILE_BYTES, notes = slots + 2 * SLOT_BYTES;
-    const u32 first_head = blockIdx.x / tiles_in(p.keys) * p.heads;
+    const u32 slots = values + TILE_BYTES, notes = slots + SLOTS * SLOT_BYTES;
+    const u32 block = blockIdx.x / SHARES, first_panel = blockIdx.x % SHARES * (PANELS / SHARES);
+    const u32 first_head = block / tiles_in(p.keys) * p.heads;
     const Head group = p.head(first_head);
-    const int key = blockIdx.x % tiles_in(p.keys) * ROWS;
+    const int key = block % tiles_in(p.keys) * ROWS;
     const Visit visit(p.by_keys, group.batch, key);
     const int first_tile = SPARSE ? visit.first_tile() : max(key - p.reach, 0) / ROWS;
     const int tiles = tiles_in(p.queries), end_tile = SPARSE ? visit.end_tile() : tiles;
@@ -189,8 +202,8 @@ KERNEL(3) flash_key_grad(const __grid_constant__ Problem p) {
         int tile, slot;
     };
     const auto after = [&](Step step) -> Step {
-        if (step.tile + 1 == end_tile) return {step.head + 1, first_tile, step.slot ^ 1};
-        return {step.head, step.tile + 1, step.slot ^ 1};
+        if (step.tile + 1 == end_tile) return {step.head + 1, first_tile, (step.slot + 1) % SLOTS};
+        return {step.head, step.tile + 1, (step.slot + 1) % SLOTS};
     };
     const auto fetch = [&](Step step) {
         if (step.head == p.heads) return;
@@ -208,7 +221,7 @@ KERNEL(3) flash_key_grad(const __grid_constant__ Problem p) {
     fetch(step);
 
     const float rate = p.scale * LOG2_E;
-    Sums dk[PANELS] = {}, dv[PANELS] = {};
+    Sums dk[PANELS / SHARES] = {}, dv[PANELS / SHARES] = {};
     for (; step.head < p.heads; step = after(step)) {
         await_fetches();
         const int query = step.tile * ROWS;
@@ -218,21 +231,23 @@ KERNEL(3) flash_key_grad(const __grid_constant__ Problem p) {
         Sums scores, grads, weights, survivors;
         start_dots(scores, keys, queries);
         start_dots(grads, values, dys);
-        fetch(after(step));
+        if (SLOTS > 1) fetch(after(step));
         const u32 kept = kept_by_key(p, {group.batch, group.group, step.head}, query, key);
         finish<1>(scores);
         EACH(e, 32) weights.at[e] = power_of_two(fmaf(scores.at[e], rate, -of_column(shifts, e)));
         if (SPARSE) visit.mask(weights, query, 0.0f);
         else mask_by_key(p, weights, query, key);
         EACH(e, 32) survivors.at[e] = kept >> e & 1 ? weights.at[e] : 0.0f;
-        start_mix(dv, rounded(survivors), dys);
+        start_mix(dv, rounded(survivors), dys + first_panel * PANEL_BYTES);
         finish<1>(grads);
         EACH(e, 32) weights.at[e] *= dropped(p, kept, e, grads.at[e]) - of_column(means, e);
-        start_mix(dk, rounded(weights), queries);
+        start_mix(dk, rounded(weights), queries + first_panel * PANEL_BYTES);
         finish<0>(dv);
         finish<0>(dk);
+        if (frees_only_slot()) fetch(after(step));
     }
     await_own_tiles();
-    store_tile(matrix(p.dk, group, p.keys), key, keys, dk, {p.scale, p.scale});
-    store_tile(matrix(p.dv, group, p.keys), key, values, dv, {p.keep_scale, p.keep_scale});
+    store_tile(matrix(p.dk, group, p.keys), key, keys, dk, {p.scale, p.scale}, first_panel);
+    store_tile(matrix(p.dv, group, p.keys), key, values, dv, {p.keep_scale, p.keep_scale},
+               first_panel);
 }

@@ -1,6 +1,6 @@
 // The instructions that have no name in CUDA C++, except Hopper's. Precedes the other files.
 //
-// The host defines ELEMENT ("bf16" or "f16"), HEAD (the head size, a multiple of 8 up to 128), and
+// The host defines ELEMENT ("bf16" or "f16"), HEAD (the head size, a multiple of 8 up to 256), and
 // DROPOUT, SPARSE and WGMMA (true or false).
 
 typedef unsigned int u32;

@@ -1,4 +1,4 @@
-//! Attention on tensor cores, for 16-bit floats with heads of up to 128 elements.
+//! Attention on tensor cores, for 16-bit floats with heads of up to 256 elements.
 //!
 //! Anything else goes to the portable kernels, as do a bias and a mask.
 
@@ -20,7 +20,7 @@ pub(super) fn forward(
     out: &Array,
     log_sums: &Array,
 ) -> Result<()> {
-    match Variant::choose(gpu, attention, &[&qkv, &[out]]) {
+    match Variant::choose(gpu, attention, &[&qkv, &[out]]).filter(|it| it.fits(gpu, Pass::Forward)) {
         Some(variant) => variant.forward(gpu, attention, qkv, out, log_sums),
         None => portable::forward(gpu, attention, qkv, out, log_sums),
     }
@@ -35,7 +35,8 @@ pub(super) fn backward(
     out: [&Array; 3],
     d_bias: Option<&Array>,
 ) -> Result<()> {
-    match Variant::choose(gpu, attention, &[&qkv, &[forward[0], dy], &out]) {
+    let variant = Variant::choose(gpu, attention, &[&qkv, &[forward[0], dy], &out]);
+    match variant.filter(|it| it.fits(gpu, Pass::KeyGrad)) {
         Some(variant) => variant.backward(gpu, attention, qkv, forward, dy, out),
         None => portable::backward(gpu, attention, qkv, forward, dy, out, d_bias),
     }
@@ -93,7 +94,7 @@ impl Variant {
         let (dtype, head) = (arrays[0][0].dtype, arrays[0][0].shape[4]);
         let fits = matches!(dtype, DType::BF16 | DType::F16)
             && !attention.modifies_scores()
-            && head <= 2 * PANEL_COLUMNS
+            && head <= 4 * PANEL_COLUMNS
             && (head * dtype.size()).is_multiple_of(CHUNK_BYTES)
             && arrays.iter().copied().flatten().all(|array| is_addressable(array));
         fits.then(|| Variant {
@@ -145,17 +146,40 @@ impl Variant {
         self.launch(gpu, Pass::KeyGrad, &problem, out[1])
     }
 
-    /// Starts a block for each tile of `result`.
-    fn launch(self, gpu: &Gpu, pass: Pass, problem: &Problem, result: &Array) -> Result<()> {
-        let tile = ROWS * self.head.next_multiple_of(PANEL_COLUMNS) * self.dtype.size();
-        let shared_bytes = match pass {
-            Pass::Forward => 5 * tile,
-            Pass::QueryGrad => 6 * tile,
-            Pass::KeyGrad => 6 * tile + 2 * NOTES * size_of::<f32>(),
+    /// Whether a block may have the shared memory that it needs.
+    fn fits(self, gpu: &Gpu, pass: Pass) -> bool {
+        let kibibytes = match gpu.info().capability {
+            [8, 0 | 7] => 163,
+            [9..=11, _] => 227,
+            _ => 99,
         };
-        let grid = Grid { blocks: tiles(result), threads: [THREADS, 1], shared_bytes };
+        self.shared_bytes(pass) <= kibibytes << 10
+    }
+
+    /// Whether `attention.cu` has four `PANELS`.
+    fn is_wide(self) -> bool {
+        self.head > 2 * PANEL_COLUMNS
+    }
+
+    /// As each kernel's comment lays it out.
+    fn shared_bytes(self, pass: Pass) -> usize {
+        let panels = if self.is_wide() { 4 } else { self.head.div_ceil(PANEL_COLUMNS) };
+        let tile = ROWS * panels * PANEL_COLUMNS * self.dtype.size();
+        let slots = if self.is_wide() && !self.wgmma { 1 } else { 2 };
+        match pass {
+            Pass::Forward => (1 + 2 * slots) * tile,
+            Pass::QueryGrad => (2 + 2 * slots) * tile,
+            Pass::KeyGrad => (2 + 2 * slots) * tile + slots * NOTES * size_of::<f32>(),
+        }
+    }
+
+    /// Starts the blocks for each tile of `result`.
+    fn launch(self, gpu: &Gpu, pass: Pass, problem: &Problem, result: &Array) -> Result<()> {
+        let shares = if self.is_wide() && matches!(pass, Pass::KeyGrad) { 2 } else { 1 };
+        let (blocks, shared_bytes) = (shares * tiles(result), self.shared_bytes(pass));
+        let grid = Grid { blocks, threads: [THREADS, 1], shared_bytes };
         // SAFETY: the problem has the sizes and strides of live arrays, which `choose` found
-        // aligned. The shared memory is as each kernel's comment lays it out.
+        // aligned. The blocks and the shared memory are as the kernel expects.
         unsafe { gpu.launch(&self.kernel(pass), grid, parameters![*problem]) }
     }
 

@@ -41,11 +41,11 @@ DEVICE void start_dots(Sums& sums, u32 own, u32 other) {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-DEVICE void start_mix(Sums (&sums)[PANELS], Weights weights, u32 tile) {
+template <int N> DEVICE void start_mix(Sums (&sums)[N], Weights weights, u32 tile) {
     EACH(i, 16) asm volatile("" : "+r"(weights.at[i]) :: "memory");
-    EACH(panel, PANELS) pin(sums[panel]);
+    EACH(panel, N) pin(sums[panel]);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-    EACH(step, 4) EACH(panel, PANELS) {
+    EACH(step, 4) EACH(panel, N) {
         const u32* a = &weights.at[step * 4];
         asm volatile(MULTIPLY "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
                      : SUMS("+f", sums[panel])
@@ -81,8 +81,8 @@ DEVICE void start_dots(Sums& sums, u32 own, u32 other) {
     }
 }
 
-DEVICE void start_mix(Sums (&sums)[PANELS], Weights weights, u32 tile) {
-    EACH(step, 4) EACH(part, DEPTH_STEPS) {
+template <int N> DEVICE void start_mix(Sums (&sums)[N], Weights weights, u32 tile) {
+    EACH(step, 4) EACH(part, DEPTH_STEPS < 4 * N ? DEPTH_STEPS : 4 * N) {
         u32 b[4];
         const u32 rows = chunk_address(tile, lane() % 16, part * 2 + lane() / 16);
         LOAD_MATRICES(".trans", b, rows + step * 16 * 128);
@@ -94,6 +94,6 @@ template <int PENDING> DEVICE void finish(Sums&) {}
 
 #endif
 
-template <int PENDING> DEVICE void finish(Sums (&sums)[PANELS]) {
-    EACH(panel, PANELS) finish<PENDING>(sums[panel]);
+template <int PENDING, int N> DEVICE void finish(Sums (&sums)[N]) {
+    EACH(panel, N) finish<PENDING>(sums[panel]);
 }

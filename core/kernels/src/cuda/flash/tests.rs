@@ -20,6 +20,7 @@ fn compiles_for_ampere_and_hopper() -> Result<()> {
             (DType::BF16, 64, false, false),
             (DType::F16, 128, true, false),
             (DType::BF16, 128, false, true),
+            (DType::BF16, 256, false, true),
         ] {
             for pass in [Pass::Forward, Pass::QueryGrad, Pass::KeyGrad] {
                 let kernel = Variant { dtype, head, dropout, sparse, wgmma }.kernel(pass);
@@ -37,7 +38,7 @@ fn agrees_in_bf16() -> Result<()> {
 
 #[test]
 fn agrees_in_bf16_with_other_heads() -> Result<()> {
-    agrees(DType::BF16, &[(64, true), (128, false), (80, false)])
+    agrees(DType::BF16, &[(64, true), (128, false), (80, false), (256, false), (160, true)])
 }
 
 #[test]

@@ -7,7 +7,7 @@
 
 constexpr int ROWS = 64;
 constexpr int THREADS = 128;
-constexpr int PANELS = (HEAD + 63) / 64;
+constexpr int PANELS = HEAD > 128 ? 4 : (HEAD + 63) / 64;
 constexpr int PANEL_BYTES = ROWS * 128;
 constexpr int TILE_BYTES = PANELS * PANEL_BYTES;
 
@@ -91,20 +91,22 @@ DEVICE void await_fetches() {
 }
 
 // Writes the results, times a factor for each row, to the rows from `first` on. They pass
-// through `tile`, which nothing may be reading, so that each store is a whole chunk.
-DEVICE void store_tile(const Matrix& matrix, int first, u32 tile, const Sums (&sums)[PANELS],
-                       const float (&factor)[2]) {
-    EACH(panel, PANELS) EACH(i, 16) {
+// through `tile`, which nothing may be reading, so that each store is a whole chunk. They are the N
+// panels from `first_panel` on.
+template <int N>
+DEVICE void store_tile(const Matrix& matrix, int first, u32 tile, const Sums (&sums)[N],
+                       const float (&factor)[2], int first_panel = 0) {
+    EACH(panel, N) EACH(i, 16) {
         const float *pair = &sums[panel].at[2 * i], by = factor[i % 2];
         const u32 chunk = chunk_address(tile, row_of(i % 2), panel * 8 + i / 2);
         shared_at<u32>(chunk + lane() % 4 * 4) = pack(pair[0] * by, pair[1] * by);
     }
     __syncwarp();
-    EACH(pass, 4) EACH(panel, PANELS) {
+    EACH(pass, 4) EACH(panel, N) {
         const int row = warp_row() + pass * 4 + lane() / 8, chunk = panel * 8 + lane() % 8;
-        if (first + row < matrix.rows && chunk < HEAD / 8) {
+        if (first + row < matrix.rows && first_panel * 8 + chunk < HEAD / 8) {
             const uint4 elements = shared_at<uint4>(chunk_address(tile, row, chunk));
-            *(uint4*)matrix.chunk(first + row, chunk) = elements;
+            *(uint4*)matrix.chunk(first + row, first_panel * 8 + chunk) = elements;
         }
     }
 }

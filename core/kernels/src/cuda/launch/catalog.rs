@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::formula::Formula;
-use super::{attention, channels, conv, fused, index, matmul, norm, pool, reduce, sight};
+use super::{adamw, attention, channels, conv, copies, cross_entropy, index, matmul, norm, pool, reduce, sight};
 use crate::cuda::Library;
 use crate::cuda::compiler::{Kernel, options};
 use crate::cuda::nvidia::nvrtc;
@@ -52,7 +52,7 @@ fn compile_all(target: &str) {
 }
 
 fn catalog() -> Vec<Kernel> {
-    let mut kernels = vec![fused::adamw_kernel(), sight::spans_kernel()];
+    let mut kernels = vec![adamw::kernel(), reduce::sum_squares_kernel(), sight::spans_kernel()];
     kernels.extend(formulas().into_iter().map(|formula| formula.kernel));
     for &dtype in DType::ALL {
         kernels.extend(
@@ -66,13 +66,12 @@ fn catalog() -> Vec<Kernel> {
                     op.result(dtype).map(|to| reduce::reduce_kernel(op, by_columns, dtype, to)),
                 );
             }
-            if dtype.widened() != dtype {
-                kernels.push(reduce::reduce_kernel(Sum, by_columns, DType::F32, dtype));
-            }
         }
         kernels.extend(dtype.is_float().then(|| reduce::normalizers_kernel(dtype)));
         kernels.extend(dtype.is_float().then(|| index::sum_rows_kernel(dtype)));
+        kernels.push(copies::kernel([dtype; 2]));
         if dtype.is_float() {
+            kernels.push(cross_entropy::kernel("cross_entropies", dtype));
             let direct = ["depthwise_input", "depthwise_weight", "depthwise_output"];
             kernels
                 .extend(["unfold", "fold"].iter().chain(&direct).map(|it| conv::kernel(it, dtype)));
@@ -87,7 +86,8 @@ fn catalog() -> Vec<Kernel> {
             );
         }
         if dtype.widened() == DType::F32 {
-            kernels.push(fused::cross_entropy_grad_kernel(dtype));
+            kernels.push(cross_entropy::kernel("cross_entropy_grad", dtype));
+            kernels.extend([[DType::F32, dtype], [dtype, DType::F32]].map(copies::kernel));
             // Other numbers of held packs only repeat the same code.
             for (held, whole) in [(0, false), (2, false), (3, true)] {
                 kernels.extend(
@@ -115,7 +115,7 @@ fn formulas() -> Vec<Formula> {
         Cos, Not, Floor, Log1p, GeluExact, Erf, Softplus,
     ];
     let arithmetic =
-        [Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad, GeluExactGrad];
+        [Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad, GeluExactGrad, SiluGrad];
     let mut formulas = vec![Formula::iota()];
     formulas.extend(
         [Distribution::Bits, Distribution::Uniform, Distribution::Normal].map(Formula::random),
@@ -130,7 +130,14 @@ fn formulas() -> Vec<Formula> {
         for op in arithmetic.into_iter().filter(|op| op.result(dtype).is_some()) {
             links.push(Link::Binary(op, links.len() - 1, links.len() % 2));
         }
-        formulas.extend(dtype.is_float().then(|| Formula::chain(&Chain(links), 2, dtype)));
+        let (mut links, end) = (Vec::from_iter(links.iter().map(|&it| (it, dtype))), links.len());
+        links.extend([
+            (Link::Binary(Lt, 0, 1), DType::Bool),
+            (Link::Select(end, end - 1, 2), dtype),
+            (Link::Cast(end + 1), dtype.widened()),
+        ]);
+        let chain = Chain { links, results: vec![end, end + 2], swapped: Vec::new() };
+        formulas.extend(dtype.is_float().then(|| Formula::chain(&chain, 2)));
         formulas.extend(DType::ALL.iter().map(|&to| Formula::copy(dtype, to)));
         formulas.extend(
             unary.iter().filter(|op| op.accepts(dtype)).map(|&op| Formula::unary(op, dtype)),

@@ -93,25 +93,52 @@ impl Formula {
         Formula::new(binary(op), &operands.map(Number), Number(result))
     }
 
-    /// Each link is a variable, and each function a lambda that gives its operands the usual names.
-    pub(super) fn chain(chain: &Chain, inputs: usize, dtype: DType) -> Formula {
-        let mut body = String::new();
-        for (index, link) in chain.0.iter().enumerate() {
-            let value = match *link {
-                Link::Input(input) => format!("x{input}"),
-                Link::Constant(number) => format!("{number:e}"),
-                Link::Unary(op, x) => format!("[](Wide<T> x0) {{ return {}; }}(v{x})", unary(op)),
-                Link::Binary(op, x, y) => {
-                    format!("[](Wide<T> x0, Wide<T> x1) {{ return {}; }}(v{x}, v{y})", binary(op))
+    /// A kernel of its own, since it may have several results. Each link is a variable, and each
+    /// function a lambda that gives its operands the usual names.
+    pub(super) fn chain(chain: &Chain, inputs: usize) -> Formula {
+        let Chain { links, results, .. } = chain;
+        let pack = links.iter().map(|&(_, dtype)| super::pack(dtype)).max().unwrap_or(1);
+        let (mut reads, mut steps, mut writes) = (String::new(), String::new(), String::new());
+        for (index, &(link, dtype)) in links.iter().enumerate() {
+            let call = |expression: &str| {
+                let arguments = Vec::from_iter(link.operands().map(|it| format!("v{it}")));
+                let parameters = Vec::from_iter((0..arguments.len()).map(|it| format!("A x{it}")));
+                let (parameters, arguments) = (parameters.join(", "), arguments.join(", "));
+                format!(
+                    "[]({parameters}) {{ using T = {dtype}; \
+                     return (A)widen(convert<T>({expression})); }}({arguments})"
+                )
+            };
+            let value = match link {
+                Link::Input(input) => {
+                    let operand = results.len() + input;
+                    let read = format!("Stored<{operand}, {dtype}>::read<{pack}>(places, left)");
+                    let _ = write!(reads, "auto in{index} = {read}; ");
+                    format!("in{index}[i]")
                 }
+                Link::Constant(number) => format!("{number:e}"),
+                Link::Cast(_) => call("x0"),
+                Link::Unary(op, _) => call(unary(op)),
+                Link::Binary(op, ..) => call(binary(op)),
+                Link::Select(..) => call("x0 ? x1 : x2"),
             };
-            let _ = match link {
-                Link::Input(_) | Link::Constant(_) => write!(body, "Wide<T> v{index} = {value}; "),
-                _ => write!(body, "Wide<T> v{index} = widen(convert<T>({value})); "),
-            };
+            let _ = write!(steps, "A v{index} = {value}; ");
         }
-        let expression = format!("[&] {{ {body}return v{}; }}()", chain.0.len() - 1);
-        Formula::new(&expression, &vec![Number(dtype); inputs], Number(dtype))
+        for (operand, &index) in results.iter().enumerate() {
+            let dtype = links[index].1;
+            let rounded = format!("Pack<{dtype}, {pack}>::rounding([&](int i) {{ return out{index}[i]; }})");
+            let _ = write!(reads, "A out{index}[{pack}]; ");
+            let _ = write!(steps, "out{index}[i] = v{index}; ");
+            let _ = write!(writes, "write(places[{operand}], left, {rounded}); ");
+        }
+        let (operands, number) = (results.len() + inputs, chain.number());
+        let generated = format!(
+            "KERNEL chain_Formula(const __grid_constant__ Walk<{operands}> walk, Constants) {{ \
+             using A = {number}; Place places[{operands}]; \
+             i64 left = locate<{pack}>(walk, places); if (left == 0) return; {reads}\n\
+             #pragma unroll\nfor (int i = 0; i < {pack}; i++) {{ {steps}}} {writes}}}"
+        );
+        Formula { kernel: Kernel { generated, ..Kernel::new(&MAP, "chain_Formula".into()) }, pack }
     }
 }
 
@@ -171,6 +198,7 @@ fn binary(op: Binary) -> &'static str {
         Binary::Rem => "divide(x0, x1, constants.faults).remainder",
         Binary::GeluGrad => "gelu_slope<T>(x0) * x1",
         Binary::GeluExactGrad => "gelu_exact_slope(x0) * x1",
+        Binary::SiluGrad => "silu_slope<T>(x0) * x1",
         Binary::Lt => "x0 < x1",
         Binary::Le => "x0 <= x1",
         Binary::Gt => "x0 > x1",

@@ -54,9 +54,9 @@ pub(crate) fn binary(gpu: &Gpu, op: Binary, xy: [&Array; 2], tag: u32, out: &Arr
     run(gpu, &formula, xy.map(Operand::from), constants, out)
 }
 
-pub(crate) fn chain(gpu: &Gpu, chain: &Chain, inputs: &[Array], out: &Array) -> Result<()> {
-    let formula = Formula::chain(chain, inputs.len(), out.dtype);
-    run(gpu, &formula, inputs.iter().map(Operand::from), Constants::default(), out)
+pub(crate) fn chain(gpu: &Gpu, chain: &Chain, inputs: &[Array], outs: &[Array]) -> Result<()> {
+    let others = outs[1..].iter().chain(inputs).map(Operand::from);
+    run(gpu, &Formula::chain(chain, inputs.len()), others, Constants::default(), &outs[0])
 }
 
 pub(crate) fn select(gpu: &Gpu, inputs: [&Array; 3], out: &Array) -> Result<()> {
@@ -74,11 +74,11 @@ struct Constants {
 }
 
 /// An array, or a counter that starts at `address`.
-struct Operand {
+pub(super) struct Operand {
     address: usize,
     /// What a stride of 1 adds to the address.
     size: usize,
-    strides: Strides,
+    pub strides: Strides,
 }
 
 impl From<&Array> for Operand {
@@ -100,11 +100,11 @@ type Operands = SmallVec<[Operand; 4]>;
 fn run(
     gpu: &Gpu,
     formula: &Formula,
-    inputs: impl IntoIterator<Item = Operand>,
+    others: impl IntoIterator<Item = Operand>,
     constants: Constants,
     out: &Array,
 ) -> Result<()> {
-    let mut operands: Operands = [out.into()].into_iter().chain(inputs).collect();
+    let mut operands: Operands = [out.into()].into_iter().chain(others).collect();
     let sizes = merge_dimensions(&out.shape, &mut operands);
     let (inner, outer) = sizes.split_at(sizes.len().min(MAX_DIMS));
     let packs = inner[0].div_ceil(formula.pack) * inner[1..].iter().product::<usize>();
@@ -126,7 +126,7 @@ fn run(
             walk.extend(padded(strides.iter().map(|&stride| stride as usize)));
         }
         let grid = Grid::of_threads(packs);
-        // SAFETY: `walk` is a `Walk` over the arrays' own elements, for the formula's inputs.
+        // SAFETY: `walk` is a `Walk` over the arrays' own elements, for the formula's operands.
         unsafe { gpu.launch(&formula.kernel, grid, parameters![walk[..], constants]) }?;
     }
     Ok(())
@@ -138,7 +138,7 @@ fn padded(values: impl Iterator<Item = usize>) -> impl Iterator<Item = usize> {
 
 /// Rewrites the strides for the fewest dimensions, but at least one, from the innermost. Returns
 /// their sizes.
-fn merge_dimensions(shape: &[usize], operands: &mut [Operand]) -> Dims {
+pub(super) fn merge_dimensions(shape: &[usize], operands: &mut [Operand]) -> Dims {
     let (mut sizes, mut kept) = (Dims::new(), Dims::new());
     for (dim, &size) in shape.iter().enumerate().rev().filter(|(_, size)| **size > 1) {
         let continues = |run: usize, inner: usize| {

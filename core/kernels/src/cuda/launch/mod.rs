@@ -3,13 +3,15 @@
 //! Arguments are as that trait promises. The safety of each launch rests on this, and on the
 //! parameters matching the kernel of the same name in `cu/`.
 
+pub(super) mod adamw;
 pub(super) mod attention;
 #[cfg(test)]
 mod catalog;
 pub(super) mod channels;
 pub(super) mod conv;
+pub(super) mod copies;
+pub(super) mod cross_entropy;
 mod formula;
-pub(super) mod fused;
 pub(super) mod index;
 pub(super) mod map;
 pub(super) mod matmul;
@@ -17,6 +19,7 @@ pub(super) mod norm;
 pub(super) mod pool;
 pub(super) mod reduce;
 pub(super) mod sight;
+mod table;
 
 use super::nvidia::driver::Grid;
 use crate::DType;

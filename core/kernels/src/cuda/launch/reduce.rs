@@ -1,19 +1,23 @@
 //! Reductions, running sums, ranks and sorting.
 
-use super::{THREADS, WARP, pack};
+use super::{THREADS, WARP, pack, table};
 use crate::cuda::Gpu;
 use crate::cuda::compiler::{Kernel, Unit, unit};
-use crate::cuda::gpu::parameters;
+use crate::cuda::gpu::{COUNTERS, parameters};
 use crate::cuda::nvidia::driver::Grid;
 use crate::{Array, DType, Reduction, Result};
 
-static REDUCE: Unit = unit!("reduce");
+static REDUCE: Unit = unit!("table", "reduce");
 static ORDER: Unit = unit!("order");
 
 /// Lines are cut into parts until each multiprocessor has this many blocks.
 const BLOCKS_EACH: usize = 4;
 /// A thread folds at least this many packs before a line is cut.
 const LEAST_PACKS: usize = 16;
+/// As in `meet`, in `reduce.cu`.
+const MOST_FOLD_WORDS: usize = 16;
+/// The elements whose squares one block sums.
+const SQUARED_SPAN: usize = 1 << 15;
 
 /// `out` may have any dtype, to which the results are converted.
 pub(crate) fn reduce(gpu: &Gpu, op: Reduction, x: &Array, out: &Array) -> Result<()> {
@@ -34,22 +38,29 @@ pub(crate) fn reduce(gpu: &Gpu, op: Reduction, x: &Array, out: &Array) -> Result
         }
         false => Grid::of_rows(outer * parts * inner, width),
     };
-    let wanted = (gpu.info().multiprocessors * BLOCKS_EACH / grid(1).blocks).max(1);
+    let wanted = ((gpu.info().multiprocessors * BLOCKS_EACH).min(COUNTERS) / grid(1).blocks).max(1);
     let part_length = n.div_ceil(wanted).max(LEAST_PACKS * step).next_multiple_of(step);
     let parts = n.div_ceil(part_length);
 
+    let strides = [0, 1, 2].map(|dim| x.strides[dim] as usize);
+    let extent = [outer, n, inner, strides[0], strides[1], strides[2], parts, part_length];
+    let (grid, from) = (grid(parts), x.address());
+    if by_columns {
+        let words = if parts > 1 { grid.blocks * width * MOST_FOLD_WORDS } else { 0 };
+        let words = Array::scratch(x.device(), DType::I32, &[words])?;
+        let (kernel, meeting) = (reduce_kernel(op, true, x.dtype, out.dtype), [gpu.counters(), words.address()]);
+        // SAFETY: the extent is that of `x`, and `out` has an element for each line. With several
+        // parts, each column of each block has its words, and each meeting a counter.
+        return unsafe { gpu.launch(&kernel, grid, parameters![extent, from, out.address(), meeting]) };
+    }
     let mut results = out.clone();
     if parts > 1 {
         let dtype = op.result(x.dtype).unwrap_or(x.dtype);
         results = Array::scratch(x.device(), dtype, &[outer, parts, inner])?;
     }
-    let strides = [0, 1, 2].map(|dim| x.strides[dim] as usize);
-    let extent = [outer, n, inner, strides[0], strides[1], strides[2], parts, part_length];
-    let kernel = reduce_kernel(op, by_columns, x.dtype, results.dtype);
+    let kernel = reduce_kernel(op, false, x.dtype, results.dtype);
     // SAFETY: the extent is that of `x`, and `results` has an element for each part of each line.
-    unsafe {
-        gpu.launch(&kernel, grid(parts), parameters![extent, x.address(), results.address()])
-    }?;
+    unsafe { gpu.launch(&kernel, grid, parameters![extent, from, results.address()]) }?;
     match op {
         _ if parts == 1 => Ok(()),
         Reduction::SumOfSquares | Reduction::WideSumOfSquares => {
@@ -57,6 +68,18 @@ pub(crate) fn reduce(gpu: &Gpu, op: Reduction, x: &Array, out: &Array) -> Result
         }
         _ => reduce(gpu, op, &results, out),
     }
+}
+
+pub(crate) fn sum_of_squares_of_all(gpu: &Gpu, arrays: &[Array], out: &Array) -> Result<()> {
+    let blocks = |array: &Array| array.len().div_ceil(SQUARED_SPAN);
+    let sums = Array::scratch(out.device(), DType::F64, &[1, arrays.iter().map(blocks).sum(), 1])?;
+    let jobs = arrays.iter().scan(sums.address(), |next, array| {
+        let own = std::mem::replace(next, *next + blocks(array) * size_of::<f64>());
+        Some((blocks(array), [array.address(), array.len(), own]))
+    });
+    // SAFETY: each job is a `Squared` of a contiguous array, with a sum for each of its blocks.
+    unsafe { table::launch(gpu, &sum_squares_kernel(), &Vec::from_iter(jobs)) }?;
+    reduce(gpu, Reduction::Sum, &sums, out)
 }
 
 pub(crate) fn normalizers(gpu: &Gpu, x: &Array, out: &Array) -> Result<()> {
@@ -110,6 +133,10 @@ pub(crate) fn argsort(gpu: &Gpu, descending: bool, x: &Array, out: &Array) -> Re
 pub(super) fn reduce_kernel(op: Reduction, by_columns: bool, from: DType, to: DType) -> Kernel {
     let by = if by_columns { "columns" } else { "rows" };
     Kernel::new(&REDUCE, format!("reduce_{by}<{op:?}<{from}>, {from}, {to}>"))
+}
+
+pub(super) fn sum_squares_kernel() -> Kernel {
+    Kernel::new(&REDUCE, format!("sum_squares<{SQUARED_SPAN}>"))
 }
 
 pub(super) fn normalizers_kernel(dtype: DType) -> Kernel {

@@ -57,6 +57,8 @@ pub(crate) struct Gemm {
     pub dtype: DType,
     /// That of A and B: the same, or 16 bits for `f32`.
     pub factors: DType,
+    /// Whether factors of `f32` may be rounded to TF32.
+    pub tf32: bool,
     pub batch: usize,
     pub m: usize,
     pub n: usize,
@@ -197,9 +199,10 @@ impl Blas {
 fn operation(gemm: &Gemm, bias: usize) -> Result<Owned<sys::cublasLtMatmulDescOpaque_t>> {
     use OperationAttribute::*;
     let api = api()?;
-    // This compute type rules out TF32, and sums of 16-bit floats in their own type.
+    // These compute types rule out sums of 16-bit floats in their own type.
     let (compute, scale) = match gemm.dtype {
         DType::F64 => (ComputeType::CUBLAS_COMPUTE_64F, Type::CUDA_R_64F),
+        _ if gemm.tf32 => (ComputeType::CUBLAS_COMPUTE_32F_FAST_TF32, Type::CUDA_R_32F),
         _ => (ComputeType::CUBLAS_COMPUTE_32F, Type::CUDA_R_32F),
     };
     // SAFETY: it writes one handle.

@@ -1,7 +1,9 @@
 //! What a product asks the memory for ahead of its use, a few lines during each tile.
 
-use super::{LINE, Rows};
+use super::Rows;
 use crate::cpu::view::Matrix;
+
+const LINE_BYTES: usize = 64;
 
 /// The operands that come next. That of `a` is needed sooner.
 pub(super) struct Ahead {
@@ -9,18 +11,18 @@ pub(super) struct Ahead {
     pub(super) b: Runs,
 }
 
-/// Evenly spaced cache lines.
+/// Cache lines that are `step` bytes apart.
 #[derive(Clone, Copy)]
 pub(super) struct Run {
-    pub(super) first: *mut f32,
+    pub(super) first: *const u8,
     pub(super) step: isize,
 }
 
-/// Evenly spaced runs of so many `lines`, of which the first has been asked for up to `line`.
+/// Runs of so many `lines` that are `pitch` bytes apart. The first has been asked for up to `line`.
 pub(super) struct Runs {
-    rows: Rows,
+    first: Run,
+    pitch: isize,
     left: usize,
-    step: isize,
     lines: usize,
     line: usize,
 }
@@ -31,22 +33,29 @@ impl Ahead {
     pub(super) fn next(&mut self, lines: usize, idle: Rows) -> Run {
         let runs = if self.a.left > 0 { &mut self.a } else { &mut self.b };
         if runs.left == 0 {
-            return Run { first: idle.first, step: 0 };
+            return Run { first: idle.first.cast(), step: 0 };
         }
-        let first = runs.rows.first.wrapping_offset(runs.line as isize * runs.step);
+        let next = runs.first.shifted(runs.line as isize * runs.first.step);
         runs.line += lines;
         if runs.line >= runs.lines {
-            (runs.rows, runs.left, runs.line) = (runs.rows.from(1, 0), runs.left - 1, 0);
+            (runs.first, runs.left, runs.line) = (runs.first.shifted(runs.pitch), runs.left - 1, 0);
         }
-        Run { first, step: runs.step }
+        next
+    }
+}
+
+impl Run {
+    #[inline(always)]
+    fn shifted(self, bytes: isize) -> Run {
+        Run { first: self.first.wrapping_offset(bytes), ..self }
     }
 }
 
 impl Runs {
     pub(super) const NONE: Runs = Runs {
-        rows: Rows { first: std::ptr::null_mut(), pitch: 0 },
+        first: Run { first: std::ptr::null(), step: 0 },
+        pitch: 0,
         left: 0,
-        step: 0,
         lines: 0,
         line: 0,
     };
@@ -54,21 +63,19 @@ impl Runs {
     /// The lines of a matrix, if its rows or its columns have adjacent elements.
     pub(super) fn of(matrix: Matrix) -> Runs {
         let adjacent = [matrix, matrix.transposed()].into_iter().find(|it| it.strides()[1] == 1);
-        let Some((rows, [count, len])) = adjacent.map(|it| (Rows::of(it), it.shape())) else {
-            return Runs::NONE;
-        };
-        match len {
+        let Some(rows) = adjacent else { return Runs::NONE };
+        let ([count, len], size) = (rows.shape(), rows.dtype().size());
+        let (first, pitch) = (rows.address() as *const u8, rows.strides()[0] * size as isize);
+        match len * size {
             0 => Runs::NONE,
             // One run goes down their last elements. Their first lie in those lines or the ones before.
-            1..=LINE => Runs {
-                rows: rows.from(0, len - 1),
-                left: 1,
-                step: rows.pitch,
-                lines: count,
-                line: 0,
-            },
-            _ => {
-                Runs { rows, left: count, step: LINE as isize, lines: len.div_ceil(LINE), line: 0 }
+            bytes @ 1..=LINE_BYTES => {
+                let first = Run { first: first.wrapping_add(bytes - 1), step: pitch };
+                Runs { first, left: 1, lines: count, ..Runs::NONE }
+            }
+            bytes => {
+                let first = Run { first, step: LINE_BYTES as isize };
+                Runs { first, pitch, left: count, lines: bytes.div_ceil(LINE_BYTES), line: 0 }
             }
         }
     }

@@ -41,6 +41,7 @@ macro_rules! step {
 impl Isa for Avx2 {
     const LANES: usize = 8;
     const ROWS: usize = 4;
+    const TERMS: usize = 1;
     const BLOCK: [usize; 2] = [256, 192];
     const WIDE_BLOCK: [usize; 2] = [192, 264];
 
@@ -65,17 +66,42 @@ impl Isa for Avx2 {
         unsafe {
             if columns == V * Self::LANES {
                 let add = |sum, at: *mut f32, _| _mm256_add_ps(sum, _mm256_loadu_ps(at));
-                tile.finish(sums, add, |sum, at, _| _mm256_storeu_ps(at, sum));
+                finish(tile, sums, add, |sum, at, _| _mm256_storeu_ps(at, sum));
             } else {
                 let lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
                 let left = |start: usize| _mm256_set1_epi32(columns as i32 - start as i32);
                 let mask = |start| _mm256_cmpgt_epi32(left(start), lanes);
-                tile.finish(
+                finish(
+                    tile,
                     sums,
                     |sum, at, start| _mm256_add_ps(sum, _mm256_maskload_ps(at, mask(start))),
                     |sum, at, start| _mm256_maskstore_ps(at, mask(start), sum),
                 );
             }
+        }
+    }
+}
+
+/// Adds the addend to `sums` and stores them. Both functions get a sum, the address of its vector,
+/// and the column that this starts at.
+#[inline(always)]
+fn finish<const R: usize, const V: usize>(
+    Tile { addend, out, .. }: Tile,
+    mut sums: [[__m256; V]; R],
+    add_loaded: impl Fn(__m256, *mut f32, usize) -> __m256,
+    store: impl Fn(__m256, *mut f32, usize),
+) {
+    let lanes = Avx2::LANES;
+    if let Some(addend) = addend {
+        for (row, sums) in sums.iter_mut().enumerate() {
+            for (vector, sum) in sums.iter_mut().enumerate() {
+                *sum = add_loaded(*sum, addend.at(row, vector * lanes), vector * lanes);
+            }
+        }
+    }
+    for (row, sums) in sums.iter().enumerate() {
+        for (vector, &sum) in sums.iter().enumerate() {
+            store(sum, out.at(row, vector * lanes), vector * lanes);
         }
     }
 }
@@ -117,7 +143,7 @@ unsafe fn sum<const R: usize, const V: usize>(tile: Tile) -> [[__m256; V]; R] {
             a = inout(reg) a.first => _,
             b = inout(reg) b.first => _,
             ahead = inout(reg) ahead.first => _,
-            ahead_step = in(reg) bytes(ahead.step),
+            ahead_step = in(reg) ahead.step,
             a_step = in(reg) bytes(step),
             b_pitch = in(reg) bytes(b.pitch),
             pitch = in(reg) bytes(a.pitch),

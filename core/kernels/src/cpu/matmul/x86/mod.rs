@@ -1,23 +1,29 @@
-//! The `f32` product, blocked for the caches.
+//! The product of `f32` or `bf16`, blocked for the caches.
 //!
 //! A block of `b` is packed, and stays in the second-level cache while `a` passes over it, sixteen
 //! rows at a time. Those are read where they lie, or packed just before their use if `a` is
 //! transposed. Meanwhile the next rows and the next block are fetched, a few lines for each tile.
+//!
+//! Tiles multiply words of 32 bits: an `f32`, or two `bf16` that follow each other in a sum. Packing
+//! makes those words, so `bf16` takes no pass of its own.
 
 mod ahead;
 mod avx2;
 mod avx512;
+mod choice;
+#[cfg(any(test, feature = "emulator"))]
+mod emulated;
+mod narrow;
 mod pack;
 mod strip;
 #[cfg(test)]
 mod tests;
 
 use self::ahead::{Ahead, Runs};
-use self::avx2::Avx2;
-use self::avx512::Avx512;
 use self::pack::{Left, Right};
 use self::strip::{Strip, Tile};
-use crate::cpu::Cpu;
+use crate::cpu::allocator::Allocator;
+use crate::cpu::copy::copy_matrix;
 use crate::cpu::threads::pieces;
 use crate::cpu::view::Matrix;
 use crate::cpu::x86::available;
@@ -46,7 +52,9 @@ trait Isa {
     /// The rows and columns of the largest tile.
     const ROWS: usize;
     const COLUMNS: usize = VECTORS * Self::LANES;
-    /// The depth and the columns of the largest block of `b`, which takes about half of the
+    /// How many terms of a sum are in a word.
+    const TERMS: usize;
+    /// The depth in words and the columns of the largest block of `b`, which takes about half of the
     /// second-level cache. If `a` is packed anew for each block, a wider one is better.
     const BLOCK: [usize; 2];
     const WIDE_BLOCK: [usize; 2];
@@ -58,49 +66,51 @@ trait Isa {
     unsafe fn tile<const R: usize, const V: usize>(tile: Tile);
 }
 
-/// Whether [`product`] is the faster way to this result. `gemm` has kernels for vectors.
-pub(super) fn suits(out: Matrix) -> bool {
+/// [`product_with`] some instructions.
+pub(super) type Kernel = unsafe fn(&Allocator, [Matrix; 2], Option<Matrix>, Matrix) -> Result<()>;
+
+/// The kernel for this product, unless `gemm` is the faster way, as it is for vectors of `f32`.
+/// `factors` is the dtype to which the operands may be rounded.
+pub(super) fn kernel(factors: DType, a: Matrix, out: Matrix) -> Option<Kernel> {
     let [m, n] = out.shape();
-    out.dtype() == DType::F32 && out.strides()[1] == 1 && m > 1 && n > 1 && available()
+    let suits = a.dtype() == DType::BF16
+        || out.dtype() == DType::F32 && out.strides()[1] == 1 && m > 1 && n > 1;
+    let pairing = || (factors == DType::BF16).then(choice::pairing).flatten();
+    (suits && available()).then(|| pairing().unwrap_or_else(choice::widening))
 }
 
 /// # Safety
-/// As for [`crate::cpu::matmul::product`], and `out` [`suits`]. `addend` has adjacent columns.
-pub(super) unsafe fn product(
-    cpu: &Cpu,
-    operands: [Matrix; 2],
-    addend: Option<Matrix>,
-    out: Matrix,
-) -> Result<()> {
-    // SAFETY: the processor has the instructions, and the caller sees to the rest.
-    unsafe {
-        match is_x86_feature_detected!("avx512f") {
-            true => product_with::<Avx512>(cpu, operands, addend, out),
-            false => product_with::<Avx2>(cpu, operands, addend, out),
-        }
-    }
-}
-
+/// As for [`crate::cpu::matmul::product`], and the processor has `I`. The factors are `bf16`, or all
+/// are `f32`. `addend` and `out` have adjacent columns.
 unsafe fn product_with<I: Isa>(
-    cpu: &Cpu,
+    allocator: &Allocator,
     [a, b]: [Matrix; 2],
     addend: Option<Matrix>,
     out: Matrix,
 ) -> Result<()> {
     let ([m, n], k) = (out.shape(), a.shape()[1]);
+    let (converts, rounds) = (converts::<I>(a), out.dtype() != DType::F32);
     let compact = |pitch: isize| k * pitch.unsigned_abs() <= COMPACT;
-    let a_in_place = a.strides()[1] == 1 || compact(a.strides()[1]) && n <= FEW_COLUMNS;
+    let a_in_place =
+        !converts && (a.strides()[1] == 1 || compact(a.strides()[1]) && n <= FEW_COLUMNS);
     let small = b.strides()[1] == 1
         && compact(b.strides()[0])
         && (m <= FEW_ROWS || k * b.strides()[0].unsigned_abs() <= FIRST_LEVEL);
-    let b_in_place = small && n.is_multiple_of(I::LANES);
-    let (slab_rows, slab_depth) = (even(m, SLAB_ROWS, LINE), even(k, SLAB_DEPTH, LINE));
+    let b_in_place = !converts && small && n.is_multiple_of(I::LANES);
+    let unit = LINE * I::TERMS;
+    // Sums that will be rounded are kept for one block of columns at a time.
+    let slab_depth = even(k, if rounds { k } else { SLAB_DEPTH * I::TERMS }, unit);
+    let slab_rows = even(m, SLAB_ROWS, LINE);
     let [deepest, widest] = if a_in_place { I::BLOCK } else { I::WIDE_BLOCK };
     let (block_depth, block_columns) =
-        (even(slab_depth, deepest, LINE), even(n, widest, I::COLUMNS));
-    let space = |in_place: bool, len| (!in_place).then(|| cpu.allocator.scratch(len)).transpose();
-    let mut a_space = space(a_in_place, LINE * block_depth)?;
-    let mut b_space = space(b_in_place, block_depth * block_columns)?;
+        (even(slab_depth, deepest * I::TERMS, unit), even(n, widest, I::COLUMNS));
+    let space = |is_needed: bool, len| is_needed.then(|| allocator.scratch(len)).transpose();
+    let mut a_space = space(!a_in_place, LINE * block_depth / I::TERMS)?;
+    let mut b_space = space(!b_in_place, block_depth / I::TERMS * block_columns)?;
+    let kept_rows = if k <= block_depth { LINE } else { slab_rows };
+    let mut unrounded = space(rounds, kept_rows * block_columns)?;
+    let unrounded = (unrounded.as_deref_mut())
+        .map(|it: &mut [f32]| Matrix::in_slice(it, [kept_rows, block_columns], block_columns));
 
     let slabs = pieces(0..k, slab_depth)
         .flat_map(|slab| pieces(0..m, slab_rows).map(move |rows| (slab.clone(), rows)));
@@ -113,12 +123,15 @@ unsafe fn product_with<I: Isa>(
     });
     let mut blocks = blocks.peekable();
     while let Some((rows, depth, columns)) = blocks.next() {
-        let part = |x: Matrix| Rows::of(x).from(rows.start, columns.start);
+        let part = |x| Matrix::rows(x, rows.clone()).columns(columns.clone());
         let block = Block {
             a: a.rows(rows.clone()).columns(depth.clone()),
             b: b.rows(depth.clone()).columns(columns.clone()),
-            addend: if depth.start == 0 { addend } else { Some(out) }.map(part),
+            addend: addend.map(part),
+            unrounded: unrounded.map(|it| it.columns(0..columns.len())),
             out: part(out),
+            is_first: depth.start == 0,
+            is_last: depth.end == k,
         };
         let next = blocks.peek().cloned().map(|(_, depth, columns)| b.rows(depth).columns(columns));
         let spaces = [a_space.as_deref_mut(), b_space.as_deref_mut()];
@@ -126,6 +139,11 @@ unsafe fn product_with<I: Isa>(
         unsafe { block.compute::<I>(spaces, next.map_or(Runs::NONE, Runs::of)) };
     }
     Ok(())
+}
+
+/// Whether the elements of an operand are not yet the words that `I` takes.
+fn converts<I: Isa>(operand: Matrix) -> bool {
+    operand.dtype() != DType::F32 || I::TERMS > 1
 }
 
 /// A multiple of `unit` that cuts `size` into the fewest equal parts of up to about `most`.
@@ -136,21 +154,35 @@ fn even(size: usize, most: usize, unit: usize) -> usize {
 struct Block<'a> {
     a: Matrix<'a>,
     b: Matrix<'a>,
-    addend: Option<Rows>,
-    out: Rows,
+    addend: Option<Matrix<'a>>,
+    /// Where the sums are kept, if `out` is narrower. Strips take turns if it has too few rows.
+    unrounded: Option<Matrix<'a>>,
+    out: Matrix<'a>,
+    /// Whether it has the first terms of its sums, and the last.
+    is_first: bool,
+    is_last: bool,
 }
 
 impl Block<'_> {
     /// An operand with no space is read in place.
+    ///
+    /// # Safety
+    /// The processor has `I` and AVX2, and nothing else uses `out` or `unrounded` meanwhile.
     unsafe fn compute<I: Isa>(
         &self,
         [mut a_space, b_space]: [Option<&mut [f32]>; 2],
         next_b: Runs,
     ) {
         let ([m, depth], columns) = (self.a.shape(), self.b.shape()[1]);
-        // SAFETY: the processor has AVX2.
-        let b =
-            b_space.map_or(Right::in_place(self.b), |it| unsafe { Right::packed::<I>(self.b, it) });
+        let converts = converts::<I>(self.a);
+        // SAFETY: as the caller promises.
+        let b = unsafe {
+            match (b_space, &mut a_space) {
+                (Some(space), Some(spare)) if converts => Right::converted::<I>(self.b, space, spare),
+                (Some(space), _) => Right::packed::<I>(self.b, space),
+                (None, _) => Right::in_place(self.b),
+            }
+        };
         let (mut ahead, mut next_b) = (Ahead { a: Runs::NONE, b: Runs::NONE }, Some(next_b));
         for rows in pieces(0..m, LINE) {
             if let Some(runs) = next_b.take_if(|_| m - rows.start <= FETCHING_ROWS) {
@@ -159,17 +191,33 @@ impl Block<'_> {
             let (a, next_a) =
                 (self.a.rows(rows.clone()), self.a.rows(rows.end..m.min(rows.end + LINE)));
             ahead.a = Runs::of(next_a);
-            // SAFETY: the processor has AVX2.
-            let packed = a_space.as_mut().map(|space| unsafe { Left::packed::<I>(a, space) });
-            let strip = Strip {
-                sizes: [rows.len(), depth, columns],
-                a: packed.unwrap_or(Left::in_place::<I>(a)),
-                b,
-                addend: self.addend.map(|addend| addend.from(rows.start, 0)),
-                out: self.out.from(rows.start, 0),
-            };
+            let out = self.out.rows(rows.clone());
+            let sums = self.unrounded.map_or(out, |all| {
+                let start = rows.start % all.shape()[0];
+                all.rows(start..start + rows.len())
+            });
             // SAFETY: the strip is within the block, and `b` is padded to whole vectors.
-            unsafe { I::strip(&strip, &mut ahead) };
+            unsafe {
+                let addend = match self.addend.map(|it| it.rows(rows.clone())) {
+                    _ if !self.is_first => Some(sums),
+                    Some(narrow) if narrow.dtype() != DType::F32 => {
+                        copy_matrix(narrow, sums);
+                        Some(sums)
+                    }
+                    addend => addend,
+                };
+                let a = match &mut a_space {
+                    Some(space) if converts => Left::converted::<I>(a, space),
+                    Some(space) => Left::packed::<I>(a, space),
+                    None => Left::in_place::<I>(a),
+                };
+                let (sizes, addend) =
+                    ([rows.len(), depth.div_ceil(I::TERMS), columns], addend.map(Rows::of));
+                I::strip(&Strip { sizes, a, b, addend, out: Rows::of(sums) }, &mut ahead);
+                if self.is_last && self.unrounded.is_some() {
+                    copy_matrix(sums, out);
+                }
+            }
         }
     }
 }

@@ -38,6 +38,10 @@ pub(super) fn panels<I: Isa>(columns: usize) -> impl Iterator<Item = Range<usize
 }
 
 impl Left {
+    pub(super) fn new(first: Rows, step: isize, panel_len: usize) -> Left {
+        Left { first, step, panel_len: panel_len as isize }
+    }
+
     pub(super) fn in_place<I: Isa>(a: Matrix) -> Left {
         let [pitch, step] = a.strides();
         Left { first: Rows::of(a), step, panel_len: pitch * I::ROWS as isize }
@@ -49,7 +53,7 @@ impl Left {
         let ([m, k], columns) = (a.shape(), Rows::of(a.transposed()));
         assert!(m <= LINE && space.len() >= LINE * k);
         let first = Rows { first: space.as_mut_ptr(), pitch: 1 };
-        let packed = Left { first, step: I::ROWS as isize, panel_len: (I::ROWS * k) as isize };
+        let packed = Left::new(first, I::ROWS as isize, I::ROWS * k);
         let place = |row, column| packed.from::<I>(row).first.at(0, column * I::ROWS);
         if m == LINE && a.strides()[0] == 1 {
             for column in 0..k {
@@ -110,8 +114,13 @@ impl Right {
             // SAFETY: `space` is borrowed mutably.
             unsafe { copy_matrix(b.columns(columns), panel) };
         }
-        let first = Rows { first: space.as_mut_ptr(), pitch: width as isize };
-        Right { first, panel_len: Some(width * k) }
+        Right::in_panels::<I>(space, k)
+    }
+
+    /// Panels of so many rows that follow one another.
+    pub(super) fn in_panels<I: Isa>(space: &mut [f32], depth: usize) -> Right {
+        let first = Rows { first: space.as_mut_ptr(), pitch: I::COLUMNS as isize };
+        Right { first, panel_len: Some(I::COLUMNS * depth) }
     }
 
     #[inline(always)]

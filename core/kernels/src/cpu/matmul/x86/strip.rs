@@ -6,7 +6,7 @@ use super::{Isa, LINE, Rows};
 
 /// `out = addend + a b`, of up to [`LINE`] rows.
 pub(super) struct Strip {
-    /// Rows, depth and columns.
+    /// Rows, depth in words, and columns.
     pub(super) sizes: [usize; 3],
     pub(super) a: Left,
     pub(super) b: Right,
@@ -75,29 +75,5 @@ impl Tile {
             }
         }
         R
-    }
-
-    /// Adds the addend to `sums` and stores them. Both functions get a sum, the address of its
-    /// vector, and the column that this starts at.
-    #[inline(always)]
-    pub(super) fn finish<Vector: Copy, const R: usize, const V: usize>(
-        self,
-        mut sums: [[Vector; V]; R],
-        add_loaded: impl Fn(Vector, *mut f32, usize) -> Vector,
-        store: impl Fn(Vector, *mut f32, usize),
-    ) {
-        let lanes = size_of::<Vector>() / size_of::<f32>();
-        if let Some(addend) = self.addend {
-            for (row, sums) in sums.iter_mut().enumerate() {
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    *sum = add_loaded(*sum, addend.at(row, vector * lanes), vector * lanes);
-                }
-            }
-        }
-        for (row, sums) in sums.iter().enumerate() {
-            for (vector, &sum) in sums.iter().enumerate() {
-                store(sum, self.out.at(row, vector * lanes), vector * lanes);
-            }
-        }
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use oarlock_kernels::{
     AdamW, Array, Attention, Binary, DType, Device, Distribution, Dropout, Norm, Reduction, Result,
-    Segments, Stream, Unary,
+    Segments, Stream, Unary, Update,
 };
 
 const TIME_PER_CASE: Duration = Duration::from_millis(60);
@@ -75,9 +75,14 @@ impl Bench {
             };
             Ok(())
         };
-        let seconds = fastest([&mut || a.matmul(next(), None).map(drop), &mut by_gemm])?;
-        let [ours, theirs] = seconds.map(|seconds| (2 * m * k * n) as f64 / seconds / 1e9);
-        println!("{name:44}{ours:8.1} GFLOP/s, gemm on one thread {theirs:.1}");
+        let narrowed = |x: &Array, order| x.permute(order)?.cast(DType::BF16)?.permute(order);
+        let narrow_a = narrowed(&a, if transposed[0] { &[0, 2, 1] } else { &[0, 1, 2] })?;
+        let narrow = copies.iter().map(|it| narrowed(it, &stored)).collect::<Result<Vec<_>>>()?;
+        let mut narrow = narrow.iter().cycle();
+        let mut in_bf16 = || narrow_a.matmul(narrow.next().expect("there is a copy"), None).map(drop);
+        let seconds = fastest([&mut || a.matmul(next(), None).map(drop), &mut in_bf16, &mut by_gemm])?;
+        let [wide, narrow, theirs] = seconds.map(|seconds| (2 * m * k * n) as f64 / seconds / 1e9);
+        println!("{name:44}{wide:8.1} GFLOP/s, in bf16 {narrow:.1}, gemm on one thread {theirs:.1}");
         Ok(())
     }
 
@@ -122,6 +127,7 @@ impl Bench {
         self.time("scale", shape, || binary(Binary::Mul, &one))?;
         self.time("gelu", shape, || x.clone().unary(Unary::Gelu))?;
         self.time("gelu back", shape, || binary(Binary::GeluGrad, &y))?;
+        self.time("silu", shape, || x.clone().unary(Unary::Silu))?;
         self.time("column sums", shape, || x.reduce(Reduction::Sum, &[0]))?;
         self.time("sum of squares", shape, || x.reduce(Reduction::SumOfSquares, &[0, 1]))?;
         self.time("log-sum-exp", shape, || x.reduce(Reduction::LogSumExp, &[1]))?;
@@ -132,15 +138,16 @@ impl Bench {
         })?;
         let norm = Norm { centered: true, eps: 1e-5 };
         self.time("norm", shape, || x.norm(norm, &row, Some(&row)))?;
-        self.time("norm back", shape, || x.norm_grad(norm, &row, &y))?;
+        self.time("norm back", shape, || x.norm_grad(norm, &row, &y, None))?;
         let dropout = Dropout { probability: 0.1, stream: stream(shape) };
         self.time("dropout", shape, || x.dropout(&dropout))?;
         self.time("normal", shape, || self.normal(shape))?;
         let step = AdamW { lr: 1e-3, betas: [0.9, 0.99], eps: 1e-8, weight_decay: 0.1 };
         let count = Array::from_slice(&self.device, &[1i64], &[])?;
-        let mut state = Some([y.clone(), y.clone(), y.unary(Unary::Abs)?]);
+        let mut states = vec![[y.clone(), y.clone(), y.unary(Unary::Abs)?]];
         self.time("adamw", shape, || {
-            state = state.take().map(|state| x.adamw(&step, &one, &count, state)).transpose()?;
+            let (gradient, scale, count, state) = (x.clone(), one.clone(), count.clone(), states.remove(0));
+            states = Update::apply(vec![Update { step, gradient, scale, count, state }])?;
             Ok(())
         })
     }

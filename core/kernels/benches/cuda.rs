@@ -7,7 +7,7 @@ use std::time::Instant;
 use oarlock_kernels::DType::{BF16, F32};
 use oarlock_kernels::{
     AdamW, Array, Attention, Binary, DType, Device, Distribution, Norm, Reduction, Result, Stream,
-    Unary, Window, cuda,
+    Unary, Update, Window, cuda,
 };
 
 const TOKENS: usize = 16 * 1024;
@@ -94,7 +94,7 @@ impl Bench {
         let (x, dy) = (self.normal(BF16, &[TOKENS, WIDTH])?, self.normal(BF16, &[TOKENS, WIDTH])?);
         let (w, norm) = (self.normal(BF16, &[WIDTH])?, Norm { centered: true, eps: 1e-5 });
         self.time("norm", Bytes(2 * x.bytes()), || x.norm(norm, &w, Some(&w)))?;
-        self.time("norm gradient", Bytes(3 * x.bytes()), || x.norm_grad(norm, &w, &dy))?;
+        self.time("norm gradient", Bytes(3 * x.bytes()), || x.norm_grad(norm, &w, &dy, None))?;
         for width in [WIDTH, 3 * WIDTH, 4 * WIDTH] {
             let x = self.normal(BF16, &[TOKENS, width])?;
             let name = format!("sums of {width} columns");
@@ -171,10 +171,8 @@ impl Bench {
         let states = grads.iter().map(|grad| Ok([fresh(grad)?, fresh(grad)?, fresh(grad)?]));
         let (mut states, scale) = (states.collect::<Result<Vec<_>>>()?, self.normal(F32, &[])?);
         self.time("AdamW, 148 tensors", Bytes(7 * bytes), || {
-            let updates = grads.iter().zip(std::mem::take(&mut states));
-            states = updates
-                .map(|(grad, x)| grad.adamw(&step, &scale, &count, x))
-                .collect::<Result<_>>()?;
+            let update = |(gradient, state)| Update { step, gradient, scale: scale.clone(), count: count.clone(), state };
+            states = Update::apply(grads.iter().cloned().zip(states.drain(..)).map(update).collect())?;
             Ok(())
         })
     }

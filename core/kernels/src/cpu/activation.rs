@@ -10,34 +10,34 @@ const GELU_CUBIC: f64 = GELU_LINEAR * 0.044715;
 /// Beyond this, GELU's slope is exactly 0 or 1 even in `f64`.
 const GELU_FLAT: f64 = 30.0;
 
+// Those that have a sigmoid take `small`, which is `exp(-|u|)` for the sigmoid's argument `u`.
+
 #[inline(always)]
-pub(super) fn sigmoid<T: Float>(x: T) -> T {
-    let small = (-x.abs()).exp_weight();
+pub(super) fn sigmoid<T: Float>(x: T, small: T) -> T {
     (if x < T::ZERO { small } else { T::ONE }) / (T::ONE + small)
 }
 
 #[inline(always)]
-pub(super) fn silu_slope<T: Float>(x: T) -> T {
-    let gate = sigmoid(x);
+pub(super) fn silu_slope<T: Float>(x: T, small: T) -> T {
+    let gate = sigmoid(x, small);
     (x * (T::ONE - gate) + T::ONE) * gate
 }
 
+/// GELU is `x` times the sigmoid of this, which has the sign of `x`.
 #[inline(always)]
-pub(super) fn gelu<T: Float>(x: T) -> T {
-    x * sigmoid(x * (T::of(GELU_LINEAR) + T::of(GELU_CUBIC) * x * x))
+pub(super) fn gelu_argument<T: Float>(x: T) -> T {
+    x * (T::of(GELU_LINEAR) + T::of(GELU_CUBIC) * x * x)
 }
 
 #[inline(always)]
-pub(super) fn gelu_slope<T: Float>(x: T) -> T {
-    let (linear, cubic, flat) = (T::of(GELU_LINEAR), T::of(GELU_CUBIC), T::of(GELU_FLAT));
+pub(super) fn gelu_slope<T: Float>(x: T, small: T) -> T {
+    let flat = T::of(GELU_FLAT);
     let x = if x > flat { flat } else { x };
     let x = if x < -flat { -flat } else { x };
-    let square = x * x;
-    let small = (-(x * (linear + cubic * square)).abs()).exp_weight();
     let high = T::ONE / (T::ONE + small);
     let low = small * high;
     let gate = if x < T::ZERO { low } else { high };
-    gate + high * low * x * (linear + T::of(3.0 * GELU_CUBIC) * square)
+    gate + high * low * x * (T::of(GELU_LINEAR) + T::of(3.0 * GELU_CUBIC) * x * x)
 }
 
 /// The probability that a standard normal variable is below `x`. `1 + erf` would cancel for

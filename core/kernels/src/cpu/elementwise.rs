@@ -1,5 +1,6 @@
 //! Functions of one, two or three elements.
 
+use super::activation::{gelu_argument, gelu_slope, sigmoid, silu_slope};
 use super::number::{Float, Number};
 use super::simd::{fetching_next, vectorized};
 use super::view::{BLOCK, Block, Line};
@@ -103,6 +104,29 @@ macro_rules! map {
     };
 }
 
+/// Sets `out` to `finish(x, y, exp(-|argument(x)|))`. Three short loops take two thirds of the time of
+/// one, whose long chain of instructions the processor cannot overlap with the next.
+#[inline(always)]
+fn gated<T: Float>(
+    out: &mut [T],
+    [x, y]: [&[T]; 2],
+    argument: impl Fn(T) -> T,
+    finish: impl Fn(T, T, T) -> T,
+) {
+    vectorized!(for part in fetching_next(out) {
+        let (out, x, y) = (&mut out[part.clone()], &x[part.clone()], &y[part]);
+        for (out, &x) in out.iter_mut().zip(x) {
+            *out = -argument(x).abs();
+        }
+        for out in out.iter_mut() {
+            *out = out.exp_weight();
+        }
+        for (out, (&x, &y)) in out.iter_mut().zip(x.iter().zip(y)) {
+            *out = finish(x, y, *out);
+        }
+    });
+}
+
 impl<T: Float> Functions for T {
     fn unary(op: Unary, x: &[T], out: &mut [T]) {
         match op {
@@ -118,12 +142,12 @@ impl<T: Float> Functions for T {
             Unary::Sqrt => map!(out, |x| x.sqrt()),
             Unary::Rsqrt => map!(out, |x| T::ONE / x.sqrt()),
             Unary::Tanh => map!(out, |x| x.tanh()),
-            Unary::Sigmoid => map!(out, |x| activation::sigmoid(x)),
-            Unary::Gelu => map!(out, |x| activation::gelu(x)),
+            Unary::Sigmoid => gated(out, [x, x], |x| x, |x, _, small| sigmoid(x, small)),
+            Unary::Gelu => gated(out, [x, x], gelu_argument, |x, _, small| x * sigmoid(x, small)),
             Unary::GeluExact => map!(out, |x| x * activation::normal_cdf(x)),
             Unary::Erf => map!(out, |x| x.erf()),
             Unary::Softplus => map!(out, |x| activation::softplus(x)),
-            Unary::Silu => map!(out, |x| x * activation::sigmoid(x)),
+            Unary::Silu => gated(out, [x, x], |x| x, |x, _, small| x * sigmoid(x, small)),
             Unary::Sin => map!(out, |x| x.sin()),
             Unary::Cos => map!(out, |x| x.cos()),
             Unary::Not => unreachable!("floats do not take {op:?}"),
@@ -134,8 +158,8 @@ impl<T: Float> Functions for T {
         match op {
             Binary::Div => map!(out, |x, y| x / y),
             Binary::Pow => map!(out, |x, y| x.powf(y)),
-            Binary::GeluGrad => map!(out, |x, y| activation::gelu_slope(x) * y),
-            Binary::SiluGrad => map!(out, |x, y| activation::silu_slope(x) * y),
+            Binary::GeluGrad => gated(out, [x, y], gelu_argument, |x, y, small| gelu_slope(x, small) * y),
+            Binary::SiluGrad => gated(out, [x, y], |x| x, |x, y, small| silu_slope(x, small) * y),
             Binary::GeluExactGrad => map!(out, |x, y| activation::gelu_exact_slope(x) * y),
             _ => common_binary(op, x, y, out),
         }

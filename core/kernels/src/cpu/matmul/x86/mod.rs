@@ -55,7 +55,7 @@ trait Isa {
     /// How many terms of a sum are in a word.
     const TERMS: usize;
     /// The depth in words and the columns of the largest block of `b`, which takes about half of the
-    /// second-level cache. If `a` is packed anew for each block, a wider one is better.
+    /// second-level cache. If a transposed `a` is packed anew for each block, a wider one is better.
     const BLOCK: [usize; 2];
     const WIDE_BLOCK: [usize; 2];
 
@@ -101,7 +101,7 @@ unsafe fn product_with<I: Isa>(
     // Sums that will be rounded are kept for one block of columns at a time.
     let slab_depth = even(k, if rounds { k } else { SLAB_DEPTH * I::TERMS }, unit);
     let slab_rows = even(m, SLAB_ROWS, LINE);
-    let [deepest, widest] = if a_in_place { I::BLOCK } else { I::WIDE_BLOCK };
+    let [deepest, widest] = if a_in_place || a.strides()[1] == 1 { I::BLOCK } else { I::WIDE_BLOCK };
     let (block_depth, block_columns) =
         (even(slab_depth, deepest * I::TERMS, unit), even(n, widest, I::COLUMNS));
     let space = |is_needed: bool, len| is_needed.then(|| allocator.scratch(len)).transpose();

@@ -107,7 +107,9 @@ fn checked_model(
     options.placement.terms("train", resolved, &DERIVED, axes.as_deref()).agree(world)?;
     options.placement.check(world.size())?;
     if options.tf32 && (world.device().is_host() || options.dtype != DType::F32) {
-        return Err(invalid("--tf32 is for --device cuda with --dtype f32, and has no effect otherwise"));
+        return Err(invalid(
+            "--tf32 is for --device cuda with --dtype f32, and has no effect otherwise",
+        ));
     }
     world.allow_tf32(options.tf32);
     let mut files = start::files_to_train(world, options)?;

@@ -151,7 +151,8 @@ fn cache_file(world: &World, per_host: usize) -> Result<PathBuf> {
     let processors = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let model = processors.lines().find(|line| line.starts_with("model name")).unwrap_or_default();
     let threads = world.device().threads();
-    let gpu = Gpu::of(world.device()).map(|gpu| format!("{} {}", gpu.info().name, gpu.allows_tf32()));
+    let gpu =
+        Gpu::of(world.device()).map(|gpu| format!("{} {}", gpu.info().name, gpu.allows_tf32()));
     let instructions = std::env::var_os("OARLOCK_CPU_ISA").unwrap_or_default();
     let setting = format!(
         "{} {model} {instructions:?} {} {threads} {}",

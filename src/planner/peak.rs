@@ -8,11 +8,12 @@ use oarlock_kernels::{Array, Device};
 
 use crate::{DType, Result, World};
 
-const ROUNDS: usize = 7;
-/// A product grows until it takes this long, so that starting it costs little.
+/// The best of so many rounds counts, or of as many more as fit in this time.
+const LEAST_ROUNDS: usize = 3;
+const LEAST_TIME: Duration = Duration::from_millis(20);
+/// A GPU's product grows until it takes this long, so that starting it costs little.
 const LONG_ENOUGH: Duration = Duration::from_millis(1);
-/// The most rows of a product on a CPU's thread, and the longest side of one on a GPU.
-const LARGEST: [usize; 2] = [512, 8192];
+const LONGEST_SIDE: usize = 8192;
 
 /// The sum over all ranks, which measure at the same time, as they work in a step.
 pub(crate) fn peak_flops_of_all(world: &World, dtype: DType) -> Result<f64> {
@@ -30,20 +31,30 @@ fn peak_flops(device: &Device, dtype: DType) -> Result<f64> {
     };
     Gpu::of(&twin).zip(Gpu::of(device)).inspect(|(twin, gpu)| twin.allow_tf32(gpu.allows_tf32()));
     let ones = |shape: &[usize]| Array::full(&twin, dtype, shape, 1.0.into());
-    let mut side = 64;
-    loop {
-        // A CPU's threads each take a product that stays in their caches.
-        let (batch, [k, n]) = (twin.threads(), if twin.is_host() { [256, 192] } else { [side; 2] });
-        let (a, b, mut best) = (ones(&[batch, side, k])?, ones(&[batch, k, n])?, Duration::MAX);
-        for _ in 0..ROUNDS {
+    let timed = |[batch, m, k, n]: [usize; 4], least_time| {
+        let (a, b, mut best) = (ones(&[batch, m, k])?, ones(&[batch, k, n])?, Duration::MAX);
+        let (first, mut rounds) = (Instant::now(), 0..);
+        while rounds.next() < Some(LEAST_ROUNDS) || first.elapsed() < least_time {
             twin.synchronize()?;
             let started = Instant::now();
             a.matmul(&b, None)?;
             twin.synchronize()?;
             best = best.min(started.elapsed());
         }
-        if best >= LONG_ENOUGH || side >= LARGEST[usize::from(!twin.is_host())] {
-            return Ok(2.0 * (batch * side * k * n) as f64 / best.as_secs_f64().max(1e-9));
+        Ok::<_, crate::Error>((
+            2.0 * (batch * m * k * n) as f64 / best.as_secs_f64().max(1e-9),
+            best,
+        ))
+    };
+    if twin.is_host() {
+        // Each thread takes a product that stays in its cache.
+        return Ok(timed([twin.threads(), 256, 256, 192], LEAST_TIME)?.0);
+    }
+    let mut side = 16;
+    loop {
+        let (rate, best) = timed([1, side, side, side], Duration::ZERO)?;
+        if best >= LONG_ENOUGH || side == LONGEST_SIDE {
+            return Ok(rate);
         }
         side *= 2;
     }

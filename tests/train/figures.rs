@@ -44,6 +44,20 @@ fn model_flops_are_those_of_the_products_under_any_plan() {
 }
 
 #[test]
+fn each_step_reports_its_share_of_one_measured_peak() {
+    let job = Job::new(2);
+    let peaks = job
+        .train("--steps 2")
+        .into_iter()
+        .map(|it| number(&it.rest["flops_per_s"]) / number(&it.rest["mfu"]));
+    let peaks = Vec::from_iter(peaks);
+    assert!(peaks[0].is_normal() && peaks[0] > 0.0);
+    assert_close(peaks[0], peaks[1]);
+    let printed = String::from_utf8(job.command("--steps 1").output().unwrap().stdout).unwrap();
+    assert!(printed.contains("FLOP/s  mfu "), "{printed}");
+}
+
+#[test]
 fn the_kinds_of_memory_add_up_to_the_peak() {
     let job = Job::new(2);
     let memory = |options: &str| {

@@ -53,8 +53,35 @@ fn a_gpu_that_is_nearly_full_is_not_emptied_in_each_step() {
     assert_eq!(steady_step(&job, layout).allocations, 0);
 }
 
+#[test]
+fn a_layer_takes_few_launches() {
+    let (llama, gpt2) = (llama_on_null_gpus(2), llama_on_null_gpus(1));
+    gpt2.write(
+        "model/config.json",
+        json!({"model_type": "gpt2", "n_layer": 4, "n_positions": 4096}).to_string(),
+    );
+    for (job, layout, each) in
+        [(llama, "--batch 2 --parallel fsdp", 36), (gpt2, "--batch 1 --parallel data", 30)]
+    {
+        // The rest are the table, the loss and the optimizer.
+        let step = steady_step(&job, layout);
+        assert!((4 * each..=4 * each + 56).contains(&step.launches), "{layout}: {step:?}");
+    }
+}
+
+#[test]
+fn micro_batches_hold_sharded_gradients_in_place_of_narrow_shards() {
+    let job = llama_on_null_gpus(4);
+    let [one, two] = ["--batch 4", "--batch 8 --micro-batches 2"]
+        .map(|batch| steady_step(&job, &format!("--parallel fsdp {batch}")).peak_bytes);
+    let gradients = 4.0 * (4.0 * 218e6 + 2.0 * 32064.0 * 4096.0) / 4.0;
+    assert!(two - one < 0.75 * gradients, "{one} and {two}");
+}
+
 #[derive(Debug, Default)]
 struct Counts {
+    /// Kernels and products.
+    launches: i64,
     /// Groups of calls into NCCL.
     collectives: i64,
     /// Calls to the driver's allocator.
@@ -113,6 +140,7 @@ fn predicted_bytes(job: &Job, layout: &str) -> f64 {
 fn steady_step(job: &Job, layout: &str) -> Counts {
     let [before, after] = [2, 3].map(|steps| totals(job, layout, steps));
     Counts {
+        launches: after.launches - before.launches,
         collectives: after.collectives - before.collectives,
         allocations: after.allocations - before.allocations,
         compute_seconds: after.compute_seconds - before.compute_seconds,
@@ -138,6 +166,7 @@ fn totals(job: &Job, layout: &str, steps: usize) -> Counts {
                 let seconds = 2e-6 + if kind == "product" { number(flops) / 700e12 } else { 0.0 };
                 *clocks.entry(stream).or_default() += seconds;
                 counts.compute_seconds += seconds;
+                counts.launches += 1;
             }
             ["open"] => (counts.collectives, latency) = (counts.collectives + 1, 25e-6),
             ["transfer", stream, bytes] => {

@@ -22,6 +22,7 @@ mod gpus;
 mod hub;
 mod imported;
 mod inputs;
+mod instructions;
 mod job;
 mod layouts;
 mod llama;

@@ -79,10 +79,14 @@ impl Bench {
         let narrow_a = narrowed(&a, if transposed[0] { &[0, 2, 1] } else { &[0, 1, 2] })?;
         let narrow = copies.iter().map(|it| narrowed(it, &stored)).collect::<Result<Vec<_>>>()?;
         let mut narrow = narrow.iter().cycle();
-        let mut in_bf16 = || narrow_a.matmul(narrow.next().expect("there is a copy"), None).map(drop);
-        let seconds = fastest([&mut || a.matmul(next(), None).map(drop), &mut in_bf16, &mut by_gemm])?;
+        let mut in_bf16 =
+            || narrow_a.matmul(narrow.next().expect("there is a copy"), None).map(drop);
+        let seconds =
+            fastest([&mut || a.matmul(next(), None).map(drop), &mut in_bf16, &mut by_gemm])?;
         let [wide, narrow, theirs] = seconds.map(|seconds| (2 * m * k * n) as f64 / seconds / 1e9);
-        println!("{name:44}{wide:8.1} GFLOP/s, in bf16 {narrow:.1}, gemm on one thread {theirs:.1}");
+        println!(
+            "{name:44}{wide:8.1} GFLOP/s, in bf16 {narrow:.1}, gemm on one thread {theirs:.1}"
+        );
         Ok(())
     }
 
@@ -146,7 +150,8 @@ impl Bench {
         let count = Array::from_slice(&self.device, &[1i64], &[])?;
         let mut states = vec![[y.clone(), y.clone(), y.unary(Unary::Abs)?]];
         self.time("adamw", shape, || {
-            let (gradient, scale, count, state) = (x.clone(), one.clone(), count.clone(), states.remove(0));
+            let (gradient, scale, count, state) =
+                (x.clone(), one.clone(), count.clone(), states.remove(0));
             states = Update::apply(vec![Update { step, gradient, scale, count, state }])?;
             Ok(())
         })

@@ -171,8 +171,15 @@ impl Bench {
         let states = grads.iter().map(|grad| Ok([fresh(grad)?, fresh(grad)?, fresh(grad)?]));
         let (mut states, scale) = (states.collect::<Result<Vec<_>>>()?, self.normal(F32, &[])?);
         self.time("AdamW, 148 tensors", Bytes(7 * bytes), || {
-            let update = |(gradient, state)| Update { step, gradient, scale: scale.clone(), count: count.clone(), state };
-            states = Update::apply(grads.iter().cloned().zip(states.drain(..)).map(update).collect())?;
+            let update = |(gradient, state)| Update {
+                step,
+                gradient,
+                scale: scale.clone(),
+                count: count.clone(),
+                state,
+            };
+            states =
+                Update::apply(grads.iter().cloned().zip(states.drain(..)).map(update).collect())?;
             Ok(())
         })
     }

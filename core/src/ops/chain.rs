@@ -26,7 +26,8 @@ impl Op for Chain {
                 Link::Binary(op, ..) => format!("{}({operands})", op.name()),
                 Link::Select(..) => format!("select({operands})"),
             };
-            let reads = self.links.iter().flat_map(|it| it.0.operands()).chain(self.results.clone());
+            let reads =
+                self.links.iter().flat_map(|it| it.0.operands()).chain(self.results.clone());
             if link.is_function() && reads.filter(|&it| it == index).count() > 1 {
                 let name = format!("y{}", named.len());
                 named.push(format!("{name} = {}; ", std::mem::replace(&mut text, name.clone())));

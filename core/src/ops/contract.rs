@@ -247,7 +247,12 @@ impl Op for Contract {
                 return Ok(None);
             }
             let (b, result) = (labels[1 - own].clone(), labels[own].clone());
-            let op = Contract { a: self.result.clone(), b, result, widens: backward.is_summed_wider(own) };
+            let op = Contract {
+                a: self.result.clone(),
+                b,
+                result,
+                widens: backward.is_summed_wider(own),
+            };
             apply(op, [dy.clone(), backward.operand(1 - own)?]).map(Some)
         };
         Ok(vec![

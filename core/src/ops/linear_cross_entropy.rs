@@ -314,7 +314,8 @@ impl Chunks {
     /// A CPU packs the weight for each, so it takes more rows of a weight that is cut into `shards`.
     fn new(device: &Device, rows: usize, classes: usize, shards: usize) -> Chunks {
         let is_host = device.acts_as_host();
-        let (least_rows, least_scores) = if is_host { (176 * shards, 1 << 20) } else { (4096, 1 << 28) };
+        let (least_rows, least_scores) =
+            if is_host { (176 * shards, 1 << 20) } else { (4096, 1 << 28) };
         let wanted = usize::max(least_rows, least_scores / classes.max(1));
         let count = ((rows + wanted / 2) / wanted).max(1);
         Chunks { count, rows: rows.div_ceil(count).max(1), are_filled: is_host }

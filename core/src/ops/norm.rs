@@ -120,7 +120,8 @@ impl Op for ResidualNorm {
 
     fn run(&self, local: &Local, mut operands: Vec<Array>) -> Result<Vec<Array>> {
         let (branch, spec) = (operands.remove(1), &local.operands[1]);
-        let dropout = self.dropout.map(|it| it.for_piece(&spec.ty.shape, &spec.region())).transpose()?;
+        let dropout =
+            self.dropout.map(|it| it.for_piece(&spec.ty.shape, &spec.region())).transpose()?;
         let (branch, bias) = ((branch, dropout.as_ref()), operands.get(2));
         Ok(operands[0].residual_norm(branch, self.norm, &operands[1], bias)?.into())
     }
@@ -161,7 +162,8 @@ impl Op for NormGrad {
 
     fn run(&self, _: &Local, mut operands: Vec<Array>) -> Result<Vec<Array>> {
         let (dtype, addend) = (self.dtype_of_sums(operands[1].dtype()), operands.drain(3..).next());
-        let [dx, weight, bias] = operands[0].norm_grad(self.norm, &operands[1], &operands[2], addend)?;
+        let [dx, weight, bias] =
+            operands[0].norm_grad(self.norm, &operands[1], &operands[2], addend)?;
         Ok(vec![dx, weight.cast(dtype)?, bias.cast(dtype)?])
     }
 

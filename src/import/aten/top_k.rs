@@ -82,7 +82,9 @@ fn sort<T: Element>(entries: &mut [Entry<T>]) {
     let mut ranges = Vec::from_iter((entries.len() > SHORT[1]).then_some(0..entries.len()));
     while let Some(range) = ranges.pop() {
         let cut = range.start + partition(&mut entries[range.clone()]);
-        ranges.extend([range.start..cut, cut..range.end].into_iter().filter(|it| it.len() > SHORT[1]));
+        ranges.extend(
+            [range.start..cut, cut..range.end].into_iter().filter(|it| it.len() > SHORT[1]),
+        );
     }
     sort_stably(entries);
 }

@@ -9,12 +9,15 @@ const PAIR: [&str; 2] = ["self", "other"];
 pub(super) fn rule(rewriter: &mut Rewriter, node: &Node) -> Option<Vec<Id>> {
     let [turned, sines] = node.matching("mul.Tensor", PAIR)?;
     let [parts, axis] = rewriter.made(&turned, "cat", ["tensors", "dim"])?;
-    let ([negated, low], ty) = (<&[Arg; 2]>::try_from(parts.items()).ok()?, &rewriter.types[turned.id()?]);
+    let ([negated, low], ty) =
+        (<&[Arg; 2]>::try_from(parts.items()).ok()?, &rewriter.types[turned.id()?]);
     let [high] = rewriter.made(negated, "neg", ["self"])?;
-    let (last, sines) = (dim(&axis, ty.shape.len()).filter(|it| it + 1 == ty.shape.len())?, sines.id()?);
+    let (last, sines) =
+        (dim(&axis, ty.shape.len()).filter(|it| it + 1 == ty.shape.len())?, sines.id()?);
     let (dtype, shape, half) = (ty.dtype, ty.shape.clone(), ty.shape[last] / 2);
     let source = |part: &Arg, first: usize| {
-        let [x, axis, start, _] = rewriter.made(part, "slice.Tensor", ["self", "dim", "start", "end"])?;
+        let [x, axis, start, _] =
+            rewriter.made(part, "slice.Tensor", ["self", "dim", "start", "end"])?;
         let is_half = dim(&axis, shape.len()) == Some(last)
             && (start.int() == Some(first as i64) || first == 0 && start == Arg::None)
             && rewriter.shape(part.id()?)[last] == half;
@@ -28,7 +31,8 @@ pub(super) fn rule(rewriter: &mut Rewriter, node: &Node) -> Option<Vec<Id>> {
         && (rewriter.dtype(sines), of_sines.last()) == (dtype, Some(&(2 * half)));
     fits.then_some(())?;
 
-    let signs = [-1.0, 1.0].map(|it| rewriter.emit("full", [("fill_value", Arg::Float(it))], dtype, &[half]));
+    let signs = [-1.0, 1.0]
+        .map(|it| rewriter.emit("full", [("fill_value", Arg::Float(it))], dtype, &[half]));
     let signs = [("tensors", Arg::List(signs.map(Arg::from).into())), ("dim", Arg::Int(0))];
     let signs = rewriter.emit("cat", signs, dtype, &[2 * half]);
     let roll = [("self", x.into()), ("shifts", Arg::ints([half])), ("dims", Arg::ints([last]))];

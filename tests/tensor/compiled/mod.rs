@@ -5,6 +5,7 @@ mod branches;
 mod check;
 mod errors;
 mod functions;
+mod fusion;
 mod gradients;
 mod loops;
 mod memory;

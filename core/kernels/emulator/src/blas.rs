@@ -179,8 +179,12 @@ fn require(holds: bool, otherwise: &'static str) -> Result<(), &'static str> {
 fn check_shapes(operation: &Operation, layouts: [Layout; 4]) -> Result<(), &'static str> {
     let [a, b, c, d] = layouts;
     let types = if d.dtype == R_64F { (COMPUTE_64F, R_64F) } else { (COMPUTE_32F, R_32F) };
-    let rounds = (operation.compute, operation.scale, a.dtype) == (COMPUTE_32F_FAST_TF32, R_32F, R_32F);
-    require(rounds || (operation.compute, operation.scale) == types, "the compute type does not fit")?;
+    let rounds =
+        (operation.compute, operation.scale, a.dtype) == (COMPUTE_32F_FAST_TF32, R_32F, R_32F);
+    require(
+        rounds || (operation.compute, operation.scale) == types,
+        "the compute type does not fit",
+    )?;
     require([R_64F, R_32F, R_16F, R_16BF].contains(&d.dtype), "the dtype is not a float")?;
     let widens = d.dtype == R_32F && [R_16F, R_16BF].contains(&a.dtype);
     let agree = a.dtype == b.dtype && c.dtype == d.dtype && (a.dtype == d.dtype || widens);

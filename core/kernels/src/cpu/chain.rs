@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::Cpu;
 use super::elementwise::{Functions, choose};
+use super::simd;
 use super::threads::pieces;
 use super::view::{BLOCK, Line, round};
 use super::walk::Walk;
@@ -22,6 +23,8 @@ pub(super) fn chain<T: Functions>(
     let results = chain.results.iter().zip(outs.iter().map(Line::of));
     let is_operand = |index| links.iter().any(|(link, _)| link.operands().any(|it| it == index));
     let are_operands = Vec::from_iter((0..links.len()).map(is_operand));
+    // The next block of the inputs is fetched in so many parts, since the functions read only caches.
+    let functions = links.iter().filter(|it| it.0.is_function()).count().max(1);
     cpu.threads.split(outs[0].len(), links.len(), |range| {
         let longest = range.len().min(BLOCK);
         let mut scratch = cpu.allocator.scratch::<T>((inputs.len() + links.len()) * longest)?;
@@ -30,6 +33,7 @@ pub(super) fn chain<T: Functions>(
             let read = sources.iter().zip(&mut buffers).map(|(it, to)| it.read(block.clone(), to));
             let loaded: SmallVec<[&[T]; Chain::MOST_INPUTS]> = read.collect();
             let mut values = SmallVec::<[&[T]; Chain::MOST_LINKS]>::new();
+            let mut next = pieces(block.end..block.end + BLOCK, BLOCK.div_ceil(functions));
             for ((index, &(link, dtype)), buffer) in links.iter().enumerate().zip(buffers) {
                 let out = results.clone().find(|(link, _)| **link == index);
                 let out = out.map(|(_, line)| line.part(block.clone()));
@@ -39,7 +43,11 @@ pub(super) fn chain<T: Functions>(
                 }
                 // SAFETY: threads write disjoint ranges, and `read` has copied what overlaps.
                 let direct = out.and_then(|line| unsafe { line.as_mut_slice() });
-                let (to_store, value) = (out.filter(|_| direct.is_none()), direct.unwrap_or(buffer));
+                let (to_store, value) =
+                    (out.filter(|_| direct.is_none()), direct.unwrap_or(buffer));
+                if let Some(part) = next.next() {
+                    sources.iter().for_each(|it| it.fetch(part.clone()));
+                }
                 evaluate(link, &loaded, &values, value);
                 if let Some(line) = to_store {
                     // SAFETY: as above.
@@ -73,27 +81,36 @@ fn evaluate<T: Functions>(link: Link, inputs: &[&[T]], values: &[&[T]], out: &mu
 struct Source<'a> {
     array: &'a Array,
     walk: Walk<1>,
-    /// All of it, if it is one line that no result overwrites.
+    /// All of it, if it is one line.
     whole: Option<Line<'a>>,
+    is_overwritten: bool,
 }
 
 impl<'a> Source<'a> {
     fn of(array: &'a Array, outs: &[Array]) -> Source<'a> {
-        let is_apart = outs.iter().all(|out| out.address() != array.address());
-        let whole = (array.is_contiguous() && is_apart).then(|| Line::of(array));
-        Source { array, walk: Walk::new(&array.shape, [&array.strides]), whole }
+        let is_overwritten = outs.iter().any(|out| out.address() == array.address());
+        let whole = array.is_contiguous().then(|| Line::of(array));
+        Source { array, walk: Walk::new(&array.shape, [&array.strides]), whole, is_overwritten }
+    }
+
+    fn fetch(&self, range: Range<usize>) {
+        let size = self.array.dtype.size();
+        self.whole.inspect(|it| simd::fetch(it.address() + range.start * size, range.len() * size));
     }
 
     /// The elements at these row-major positions.
     fn read<'b, T: Functions>(&'b self, range: Range<usize>, buffer: &'b mut [T]) -> &'b [T] {
-        if let Some(whole) = self.whole {
+        if let Some(whole) = self.whole.filter(|_| !self.is_overwritten) {
             return whole.part(range).read(buffer);
         }
         let ([stride], mut filled) = (self.walk.strides(), 0);
         self.walk.for_each(range, BLOCK, &mut |[offset], len| {
             // SAFETY: the walk stays within the array.
-            unsafe { Line::within(self.array, offset, len, stride) }
-                .load(&mut buffer[filled..filled + len]);
+            let line = unsafe { Line::within(self.array, offset, len, stride) };
+            match (line.as_slice(), &mut buffer[filled..filled + len]) {
+                (Some(values), to) => to.copy_from_slice(values),
+                (None, to) => line.load(to),
+            }
             filled += len;
         });
         buffer

@@ -22,7 +22,8 @@ pub(super) fn losses<T: Float>(
         if class.is_none() && label != ignored {
             cpu.record(Fault { tag: classes.tag, value: label });
         }
-        let held = class.and_then(|it| it.checked_sub(classes.start)).filter(|&it| it < logits.len());
+        let held =
+            class.and_then(|it| it.checked_sub(classes.start)).filter(|&it| it < logits.len());
         let [most, log_sum]: [T; 2] = [0, 1].map(|term| normalizers.get(2 * row + term));
         let loss = held.map_or(T::ZERO, |column| most - logits.get(column) + log_sum);
         // SAFETY: `out` is this call's alone.

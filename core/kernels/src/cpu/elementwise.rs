@@ -158,7 +158,9 @@ impl<T: Float> Functions for T {
         match op {
             Binary::Div => map!(out, |x, y| x / y),
             Binary::Pow => map!(out, |x, y| x.powf(y)),
-            Binary::GeluGrad => gated(out, [x, y], gelu_argument, |x, y, small| gelu_slope(x, small) * y),
+            Binary::GeluGrad => {
+                gated(out, [x, y], gelu_argument, |x, y, small| gelu_slope(x, small) * y)
+            }
             Binary::SiluGrad => gated(out, [x, y], |x| x, |x, y, small| silu_slope(x, small) * y),
             Binary::GeluExactGrad => map!(out, |x, y| activation::gelu_exact_slope(x) * y),
             _ => common_binary(op, x, y, out),

@@ -65,7 +65,9 @@ pub(super) fn round<T: Number>(values: &mut [T], dtype: DType) {
     }
     let floats: &mut [f32] = bytemuck::cast_slice_mut(values);
     if dtype == DType::BF16 {
-        return vectorized!(floats.iter_mut().for_each(|x| *x = f32::from_bits(bf16_bits(*x) << 16)));
+        return vectorized!(
+            floats.iter_mut().for_each(|x| *x = f32::from_bits(bf16_bits(*x) << 16))
+        );
     }
     let mut block = Block::<f16>::new();
     for floats in floats.chunks_mut(BLOCK) {

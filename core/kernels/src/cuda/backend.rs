@@ -1,7 +1,9 @@
 //! Connects each method of [`Backend`] to its kernel.
 
 use super::gpu::{device_name, out_of_memory};
-use super::launch::{adamw, channels, conv, copies, cross_entropy, index, map, matmul, norm, pool, reduce};
+use super::launch::{
+    adamw, channels, conv, copies, cross_entropy, index, map, matmul, norm, pool, reduce,
+};
 use super::{Gpu, flash, lock};
 use crate::backend::{Backend, delegate};
 use crate::ops::{Convolution, Residual};

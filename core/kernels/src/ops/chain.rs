@@ -97,7 +97,8 @@ impl Chain {
             _ if outs[0].is_empty() => {}
             [] => device.0.chain(self, &inputs, &outs)?,
             swapped => {
-                let [mut inputs, outs] = [&inputs, &outs].map(|it| Vec::from_iter(it.iter().map(halved)));
+                let [mut inputs, outs] =
+                    [&inputs, &outs].map(|it| Vec::from_iter(it.iter().map(halved)));
                 swapped.iter().for_each(|&it| inputs[it] = inputs[it].reversed(shape.len() - 1));
                 device.0.chain(self, &inputs, &outs)?
             }
@@ -147,7 +148,8 @@ impl Chain {
 /// stays the last.
 fn memory_order(inputs: &[Array], shape: &[usize]) -> Dims {
     let is_whole = |it: &&Array| {
-        it.shape() == shape && shape.iter().zip(&it.strides).all(|(&size, &by)| by != 0 || size == 1)
+        it.shape() == shape
+            && shape.iter().zip(&it.strides).all(|(&size, &by)| by != 0 || size == 1)
     };
     let (mut order, leading) = (Dims::from_iter(0..shape.len()), shape.len().saturating_sub(1));
     if let Some(first) = inputs.iter().find(is_whole).filter(|it| !it.is_contiguous()) {

@@ -56,7 +56,11 @@ impl Array {
     /// Overwrites a box with `source`, which broadcasts to it. In place, if nothing else shares
     /// the buffer.
     pub fn write(self, ranges: &[Range<usize>], source: &Array) -> Result<Array> {
-        self.write_all(&[Patch { ranges: ranges.into(), steps: Dims::new(), source: source.clone() }])
+        self.write_all(&[Patch {
+            ranges: ranges.into(),
+            steps: Dims::new(),
+            source: source.clone(),
+        }])
     }
 
     /// As [`write`](Array::write), for several patches that do not overlap.

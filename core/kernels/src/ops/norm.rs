@@ -61,7 +61,9 @@ impl Array {
         addend: Option<Array>,
     ) -> Result<[Array; 3]> {
         self.expect_fusable()?;
-        [dy].into_iter().chain(&addend).try_for_each(|it| self.expect(it, self.dtype, &self.shape))?;
+        [dy].into_iter()
+            .chain(&addend)
+            .try_for_each(|it| self.expect(it, self.dtype, &self.shape))?;
         let (x, dy) = (self.contiguous()?.rows()?, dy.contiguous()?.rows()?);
         let weight = x.row_parameter(weight)?;
         let mut addend = addend.map(|it| it.contiguous()?.rows()).transpose()?;

@@ -72,8 +72,9 @@ impl Array {
         arrays.iter().try_for_each(|it| first.expect(it, it.dtype, &it.shape))?;
         let is_plain = |it: &Array| it.dtype == DType::F32 && it.is_contiguous() && !it.is_empty();
         let (plain, others): (Vec<_>, Vec<_>) = arrays.iter().cloned().partition(is_plain);
-        let together = (!plain.is_empty())
-            .then(|| first.compute(DType::F64, &[], |backend, out| backend.sum_of_squares(&plain, out)));
+        let together = (!plain.is_empty()).then(|| {
+            first.compute(DType::F64, &[], |backend, out| backend.sum_of_squares(&plain, out))
+        });
         let alone = others.iter().map(|it| it.reduce(op, &Dims::from_iter(0..it.ndim())));
         match &together.into_iter().chain(alone).collect::<Result<Vec<_>>>()?[..] {
             [only] => Ok(only.clone()),

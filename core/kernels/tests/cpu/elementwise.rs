@@ -8,7 +8,7 @@ const UNARY: [Unary; 21] = [
     Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin, Cos,
     Not, Floor, Log1p, GeluExact, Erf, Softplus,
 ];
-const BINARY: [Binary; 19] = [
+const BINARY: [Binary; 20] = [
     Add,
     Sub,
     Mul,
@@ -28,6 +28,7 @@ const BINARY: [Binary; 19] = [
     And,
     Or,
     GeluExactGrad,
+    SiluGrad,
 ];
 const SHAPES: [&[usize]; 4] = [&[], &[3, 0], &[3, 5, 7], &[1031]];
 
@@ -95,6 +96,7 @@ fn binary(op: Binary, x: f64, y: f64) -> f64 {
         Ge => (x >= y).into(),
         Eq => (x == y).into(),
         Ne => (x != y).into(),
+        SiluGrad => y * (1.0 + x / (1.0 + x.exp())) / (1.0 + (-x).exp()),
     }
 }
 
@@ -161,7 +163,7 @@ fn special_values_behave_as_in_f64() {
         for op in [Add, Div, Maximum, Minimum, Lt, Le, Gt, Ge, Eq, Ne] {
             check_binary(op, x.clone(), x.permute(&[1, 0]).unwrap());
         }
-        for op in [GeluGrad, GeluExactGrad] {
+        for op in [GeluGrad, GeluExactGrad, SiluGrad] {
             check_binary(op, x.clone(), array(x.device(), dtype, &vec![2.0; n * n], &[n, n]));
         }
     }

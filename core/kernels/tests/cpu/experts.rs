@@ -27,8 +27,8 @@ fn threads_share_groups_of_any_sizes() {
         }
         let values = |x: oarlock_kernels::Result<Array>| x.unwrap().to_vec::<f32>().unwrap();
         assert!(values(rows.grouped_matmul(&matrices, &sizes)) == products);
-        assert!(values(rows.grouped_outer(&others, &sizes)) == outers);
-        assert!(rows.grouped_outer(&others, &sizes[1..]).is_err());
+        assert!(values(rows.grouped_outer(&others, &sizes, rows.dtype())) == outers);
+        assert!(rows.grouped_outer(&others, &sizes[1..], rows.dtype()).is_err());
     }
 }
 

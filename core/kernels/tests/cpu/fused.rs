@@ -1,4 +1,4 @@
-use oarlock_kernels::{AdamW, Array, DType, Norm, Reduction};
+use oarlock_kernels::{AdamW, Array, DType, Norm, Reduction, Update};
 
 use crate::support::*;
 
@@ -28,7 +28,7 @@ fn check_norm(norm: Norm, x: &Array) {
         }
     }
     assert_close(&x.norm(norm, &weight, bias).unwrap(), &y, 8.0, "norm");
-    let grads = x.norm_grad(norm, &weight, &dy).unwrap();
+    let grads = x.norm_grad(norm, &weight, &dy, None).unwrap();
     for (grad, expected) in grads.iter().zip([dx, dw, db]) {
         assert_close(grad, &expected, 8.0 + rows as f64, "the gradient of a norm");
     }
@@ -84,7 +84,8 @@ fn adamw_matches_over_several_steps() {
             let adamw = AdamW { lr: 0.1, betas: [0.9, 0.95], eps: 1e-3, weight_decay: 0.2 };
             let [scale, count] = [(DType::F32, 0.5), (DType::I64, step as f64)]
                 .map(|(dtype, value)| array(&device, dtype, &[value], &[]));
-            state = grad.adamw(&adamw, &scale, &count, state).unwrap();
+            let update = Update { step: adamw, gradient: grad, scale, count, state };
+            state = Update::apply(vec![update]).unwrap().remove(0);
         }
         for (array, expected) in state.iter().zip([p, m, v]) {
             assert_close(array, &expected, 4.0, "AdamW");

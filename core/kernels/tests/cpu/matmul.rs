@@ -60,7 +60,9 @@ fn large_products_match_in_every_orientation() {
         check(&a[0], &b[0], Some(addends[5].clone()));
         check(&a[0], &b[1], None);
         check(&a[1], &b[0], addends.into_iter().next());
-        check(&a[1].cast(DType::BF16).unwrap(), &b[1].cast(DType::BF16).unwrap(), None);
+        let [a, b] = [[batch, m, k], [batch, k, n]].map(|s| layouts(&device, DType::BF16, &s, 1));
+        check(&a[0], &b[1], Some(layouts(&device, DType::BF16, &[batch, m, n], 3).remove(5)));
+        check(&a[1], &b[0], None);
     }
 }
 

@@ -39,6 +39,7 @@ fn arithmetic() {
         Rem,
         GeluGrad,
         GeluExactGrad,
+        SiluGrad,
     ]);
 }
 
@@ -65,7 +66,9 @@ fn binary_functions(ops: &[Binary]) {
         for (op, dtype) in pairs(ops, DType::ALL) {
             let within = match op {
                 _ if op.result(dtype).is_none() => continue,
-                Binary::Pow | Binary::GeluGrad | Binary::GeluExactGrad => Roundings(16.),
+                Binary::Pow | Binary::GeluGrad | Binary::GeluExactGrad | Binary::SiluGrad => {
+                    Roundings(16.)
+                }
                 _ => Exactly,
             };
             suite.check(&format!("{op:?} {dtype} edges"), within, |on| {

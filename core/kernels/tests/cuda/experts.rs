@@ -34,7 +34,8 @@ fn grouped_products() {
                     let others = sample(on, dtype, &[n, m], 3)?;
                     Ok([
                         rows.grouped_matmul(&matrices, sizes)?,
-                        rows.grouped_outer(&others, sizes)?,
+                        rows.grouped_outer(&others, sizes, dtype)?,
+                        rows.grouped_outer(&others, sizes, dtype.widened())?,
                     ])
                 });
             }

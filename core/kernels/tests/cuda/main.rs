@@ -3,6 +3,7 @@
 //! `OARLOCK_EMULATED_GPUS=2 cargo test -p oarlock-kernels --features emulator --test cuda`
 
 mod attention;
+mod batches;
 mod device;
 mod elementwise;
 mod experts;

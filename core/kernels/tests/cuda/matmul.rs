@@ -127,3 +127,16 @@ fn long_ragged_dimensions() {
         }
     });
 }
+
+#[test]
+fn tf32_rounds_the_factors_only_when_it_is_allowed() -> oarlock_kernels::Result<()> {
+    let Some(on) = crate::support::gpu() else { return Ok(()) };
+    let (fine, gpu) = (1. + 2f32.powi(-13), oarlock_kernels::cuda::Gpu::of(&on).unwrap());
+    let [x, ones] = [fine, 1.].map(|it| Array::full(&on, DType::F32, &[1, 128, 128], it.into()));
+    let (x, ones) = (x?, ones?);
+    for (is_allowed, wanted) in [(false, 128. * fine), (true, 128.), (false, 128. * fine)] {
+        gpu.allow_tf32(is_allowed);
+        assert!(x.matmul(&ones, None)?.to_vec::<f32>()?.iter().all(|&it| it == wanted));
+    }
+    Ok(())
+}

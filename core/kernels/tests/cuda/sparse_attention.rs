@@ -79,7 +79,7 @@ fn the_portable_kernels_agree_with_the_cpu() {
     let narrow = CASES.map(|case| (case, DType::F32, 3));
     let wide = Case { queries: 9, keys: 70, window: Some(40), ids: SHORT_RUNS, ..PLAIN };
     suite(|suite| {
-        let cases = narrow.into_iter().chain([(wide, DType::BF16, 256)]);
+        let cases = narrow.into_iter().chain([(wide, DType::BF16, 264)]);
         for (index, (case, dtype, width)) in cases.enumerate() {
             let has_bias = index % 4 == 2;
             let attention = |on: &Device| -> Result<Attention> {
@@ -113,6 +113,8 @@ fn the_tensor_cores_agree_with_the_cpu() -> Result<()> {
     let narrow = CASES.map(|case| (case, DType::BF16, 8, false));
     let others = [
         (ragged, DType::BF16, 8, false),
+        (Case { queries: 66, keys: 70, ..PLAIN }, DType::BF16, 256, false),
+        (Case { queries: 9, keys: 70, window: Some(40), ..PLAIN }, DType::F16, 136, true),
         (Case { window: Some(40), ids: SHORT_RUNS, ..ragged }, DType::F16, 72, true),
     ];
     for (index, (case, dtype, width, has_dropout)) in narrow.into_iter().chain(others).enumerate() {

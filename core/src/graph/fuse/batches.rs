@@ -54,7 +54,10 @@ fn joined(mut run: Vec<Node>) -> Option<Node> {
         Some(_) => kernel(Casts, 0),
         None => {
             let updates = run.iter().filter_map(Node::kernel_of::<AdamWUpdates>);
-            kernel(AdamWUpdates(updates.flat_map(|it| it.0.clone()).collect()), symbols.clone().count())
+            kernel(
+                AdamWUpdates(updates.flat_map(|it| it.0.clone()).collect()),
+                symbols.clone().count(),
+            )
         }
     };
     let results = run.iter().flat_map(|it| it.results.clone()).collect();
@@ -65,10 +68,12 @@ fn joined(mut run: Vec<Node>) -> Option<Node> {
 /// throughout, and so would otherwise hold both that and the narrow copy.
 pub(in crate::graph) fn cast_for_each_gather(graph: &mut Block, specs: &mut Vec<Arc<Spec>>) {
     let inputs = BTreeSet::from_iter(graph.params.iter().map(|it| it.value));
-    let of_input = |it: &&Node| it.kernel_of::<Cast>().is_some() && inputs.contains(&it.operands[0]);
+    let of_input =
+        |it: &&Node| it.kernel_of::<Cast>().is_some() && inputs.contains(&it.operands[0]);
     let casts = graph.nodes.iter().filter(of_input).map(|it| (it.results[0].value, it.clone()));
     let casts = BTreeMap::from_iter(casts);
-    let loops = graph.nodes.iter_mut().filter(|it| matches!(it.action, Action::MicroBatches { .. }));
+    let loops =
+        graph.nodes.iter_mut().filter(|it| matches!(it.action, Action::MicroBatches { .. }));
     for body in loops.flat_map(Node::blocks_mut) {
         for mut node in std::mem::take(&mut body.nodes) {
             let gathers = matches!(node.action, Action::Start { .. } | Action::Move { .. })
@@ -86,5 +91,7 @@ pub(in crate::graph) fn cast_for_each_gather(graph: &mut Block, specs: &mut Vec<
         }
     }
     let uses = graph.count_uses(specs.len());
-    graph.nodes.retain(|it| !it.values().any(|value| casts.contains_key(&value) && uses[value.index] == 0));
+    graph.nodes.retain(|it| {
+        !it.values().any(|value| casts.contains_key(&value) && uses[value.index] == 0)
+    });
 }

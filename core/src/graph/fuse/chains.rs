@@ -1,7 +1,8 @@
 //! Joins elementwise nodes of one shape into chains, each a kernel with one result or several.
 //!
 //! A node joins those that give its operands, or that read the same. They move down to it if nothing
-//! has used their results yet, and else it moves up to them.
+//! has used their results yet. Otherwise it moves up to them, if its result then takes the place of one
+//! of theirs, so that no more is held than before.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -70,13 +71,16 @@ impl Pass<'_> {
         let plain = self.formulas.clone();
         for (position, formula) in plain.iter().enumerate() {
             for input in formula.iter().flat_map(|it| &it.inputs) {
-                let made = self.makers.get(&input.value).filter(|&&it| self.are_alike(it, position));
-                let Some((&made, inner)) = made.and_then(|it| Some((it, plain[*it].as_ref()?))) else {
+                let made =
+                    self.makers.get(&input.value).filter(|&&it| self.are_alike(it, position));
+                let Some((&made, inner)) = made.and_then(|it| Some((it, plain[*it].as_ref()?)))
+                else {
                     continue;
                 };
                 let is_near = position - made <= REACH;
-                let frees_memory = last_whole_use.get(&input.value).is_none_or(|&it| it <= made + REACH)
-                    && inner.inputs.iter().all(|it| last_use[&it.value] >= position);
+                let frees_memory =
+                    last_whole_use.get(&input.value).is_none_or(|&it| it <= made + REACH)
+                        && inner.inputs.iter().all(|it| last_use[&it.value] >= position);
                 if input.is_swapped && is_near && self.uses[input.value.index] == 1 {
                     let has_halves = |it: Value| self.specs[it.index].ty.shape.last() > Some(&1);
                     let mut swapped = inner.clone().swapped(has_halves);
@@ -129,8 +133,14 @@ impl Pass<'_> {
         for earlier in (position.saturating_sub(REACH)..position).rev() {
             let Some(other) = &self.groups[earlier] else { continue };
             let is_there = |value| self.makers.get(&value).is_none_or(|&it| it <= earlier);
-            let may_rise = own.members.len() == 1 && own.formula.inputs.iter().all(|it| is_there(it.value));
-            let Some(joined) = (!other.is_pinned || may_rise).then(|| self.merged(other, &own)).flatten()
+            let is_freed = |value: Value| {
+                self.uses[value.index] == 1 && self.makers.get(&value) == Some(&earlier)
+            };
+            let inputs = || own.formula.inputs.iter().map(|it| it.value);
+            let may_rise =
+                own.members.len() == 1 && inputs().all(is_there) && inputs().any(is_freed);
+            let Some(joined) =
+                (!other.is_pinned || may_rise).then(|| self.merged(other, &own)).flatten()
             else {
                 continue;
             };
@@ -149,7 +159,8 @@ impl Pass<'_> {
         let is_made = |value| earlier.results.iter().any(|it| it.0 == value);
         let shape = &self.nodes[node].results[0].spec.ty.shape;
         let is_shared = |value: Value| {
-            earlier.inputs.iter().any(|it| it.value == value) && self.specs[value.index].ty.shape == *shape
+            earlier.inputs.iter().any(|it| it.value == value)
+                && self.specs[value.index].ty.shape == *shape
         };
         let is_worthwhile = self.are_alike(first.members[0], node)
             && self.nodes[first.members[0]].task == self.nodes[node].task
@@ -166,7 +177,8 @@ impl Pass<'_> {
     /// Whether two nodes have formulas that work on the same elements, in the same precision.
     fn are_alike(&self, first: usize, second: usize) -> bool {
         let kind = |position: usize| {
-            let (formula, spec) = (self.formulas[position].as_ref()?, &self.nodes[position].results[0].spec);
+            let (formula, spec) =
+                (self.formulas[position].as_ref()?, &self.nodes[position].results[0].spec);
             Some((formula.is_f64(), &spec.ty.shape, spec.ty.routed, &spec.layout))
         };
         kind(first).is_some() && kind(first) == kind(second)
@@ -174,7 +186,8 @@ impl Pass<'_> {
 
     /// The results of a group that are used outside it.
     fn needed(&self, group: &Group) -> Vec<(Value, usize)> {
-        let inputs = || group.members.iter().flat_map(|&it| &self.formulas[it]).flat_map(|it| &it.inputs);
+        let inputs =
+            || group.members.iter().flat_map(|&it| &self.formulas[it]).flat_map(|it| &it.inputs);
         let within = |value: Value| inputs().filter(|it| it.value == value).count();
         let results = group.formula.results.iter().copied();
         results.filter(|&(value, _)| self.uses[value.index] > within(value)).collect()
@@ -188,12 +201,16 @@ impl Pass<'_> {
             let Group { formula, members, .. } = group;
             let is_unchanged = members.len() == 1
                 && formula.functions().count() == 1
-                && formula.inputs.iter().all(|it| !it.is_swapped && node.operands.contains(&it.value));
+                && formula
+                    .inputs
+                    .iter()
+                    .all(|it| !it.is_swapped && node.operands.contains(&it.value));
             if is_unchanged {
                 return Some(node.clone());
             }
             let results = self.needed(group);
-            let typed = |&(value, _): &(Value, _)| Typed { value, spec: self.specs[value.index].clone() };
+            let typed =
+                |&(value, _): &(Value, _)| Typed { value, spec: self.specs[value.index].clone() };
             let operands = formula.inputs.iter().map(|it| it.value).collect();
             let (chain, results) = (formula.chain(&results), results.iter().map(typed).collect());
             Some(node.beside(kernel(chain, 0), operands, results))
@@ -213,6 +230,7 @@ fn fits(formula: &Formula, results: &[(Value, usize)]) -> bool {
 
 /// A CPU computes the others one element at a time.
 fn is_cheap(formula: &Formula) -> bool {
-    let is_slow = |it| matches!(it, Link::Unary(Unary::Sin | Unary::Cos, _) | Link::Binary(Binary::Pow, ..));
+    let is_slow =
+        |it| matches!(it, Link::Unary(Unary::Sin | Unary::Cos, _) | Link::Binary(Binary::Pow, ..));
     !formula.functions().any(is_slow)
 }

@@ -75,6 +75,7 @@ fn is_checked_for_overflow(spec: &Spec) -> bool {
 
 /// The position of the node that gives each value.
 fn makers(nodes: &[Node]) -> BTreeMap<Value, usize> {
-    let made = nodes.iter().enumerate().flat_map(|(at, node)| node.values().map(move |it| (it, at)));
+    let made =
+        nodes.iter().enumerate().flat_map(|(at, node)| node.values().map(move |it| (it, at)));
     made.collect()
 }

@@ -33,7 +33,8 @@ impl Pass<'_> {
         let (&norm, sum) = (node.kernel_of::<Norm>()?, node.operands[0]);
         let added = self.maker_near(sum, position)?;
         let mut summands = self.nodes[added].summands(self.specs)?;
-        let is_read = self.nodes[added + 1..position].iter().flat_map(Node::uses).any(|it| it == sum);
+        let is_read =
+            self.nodes[added + 1..position].iter().flat_map(Node::uses).any(|it| it == sum);
         let spec = &self.specs[sum.index];
         if is_read || is_partial(spec) || spec.ty.routed.is_some() {
             return None;
@@ -60,7 +61,8 @@ impl Pass<'_> {
         let mut summands = self.nodes[position].summands(self.specs)?;
         summands.sort_by_key(|it| self.makers.get(it));
         let [addend, dx] = summands;
-        let made = self.maker_near(dx, position).filter(|it| self.makers.get(&addend) != Some(it))?;
+        let made =
+            self.maker_near(dx, position).filter(|it| self.makers.get(&addend) != Some(it))?;
         let (sum, gradient) = (self.nodes[position].results[0].clone(), &mut self.nodes[made]);
         let fits = gradient.kernel_of::<NormGrad>().is_some()
             && gradient.operands.len() == 3

@@ -29,7 +29,9 @@ pub fn model_flops(trace_on: impl FnOnce(&Mesh) -> Result<Trace>) -> Result<f64>
         let Some(key) = &operation.key else { continue };
         let once: f64 = *match cache.entry(key) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(new) => new.insert(key.events(&[], false, 1.0)?.iter().flatten().map(flops).sum()),
+            Entry::Vacant(new) => {
+                new.insert(key.events(&[], false, 1.0)?.iter().flatten().map(flops).sum())
+            }
         };
         total += once * graph.tensors[operation.results[0]].repeats as f64;
     }

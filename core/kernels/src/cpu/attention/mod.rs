@@ -47,7 +47,7 @@ pub(super) fn forward(
             let head = unravel(item, heads);
             sight.turn_to(head[0]);
             if s > 0 && (item == range.start || head[2] == 0) {
-                keys_t.load(Matrix::of(k, &head[..2]).transposed());
+                keys_t.load_transposed(Matrix::of(k, &head[..2]), &mut values);
                 values.load(Matrix::of(v, &head[..2]));
             }
             let next = unravel((item + 1).min(range.end - 1), heads);
@@ -141,7 +141,7 @@ pub(super) fn backward(
                 .map(|(x, group)| Matrix::of(x, group));
             keys.load(Matrix::of(k, &group));
             keys_t.load(keys.view(s, d).transposed());
-            values_t.load(Matrix::of(v, &group).transposed());
+            values_t.load_transposed(Matrix::of(v, &group), &mut d_values);
             d_keys.values.fill(0.0);
             d_values.values.fill(0.0);
             sight.turn_to(group[0]);

@@ -45,9 +45,21 @@ impl<'a> Tile<'a> {
         unsafe { copy_matrix(source, self.view(rows, columns)) };
     }
 
+    /// Only `f32` is quick to transpose, so a narrower source passes through `spare`.
+    pub fn load_transposed(&mut self, source: Matrix, spare: &mut Tile) {
+        let [rows, columns] = source.shape();
+        if source.dtype() == DType::F32 {
+            return self.load(source.transposed());
+        }
+        spare.load(source);
+        self.load(spare.view(rows, columns).transposed());
+    }
+
     pub fn set_product(&mut self, a: Matrix, b: Matrix) -> Result<()> {
         // SAFETY: the tile is borrowed mutably.
-        unsafe { product_in(self.cpu, self.dtype, [a, b], None, self.view(a.shape()[0], b.shape()[1])) }
+        unsafe {
+            product_in(self.cpu, self.dtype, [a, b], None, self.view(a.shape()[0], b.shape()[1]))
+        }
     }
 
     pub fn add_product(&mut self, first_row: usize, a: Matrix, b: Matrix) -> Result<()> {

@@ -113,7 +113,9 @@ pub(super) unsafe fn product_in(
     let ([m, n], accumulate) = (out.shape(), addend.is_some());
     assert!(a.shape()[0] == m && b.shape() == [a.shape()[1], n]);
     assert!(a.dtype() == b.dtype() && [a.dtype(), a.dtype().widened()].contains(&out.dtype()));
-    assert!(addend.is_none_or(|addend| addend.dtype() == out.dtype()) && !needs_widening(a.dtype()));
+    assert!(
+        addend.is_none_or(|addend| addend.dtype() == out.dtype()) && !needs_widening(a.dtype())
+    );
     let addend_apart = addend.filter(|addend| addend.address() != out.address());
     assert!(addend_apart.is_none_or(|addend| addend.shape() == [m, n] && addend.strides()[1] == 1));
     // SAFETY: the shapes and dtypes agree, and the caller has `out` alone.

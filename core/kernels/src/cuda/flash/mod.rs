@@ -20,7 +20,8 @@ pub(super) fn forward(
     out: &Array,
     log_sums: &Array,
 ) -> Result<()> {
-    match Variant::choose(gpu, attention, &[&qkv, &[out]]).filter(|it| it.fits(gpu, Pass::Forward)) {
+    match Variant::choose(gpu, attention, &[&qkv, &[out]]).filter(|it| it.fits(gpu, Pass::Forward))
+    {
         Some(variant) => variant.forward(gpu, attention, qkv, out, log_sums),
         None => portable::forward(gpu, attention, qkv, out, log_sums),
     }

@@ -21,7 +21,8 @@ pub(super) fn kernel() -> Kernel {
 fn job(Update { step, gradient, scale, count, state }: &Update) -> Job<12> {
     let AdamW { lr, betas: [beta1, beta2], eps, weight_decay } = *step;
     let decay = 1. - lr * weight_decay;
-    let factors = [beta1, 1. - beta1, beta1.ln(), beta2, 1. - beta2, beta2.ln(), decay, lr, eps, 0.];
+    let factors =
+        [beta1, 1. - beta1, beta1.ln(), beta2, 1. - beta2, beta2.ln(), decay, lr, eps, 0.];
     let mut words = [gradient.len(); 12];
     words[..5].copy_from_slice(&bytemuck::cast::<_, [usize; 5]>(factors.map(|it| it as f32)));
     words[6..9].copy_from_slice(&[gradient, scale, count].map(Array::address));

@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::formula::Formula;
-use super::{adamw, attention, channels, conv, copies, cross_entropy, index, matmul, norm, pool, reduce, sight};
+use super::{
+    adamw, attention, channels, conv, copies, cross_entropy, index, matmul, norm, pool, reduce,
+    sight,
+};
 use crate::cuda::Library;
 use crate::cuda::compiler::{Kernel, options};
 use crate::cuda::nvidia::nvrtc;
@@ -114,8 +117,20 @@ fn formulas() -> Vec<Formula> {
         Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin,
         Cos, Not, Floor, Log1p, GeluExact, Erf, Softplus,
     ];
-    let arithmetic =
-        [Add, Sub, Mul, Div, Pow, Maximum, Minimum, FloorDiv, Rem, GeluGrad, GeluExactGrad, SiluGrad];
+    let arithmetic = [
+        Add,
+        Sub,
+        Mul,
+        Div,
+        Pow,
+        Maximum,
+        Minimum,
+        FloorDiv,
+        Rem,
+        GeluGrad,
+        GeluExactGrad,
+        SiluGrad,
+    ];
     let mut formulas = vec![Formula::iota()];
     formulas.extend(
         [Distribution::Bits, Distribution::Uniform, Distribution::Normal].map(Formula::random),

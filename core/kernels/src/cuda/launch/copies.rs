@@ -40,7 +40,8 @@ fn job([source, out]: &[Array; 2]) -> Option<Job<6>> {
         _ => return None,
     };
     let is_dense = width == 1 || operands.iter().all(|it| it.strides[0] == 1);
-    let [from_pitch, to_pitch] = operands.each_ref().map(|it| it.strides[it.strides.len() - 1] as usize);
+    let [from_pitch, to_pitch] =
+        operands.each_ref().map(|it| it.strides[it.strides.len() - 1] as usize);
     let packs = rows * width.div_ceil(pack(source.dtype).max(pack(out.dtype)));
     let copy = [source.address(), out.address(), rows, width, from_pitch, to_pitch];
     is_dense.then_some((packs.div_ceil(THREADS), copy))

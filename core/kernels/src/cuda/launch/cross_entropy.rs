@@ -24,7 +24,9 @@ pub(crate) fn losses(
     let [x, labels, normalizers, y] = [logits, per_row[0], per_row[1], out].map(Array::address);
     let (kernel, grid) = (kernel("cross_entropies", logits.dtype), Grid::of_threads(out.len()));
     // SAFETY: the logits have this shape and these strides, and the others its number of rows.
-    unsafe { gpu.launch(&kernel, grid, parameters![shape, stride, valid, x, labels, normalizers, y]) }
+    unsafe {
+        gpu.launch(&kernel, grid, parameters![shape, stride, valid, x, labels, normalizers, y])
+    }
 }
 
 pub(crate) fn gradient(

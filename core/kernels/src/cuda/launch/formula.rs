@@ -126,7 +126,8 @@ impl Formula {
         }
         for (operand, &index) in results.iter().enumerate() {
             let dtype = links[index].1;
-            let rounded = format!("Pack<{dtype}, {pack}>::rounding([&](int i) {{ return out{index}[i]; }})");
+            let rounded =
+                format!("Pack<{dtype}, {pack}>::rounding([&](int i) {{ return out{index}[i]; }})");
             let _ = write!(reads, "A out{index}[{pack}]; ");
             let _ = write!(steps, "out{index}[i] = v{index}; ");
             let _ = write!(writes, "write(places[{operand}], left, {rounded}); ");

@@ -33,7 +33,8 @@ pub(crate) fn forward(
     if let Some((dropout, positions)) = residual.and_then(|it| it.dropout) {
         let Stream { key, origin, ref strides } = dropout.stream;
         let (threshold, strides) = (dropout.threshold().into(), [strides[0], strides[1]]);
-        added = Added { key, threshold, origin, positions, strides, scale: dropout.scale(), ..added };
+        added =
+            Added { key, threshold, origin, positions, strides, scale: dropout.scale(), ..added };
     }
     // SAFETY: the arrays are contiguous, with this shape.
     unsafe { gpu.launch(&kernel, grid, parameters![shape, x, added, weight, bias, out]) }

@@ -48,10 +48,13 @@ pub(crate) fn reduce(gpu: &Gpu, op: Reduction, x: &Array, out: &Array) -> Result
     if by_columns {
         let words = if parts > 1 { grid.blocks * width * MOST_FOLD_WORDS } else { 0 };
         let words = Array::scratch(x.device(), DType::I32, &[words])?;
-        let (kernel, meeting) = (reduce_kernel(op, true, x.dtype, out.dtype), [gpu.counters(), words.address()]);
+        let (kernel, meeting) =
+            (reduce_kernel(op, true, x.dtype, out.dtype), [gpu.counters(), words.address()]);
         // SAFETY: the extent is that of `x`, and `out` has an element for each line. With several
         // parts, each column of each block has its words, and each meeting a counter.
-        return unsafe { gpu.launch(&kernel, grid, parameters![extent, from, out.address(), meeting]) };
+        return unsafe {
+            gpu.launch(&kernel, grid, parameters![extent, from, out.address(), meeting])
+        };
     }
     let mut results = out.clone();
     if parts > 1 {

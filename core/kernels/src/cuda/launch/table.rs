@@ -17,7 +17,11 @@ pub(super) type Job<const N: usize> = (usize, [usize; N]);
 /// # Safety
 ///
 /// The kernel takes a `Table` of these structs, and with each it stays within live buffers.
-pub(super) unsafe fn launch<const N: usize>(gpu: &Gpu, kernel: &Kernel, jobs: &[Job<N>]) -> Result<()> {
+pub(super) unsafe fn launch<const N: usize>(
+    gpu: &Gpu,
+    kernel: &Kernel,
+    jobs: &[Job<N>],
+) -> Result<()> {
     for jobs in jobs.chunks((WORDS - 1) / (1 + N)) {
         let (mut table, mut blocks) = ([0; WORDS], 0);
         table[0] = jobs.len();

@@ -51,7 +51,9 @@ impl<const TERMS: usize> Wide for Emulated<TERMS> {
         for ((sum, &x), &y) in sums.iter_mut().zip(&x).zip(&y) {
             *sum = match TERMS {
                 1 => x.mul_add(y, *sum),
-                _ => flushed(low(x).mul_add(low(y), flushed(high(x).mul_add(high(y), flushed(*sum))))),
+                _ => flushed(
+                    low(x).mul_add(low(y), flushed(high(x).mul_add(high(y), flushed(*sum)))),
+                ),
             };
         }
         sums

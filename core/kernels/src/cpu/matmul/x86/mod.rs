@@ -23,7 +23,6 @@ use self::ahead::{Ahead, Runs};
 use self::pack::{Left, Right};
 use self::strip::{Strip, Tile};
 use crate::cpu::allocator::Allocator;
-use crate::cpu::copy::copy_matrix;
 use crate::cpu::threads::pieces;
 use crate::cpu::view::Matrix;
 use crate::cpu::x86::available;
@@ -101,7 +100,8 @@ unsafe fn product_with<I: Isa>(
     // Sums that will be rounded are kept for one block of columns at a time.
     let slab_depth = even(k, if rounds { k } else { SLAB_DEPTH * I::TERMS }, unit);
     let slab_rows = even(m, SLAB_ROWS, LINE);
-    let [deepest, widest] = if a_in_place || a.strides()[1] == 1 { I::BLOCK } else { I::WIDE_BLOCK };
+    let [deepest, widest] =
+        if a_in_place || a.strides()[1] == 1 { I::BLOCK } else { I::WIDE_BLOCK };
     let (block_depth, block_columns) =
         (even(slab_depth, deepest * I::TERMS, unit), even(n, widest, I::COLUMNS));
     let space = |is_needed: bool, len| is_needed.then(|| allocator.scratch(len)).transpose();
@@ -178,7 +178,9 @@ impl Block<'_> {
         // SAFETY: as the caller promises.
         let b = unsafe {
             match (b_space, &mut a_space) {
-                (Some(space), Some(spare)) if converts => Right::converted::<I>(self.b, space, spare),
+                (Some(space), Some(spare)) if converts => {
+                    Right::converted::<I>(self.b, space, spare)
+                }
                 (Some(space), _) => Right::packed::<I>(self.b, space),
                 (None, _) => Right::in_place(self.b),
             }
@@ -201,7 +203,7 @@ impl Block<'_> {
                 let addend = match self.addend.map(|it| it.rows(rows.clone())) {
                     _ if !self.is_first => Some(sums),
                     Some(narrow) if narrow.dtype() != DType::F32 => {
-                        copy_matrix(narrow, sums);
+                        narrow::convert(narrow, sums);
                         Some(sums)
                     }
                     addend => addend,
@@ -215,7 +217,7 @@ impl Block<'_> {
                     ([rows.len(), depth.div_ceil(I::TERMS), columns], addend.map(Rows::of));
                 I::strip(&Strip { sizes, a, b, addend, out: Rows::of(sums) }, &mut ahead);
                 if self.is_last && self.unrounded.is_some() {
-                    copy_matrix(sums, out);
+                    narrow::convert(sums, out);
                 }
             }
         }

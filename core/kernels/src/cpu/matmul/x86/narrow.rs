@@ -32,6 +32,35 @@ impl Right {
     }
 }
 
+/// Converts between `bf16` and `f32` matrices of one shape, whose columns are adjacent.
+///
+/// # Safety
+/// Nothing else uses `to` meanwhile, and `from` has none of its elements.
+#[target_feature(enable = "avx2")]
+pub(super) unsafe fn convert(from: Matrix, to: Matrix) {
+    #[inline(always)]
+    unsafe fn rows<A: Factor, B: Factor>(from: Matrix, to: Matrix, convert: impl Fn(A) -> B) {
+        let [rows, columns] = to.shape();
+        assert!(from.shape() == to.shape() && [from.dtype(), to.dtype()] == [A::DTYPE, B::DTYPE]);
+        assert!(columns == 1 || [from, to].iter().all(|it| it.strides()[1] == 1));
+        for row in 0..rows {
+            // SAFETY: both have such a row, and the caller has `to` alone.
+            let (from, to) = unsafe {
+                let from = std::slice::from_raw_parts(from.row(row).address() as *const A, columns);
+                (from, std::slice::from_raw_parts_mut(to.row(row).address() as *mut B, columns))
+            };
+            to.iter_mut().zip(from).for_each(|(to, &from)| *to = convert(from));
+        }
+    }
+    // SAFETY: as the caller promises.
+    unsafe {
+        match from.dtype() {
+            DType::BF16 => rows(from, to, |it: bf16| f32::from_bits(it.wide())),
+            _ => rows(from, to, |it: f32| bf16::from_bits(it.narrow() as u16)),
+        }
+    }
+}
+
 #[inline(always)]
 fn left<I: Isa, E: Factor>(a: Matrix, space: &mut [f32]) -> Left {
     let (source, m) = (Source::<I, E>::of(a.transposed()), a.shape()[0]);
@@ -55,7 +84,11 @@ fn right<I: Isa, E: Factor>(b: Matrix, space: &mut [f32], spare: &mut [f32]) -> 
     for rows in pieces(0..words, 4) {
         for panel in 0..whole {
             for word in rows.clone() {
-                source.across(word, panel * width, &mut space[(panel * words + word) * width..][..width]);
+                source.across(
+                    word,
+                    panel * width,
+                    &mut space[(panel * words + word) * width..][..width],
+                );
             }
         }
     }
@@ -192,5 +225,9 @@ impl<'a, I: Isa, E: Factor> Source<'a, I, E> {
 /// `second` counts only if a word has two terms.
 #[inline(always)]
 fn word<I: Isa, E: Factor>(first: E, second: E) -> f32 {
-    f32::from_bits(if I::TERMS == 1 { first.wide() } else { first.narrow() | second.narrow() << 16 })
+    f32::from_bits(if I::TERMS == 1 {
+        first.wide()
+    } else {
+        first.narrow() | second.narrow() << 16
+    })
 }

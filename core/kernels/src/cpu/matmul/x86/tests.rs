@@ -16,7 +16,11 @@ fn whole_numbers<E: Element>(len: usize, seed: usize) -> Vec<E> {
     (0..len).map(|index| E::from_scalar(Scalar::Int(number(index)))).collect()
 }
 
-fn matrix<E: Element>(values: &mut [E], [rows, columns]: [usize; 2], is_transposed: bool) -> Matrix<'_> {
+fn matrix<E: Element>(
+    values: &mut [E],
+    [rows, columns]: [usize; 2],
+    is_transposed: bool,
+) -> Matrix<'_> {
     match is_transposed {
         true => Matrix::in_slice(values, [columns, rows], rows).transposed(),
         false => Matrix::in_slice(values, [rows, columns], columns),
@@ -24,17 +28,24 @@ fn matrix<E: Element>(values: &mut [E], [rows, columns]: [usize; 2], is_transpos
 }
 
 /// Adds a product of `E` to sums of `S`, which must be rounded only once.
-fn check<I: Isa, E: Element, S: Element>(on: &Allocator, [m, k, n]: [usize; 3], transposed: [bool; 2]) {
+fn check<I: Isa, E: Element, S: Element>(
+    on: &Allocator,
+    [m, k, n]: [usize; 3],
+    transposed: [bool; 2],
+) {
     let (mut a, mut b) = (whole_numbers::<E>(m * k, 1), whole_numbers::<E>(k * n, 2));
     let (a, b) = (matrix(&mut a, [m, k], transposed[0]), matrix(&mut b, [k, n], transposed[1]));
     // One more column, which must stay as it is.
-    let (mut out, mut expected) = (whole_numbers::<S>(m * (n + 1), 3), whole_numbers(m * (n + 1), 3));
+    let (mut out, mut expected) =
+        (whole_numbers::<S>(m * (n + 1), 3), whole_numbers(m * (n + 1), 3));
     let mut terms = vec![0f32; n];
     for depth in 0..k {
         b.row(depth).load(&mut terms);
         for (row, sums) in expected.chunks_mut(n + 1).enumerate() {
             let factor: f32 = a.row(row).get(depth);
-            sums.iter_mut().zip(&terms).for_each(|(sum, term): (&mut f32, _)| *sum += factor * term);
+            sums.iter_mut()
+                .zip(&terms)
+                .for_each(|(sum, term): (&mut f32, _)| *sum += factor * term);
         }
     }
     let sums = Matrix::in_slice(&mut out, [m, n], n + 1);

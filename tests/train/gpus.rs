@@ -33,14 +33,16 @@ fn fused_launches_give_the_losses_of_a_cpu() {
         Ok(gpus) => gpus,
         Err(why) => return oarlock_skip::skip(why),
     };
+    // AdamW's first update follows the sign of each gradient, so runs in bf16 part after it.
     for (mut job, options, tolerance) in [
-        (Job::new(2), "--parallel data --dropout 0.2", [1e-4, 1e-3]),
-        (Job::llama(2), "--parallel fsdp --micro-batches 2 --dtype bf16", IN_BF16),
+        (Job::new(2), "--steps 2 --parallel data --dropout 0.2", [1e-4, 1e-3]),
+        (Job::llama(2), "--steps 2 --parallel fsdp --micro-batches 2", [1e-4, 1e-3]),
+        (Job::llama(2), "--steps 1 --parallel fsdp --micro-batches 2 --dtype bf16", IN_BF16),
     ] {
-        let on_cpu = job.train(&format!("--steps 2 --eager {options}"));
+        let on_cpu = job.train(&format!("--eager {options}"));
         job.backend = "nccl";
         job.environment.push(("OARLOCK_SHARE_GPU", u8::from(gpus < 2).to_string()));
-        let steps = job.train(&format!("--device cuda --steps 2 {options}"));
+        let steps = job.train(&format!("--device cuda {options}"));
         assert_within(&steps, &on_cpu, tolerance, options);
     }
 }

@@ -61,6 +61,8 @@ fn recompute_keeps_only_the_inputs_of_its_blocks() {
             |again, x| if compiled { compile(gradient(again)).call(x) } else { gradient(again)(x) };
         let [kept, recomputed] = [false, true].map(|again| peak(|x| run(again, x)));
         // The input of each block, the values of one, a cotangent, a cosine, and their product.
-        assert!(kept >= BLOCKS * OPS && recomputed <= BLOCKS + OPS + 3, "{kept} and {recomputed}");
+        assert!(recomputed <= BLOCKS + OPS + 3, "{recomputed}");
+        // In a graph, the last block's values may share a kernel with their gradient.
+        assert!(kept >= (BLOCKS - usize::from(compiled)) * OPS, "{kept}");
     }
 }

@@ -60,7 +60,7 @@ graph(%0: f64[4, 3] [Shard(0)], %1: f64[3, 2], %2: f64[2]) {
   %7: f64[1, 1] = reshape(%6)
   %8: f64[8, 2] = broadcast_to(%7)
   %9: f64[4, 2] [Shard(0)] = keep_own(%8)
-  %10: f64[4, 2] [Shard(0)] = fused<mul(x0, sub(1.0, mul(x1, x1)))>(%9, %4)
+  %10: f64[4, 2] [Shard(0)] = fused<mul(x1, sub(1.0, mul(x0, x0)))>(%4, %9)
   %11: f64[2] [Partial] = sum<[0]>(%10)
   %12: f64[3, 2] [Partial] = contract<ac,ab->bc>(%10, %0)
   %13: f64[] = 2.0

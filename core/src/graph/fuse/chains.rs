@@ -131,6 +131,10 @@ impl Pass<'_> {
     /// The group that a node ends up in, and where that runs.
     fn with_neighbours(&mut self, mut own: Group, position: usize) -> (usize, Group) {
         for earlier in (position.saturating_sub(REACH)..position).rev() {
+            // Operands would be held while its blocks allocate.
+            if self.nodes[earlier].blocks().next().is_some() {
+                break;
+            }
             let Some(other) = &self.groups[earlier] else { continue };
             let is_there = |value| self.makers.get(&value).is_none_or(|&it| it <= earlier);
             let is_freed = |value: Value| {

@@ -4,15 +4,14 @@
 An epoch's time is the sum of its steps, and a job's memory the sum of its ranks' peaks.
 """
 
-import argparse
 import json
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-from jobs import AS_THE_PEER, PEERS, ROOT, Command, launch, output_of, peer
-from prepare import build, install_peers, versions
+from jobs import AS_THE_PEER, Command, launch, output_of, peer
+from prepare import parser_of, prepare
 from speed import ratio, spread, table
 
 PEER = "transformers and peft"
@@ -39,31 +38,24 @@ def epoch(command: Command, ranks: int) -> dict[str, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__, rounds=3)
     add = parser.add_argument
-    add("play", type=Path, help="a text of speeches, such as Tiny Shakespeare")
+    add("play", type=Path, nargs="?", help="speeches; by default, the project's text")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--count", type=int, default=200, help="of conversations")
-    add("--rounds", type=int, default=3)
     add("--only", nargs="+", choices=OURS, default=list(OURS), metavar="SET_UP")
-    add("--python", help="one that has the peers already")
-    add("--bin", type=Path, help="a release build")
     args = parser.parse_args()
 
-    folder = ROOT / "target/bench"
-    folder.mkdir(parents=True, exist_ok=True)
-    if not args.bin:
-        build(with_mpi=False)
-    python = args.python or install_peers(folder)
-    data = str(folder / "chats.jsonl")
-    make = [python, str(PEERS / "make_chats.py"), str(args.play), data]
-    output_of([*make, "--count", str(args.count)])
+    bench = prepare(args)
+    data = str(bench.folder / "chats.jsonl")
+    play = args.play or bench.corpus()
+    bench.script("make_chats.py", play, data, "--count", args.count)
 
     job = ["--model", args.model, "--data", data, "--epochs=1", "--lora-rank=16"]
-    sides = {PEER: (peer(python, 1, "finetune_transformers.py", *job), 1)}
+    sides = {PEER: (peer(bench.python, 1, "finetune_transformers.py", *job), 1)}
     for name in args.only:
         ranks, rows = OURS[name]
-        command = [*launch(args.bin or ROOT / "target/release", ranks), "oarlock"]
+        command = [*launch(bench.binaries, ranks), "oarlock"]
         command += ["train", *job, *rows.split(), *AS_THE_PEER.split()]
         sides[name] = (command, ranks)
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in sides}
@@ -75,7 +67,6 @@ def main() -> None:
     def of(name: str, figure: str) -> list[float]:
         return [run[figure] for run in runs[name]]
 
-    print(versions(python))
     table(
         f"{Path(args.model).name}, {args.count} conversations",
         "Set-up | Tokens | Epoch, s | Of the peer's | Memory, MiB | Of the peer's",

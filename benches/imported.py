@@ -6,16 +6,14 @@ sides take turns in every round. A ratio is the median of the rounds' ratios, wi
 their range.
 """
 
-import argparse
 import os
 import shutil
-import subprocess
 from pathlib import Path
 from statistics import median
 
 from jobs import PEERS, ROOT, WARM_UPS, Job, launch, oarlock, peer
-from prepare import DISTILGPT2, Bench, install_peers, versions
-from speed import RANKS, interleaved, ratio, spread, table
+from prepare import DISTILGPT2, RANKS, Bench, parser_of, prepare
+from speed import interleaved, ratio, spread, table
 
 SCRIPT = "train_module.py"
 # The model, its rows, and the length of a row or the side of an image.
@@ -84,51 +82,18 @@ def use_package(binaries: Path, folder: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__)
     add = parser.add_argument
     add("--only", nargs="+", choices=JOBS, default=list(JOBS))
     add("--parallel", nargs="+", choices=["auto", "data", "fsdp"], default=["auto"])
-    add("--rounds", type=int, default=5)
     add("--steps", type=int, default=7)
-    add("--python", help="one that has the peers already")
-    add(
-        "--bin",
-        type=Path,
-        help="a release build of the packages oarlock and oarlock-python",
-    )
     args = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
-    if args.rounds < 1 or args.steps <= WARM_UPS or len(cores) < RANKS:
-        parser.error(
-            f"it takes at least one round, {WARM_UPS + 1} steps, and {RANKS} cores"
-        )
-
-    target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
-    folder, binaries = target / "bench", (args.bin or target / "release").resolve()
-    folder.mkdir(parents=True, exist_ok=True)
-    if not args.bin:
-        build = [
-            "cargo",
-            "build",
-            "--release",
-            "--locked",
-            "-p",
-            "oarlock",
-            "-p",
-            "oarlock-python",
-        ]
-        subprocess.run(build, cwd=ROOT, check=True)
-    python = args.python or install_peers(folder)
-    use_package(binaries, folder)
-    os.sched_setaffinity(0, cores[:RANKS])
-    print(versions(python))
+    if args.steps <= WARM_UPS:
+        parser.error(f"it takes more than {WARM_UPS} steps")
+    bench = prepare(args)
+    use_package(bench.binaries, bench.folder)
     for name in args.only:
-        race(
-            Bench(binaries, python, folder, ["shm"], args.rounds),
-            name,
-            args.parallel,
-            args.steps,
-        )
+        race(bench, name, args.parallel, args.steps)
 
 
 if __name__ == "__main__":

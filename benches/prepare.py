@@ -1,5 +1,8 @@
-"""Builds Oarlock, installs the peers, and makes the models and data of speed.py."""
+"""Builds Oarlock, installs the peers, and makes the benchmarks' models and data."""
 
+import argparse
+import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -10,6 +13,7 @@ from jobs import PEERS, ROOT, Job, output_of
 PACKAGES = ["torch", "transformers", "safetensors", "peft", "jax", "optax"]
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+RANKS = 2
 
 
 @dataclass(frozen=True)
@@ -48,18 +52,40 @@ class Bench:
         return output_of([self.python, str(PEERS / name), *map(str, arguments)])[0]
 
 
+def parser_of(description: str | None, rounds: int = 5) -> argparse.ArgumentParser:
+    """With the options that `prepare` reads."""
+    parser = argparse.ArgumentParser(description=description)
+    add = parser.add_argument
+    add("--rounds", type=int, default=rounds)
+    add("--python", help="one that has the peers already")
+    add("--bin", type=Path, help="a release build, made as prepare.py makes it")
+    return parser
+
+
+def prepare(args: argparse.Namespace) -> Bench:
+    """From here on, this process and its children have two cores."""
+    cores = sorted(os.sched_getaffinity(0))
+    if args.rounds < 1 or len(cores) < RANKS:
+        sys.exit(f"it takes at least one round, and {RANKS} cores")
+    target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
+    folder, binaries = target / "bench", (args.bin or target / "release").resolve()
+    folder.mkdir(parents=True, exist_ok=True)
+    backends = ["shm", "mpi"] if shutil.which("mpicc") else ["shm"]
+    if "mpi" not in backends:
+        print("MPI is skipped: mpicc is not installed", file=sys.stderr)
+    if not args.bin:
+        build(with_mpi="mpi" in backends)
+    python = args.python or install_peers(folder)
+    os.sched_setaffinity(0, cores[:RANKS])
+    print(versions(python), flush=True)
+    return Bench(binaries, python, folder, backends, args.rounds)
+
+
 def build(with_mpi: bool) -> None:
-    command = [
-        "cargo",
-        "build",
-        "--release",
-        "--locked",
-        "--bins",
-        "--example",
-        "speed",
-    ]
-    command += ["--features", "mpi"] if with_mpi else []
-    subprocess.run(command, cwd=ROOT, check=True)
+    command = "cargo build --release --locked -p oarlock -p oarlock-python --lib --bins"
+    command += " --example speed --example recommender"
+    command += " --features oarlock/mpi" if with_mpi else ""
+    subprocess.run(command.split(), cwd=ROOT, check=True)
 
 
 def install_peers(folder: Path) -> str:

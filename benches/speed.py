@@ -5,19 +5,15 @@ It builds Oarlock, installs the peers under target/bench, and lets all sides tak
 turns in every round. A ratio is the median of the rounds' ratios, with their range.
 """
 
-import argparse
 import json
-import os
-import shutil
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from jobs import (
-    ROOT,
     WARM_UPS,
     Command,
     Job,
@@ -29,9 +25,8 @@ from jobs import (
     pytorch,
     train,
 )
-from prepare import DISTILGPT2, SMOLLM2, Bench, build, install_peers, versions
+from prepare import DISTILGPT2, RANKS, SMOLLM2, Bench, parser_of, prepare
 
-RANKS = 2
 PEER_MODES = {"data": "DDP", "fsdp": "FSDP2", "tensor": "PyTorch tensor parallel"}
 
 Rounds = dict[str, list[Run]]
@@ -111,6 +106,13 @@ def race(
     return rounds
 
 
+def on_one_process(bench: Bench, *options: str) -> dict[str, Command]:
+    return {
+        "PyTorch, 2 threads": pytorch(bench.python, 1, "none", *options),
+        "PyTorch, compiled": pytorch(bench.python, 1, "none", "--compile", *options),
+    }
+
+
 def gpt2(bench: Bench, job: Job) -> Rounds:
     ours = {it: oarlock(bench.binaries, RANKS, it) for it in ["auto", *PEER_MODES]}
     if "mpi" in bench.backends:
@@ -118,8 +120,7 @@ def gpt2(bench: Bench, job: Job) -> Rounds:
             ours[f"{mode} over mpi"] = oarlock(bench.binaries, RANKS, mode, "mpi")
     ours["1 rank, 1 thread"] = oarlock(bench.binaries, 1, "data", threads=1)
     peers = {PEER_MODES[it]: pytorch(bench.python, RANKS, it) for it in PEER_MODES}
-    peers["PyTorch, 2 threads"] = pytorch(bench.python, 1, "none")
-    peers["PyTorch, compiled"] = pytorch(bench.python, 1, "none", "--compile")
+    peers |= on_one_process(bench)
     peers["JAX"] = peer(bench.python, 1, "train_jax.py")
     rounds = race(bench, job, ours, peers)
 
@@ -159,8 +160,46 @@ def distilgpt2(bench: Bench) -> None:
 
 def llama(bench: Bench) -> None:
     ours = {"auto": oarlock(bench.binaries, RANKS, "auto")}
-    peers = {"PyTorch, 2 threads": pytorch(bench.python, 1, "none")}
-    race(bench, bench.job(SMOLLM2, 2, 128, steps=5), ours, peers)
+    race(bench, bench.job(SMOLLM2, 2, 128, steps=5), ours, on_one_process(bench))
+
+
+def bf16(bench: Bench) -> None:
+    in_f32 = oarlock(bench.binaries, RANKS, "auto")
+    ours = {"bf16": [*in_f32, "--dtype=bf16"], "f32": in_f32}
+    peers = on_one_process(bench, "--dtype=bf16")
+    if "avx512_bf16" not in Path("/proc/cpuinfo").read_text():
+        print("PyTorch in bf16 is skipped: it needs AVX-512 BF16", file=sys.stderr)
+        peers = {}
+    jax = {"JAX": peer(bench.python, 1, "train_jax.py", "--dtype=bf16")}
+    for job, sides in [
+        (bench.job(DISTILGPT2, 4, 128, steps=5), ours | peers | jax),
+        (bench.job(SMOLLM2, 4, 256, steps=4), ours | peers),
+    ]:
+        speed = speeds(interleaved(bench, {it: (sides[it], job) for it in sides}))
+        table(
+            f"{Path(job.model).name} in bf16, {job.batch} × {job.seq}",
+            "`auto` against | Speed",
+            ([it, ratio(speed["bf16"], speed[it])] for it in sides if it != "bf16"),
+        )
+
+
+def drift(bench: Bench) -> None:
+    """How far the losses in bf16 are from the same system's in f32."""
+    job = bench.job("gpt2-mini", 8, 128, steps=200)
+
+    def row(name: str, command: Command) -> list[str]:
+        runs = (train([*command, f"--dtype={it}"], job).steps for it in ("f32", "bf16"))
+        gaps = [abs(a["loss"] - b["loss"]) for a, b in zip(*runs, strict=True)]
+        return [name, f"{mean(gaps):.1e}", f"{max(gaps):.1e}"]
+
+    table(
+        f"gpt2-mini, 8 × 128, {job.steps} steps",
+        "Losses in bf16 against f32 | Mean gap | Largest gap",
+        [
+            row("Oarlock, `auto`", oarlock(bench.binaries, RANKS, "auto")),
+            row("PyTorch's autocast", pytorch(bench.python, 1, "none")),
+        ],
+    )
 
 
 def context(bench: Bench) -> None:
@@ -178,7 +217,7 @@ def context(bench: Bench) -> None:
 
 def experts(bench: Bench) -> None:
     ours = {it: oarlock(bench.binaries, RANKS, it) for it in ["auto", "expert"]}
-    peers = {"PyTorch, 2 threads": pytorch(bench.python, 1, "none")}
+    peers = on_one_process(bench)
     job = bench.job("qwen3-moe-mini", 8, 128, steps=12)
     sides = {name: (command, job) for name, command in (ours | peers).items()}
     speed = speeds(interleaved(bench, sides))
@@ -253,6 +292,8 @@ SUITES: list[Callable[[Bench], None]] = [
     mini,
     distilgpt2,
     llama,
+    bf16,
+    drift,
     context,
     experts,
     ops,
@@ -262,33 +303,10 @@ SUITES: list[Callable[[Bench], None]] = [
 
 def main() -> None:
     names = [suite.__name__ for suite in SUITES]
-    parser = argparse.ArgumentParser(description=__doc__)
-    add = parser.add_argument
-    add("--only", nargs="+", choices=names, default=names)
-    add("--rounds", type=int, default=5)
-    add("--python", help="one that has the peers already")
-    add(
-        "--bin",
-        type=Path,
-        help="a release build, made already as this script would make it",
-    )
+    parser = parser_of(__doc__)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     args = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
-    if args.rounds < 1 or len(cores) < RANKS:
-        parser.error(f"it takes at least one round, and {RANKS} cores")
-
-    target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
-    folder = target / "bench"
-    folder.mkdir(parents=True, exist_ok=True)
-    backends = ["shm", "mpi"] if shutil.which("mpicc") else ["shm"]
-    if "mpi" not in backends:
-        print("MPI is skipped: mpicc is not installed", file=sys.stderr)
-    if not args.bin:
-        build(with_mpi="mpi" in backends)
-    python = args.python or install_peers(folder)
-    os.sched_setaffinity(0, cores[:RANKS])
-    bench = Bench(args.bin or target / "release", python, folder, backends, args.rounds)
-    print(versions(python))
+    bench = prepare(args)
     for suite in SUITES:
         if suite.__name__ in args.only:
             suite(bench)

@@ -19,8 +19,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import median
 
-from jobs import AS_THE_PEER, PEERS, ROOT, WARM_UPS, Command, Job, output_of, train
-from prepare import DISTILGPT2, Bench, build, install_peers, versions
+from jobs import AS_THE_PEER, PEERS, WARM_UPS, Command, Job, output_of, train
+from prepare import DISTILGPT2, Bench, parser_of, prepare
 from speed import interleaved, ratio, speeds, spread, table
 
 # Addresses set aside for examples.
@@ -150,33 +150,20 @@ def race(bench: Bench, hosts: list[Host], job: Job, args: argparse.Namespace) ->
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_of(__doc__, rounds=3)
     add = parser.add_argument
     add("--model", default=DISTILGPT2, help="of the Hub, or of peers/make_model.py")
     add("--batch", type=int, default=4)
     add("--seq", type=int, default=128)
     add("--steps", type=int, default=5)
-    add("--rounds", type=int, default=3)
     add("--rate", default="1gbit", help="of the link, as tc takes it")
     add("--sum-orders", nargs="+", choices=["host", "rank", "mpi"], default=["host"])
     add("--traffic", action="store_true", help="also count the bytes of a step")
-    add("--python", help="one that has the peers already")
-    add("--bin", type=Path, help="a release build with the feature mpi")
     args = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))
-    if args.rounds < 1 or args.steps <= WARM_UPS or len(cores) < 2:
-        parser.error(f"it takes a round, more than {WARM_UPS} steps, and 2 cores")
-
-    target = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve()
-    folder = target / "bench"
-    folder.mkdir(parents=True, exist_ok=True)
-    if not args.bin:
-        build(with_mpi=True)
-    python = args.python or install_peers(folder)
-    binaries = (args.bin or target / "release").resolve()
-    bench = Bench(binaries, python, folder, ["mpi"], args.rounds)
+    if args.steps <= WARM_UPS:
+        parser.error(f"it takes more than {WARM_UPS} steps")
+    bench, cores = prepare(args), sorted(os.sched_getaffinity(0))
     job = downloaded(bench, bench.job(args.model, args.batch, args.seq, args.steps))
-    print(versions(python))
     with tempfile.TemporaryDirectory() as cache, two_hosts(args.rate, cores) as hosts:
         # The planner must measure this link, and not keep its speed afterward.
         os.environ.update(XDG_CACHE_HOME=cache, OARLOCK_SECRET=secrets.token_hex(16))

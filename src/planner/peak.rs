@@ -15,10 +15,11 @@ const LEAST_TIME: Duration = Duration::from_millis(20);
 const LONG_ENOUGH: Duration = Duration::from_millis(1);
 const LONGEST_SIDE: usize = 8192;
 
-/// The sum over all ranks, which measure at the same time, as they work in a step.
+/// The sum over all ranks, which measure at the same time, as they work in a step. It is NaN if one
+/// of them has no room to.
 pub(crate) fn peak_flops_of_all(world: &World, dtype: DType) -> Result<f64> {
     world.barrier()?;
-    let own = [peak_flops(world.device(), dtype)?];
+    let own = [peak_flops(world.device(), dtype).unwrap_or(f64::NAN)];
     Ok(world.gather_lists(&own, Location::caller())?.into_iter().flatten().sum())
 }
 

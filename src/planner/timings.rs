@@ -93,10 +93,8 @@ fn on_cpus(world: &World) -> Result<([f64; 3], [f64; 5])> {
     let [attention_flop, score] = rates(attention(64)?, attention(16)?);
     let [operation, line] = [functions.seconds / functions.operations, short.seconds / short.lines];
     let [wide, narrow] = [DType::F32, DType::BF16].map(|it| peak_flops_of_all(world, it));
-    Ok((
-        [flop, flop * wide? / narrow?, byte],
-        [packed_byte, operation, line, attention_flop, score],
-    ))
+    let slowdown = Some(wide? / narrow?).filter(|it| it.is_finite()).unwrap_or(1.0);
+    Ok(([flop, flop * slowdown, byte], [packed_byte, operation, line, attention_flop, score]))
 }
 
 /// The time of some kernels, and the work that the cost model counts for them.

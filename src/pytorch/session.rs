@@ -31,6 +31,7 @@ pub struct Session {
     placement: Placement,
     shapes: Shapes,
     local_rows: bool,
+    tf32: bool,
     /// The caller numbers them, and bounds their number.
     programs: BTreeMap<usize, Program>,
     /// The last plan that was made, and how many have been.
@@ -58,7 +59,6 @@ impl Session {
     pub fn new(world: &World, options: &str) -> Result<Session> {
         let options: Options = parsed(options)?;
         let (placement, dtype) = (Placement::new(world, &options)?, dtype_named(&options.dtype)?);
-        world.allow_tf32(options.tf32);
         let Options { clip, checkpoint_dir, checkpoint_every, local_rows, seed, shapes, .. } =
             options;
         let plan = Plan::new(&world.mesh([("fsdp", world.size())])?).fsdp("fsdp")?;
@@ -83,6 +83,7 @@ impl Session {
             placement,
             shapes,
             local_rows,
+            tf32: options.tf32,
             programs,
             planned: None,
         })
@@ -174,6 +175,7 @@ impl Session {
         inputs: Vec<HostTensor>,
         groups: &str,
     ) -> Result<(f64, f64)> {
+        self.use_own_precision();
         let Planned { plan, number, trained, .. } = self.planned(program, groups)?;
         let graph = self.program(program)?.graph.clone();
         let batch =
@@ -192,6 +194,7 @@ impl Session {
 
     /// The loss of a batch. Nothing changes.
     pub fn evaluate(&mut self, program: usize, inputs: Vec<HostTensor>) -> Result<f64> {
+        self.use_own_precision();
         let (graph, plan) = (self.program(program)?.graph.clone(), self.trainer.plan().clone());
         let batch = Batch { inputs: self.placed(inputs, &graph, &plan)?, graph, plan_number: 0 };
         let is_cut = self.planned.as_ref().is_some_and(|it| it.0.micro_batches > 1);
@@ -210,6 +213,7 @@ impl Session {
 
     /// The whole tensors that a graph gives. Nothing changes.
     pub fn predict(&self, program: usize, inputs: Vec<HostTensor>) -> Result<Vec<HostTensor>> {
+        self.use_own_precision();
         let (graph, plan) = (&self.program(program)?.graph, self.trainer.plan());
         let model =
             graph.model_of(&plan.compute(self.trainer.model()?, self.method.dtype)?.tensors)?;
@@ -219,6 +223,7 @@ impl Session {
 
     /// The plan of a graph's step, and the transfers that it makes.
     pub fn explain(&mut self, program: usize, groups: &str) -> Result<String> {
+        self.use_own_precision();
         let spec = self.planned(program, groups)?.spec;
         let step = self.dry_step(program, groups)?;
         let request = self.placement.request(&step, state::bytes(self.trainer.state()?))?;
@@ -279,6 +284,11 @@ impl Session {
                 .to_vec()
         };
         self.method.step((self.trainer.model()?, &optimizer), graph, shape)
+    }
+
+    /// All sessions share one world.
+    fn use_own_precision(&self) {
+        self.world.allow_tf32(self.tf32);
     }
 
     fn placed(&self, inputs: Vec<HostTensor>, graph: &Graph, plan: &Plan) -> Result<Vec<Tensor>> {

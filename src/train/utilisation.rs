@@ -30,7 +30,8 @@ impl Utilisation {
         Ok(Utilisation { peak_flops: peak_flops_of_all(world, dtype)?, counts: HashMap::new() })
     }
 
-    /// `None` for a loss that has no products, or that cannot be traced apart from its mesh.
+    /// `None` for a loss that has no products, or that cannot be traced apart from its mesh, and if
+    /// the peak is unknown.
     pub fn work<M: Tree, B: Tree, O>(
         &mut self,
         recipe: &Recipe<M, B, O>,
@@ -43,7 +44,11 @@ impl Utilisation {
         let shapes = batch.leaves().into_iter().map(|(_, it)| it.shape().clone()).collect();
         let loss = |model: &M, batch: &B, key| (recipe.loss)(model, batch, Some(key));
         let count = || model_flops(|mesh| trace_loss(mesh, model, batch, recipe.dtype, loss)).ok();
-        let flops = self.counts.entry(shapes).or_insert_with(count).filter(|&it| it > 0.0)?;
+        let flops = self
+            .counts
+            .entry(shapes)
+            .or_insert_with(count)
+            .filter(|&it| it > 0.0 && self.peak_flops > 0.0)?;
         Some(Work { flops, peak_flops: self.peak_flops })
     }
 }

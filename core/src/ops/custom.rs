@@ -39,6 +39,7 @@ pub struct CustomOp {
     gradient: Option<Arc<Gradient>>,
     /// In a micro-batch, the rows that each operand has.
     rows: Vec<Option<RowRange>>,
+    pub(crate) may_read_regions: bool,
 }
 
 type Function = dyn Fn(&Shards) -> Result<Tensor> + Send + Sync;
@@ -60,6 +61,7 @@ impl CustomOp {
             function,
             gradient: None,
             rows: Vec::new(),
+            may_read_regions: true,
         }
     }
 
@@ -73,6 +75,12 @@ impl CustomOp {
     pub fn linear_in(mut self, operands: impl Into<Vec<usize>>) -> CustomOp {
         self.linear.push(operands.into());
         self
+    }
+
+    /// Says that the function does not call [`Shards::region`]. A micro-batch may then give it rows
+    /// that form no range, as those of time-first tokens do not.
+    pub fn ignoring_regions(self) -> CustomOp {
+        CustomOp { may_read_regions: false, ..self }
     }
 
     /// From the operands, the result and the result's gradient, `gradient` gives each operand's

@@ -21,6 +21,15 @@ def test_batches_of_any_size_in_micro_batches(parallel: str) -> None:
     assert pair.captures == 3
 
 
+def test_a_router_on_time_first_tokens_in_micro_batches() -> None:
+    class Routed(Classifier):
+        def forward(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+            tokens = self.up(x).view(len(x), 2, 4).transpose(0, 1).reshape(-1, 4)
+            return {"loss": tokens.topk(2).values.square().mean()}
+
+    Pair(Routed(), parallel="data", micro_batches=2).train([points(7), points(7)])
+
+
 def test_a_changed_argument_attribute_or_mode_is_captured_again(monkeypatch: Any) -> None:
     monkeypatch.setattr(_programs, "MOST_PROGRAMS", 2)
     pair = Pair(Classifier(norm=nn.BatchNorm1d))

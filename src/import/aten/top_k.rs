@@ -19,7 +19,9 @@ pub(super) fn indices(x: &Tensor, k: usize, axis: isize, is_sorted: bool) -> Res
     static OPS: LazyLock<[CustomOp; 2]> = LazyLock::new(|| {
         [false, true].map(|is_sorted| {
             let function = move |shards: &Shards| of_piece(shards, is_sorted);
-            CustomOp::new("topk", "...N,...K->...K", function).returning(DType::I64)
+            CustomOp::new("topk", "...N,...K->...K", function)
+                .ignoring_regions()
+                .returning(DType::I64)
         })
     });
     if k == 0 || x.shape().contains(&0) || (k as i64) > x.dim(axis)?.get()? {

@@ -145,6 +145,19 @@ fn a_product_adds_to_a_sum_as_the_two_ops_do() {
 }
 
 #[test]
+fn a_sum_may_be_the_weight_of_its_own_norm() {
+    on_mesh(&[1], |mesh| {
+        let normed = |[x, y]: [Tensor; 2]| {
+            let sum = (x + y)?;
+            sum.rms_norm(&sum, 1e-5)
+        };
+        let inputs = weights(mesh, &[8]);
+        assert_eq!(values(&compile(normed).call(inputs.clone())?)?, values(&normed(inputs)?)?);
+        Ok(())
+    });
+}
+
+#[test]
 fn the_gradient_of_a_narrow_copy_is_not_rounded() {
     on_mesh(&[2], |mesh| {
         // 257 terms of 1, and their sum has nine bits.

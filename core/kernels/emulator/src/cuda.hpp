@@ -149,6 +149,8 @@ inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float sinpif(float x) { return sin(x * 3.141592653589793); }
 inline float cospif(float x) { return cos(x * 3.141592653589793); }
 inline float __expf(float x) { return exp(x); }
+inline float __fadd_rn(float x, float y) { return x + y; }
+inline double __dadd_rn(double x, double y) { return x + y; }
 inline float __fdividef(float x, float y) { return x / y; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 

@@ -18,6 +18,8 @@ fn check(attention: &Attention, qkv: [&Array; 3], dy: &Array) {
     let all = [batch, groups, heads, t, s];
     let mask = attention.dropout.as_ref().map(|dropout| mask(dropout, &all));
     let [mut y, mut dq, mut dk, mut dv] = [&q, &q, &k, &v].map(|x| vec![0.0; x.len()]);
+    // The sums of the magnitudes of their terms.
+    let mut sizes = [&q, &q, &k, &v].map(|x| vec![0.0; x.len()]);
     let (mut log_sums, scale) = (vec![], attention.scale.unwrap_or((d as f64).sqrt().recip()));
     let per_score = |array: &Array| values(&array.broadcast_to(&all).unwrap());
     let [bias, allowed] = [&attention.bias, &attention.mask].map(|it| it.as_ref().map(per_score));
@@ -54,17 +56,40 @@ fn check(attention: &Attention, qkv: [&Array; 3], dy: &Array) {
             let d_score = weight * (kept * dot(&dy[own.clone()], &v[key.clone()]) - mean);
             d_scores[query * s + j] = d_score;
             for (at, key) in own.clone().zip(key) {
-                y[at] += weight * kept * v[key];
-                dv[key] += weight * kept * dy[at];
-                dq[at] += d_score * scale * k[key];
-                dk[key] += d_score * scale * q[at];
+                let terms = [
+                    (&mut y, at, weight * kept * v[key]),
+                    (&mut dq, at, d_score * scale * k[key]),
+                    (&mut dk, key, d_score * scale * q[at]),
+                    (&mut dv, key, weight * kept * dy[at]),
+                ];
+                for ((sums, index, term), sizes) in terms.into_iter().zip(&mut sizes) {
+                    sums[index] += term;
+                    sizes[index] += term.abs();
+                }
             }
         }
     }
     let mut expected = vec![y, log_sums, dq, dk, dv];
     expected.extend(attention.bias.as_ref().map(|bias| summed(&d_scores, &all, bias.shape())));
-    for (actual, expected) in forward.iter().chain(&grads).zip(expected) {
+    let mut sizes = Vec::from(sizes.map(Some));
+    sizes.insert(1, None);
+    let is_paired = qkv[0].dtype() == DType::BF16 && may_multiply_bf16();
+    for (index, (actual, mut expected)) in forward.iter().chain(&grads).zip(expected).enumerate() {
+        // One factor of each term is then rounded, which moves it by at most 2⁻⁸ of its size.
+        if let Some(Some(sizes)) = sizes.get(index).filter(|_| is_paired) {
+            for ((wanted, found), size) in expected.iter_mut().zip(values(actual)).zip(sizes) {
+                *wanted += (found - *wanted).clamp(-size / 256.0, size / 256.0);
+            }
+        }
         assert_close(actual, &expected, 32.0, &format!("{attention:?}"));
+    }
+}
+
+fn may_multiply_bf16() -> bool {
+    let processor = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    match std::env::var("OARLOCK_CPU_ISA") {
+        Ok(cap) => cap.ends_with("bf16"),
+        Err(_) => processor.contains("avx512_bf16"),
     }
 }
 

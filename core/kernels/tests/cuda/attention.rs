@@ -1,4 +1,6 @@
-use oarlock_kernels::{Array, Attention, DType, Device, Dropout, Element, Stream, with_element};
+use oarlock_kernels::{
+    Array, Attention, DType, Device, Dropout, Element, Result, Stream, with_element,
+};
 
 use crate::support::Within::Roundings;
 use crate::support::{FUSABLE, Layout, array, pairs, suite};
@@ -32,16 +34,14 @@ fn attention_and_its_gradient() {
                 };
                 let forward = |on: &Device| {
                     let [q, k, v, _] = inputs(on);
-                    attention.forward([&q, &k, &v])
+                    forward_of(attention.clone(), [q, k, v])
                 };
                 let what = format!("{dtype} {sizes:?} causal {causal} dropout {dropped}");
                 suite.check_all(&what, Roundings(64.), forward);
                 // Both start from one forward pass, whose rounding would otherwise set them apart.
                 let saved = forward(&Device::cpu(1).unwrap()).unwrap();
                 suite.check_all(&format!("gradient {what}"), Roundings(128.), |on| {
-                    let ([q, k, v, dy], saved) =
-                        (inputs(on), saved.each_ref().map(|x| moved(x, on)));
-                    attention.backward([&q, &k, &v], saved.each_ref(), &dy)
+                    backward_of(attention.clone(), inputs(on), &saved)
                 });
             }
         }
@@ -92,23 +92,48 @@ fn attention_with_a_bias_a_mask_or_a_scale() {
             };
             let forward = |on: &Device| {
                 let [q, k, v, _] = inputs(on);
-                attention(on).forward([&q, &k, &v])
+                forward_of(attention(on), [q, k, v])
             };
             suite.check_all(&format!("case {case}"), Roundings(64.), forward);
             let saved = forward(&Device::cpu(1).unwrap()).unwrap();
             suite.check_all(&format!("gradient of case {case}"), Roundings(128.), |on| {
-                let ([q, k, v, dy], saved) = (inputs(on), saved.each_ref().map(|x| moved(x, on)));
-                if bias.is_some() {
-                    return attention(on).backward_with_bias([&q, &k, &v], saved.each_ref(), &dy);
-                }
-                let [dq, dk, dv] = attention(on).backward([&q, &k, &v], saved.each_ref(), &dy)?;
-                Ok([dq, dk, dv, dy])
+                backward_of(attention(on), inputs(on), &saved)
             });
         }
     });
 }
 
-pub fn moved(array: &Array, to: &Device) -> Array {
+pub fn forward_of(mut attention: Attention, qkv: [Array; 3]) -> Result<[Array; 2]> {
+    attention.bias = attention.bias.as_ref().map(for_reference);
+    let [y, log_sums] = attention.forward(qkv.each_ref().map(for_reference).each_ref())?;
+    Ok([y.cast(qkv[0].dtype())?, log_sums])
+}
+
+/// The last result is the gradient of the bias, or else `dy` again.
+pub fn backward_of(
+    mut attention: Attention,
+    inputs: [Array; 4],
+    saved: &[Array; 2],
+) -> Result<[Array; 4]> {
+    attention.bias = attention.bias.as_ref().map(for_reference);
+    let [q, k, v, dy] = inputs.each_ref().map(for_reference);
+    let saved = saved.each_ref().map(|it| for_reference(&moved(it, q.device())));
+    let [dq, dk, dv, last] = if attention.bias.is_some() {
+        attention.backward_with_bias([&q, &k, &v], saved.each_ref(), &dy)?
+    } else {
+        let [dq, dk, dv] = attention.backward([&q, &k, &v], saved.each_ref(), &dy)?;
+        [dq, dk, dv, inputs[3].clone()]
+    };
+    let dtype = inputs[0].dtype();
+    Ok([dq.cast(dtype)?, dk.cast(dtype)?, dv.cast(dtype)?, last])
+}
+
+/// The CPU gets `f32`, since with AVX-512 BF16 it would round the weights as tensor cores do.
+fn for_reference(x: &Array) -> Array {
+    if x.device().is_host() { x.cast(DType::F32).unwrap() } else { x.clone() }
+}
+
+fn moved(array: &Array, to: &Device) -> Array {
     fn typed<T: Element>(array: &Array, to: &Device) -> Array {
         Array::from_slice(to, &array.to_vec::<T>().unwrap(), array.shape()).unwrap()
     }

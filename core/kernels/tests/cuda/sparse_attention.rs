@@ -2,7 +2,7 @@
 
 use oarlock_kernels::{Array, Attention, DType, Device, Dropout, Result, Segments, Stream};
 
-use crate::attention::moved;
+use crate::attention::{backward_of, forward_of};
 use crate::support::Within::Roundings;
 use crate::support::{array, gpu, sample, suite};
 
@@ -90,17 +90,12 @@ fn the_portable_kernels_agree_with_the_cpu() {
             let inputs = |on: &Device| case.inputs(on, dtype, 1 + index % 2, width);
             let forward = |on: &Device| {
                 let [q, k, v, _] = inputs(on)?;
-                attention(on)?.forward([&q, &k, &v])
+                forward_of(attention(on)?, [q, k, v])
             };
             suite.check_all(&format!("{case:?}"), Roundings(64.), forward);
             let saved = forward(&Device::cpu(1).unwrap()).unwrap();
             suite.check_all(&format!("gradient of {case:?}"), Roundings(128.), |on| {
-                let ([q, k, v, dy], saved) = (inputs(on)?, saved.each_ref().map(|x| moved(x, on)));
-                if has_bias {
-                    return attention(on)?.backward_with_bias([&q, &k, &v], saved.each_ref(), &dy);
-                }
-                let [dq, dk, dv] = attention(on)?.backward([&q, &k, &v], saved.each_ref(), &dy)?;
-                Ok([dq, dk, dv, dy])
+                backward_of(attention(on)?, inputs(on)?, &saved)
             });
         }
     });

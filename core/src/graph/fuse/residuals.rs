@@ -34,7 +34,8 @@ impl Pass<'_> {
         let added = self.maker_near(sum, position)?;
         let mut summands = self.nodes[added].summands(self.specs)?;
         let is_read =
-            self.nodes[added + 1..position].iter().flat_map(Node::uses).any(|it| it == sum);
+            self.nodes[added + 1..position].iter().flat_map(Node::uses).any(|it| it == sum)
+                || node.operands[1..].contains(&sum);
         let spec = &self.specs[sum.index];
         if is_read || is_partial(spec) || spec.ty.routed.is_some() {
             return None;

@@ -95,6 +95,9 @@ inline u64 wrapping(i64 x) { return x; }
 template <class A> A add(A x, A y) { return wrapping(x) + wrapping(y); }
 template <class A> A subtract(A x, A y) { return wrapping(x) - wrapping(y); }
 template <class A> A multiply(A x, A y) { return wrapping(x) * wrapping(y); }
+// A product that feeds these is rounded first, as that of a kernel of its own would be.
+inline f32 add_unfused(f32 x, f32 y) { return __fadd_rn(x, y); }
+inline f64 add_unfused(f64 x, f64 y) { return __dadd_rn(x, y); }
 // NaN wins, and x wins a tie.
 template <class A> A maximum(A x, A y) { return x >= y || x != x ? x : y; }
 template <class A> A minimum(A x, A y) { return x <= y || x != x ? x : y; }

@@ -96,7 +96,7 @@ template <class T> struct Residual {
                     return is_kept ? terms[i] * (f32)scale : 0;
                 });
             }
-            auto sums = Pack<T>::rounding([&](int i) { return own[i] + terms[i]; });
+            auto sums = Pack<T>::rounding([&](int i) { return add_unfused(own[i], terms[i]); });
             x.write(sum + row * x.width, turn, sums);
         });
     }
@@ -177,7 +177,7 @@ KERNEL norm_grad(NormShape shape, const T* xs, const T* weight, const T* dys, co
             });
             if (addend) {
                 Pack<T> terms = x.read(addend + row * shape.width, turn);
-                slopes = Pack<T>::rounding([&](int i) { return slopes[i] + terms[i]; });
+                slopes = Pack<T>::rounding([&](int i) { return add_unfused(slopes[i], terms[i]); });
             }
             x.write(dx + row * shape.width, turn, slopes);
             if constexpr (!R::IS_HELD) {

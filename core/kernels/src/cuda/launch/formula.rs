@@ -119,6 +119,8 @@ impl Formula {
                 Link::Constant(number) => format!("{number:e}"),
                 Link::Cast(_) => call("x0"),
                 Link::Unary(op, _) => call(unary(op)),
+                Link::Binary(Binary::Add, ..) => call("add_unfused(x0, x1)"),
+                Link::Binary(Binary::Sub, ..) => call("add_unfused(x0, -x1)"),
                 Link::Binary(op, ..) => call(binary(op)),
                 Link::Select(..) => call("x0 ? x1 : x2"),
             };

@@ -124,7 +124,9 @@ fn with_blas(
     };
     let [batch, n, m] = [0, 1, 2].map(|dim| out.shape[dim]);
     let operands = [first, second, c, d];
-    let (k, tf32) = (a.shape[2], a.dtype == DType::F32 && gpu.allows_tf32());
+    // An outer product gains nothing from TF32, and may be of positions and rotary frequencies.
+    let k = a.shape[2];
+    let tf32 = a.dtype == DType::F32 && gpu.allows_tf32() && k > 1;
     let gemm = Gemm { dtype: out.dtype, factors: a.dtype, tf32, batch, m, n, k, operands, addend };
     // SAFETY: each operand describes its array, and `is_bias` has vouched for any bias.
     unsafe { gpu.gemm(&gemm, [b, a, added, out].map(Array::address)) }

@@ -130,7 +130,9 @@ impl Kernel<'_> {
                 .zip(&self.operands)
                 .all(|(dim, ty)| dim.is_none_or(|it| ty.shape[it] == period));
         let draws_in_place = self.op.key().is_some() && self.operands.len() != 1;
-        if !is_one_range && (draws_in_place || custom(self.op).is_some()) {
+        if !is_one_range
+            && (draws_in_place || custom(self.op).is_some_and(|it| it.may_read_regions))
+        {
             return Err(Obstacle::LosesRows);
         }
         if custom(self.op).is_some()

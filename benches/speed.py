@@ -185,7 +185,7 @@ def bf16(bench: Bench) -> None:
 
 def drift(bench: Bench) -> None:
     """How far the losses in bf16 are from the same system's in f32."""
-    job = bench.job("gpt2-mini", 8, 128, steps=200)
+    job = bench.job("gpt2-mini", 2, 64, steps=200)
 
     def row(name: str, command: Command) -> list[str]:
         runs = (train([*command, f"--dtype={it}"], job).steps for it in ("f32", "bf16"))
@@ -193,7 +193,7 @@ def drift(bench: Bench) -> None:
         return [name, f"{mean(gaps):.1e}", f"{max(gaps):.1e}"]
 
     table(
-        f"gpt2-mini, 8 × 128, {job.steps} steps",
+        f"gpt2-mini, {job.batch} × {job.seq}, {job.steps} steps",
         "Losses in bf16 against f32 | Mean gap | Largest gap",
         [
             row("Oarlock, `auto`", oarlock(bench.binaries, RANKS, "auto")),

@@ -2,7 +2,7 @@
 
 use oarlock::models::{LanguageModel, ModelConfig, ModelFiles, gpt2};
 use oarlock::nn::Params;
-use oarlock::{Key, Tree, run_on_threads};
+use oarlock::{DType, Key, Tree, run_on_threads};
 
 use crate::job::{Job, assert_same, pytorch};
 
@@ -39,6 +39,26 @@ fn a_pipeline_axis_shares_out_the_layers() {
                     assert_eq!(leaf.mesh(), &plan.mesh().stage("pipeline", stage)?, "{prefix}");
                 }
             }
+            Ok(())
+        })
+        .unwrap();
+    }
+}
+
+#[test]
+fn only_the_norms_stay_f32_in_a_step_of_bf16() {
+    for (name, norms_of_a_layer) in [("gpt2-tiny", 4), ("qwen3-moe-tiny", 4), ("gemma3-tiny", 6)] {
+        let folder = format!("{}/tests/fixtures/{name}", env!("CARGO_MANIFEST_DIR"));
+        let config = ModelConfig::read(&ModelFiles::open(folder).unwrap()).unwrap();
+        run_on_threads(2, |world| {
+            let plan = config.plan(&world.mesh([("fsdp", 2)])?)?;
+            let model = LanguageModel::new(&Params::random(&plan, Key::new(0)), &config)?;
+            let computed = plan.compute(&model, DType::BF16)?;
+            let mut wide = computed.leaves();
+            wide.retain(|(_, it)| it.dtype() == DType::F32);
+            assert!(wide.iter().all(|(_, it)| it.ndim() == 1), "{name}");
+            let in_first_layer = wide.iter().filter(|(path, _)| path.contains(".0.")).count();
+            assert_eq!(in_first_layer, norms_of_a_layer, "{name}");
             Ok(())
         })
         .unwrap();

@@ -24,6 +24,7 @@ struct Group<'a> {
     /// The position from which all their operands are there.
     ready: usize,
     bytes: usize,
+    elements: usize,
 }
 
 impl<'a> Layers<'a> {
@@ -65,7 +66,7 @@ impl<'a> Layers<'a> {
             placed.extend(group.positions.iter().map(|&it| (it, Vec::new())));
             let (here, first) = (group.positions[0], &moves[0]);
             if let Action::Move { transient: true } = first.action {
-                sizes.insert(first.results[0].value, group.bytes / group.pattern.dtype.size());
+                sizes.insert(first.results[0].value, group.elements);
             }
             let earlier = index.checked_sub(1).map(|it| groups[it].positions[0]);
             let early = earlier.filter(|&it| it >= group.ready && nodes[it].is_in_pass_of(first));
@@ -90,9 +91,11 @@ impl<'a> Layers<'a> {
             let Some((pattern, layer)) = self.gather_of_parameter(node, specs) else { continue };
             let ready = made.get(&node.operands[0]).copied().unwrap_or(0);
             let bytes = node.results[0].spec.largest_piece_bytes();
+            let elements = bytes / pattern.dtype.size();
             let fits = |last: &&mut Group| {
                 (last.layer == layer || last.bytes < LEAST_BYTES)
-                    && last.pattern == pattern
+                    // Each is gathered as a vector of its own, so their dtypes may differ.
+                    && last.pattern == pattern.with_dtype(last.pattern.dtype)
                     && last.positions[0] >= ready
                     && nodes[last.positions[0]].is_in_pass_of(node)
             };
@@ -101,10 +104,16 @@ impl<'a> Layers<'a> {
                     last.positions.push(position);
                     (last.layer, last.ready, last.bytes) =
                         (layer, last.ready.max(ready), last.bytes + bytes);
+                    last.elements += elements;
                 }
-                None => {
-                    groups.push(Group { layer, pattern, positions: vec![position], ready, bytes })
-                }
+                None => groups.push(Group {
+                    layer,
+                    pattern,
+                    positions: vec![position],
+                    ready,
+                    bytes,
+                    elements,
+                }),
             }
         }
         groups

@@ -15,7 +15,7 @@ use crate::{DType, Key, Placement, Result, Tensor};
 
 impl Tensor {
     /// `(x - mean) / sqrt(variance + eps) * weight + bias` over the last axis, with the biased
-    /// variance.
+    /// variance. The parameters of a 16-bit `x` may be `f32`, here and in `rms_norm`.
     #[track_caller]
     pub fn layer_norm(&self, weight: &Tensor, bias: &Tensor, eps: f64) -> Result<Tensor> {
         apply(Norm { centered: true, eps }, [self.clone(), weight.clone(), bias.clone()])
@@ -39,7 +39,9 @@ impl Op for Norm {
     }
 
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        same_float_dtype(operands)?;
+        // Near 1, 16 bits are too few for what a weight learns, so the parameters may stay `f32`.
+        let is_widened = operands[1].dtype == operands[0].dtype.widened();
+        same_float_dtype(&operands[usize::from(is_widened)..])?;
         let width = &operands[0].shape[operands[0].ndim().saturating_sub(1)..];
         let fits =
             !width.is_empty() && operands[1..].iter().all(|it| it.shape.agreed(width).is_some());

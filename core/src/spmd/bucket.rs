@@ -54,10 +54,15 @@ impl Pattern {
         };
         from.ty.shape.is_known().then_some(Pattern { mesh, dtype: from.ty.dtype, axis, kind })
     }
+
+    pub fn with_dtype(&self, dtype: DType) -> Pattern {
+        Pattern { dtype, ..self.clone() }
+    }
 }
 
 impl InFlight {
-    /// All tensors have one [`Pattern`] to their results. If it `overlaps`, other work follows.
+    /// All tensors have one [`Pattern`] to their results, but that gathered ones may differ in dtype.
+    /// If it `overlaps`, other work follows.
     pub fn start(
         tensors: Vec<Tensor>,
         results: Vec<Arc<Spec>>,

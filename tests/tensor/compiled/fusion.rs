@@ -175,3 +175,21 @@ fn the_gradient_of_a_narrow_copy_is_not_rounded() {
         Ok(())
     });
 }
+
+#[test]
+fn a_norm_of_narrow_rows_takes_a_weight_that_is_not_rounded() {
+    on_mesh(&[2], |mesh| {
+        for placement in [Shard(0), Shard(1)] {
+            // In 16 bits the weight would be 1, and the result 0.
+            let x = mesh.replicated().from_slice(&[1f32, -1.0, 1.0, -1.0], [2, 2])?;
+            let x = (x / 2)?.cast(DType::BF16)?.reshard([placement])?;
+            let [weight, bias] = [1.0 + 1.0 / 1024.0, -1f32]
+                .map(|it| mesh.replicated().from_slice(&[it; 2], [2]).unwrap());
+            let normed = |x: Tensor| (&x + &x)?.layer_norm(&weight, &bias, 0.0);
+            for y in [compile(normed).call(x.clone())?, normed(x)?] {
+                assert_eq!((y.dtype(), values(&y)?[0]), (DType::BF16, 1.0 / 1024.0));
+            }
+        }
+        Ok(())
+    });
+}

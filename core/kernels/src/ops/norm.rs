@@ -23,7 +23,7 @@ pub(crate) struct Residual<'a> {
 }
 
 impl Array {
-    /// Normalises along the last dimension.
+    /// Normalises along the last dimension. The parameters of 16-bit rows may be `f32`.
     pub fn norm(&self, norm: Norm, weight: &Array, bias: Option<&Array>) -> Result<Array> {
         self.norm_after(None, norm, weight, bias)
     }
@@ -65,7 +65,7 @@ impl Array {
             .chain(&addend)
             .try_for_each(|it| self.expect(it, self.dtype, &self.shape))?;
         let (x, dy) = (self.contiguous()?.rows()?, dy.contiguous()?.rows()?);
-        let weight = x.row_parameter(weight)?;
+        let weight = x.row_parameter(weight, weight)?;
         let mut addend = addend.map(|it| it.contiguous()?.rows()).transpose()?;
         let dx = match &mut addend {
             Some(addend) => addend.reused_or_new()?,
@@ -89,8 +89,8 @@ impl Array {
     ) -> Result<Array> {
         self.expect_fusable()?;
         let x = self.contiguous()?.rows()?;
-        let weight = x.row_parameter(weight)?;
-        let bias = bias.map(|bias| x.row_parameter(bias)).transpose()?;
+        let weight = x.row_parameter(weight, weight)?;
+        let bias = bias.map(|bias| x.row_parameter(bias, &weight)).transpose()?;
         x.compute(x.dtype, &x.shape, |backend, out| {
             backend.norm(norm, &x, residual, &weight, bias.as_ref(), out)
         })?
@@ -105,8 +105,9 @@ impl Array {
         }
     }
 
-    fn row_parameter(&self, parameter: &Array) -> Result<Array> {
-        self.expect(parameter, self.dtype, &self.shape[1..])?;
+    fn row_parameter(&self, parameter: &Array, weight: &Array) -> Result<Array> {
+        let dtype = if weight.dtype == DType::F32 { DType::F32 } else { self.dtype };
+        self.expect(parameter, dtype, &self.shape[1..])?;
         parameter.contiguous()
     }
 }

@@ -9,7 +9,8 @@ fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
 
 fn check_norm(norm: Norm, x: &Array) {
     let (rows, width) = (x.shape()[0], x.shape()[1]);
-    let [weight, bias] = [2, 3].map(|seed| sample(x.device(), x.dtype(), &[width], seed));
+    let dtype = if width % 2 == 0 { DType::F32 } else { x.dtype() };
+    let [weight, bias] = [2, 3].map(|seed| sample(x.device(), dtype, &[width], seed));
     let (dy, bias) = (sample(x.device(), x.dtype(), x.shape(), 4), norm.centered.then_some(&bias));
     let (w, b) = (values(&weight), bias.map_or(vec![0.0; width], values));
     let (mut y, mut dx, mut dw, mut db) = (vec![], vec![], vec![0.0; width], vec![0.0; width]);

@@ -23,9 +23,10 @@ fn norms() {
                 let (norm, what) =
                     (Norm { centered, eps: 1e-3 }, format!("{dtype}{shape:?} {centered}"));
                 let layout = if centered { Layout::Contiguous } else { Layout::Unaligned };
-                let weight = |on: &_| layout.sample(on, dtype, &shape[1..], 2);
+                let of_parameters = if dtype == DType::BF16 { DType::F32 } else { dtype };
+                let weight = |on: &_| layout.sample(on, of_parameters, &shape[1..], 2);
                 suite.check(&format!("norm {what}"), Roundings(16.), |on| {
-                    let bias = sample(on, dtype, &shape[1..], 3)?;
+                    let bias = sample(on, of_parameters, &shape[1..], 3)?;
                     sample(on, dtype, &shape, 1)?.norm(
                         norm,
                         &weight(on)?,

@@ -17,13 +17,15 @@ struct Mean {
 // One thread's packs of one row. It keeps HELD of them in registers, so memory is read once. HELD
 // is 0 for rows too wide for that, which each pass reads again. WHOLE says that every pack is full
 // and aligned, which spares all checks. Elements past the width read as zero.
-template <class T, int HELD, bool WHOLE> struct Row {
+template <class T, int HELD, bool WHOLE, int LANES = PACK<T>> struct Row {
     using Element = T;
-    static constexpr int N = PACK<T>, SLOTS = HELD + (HELD == 0);
+    // The same columns in another type.
+    template <class U> using Of = Row<U, HELD, WHOLE, LANES>;
+    static constexpr int N = LANES, SLOTS = HELD + (HELD == 0);
     static constexpr bool IS_HELD = HELD > 0;
     const T* start;
     i64 width;
-    Pack<T> held[SLOTS];
+    Pack<T, N> held[SLOTS];
 
     // A row past the end reads the last, so that its threads can take part in sums.
     Row(const T* rows, i64 row, NormShape shape)
@@ -37,11 +39,11 @@ template <class T, int HELD, bool WHOLE> struct Row {
     int left(int turn) const {
         return WHOLE ? N : maximum<i64>(0, minimum<i64>(width - column(turn), N));
     }
-    Pack<T> operator[](int turn) const { return IS_HELD ? held[slot(turn)] : read(start, turn); }
+    Pack<T, N> operator[](int turn) const { return IS_HELD ? held[slot(turn)] : read(start, turn); }
 
-    Pack<T> read(const T* row, int turn) const {
-        if constexpr (WHOLE) return *(const Pack<T>*)(row + column(turn));
-        else return Pack<T>::load(row + column(turn), 1, left(turn));
+    template <class U> Pack<U, N> read(const U* row, int turn) const {
+        if constexpr (WHOLE) return *(const Pack<U, N>*)(row + column(turn));
+        else return Pack<U, N>::load(row + column(turn), 1, left(turn));
     }
     template <class U> void write(U* row, int turn, Pack<U, N> pack) const {
         if constexpr (WHOLE) pack.store_whole(row + column(turn));
@@ -102,8 +104,8 @@ template <class T> struct Residual {
     }
 };
 
-template <class R, class T = typename R::Element>
-KERNEL norm(NormShape shape, const T* xs, Residual<T> residual, const T* weight, const T* bias,
+template <class R, class W, class T = typename R::Element>
+KERNEL norm(NormShape shape, const T* xs, Residual<T> residual, const W* weight, const W* bias,
             T* out) {
     i64 row = (i64)blockIdx.x * blockDim.y + threadIdx.y;
     if (residual.branch) {
@@ -121,7 +123,8 @@ KERNEL norm(NormShape shape, const T* xs, Residual<T> residual, const T* weight,
     f32 scale = rsqrt(across_row(squares).value * share + (f32)shape.eps);
     if (row >= shape.rows) return;
     x.for_turns([&](int turn) {
-        Pack<T> pack = x[turn], w = x.read(weight, turn), b = bias ? x.read(bias, turn) : Pack<T>();
+        Pack<T> pack = x[turn];
+        Pack<W, R::N> w = x.read(weight, turn), b = bias ? x.read(bias, turn) : Pack<W, R::N>();
         // Adding +0 would turn -0 into it.
         auto y = [&](int i) {
             return mean.deviation(pack[i]) * scale * w[i] + (bias ? b[i] : -0.0f);
@@ -133,12 +136,12 @@ KERNEL norm(NormShape shape, const T* xs, Residual<T> residual, const T* weight,
 // Blocks take rows in turn, and each writes its sums for the weight and the bias to its own row of
 // `partial`, which is [2, blocks, width]. If nothing is held, a block has one row of threads. Any
 // `addend` is added to `dx`.
-template <class R, class T = typename R::Element>
-KERNEL norm_grad(NormShape shape, const T* xs, const T* weight, const T* dys, const T* addend,
+template <class R, class W, class T = typename R::Element>
+KERNEL norm_grad(NormShape shape, const T* xs, const W* weight, const T* dys, const T* addend,
                  T* dx, f32* partial) {
     using Sums = Several<Total<f32>, R::N>;
     using Floats = Pack<f32, R::N>;
-    R w(weight, 0, shape);
+    typename R::template Of<W> w(weight, 0, shape);
     auto save = [&](int which, int turn, const Sums& sums, bool adding) {
         f32* to = partial + (which * gridDim.x + blockIdx.x) * shape.width;
         Floats before = adding ? Floats::load(to + R::column(turn), 1, w.left(turn)) : Floats();
@@ -168,7 +171,8 @@ KERNEL norm_grad(NormShape shape, const T* xs, const T* weight, const T* dys, co
         f32 projection = sums.at[2].value * share * scale;
 
         x.for_turns([&](int turn) {
-            Pack<T> pack = x[turn], upstream = dy[turn], gains = w[turn];
+            Pack<T> pack = x[turn], upstream = dy[turn];
+            Pack<W, R::N> gains = w[turn];
             Pack<T> slopes = Pack<T>::rounding([&](int i) {
                 f32 normed = mean.deviation(pack[i]) * scale;
                 dweight[R::slot(turn)].at[i].value += upstream[i] * normed;

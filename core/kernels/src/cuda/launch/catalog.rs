@@ -93,8 +93,9 @@ fn catalog() -> Vec<Kernel> {
             kernels.extend([[DType::F32, dtype], [dtype, DType::F32]].map(copies::kernel));
             // Other numbers of held packs only repeat the same code.
             for (held, whole) in [(0, false), (2, false), (3, true)] {
+                let dtypes = [dtype, if dtype == DType::BF16 { DType::F32 } else { dtype }];
                 kernels.extend(
-                    ["norm", "norm_grad"].map(|name| norm::kernel(name, dtype, held, whole)),
+                    ["norm", "norm_grad"].map(|name| norm::kernel(name, dtypes, held, whole)),
                 );
             }
             kernels.extend(

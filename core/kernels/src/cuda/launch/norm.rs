@@ -27,7 +27,8 @@ pub(crate) fn forward(
 ) -> Result<()> {
     let (branch, sum) = residual.map(|it| (it.branch, it.sum)).unzip();
     let addresses = addresses([Some(x), Some(weight), bias, Some(out), branch, sum]);
-    let (shape, (kernel, grid)) = (Shape::new(norm, x), plan("norm", x, MOST_HELD, &addresses));
+    let (shape, (kernel, grid)) =
+        (Shape::new(norm, x), plan("norm", [x, weight], MOST_HELD, &addresses));
     let [x, weight, bias, out, branch, sum] = addresses;
     let mut added = Added { branch, sum, positions: 1, ..Added::default() };
     if let Some((dropout, positions)) = residual.and_then(|it| it.dropout) {
@@ -49,7 +50,7 @@ pub(crate) fn backward(
 ) -> Result<()> {
     let addresses = addresses([Some(x), Some(weight), Some(dy), addend, Some(dx)]);
     let shape = Shape::new(norm, x);
-    let (kernel, mut grid) = plan("norm_grad", x, HELD_FOR_GRADIENT, &addresses);
+    let (kernel, mut grid) = plan("norm_grad", [x, weight], HELD_FOR_GRADIENT, &addresses);
     grid.blocks = grid.blocks.min(gpu.resident_blocks(&kernel, grid.threads.iter().product())?);
     let partial = Array::scratch(x.device(), DType::F32, &[2, grid.blocks, shape.width])?;
     let ([x, weight, dy, addend, dx], sums) = (addresses, partial.address());
@@ -63,12 +64,17 @@ fn addresses<const N: usize>(arrays: [Option<&Array>; N]) -> [usize; N] {
     arrays.map(|it| it.map_or(0, Array::address))
 }
 
-pub(super) fn kernel(name: &str, dtype: DType, held: usize, whole: bool) -> Kernel {
-    Kernel::new(&NORM, format!("{name}<Row<{dtype}, {held}, {whole}>>"))
+pub(super) fn kernel(name: &str, [dtype, weight]: [DType; 2], held: usize, whole: bool) -> Kernel {
+    Kernel::new(&NORM, format!("{name}<Row<{dtype}, {held}, {whole}>, {weight}>"))
 }
 
 /// Gives each row enough threads that each holds at most `wanted` packs, if a block has so many.
-fn plan(name: &str, x: &Array, wanted: usize, addresses: &[usize]) -> (Kernel, Grid) {
+fn plan(
+    name: &str,
+    [x, weight]: [&Array; 2],
+    wanted: usize,
+    addresses: &[usize],
+) -> (Kernel, Grid) {
     let (rows, width, pack) = (x.shape[0], x.shape[1], pack(x.dtype));
     let packs = width.div_ceil(pack);
     let threads = match packs {
@@ -77,7 +83,7 @@ fn plan(name: &str, x: &Array, wanted: usize, addresses: &[usize]) -> (Kernel, G
     };
     let held = Some(packs.div_ceil(threads)).filter(|&held| held <= MOST_HELD).unwrap_or(0);
     let whole = threads * held * pack == width && addresses.iter().all(|at| at.is_multiple_of(16));
-    (kernel(name, x.dtype, held, whole), Grid::of_rows(rows, threads))
+    (kernel(name, [x.dtype, weight.dtype], held, whole), Grid::of_rows(rows, threads))
 }
 
 /// `Residual` in `norm.cu`.

@@ -33,7 +33,7 @@ def main() -> None:
         if part == "two_hosts" and (os.geteuid() or "mpi" not in bench.backends):
             print("It is skipped, because it needs root and MPI.")
             continue
-        command = [sys.executable, ROOT / f"benches/{part}.py"]
+        command = [sys.executable, f"{ROOT}/benches/{part}.py"]
         if subprocess.call([*command, *options.get(part, with_peers)]):
             failed.append(part)
     if failed:

@@ -23,7 +23,7 @@ def test_batches_of_any_size_in_micro_batches(parallel: str) -> None:
 
 def test_a_router_on_time_first_tokens_in_micro_batches() -> None:
     class Routed(Classifier):
-        def forward(self, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        def forward(self, x: Tensor, y: Tensor, weight: float = 1.0) -> dict[str, Tensor]:
             tokens = self.up(x).view(len(x), 2, 4).transpose(0, 1).reshape(-1, 4)
             return {"loss": tokens.topk(2).values.square().mean()}
 

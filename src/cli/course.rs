@@ -49,7 +49,7 @@ impl Course {
         let template = options.data.chat_template.as_ref().filter(|_| tokens.has_marks());
         let template = template.map(|path| read_text(path, LARGEST_SETTINGS)).transpose()?;
         let seq = match drops_last {
-            true => options.rows.seq_of_text(config.default_positions()),
+            true => options.rows.seq_of_text(config.outline().default_positions),
             false => options.rows.seq(&tokens, held_out.as_ref(), config.positions())?,
         };
         Terms::default().and("--seq", seq).agree(world)?;

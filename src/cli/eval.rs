@@ -62,7 +62,12 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
     options.rows.seq.map(|seq| placement::check_seq(seq.get(), &config)).transpose()?;
     if let Processor::Cpu = options.device {
         let bytes_each = if options.dtype == DType::F32 { 4.0 } else { 2.0 };
-        check_room(&world, ("evaluating", bytes_each), config.parameters(), axes.as_deref())?;
+        check_room(
+            &world,
+            ("evaluating", bytes_each),
+            config.outline().parameters,
+            axes.as_deref(),
+        )?;
     }
 
     let Options { model, data, .. } = options;

@@ -101,7 +101,7 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
     // Before the weights, so that a mistake shows before a long download.
     generation.check(&prompt, positions, vocabulary)?;
     if let Processor::Cpu = options.device {
-        check_room(&world, LOADING, config.parameters(), None)?;
+        check_room(&world, LOADING, config.outline().parameters, None)?;
     }
 
     let start = Start::open(&world, &files, &mut config)?.ok_or_else(|| {

@@ -22,7 +22,7 @@ pub(super) fn training(optimizer: Algorithm, shards_optimizer: bool) -> Use {
 /// own weights are only held.
 pub(super) fn with_adapter((doing, bytes_each): Use, config: &ModelConfig) -> Use {
     let Some(adaptation) = config.adaptation() else { return (doing, bytes_each) };
-    let share = adaptation.parameters() / config.parameters();
+    let share = adaptation.parameters() / config.outline().parameters;
     (doing, adaptation.frozen_dtype().size() as f64 + share * bytes_each)
 }
 

@@ -123,7 +123,7 @@ impl Start {
         }
         let mut run = SavedRun::new(Checkpoint::open(world, path)?, files)?;
         run.find_base(world, files, depth + 1)?;
-        if !run.config.is_tied() {
+        if !run.config.outline().tied {
             config.untie();
         }
         Ok(Some(Start::Run(run.into())))

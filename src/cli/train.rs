@@ -119,13 +119,18 @@ fn checked_model(
     }
     options.lora.apply((&mut files, &mut config), options.dropout, options.dtype, weights_key)?;
     Terms::default().and_config(&files)?.and_adapter(&config)?.agree(world)?;
-    if options.lora.is_on() && config.has_experts() {
+    if options.lora.is_on() && config.outline().balancing_weight.is_some() {
         note(world, "the experts and their routers are frozen, and get no adapter");
     }
     options.rows.seq.map(|seq| placement::check_seq(seq.get(), &config)).transpose()?;
     if let Processor::Cpu = options.device {
         let usage = training(options.optimizer.optimizer, options.placement.shard_optimizer);
-        check_room(world, with_adapter(usage, &config), config.parameters(), axes.as_deref())?;
+        check_room(
+            world,
+            with_adapter(usage, &config),
+            config.outline().parameters,
+            axes.as_deref(),
+        )?;
     }
     Ok((files, config))
 }

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::adaptation::own_leaves;
 use super::end_tokens::EndTokens;
+use super::family::Outline;
 use super::lora_export::Factors;
 use super::{LanguageModel, ModelConfig};
 use crate::data::ChatTemplate;
@@ -100,7 +101,7 @@ impl Export {
     /// Unless the export is [for the adapter](Export::for_adapter), a model's adapter is merged into
     /// its weights. If those are held in 16 bits, that takes [`write_merged`](Export::write_merged).
     pub fn write(&self, model: &LanguageModel) -> Result<()> {
-        match (model.decoder().family().adaptation(), self.is_of_adapter()) {
+        match (model.decoder().outline().adaptation, self.is_of_adapter()) {
             (None, true) => Err(invalid(NO_ADAPTER)),
             (Some(adaptation), true) => {
                 let factors = Factors::of(model, adaptation);
@@ -127,17 +128,17 @@ impl Export {
                 "this export is for an adapter; `Export::new` takes a whole model",
             ));
         }
-        let (family, mut fields) = (model.decoder().family(), Fields(self.config.clone()));
+        let Outline { names, adaptation, tied, .. } = model.decoder().outline();
+        let mut fields = Fields(self.config.clone());
         let (class, source) = ModelConfig::from_fields(&fields).map_err(invalid)?;
-        let tied = family.outline().tied;
-        if tied != source.family().outline().tied {
+        if tied != source.outline().tied {
             fields.0.insert("tie_word_embeddings".to_owned(), tied.into());
         }
         // The source may have been a classifier, whose head is not here.
         fields.0.entry("architectures").and_modify(|classes| *classes = json!([class]));
-        let (leaves, names) = (own_leaves(model), family.names());
+        let leaves = own_leaves(model);
         let base = base.map(|weights| Pretrained { weights, names, field: "" });
-        let factors = family.adaptation().map(|it| Factors::of(model, it));
+        let factors = adaptation.map(|it| Factors::of(model, it));
         let value = |path: &str, leaf: &Tensor| match &factors {
             Some(factors) => factors.merged(path, leaf, base.as_ref()),
             None => Ok(leaf.clone()),

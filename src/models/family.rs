@@ -29,8 +29,6 @@ pub(super) trait Family: TensorShards {
 
     fn outline(&self) -> Outline<'_>;
 
-    fn names(&self) -> &'static Names;
-
     /// Uses one probability wherever the family has dropout.
     fn set_dropout(&mut self, probability: f64);
 
@@ -38,24 +36,7 @@ pub(super) trait Family: TensorShards {
     fn untie(&mut self);
 
     /// Its LoRA, which it only has to keep: its layers get that from their `Params`.
-    fn adaptation(&self) -> Option<&Arc<Adaptation>>;
-
     fn adaptation_mut(&mut self) -> &mut Option<Arc<Adaptation>>;
-
-    /// The longest row that a run takes unless it asks for more.
-    fn default_positions(&self) -> usize {
-        self.outline().positions
-    }
-
-    /// The weight of the balancing loss, if it has experts.
-    fn balancing_weight(&self) -> Option<f64> {
-        None
-    }
-
-    /// The length past which a text gets other rotary frequencies, at all of its positions.
-    fn short_context(&self) -> Option<usize> {
-        None
-    }
 }
 
 /// The part of a hand-written plan that differs between families.
@@ -70,9 +51,15 @@ pub(super) trait TensorShards {
 }
 
 /// What the configuration of every family says.
-pub(super) struct Outline<'a> {
+pub(crate) struct Outline<'a> {
+    pub names: &'static Names,
+    pub adaptation: Option<&'a Arc<Adaptation>>,
     pub vocabulary: usize,
     pub positions: usize,
+    /// The longest row that a run takes unless it asks for more.
+    pub default_positions: usize,
+    /// The length past which a text gets other rotary frequencies, at all of its positions.
+    pub short_context: Option<usize>,
     pub width: usize,
     pub head_width: usize,
     /// The name of the field in `config.json`, and its value.
@@ -81,6 +68,8 @@ pub(super) struct Outline<'a> {
     pub end_of_text: &'a [u32],
     /// Their number, in a type that no configuration overflows.
     pub parameters: f64,
+    /// The weight of the balancing loss, if it has experts.
+    pub balancing_weight: Option<f64>,
 }
 
 /// A family's model. The forward pass is in three parts, since not every caller needs all three.
@@ -94,7 +83,7 @@ pub(super) trait Decoder {
     where
         Self: Sized;
 
-    fn family(&self) -> &dyn Family;
+    fn outline(&self) -> Outline<'_>;
 
     /// Embeds `tokens`, which follow those in the cache, and runs all layers.
     fn forward(&self, tokens: &Tensor, pass: &mut Pass) -> Result<Tensor>;
@@ -117,7 +106,7 @@ pub(super) trait Decoder {
             let mut pass = Pass { cache, ..Pass::new(None) };
             Ok((self.forward(tokens, &mut pass)?.slice(1, -1..)?, pass.cache))
         };
-        let (Some(context), Some(seen)) = (self.family().short_context(), cache.tokens()) else {
+        let (Some(context), Some(seen)) = (self.outline().short_context, cache.tokens()) else {
             return run(tokens, cache);
         };
         // All that is kept was computed with the short text's frequencies.
@@ -182,17 +171,17 @@ impl Pass {
 /// Draws a model's parameters, or loads them as `transformers` would.
 pub(super) fn build<M: Decoder + Tree>(params: &Params, config: &M::Config) -> Result<M> {
     config.validate().map_err(invalid)?;
-    let Outline { layers, head_width, parameters, tied, .. } = config.outline();
+    let Outline { names, adaptation, layers, head_width, parameters, tied, .. } = config.outline();
     check_scale(layers, head_width, parameters).map_err(invalid)?;
-    let adapting = config.adaptation().map(|it| Adapting::new(it, params));
+    let adapting = adaptation.map(|it| Adapting::new(it, params));
     let make = |params: &Params, config: &M::Config| match &adapting {
         Some(adapting) => M::layers(&adapting.params(params), config),
         None => M::layers(params, config),
     };
     let Some(weights) = params.loader() else { return make(params, config) };
-    config.adaptation().map(|it| it.check_apart_from(weights)).transpose()?;
+    adaptation.map(|it| it.check_apart_from(weights)).transpose()?;
 
-    let stored = Pretrained { weights, names: config.names(), field: &params.path };
+    let stored = Pretrained { weights, names, field: &params.path };
     if let (field, count) = layers
         && stored.has_layer(count)
     {

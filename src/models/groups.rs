@@ -52,7 +52,7 @@ fn weight_kinds(path: &str, config: &ModelConfig) -> Result<BTreeMap<String, Wei
         let names = own.split('.').map(|it| if it.parse::<usize>().is_ok() { "*" } else { it });
         join_path(path, Vec::from_iter(names).join("."))
     };
-    let (leaves, names) = (model.leaves(), config.family().names());
+    let (leaves, names) = (model.leaves(), config.outline().names);
     let kind =
         |own: &str, shape| factor_kind(own, shape).map_or_else(|| names.kind(own, shape), Ok);
     leaves.iter().map(|(own, leaf)| Ok((pattern(own), kind(own, leaf.shape())?))).collect()

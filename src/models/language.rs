@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::adaptation::frozen;
 use super::balance::balanced;
-use super::family::Pass;
+use super::family::{Outline, Pass};
 use super::plan::PlanBuilder;
 use super::{LanguageModel, ModelConfig};
 use crate::data::{Packing, TokenBatch};
@@ -43,7 +43,7 @@ impl LanguageModel {
     /// out the padding which the batch's [`Packing`] marks.
     pub fn loss(&self, batch: &TokenBatch, key: Option<Key>) -> Result<Loss> {
         let TokenBatch { inputs, targets, packing, .. } = batch;
-        let weight = key.and(self.decoder().family().balancing_weight());
+        let weight = key.and(self.decoder().outline().balancing_weight);
         let mut pass = pass_over(inputs, packing.as_ref(), key)?;
         pass.routers = weight.map(|_| Vec::new());
         let loss = self.cross_entropy(&self.run(inputs, &mut pass)?, targets)?.into();
@@ -84,7 +84,7 @@ impl LanguageModel {
 
     /// What each of these runs, so that no gradient reaches the weights of an adapted model.
     fn frozen(&self) -> Result<Cow<'_, LanguageModel>> {
-        frozen(self, self.decoder().family().adaptation())
+        frozen(self, self.decoder().outline().adaptation)
     }
 }
 
@@ -102,27 +102,22 @@ impl ModelConfig {
 
     /// The longest sequence.
     pub fn positions(&self) -> usize {
-        self.family().outline().positions
-    }
-
-    /// The longest row that a run takes unless it asks for more.
-    pub(crate) fn default_positions(&self) -> usize {
-        self.family().default_positions()
+        self.outline().positions
     }
 
     /// The number of tokens.
     pub fn vocabulary(&self) -> usize {
-        self.family().outline().vocabulary
+        self.outline().vocabulary
     }
 
     /// The size of a hidden state: `hidden_size` in `config.json`.
     pub fn width(&self) -> usize {
-        self.family().outline().width
+        self.outline().width
     }
 
     /// The tokens that end a text. There may be none.
     pub fn end_of_text(&self) -> &[u32] {
-        self.family().outline().end_of_text
+        self.outline().end_of_text
     }
 
     /// Uses one probability wherever the family has dropout. A [`Lora`](super::Lora) has its own.
@@ -134,15 +129,11 @@ impl ModelConfig {
     /// [`Batches::with_packing`](crate::data::Batches::with_packing). A mixture of experts leaves
     /// padding out of its balancing loss, and LongRoPE goes by each example's length.
     pub fn needs_packing(&self) -> bool {
-        self.has_experts() || self.family().short_context().is_some()
+        self.outline().balancing_weight.is_some() || self.outline().short_context.is_some()
     }
 
-    pub(crate) fn has_experts(&self) -> bool {
-        self.family().balancing_weight().is_some()
-    }
-
-    pub(crate) fn is_tied(&self) -> bool {
-        self.family().outline().tied
+    pub(crate) fn outline(&self) -> Outline<'_> {
+        self.family().outline()
     }
 
     /// Gives the output layer a weight of its own.
@@ -152,14 +143,9 @@ impl ModelConfig {
 
     /// Unties the output layer if `weights` have one of their own, and says whether it did.
     pub(crate) fn untie_for(&mut self, weights: &Weights) -> Result<bool> {
-        let stored = Pretrained { weights, names: self.family().names(), field: "" };
-        let differs = self.family().outline().tied && stored.has_own_head()?;
+        let Outline { names, tied, .. } = self.outline();
+        let differs = tied && Pretrained { weights, names, field: "" }.has_own_head()?;
         Ok(differs.then(|| self.untie()).is_some())
-    }
-
-    /// The number of parameters, in a type that no configuration overflows.
-    pub(crate) fn parameters(&self) -> f64 {
-        self.family().outline().parameters
     }
 }
 

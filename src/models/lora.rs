@@ -159,7 +159,7 @@ impl ModelConfig {
     ///
     /// It fails if a target matches no layer, or if a stored adapter is not for this model.
     pub fn set_lora(&mut self, lora: Lora) -> Result<()> {
-        let (modules, base) = (self.linear_modules()?, self.family().names().base);
+        let (modules, base) = (self.linear_modules()?, self.outline().names.base);
         let adaptation = match lora.start.clone() {
             Start::Fresh(_) => lora.adapt(base, modules).map_err(invalid)?,
             Start::Stored(adapter) => {
@@ -177,12 +177,12 @@ impl ModelConfig {
     }
 
     pub(crate) fn adaptation(&self) -> Option<&Adaptation> {
-        self.family().adaptation().map(|it| &**it)
+        self.outline().adaptation.map(|it| &**it)
     }
 
     /// All that can be adapted, with no rank yet.
     fn linear_modules(&self) -> Result<Vec<Module>> {
-        let (mut plain, names) = (self.clone(), self.family().names());
+        let (mut plain, names) = (self.clone(), self.outline().names);
         *plain.family_mut().adaptation_mut() = None;
         let plan = Plan::new(&World::meta(0, 1).mesh([("rank", 1)])?);
         let model = LanguageModel::new(&Params::random(&plan, Key::new(0)), &plain)?;

@@ -1,6 +1,6 @@
 //! The hand-written plans of all families, from the names of a mesh's axes.
 
-use super::family::Family;
+use super::family::{Family, Outline};
 use crate::errors::invalid;
 use crate::hub::HEAD;
 use crate::{Mesh, Plan, Result, join_path};
@@ -68,23 +68,23 @@ impl PlanBuilder {
     }
 
     pub(super) fn family(mut self, path: &str, family: &dyn Family) -> PlanBuilder {
-        let (names, outline) = (family.names(), family.outline());
-        let head = (!outline.tied).then_some(HEAD);
+        let Outline { names, adaptation, tied, layers: (_, layers), .. } = family.outline();
+        let head = (!tied).then_some(HEAD);
         // The embedding and the head are cut by vocabulary.
         let tables = head.into_iter().chain([names.embedding]).map(|weight| (weight, 0));
         let shards = tables.chain(family.tensor_shards(self.ranks("tensor")));
         let shards = shards.flat_map(|(weight, dim)| {
-            let factors = family.adaptation().map(|it| it.tensor_shards(weight, dim));
+            let factors = adaptation.map(|it| it.tensor_shards(weight, dim));
             [(weight.to_owned(), dim)].into_iter().chain(factors.into_iter().flatten())
         });
         self.shards.extend(shards.map(|(pattern, dim)| (join_path(path, pattern), dim)));
         for weight in family.expert_weights() {
-            let factors = family.adaptation().map(|it| it.factors(weight)).unwrap_or_default();
+            let factors = adaptation.map(|it| it.factors(weight)).unwrap_or_default();
             let patterns = factors.iter().map(String::as_str).chain([weight]);
             self.experts.extend(patterns.map(|it| join_path(path, it)));
         }
 
-        let layers = outline.layers.1.max(1);
+        let layers = layers.max(1);
         let stages = self.ranks("pipeline").min(layers);
         let layer = |index| (format!("{}.{index}", names.layers), index * stages / layers);
         let ending = head.into_iter().chain([names.final_norm]).map(|it| (it.into(), stages - 1));

@@ -20,7 +20,7 @@ impl LanguageModel {
     /// A model of `config` that has this one's weights, with its adapter merged in. The two may
     /// differ in their adapters and their dropout. Both lie as `plan` says.
     pub(crate) fn rebuilt(self, plan: &Plan, config: &ModelConfig) -> Result<LanguageModel> {
-        let adaptation = self.decoder().family().adaptation().cloned();
+        let adaptation = self.decoder().outline().adaptation.cloned();
         let leaves = self.leaves().into_iter().map(|(path, leaf)| (path, leaf.clone()));
         let (factors, weights): (BTreeMap<_, _>, _) = leaves.partition(|it| is_factor(&it.0));
         drop(self);

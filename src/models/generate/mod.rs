@@ -98,9 +98,9 @@ impl LanguageModel {
 
     /// `[1, position]`, on the model's mesh.
     fn checked_prompt(&self, prompt: &[u32], generation: &Generation) -> Result<Tensor> {
-        let Outline { positions, vocabulary, .. } = self.decoder().family().outline();
+        let Outline { names, positions, vocabulary, .. } = self.decoder().outline();
         generation.check(prompt, positions, vocabulary)?;
-        let (leaves, path) = (self.leaves(), self.decoder().family().names().embedding);
+        let (leaves, path) = (self.leaves(), names.embedding);
         let embedding = leaves.iter().find(|it| it.0 == path).expect("a model has its embedding");
         let ids = Vec::from_iter(prompt.iter().map(|&id| i64::from(id)));
         embedding.1.mesh().replicated().from_slice(&ids, [1, ids.len()])

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::names::{ARCHITECTURES, NAMES};
 use crate::Result;
-use crate::hub::{Fields, ModelFiles, Names};
+use crate::hub::{Fields, ModelFiles};
 use crate::models::Activation;
 use crate::models::adaptation::Adaptation;
 use crate::models::checks::{check_fractions, check_multiple, check_sizes};
@@ -114,29 +114,26 @@ impl Family for Config {
         ARCHITECTURES.into()
     }
 
-    fn names(&self) -> &'static Names {
-        &NAMES
-    }
-
     fn outline(&self) -> Outline<'_> {
         Outline {
+            names: &NAMES,
+            adaptation: self.lora.as_ref(),
             vocabulary: self.vocabulary,
             positions: self.positions,
+            default_positions: self.positions,
+            short_context: None,
             width: self.width,
             head_width: self.width / self.heads.max(1),
             layers: ("n_layer", self.layers),
             tied: self.tied,
             end_of_text: &self.end_of_text,
             parameters: self.parameters(),
+            balancing_weight: None,
         }
     }
 
     fn set_dropout(&mut self, probability: f64) {
         self.dropout = Dropout::everywhere(probability);
-    }
-
-    fn adaptation(&self) -> Option<&Arc<Adaptation>> {
-        self.lora.as_ref()
     }
 
     fn adaptation_mut(&mut self) -> &mut Option<Arc<Adaptation>> {

@@ -3,7 +3,7 @@
 use super::config::{Config, Dropout};
 use crate::models::Activation;
 use crate::models::adaptation::frozen;
-use crate::models::family::{Decoder, Family, Pass, build};
+use crate::models::family::{Decoder, Family, Outline, Pass, build};
 use crate::models::kv_cache::{Past, Positions};
 use crate::models::projection::Conv1D;
 use crate::nn::{Embedding, Init, LayerNorm, Params};
@@ -53,7 +53,7 @@ impl Gpt2 {
     /// Maps tokens `[batch, position]` to the next token's logits `[batch, position, vocabulary]`.
     /// With a key, it applies dropout, as for training.
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
-        let model = frozen(self, self.config.adaptation())?;
+        let model = frozen(self, self.config.lora.as_ref())?;
         model.head(&model.last_hidden_state(tokens, key)?)
     }
 }
@@ -75,8 +75,8 @@ impl Decoder for Gpt2 {
         })
     }
 
-    fn family(&self) -> &dyn Family {
-        &self.config
+    fn outline(&self) -> Outline<'_> {
+        self.config.outline()
     }
 
     fn forward(&self, tokens: &Tensor, pass: &mut Pass) -> Result<Tensor> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::config::Config;
 use super::variant::{Experts, Relative};
 use super::{names, read};
-use crate::hub::{Fields, Names};
+use crate::hub::Fields;
 use crate::models::adaptation::Adaptation;
 use crate::models::checks::{check_fractions, check_multiple, check_sizes};
 use crate::models::family::{Family, Outline};
@@ -18,43 +18,29 @@ impl Family for Config {
         names::RELATIVES.map(|(kind, class, _)| (kind, class)).into()
     }
 
-    fn names(&self) -> &'static Names {
-        names::of(self.variant.relative)
-    }
-
     fn outline(&self) -> Outline<'_> {
+        let variant = &self.variant;
+        let window = variant.window.filter(|_| variant.relative == Relative::Mistral);
         Outline {
+            names: names::of(variant.relative),
+            adaptation: self.lora.as_ref(),
             vocabulary: self.vocabulary,
             positions: self.positions,
+            default_positions: self.positions.min(window.unwrap_or(usize::MAX)),
+            short_context: variant.long_rope.as_ref().map(|it| it.context),
             width: self.width,
             head_width: self.head_width,
             layers: ("num_hidden_layers", self.layers),
             tied: self.tied,
             end_of_text: &self.end_of_text,
             parameters: self.parameters(),
+            balancing_weight: variant.experts.as_ref().map(|it| it.loss_weight),
         }
     }
 
     fn set_dropout(&mut self, probability: f64) {
         self.dropout = probability;
         self.variant.residual_dropout.iter_mut().for_each(|it| *it = probability);
-    }
-
-    fn default_positions(&self) -> usize {
-        let window = self.variant.window.filter(|_| self.variant.relative == Relative::Mistral);
-        self.positions.min(window.unwrap_or(usize::MAX))
-    }
-
-    fn balancing_weight(&self) -> Option<f64> {
-        self.variant.experts.as_ref().map(|it| it.loss_weight)
-    }
-
-    fn short_context(&self) -> Option<usize> {
-        self.variant.long_rope.as_ref().map(|it| it.context)
-    }
-
-    fn adaptation(&self) -> Option<&Arc<Adaptation>> {
-        self.lora.as_ref()
     }
 
     fn adaptation_mut(&mut self) -> &mut Option<Arc<Adaptation>> {

@@ -6,7 +6,7 @@ use super::norm::{Norm, normed};
 use super::rope::Rope;
 use crate::models::adaptation::frozen;
 use crate::models::balance::RouterOutput;
-use crate::models::family::{Decoder, Family, Pass, build};
+use crate::models::family::{Decoder, Family, Outline, Pass, build};
 use crate::models::kv_cache::{Past, Positions};
 use crate::models::projection::{Input, Projection};
 use crate::nn::{Embedding, Init, Params, Rotation};
@@ -65,7 +65,7 @@ impl Llama {
     /// Maps tokens `[batch, position]` to the next token's logits `[batch, position, vocabulary]`.
     /// With a key, it applies dropout, as for training.
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
-        let model = frozen(self, self.config.adaptation())?;
+        let model = frozen(self, self.config.lora.as_ref())?;
         model.head(&model.last_hidden_state(tokens, key)?)
     }
 
@@ -99,8 +99,8 @@ impl Decoder for Llama {
         })
     }
 
-    fn family(&self) -> &dyn Family {
-        &self.config
+    fn outline(&self) -> Outline<'_> {
+        self.config.outline()
     }
 
     fn forward(&self, tokens: &Tensor, pass: &mut Pass) -> Result<Tensor> {

@@ -43,11 +43,6 @@ pub(super) trait Family: TensorShards {
 pub(super) trait TensorShards {
     /// The parameters that a `tensor` axis of so many ranks shards, and the dimension of each.
     fn tensor_shards(&self, ranks: usize) -> Vec<(&'static str, usize)>;
-
-    /// The parameters whose first dimension has the experts of a mixture.
-    fn expert_weights(&self) -> Vec<&'static str> {
-        Vec::new()
-    }
 }
 
 /// What the configuration of every family says.

@@ -2,7 +2,7 @@
 
 use super::family::{Family, Outline};
 use crate::errors::invalid;
-use crate::hub::HEAD;
+use crate::hub::{HEAD, WeightKind};
 use crate::{Mesh, Plan, Result, join_path};
 
 /// Makes a [`Plan`] for a struct that has pretrained models among its fields.
@@ -72,16 +72,15 @@ impl PlanBuilder {
         let head = (!tied).then_some(HEAD);
         // The embedding and the head are cut by vocabulary.
         let tables = head.into_iter().chain([names.embedding]).map(|weight| (weight, 0));
-        let shards = tables.chain(family.tensor_shards(self.ranks("tensor")));
-        let shards = shards.flat_map(|(weight, dim)| {
-            let factors = adaptation.map(|it| it.tensor_shards(weight, dim));
-            [(weight.to_owned(), dim)].into_iter().chain(factors.into_iter().flatten())
-        });
-        self.shards.extend(shards.map(|(pattern, dim)| (join_path(path, pattern), dim)));
-        for weight in family.expert_weights() {
-            let factors = adaptation.map(|it| it.factors(weight)).unwrap_or_default();
-            let patterns = factors.iter().map(String::as_str).chain([weight]);
-            self.experts.extend(patterns.map(|it| join_path(path, it)));
+        for (weight, dim) in tables.chain(family.tensor_shards(self.ranks("tensor"))) {
+            let factors = adaptation.map(|it| it.tensor_shards(weight, dim)).unwrap_or_default();
+            let shards = [(weight.to_owned(), dim)].into_iter().chain(factors);
+            self.shards.extend(shards.map(|(pattern, dim)| (join_path(path, pattern), dim)));
+            if names.listed_kind(weight) == Some(WeightKind::Experts) {
+                let factors = adaptation.map(|it| it.factors(weight)).unwrap_or_default();
+                let patterns = factors.iter().map(String::as_str).chain([weight]);
+                self.experts.extend(patterns.map(|it| join_path(path, it)));
+            }
         }
 
         let layers = layers.max(1);

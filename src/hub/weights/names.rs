@@ -76,12 +76,17 @@ pub(crate) enum WeightKind {
 impl Names {
     /// The kind of the parameter that has this path and shape.
     pub fn kind(&self, path: &str, shape: &[usize]) -> Result<WeightKind> {
-        match self.matrices.iter().find(|(ending, _)| path.ends_with(ending)) {
-            Some(&(_, kind)) => Ok(kind),
+        match self.listed_kind(path) {
+            Some(kind) => Ok(kind),
             None if path == self.embedding || path == HEAD => Ok(WeightKind::Embedding),
             None if shape.len() == 1 || path.ends_with(".bias") => Ok(WeightKind::Vector),
             None => Err(invalid(format!("the family's table of names lacks `{path}`"))),
         }
+    }
+
+    /// The same for the table's matrices, whose paths alone tell it.
+    pub fn listed_kind(&self, path: &str) -> Option<WeightKind> {
+        self.matrices.iter().find(|(ending, _)| path.ends_with(ending)).map(|it| it.1)
     }
 
     /// The place of a path in a stack, if it leads into one of its parts.

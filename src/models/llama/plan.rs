@@ -8,19 +8,7 @@ pub fn plan(mesh: &Mesh, config: &Config) -> Result<Plan> {
     PlanBuilder::new(mesh).family("", config).build()
 }
 
-/// The experts' weights, and the intermediate dimension of each.
-const EXPERT_SHARDS: [(&str, usize); 3] = [
-    ("layers.*.mlp.experts.gate_proj.weight", 1),
-    ("layers.*.mlp.experts.up_proj.weight", 1),
-    ("layers.*.mlp.experts.down_proj.weight", 2),
-];
-
 impl TensorShards for Config {
-    fn expert_weights(&self) -> Vec<&'static str> {
-        let weights = EXPERT_SHARDS.into_iter().map(|(pattern, _)| pattern);
-        weights.filter(|_| self.sparse_layers() > 0).collect()
-    }
-
     fn tensor_shards(&self, ranks: usize) -> Vec<(&'static str, usize)> {
         let Config { groups, heads, biases, .. } = *self;
         // Attention is cut by key/value groups. Where it keeps more ranks busy, it is cut by the
@@ -31,7 +19,6 @@ impl TensorShards for Config {
         // The MLP, and each expert, is cut along its intermediate dimension.
         let (has_mlps, has_experts) =
             (self.sparse_layers() < self.layers, self.sparse_layers() > 0);
-        let experts = EXPERT_SHARDS.map(|(path, dim)| (path, dim, has_experts));
         let shards = [
             ("layers.*.self_attn.q_proj.weight", head_dim, true),
             ("layers.*.self_attn.q_proj.bias", head_dim, biases.attention_inputs),
@@ -45,8 +32,10 @@ impl TensorShards for Config {
             ("layers.*.mlp.up_proj.weight", 0, has_mlps),
             ("layers.*.mlp.up_proj.bias", 0, biases.mlp),
             ("layers.*.mlp.down_proj.weight", 1, has_mlps),
+            ("layers.*.mlp.experts.gate_proj.weight", 1, has_experts),
+            ("layers.*.mlp.experts.up_proj.weight", 1, has_experts),
+            ("layers.*.mlp.experts.down_proj.weight", 2, has_experts),
         ];
-        let all = shards.into_iter().chain(experts);
-        all.filter_map(|(path, dim, used)| used.then_some((path, dim))).collect()
+        shards.into_iter().filter_map(|(path, dim, used)| used.then_some((path, dim))).collect()
     }
 }

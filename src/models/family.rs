@@ -91,14 +91,10 @@ pub(super) trait Decoder {
     /// The weight `[vocabulary, width]`, if the [`head`](Decoder::head) is just a product with it.
     fn head_weight(&self) -> Option<&Tensor>;
 
-    fn last_hidden_state(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
-        self.final_norm(&self.forward(tokens, &mut Pass::new(key))?)
-    }
-
     /// The last layer's output for the last of `tokens`, and the cache with all of them.
     fn advance(&self, tokens: &Tensor, cache: KvCache) -> Result<(Tensor, KvCache)> {
         let run = |tokens: &Tensor, cache| {
-            let mut pass = Pass { cache, ..Pass::new(None) };
+            let mut pass = Pass { cache, ..Pass::default() };
             Ok((self.forward(tokens, &mut pass)?.slice(1, -1..)?, pass.cache))
         };
         let (Some(context), Some(seen)) = (self.outline().short_context, cache.tokens()) else {
@@ -113,6 +109,7 @@ pub(super) trait Decoder {
 }
 
 /// What one forward pass takes and leaves behind, besides the tokens and the last layer's output.
+#[derive(Default)]
 pub(super) struct Pass {
     /// Selects the dropout. Without one there is none.
     pub key: Option<Key>,
@@ -129,8 +126,7 @@ pub(super) struct Pass {
 impl Pass {
     /// A pass that keeps nothing.
     pub fn new(key: Option<Key>) -> Pass {
-        let cache = KvCache::off();
-        Pass { key, cache, states: None, segments: None, positions: None, routers: None }
+        Pass { key, ..Pass::default() }
     }
 
     /// Where `tokens` stand, in a model with `limit` positions.

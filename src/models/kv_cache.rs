@@ -4,7 +4,8 @@ use crate::errors::invalid;
 use crate::{Int, Result, Shape, Tensor, Tree, concat};
 
 /// Each layer's keys and values for the tokens so far, as `[row, group, position, head width]`.
-#[derive(Clone, Tree)]
+/// The default keeps nothing, for a model that is given whole rows.
+#[derive(Clone, Default, Tree)]
 pub(super) struct KvCache {
     /// Absent if nothing is to be kept.
     layers: Option<Vec<[Tensor; 2]>>,
@@ -24,14 +25,9 @@ impl KvCache {
         KvCache { layers: Some(Vec::new()), tokens: None }
     }
 
-    /// Keeps nothing, for a model that is given whole rows.
-    pub fn off() -> KvCache {
-        KvCache { layers: None, tokens: None }
-    }
-
-    /// Layers must be asked for in order.
-    pub fn past(&mut self, layer: usize) -> Past<'_> {
-        Past { cache: self, layer, window: None }
+    /// Layers must be asked for in order. With a `window`, the queries see only so many keys.
+    pub fn past(&mut self, layer: usize, window: Option<usize>) -> Past<'_> {
+        Past { cache: self, layer, window }
     }
 
     /// Those seen so far, if there are any.
@@ -84,11 +80,6 @@ pub(super) enum Positions {
 }
 
 impl Past<'_> {
-    /// For a layer whose queries see only so many keys.
-    pub fn within(self, window: Option<usize>) -> Self {
-        Past { window, ..self }
-    }
-
     /// Takes the keys and values of new tokens, and gives all that their queries may see.
     pub fn extended(self, keys: Tensor, values: Tensor) -> Result<[Tensor; 2]> {
         let Some(layers) = &mut self.cache.layers else { return Ok([keys, values]) };

@@ -22,7 +22,7 @@ impl LanguageModel {
     /// Maps tokens `[batch, position]` to the output of the final norm, `[batch, position, width]`.
     /// With a key, it applies dropout, as for training.
     pub fn last_hidden_state(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
-        self.frozen()?.decoder().last_hidden_state(tokens, key)
+        self.run(tokens, &mut Pass::new(key))
     }
 
     /// The [`last_hidden_state`](Self::last_hidden_state) of packed rows. Each example has the
@@ -163,9 +163,6 @@ fn pass_over(tokens: &Tensor, packing: Option<&Packing>, key: Option<Key>) -> Re
         let (tokens, other) = (tokens.shape(), other.shape());
         return Err(invalid(format!("the tokens are {tokens}, but their packing is {other}")));
     }
-    Ok(Pass {
-        segments: Some(segments.clone()),
-        positions: Some(positions.clone()),
-        ..Pass::new(key)
-    })
+    let (segments, positions) = (Some(segments.clone()), Some(positions.clone()));
+    Ok(Pass { segments, positions, ..Pass::new(key) })
 }

@@ -54,7 +54,7 @@ impl Gpt2 {
     /// With a key, it applies dropout, as for training.
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
         let model = frozen(self, self.config.lora.as_ref())?;
-        model.head(&model.last_hidden_state(tokens, key)?)
+        model.head(&model.final_norm(&model.forward(tokens, &mut Pass::new(key))?)?)
     }
 }
 
@@ -149,7 +149,7 @@ impl Block {
     ) -> Result<Tensor> {
         let ([scores_key, attn_key, mlp_key], lora_key) = (key.split(), pass.key);
         let options = Attention::causal().with_dropout(dropout.attention, scores_key);
-        let (options, past) = (pass.within_examples(options), pass.cache.past(layer));
+        let (options, past) = (pass.within_examples(options), pass.cache.past(layer, None));
         let attended = self.attn.forward(&self.ln_1.forward(&x)?, options, past, lora_key)?;
         let x = (x + attended.dropout(dropout.residual, attn_key))?;
         let transformed = self.mlp.forward(&self.ln_2.forward(&x)?, lora_key)?;

@@ -66,7 +66,7 @@ impl Llama {
     /// With a key, it applies dropout, as for training.
     pub fn logits(&self, tokens: &Tensor, key: Option<Key>) -> Result<Tensor> {
         let model = frozen(self, self.config.lora.as_ref())?;
-        model.head(&model.last_hidden_state(tokens, key)?)
+        model.head(&model.final_norm(&model.forward(tokens, &mut Pass::new(key))?)?)
     }
 
     fn embed(&self, tokens: &Tensor) -> Result<Tensor> {
@@ -130,7 +130,7 @@ impl Decoder for Llama {
             let surroundings = Surroundings {
                 rotation: (!variant.unrotated_layers.contains(&layer)).then_some(rotation),
                 attention: pass.within_examples(attention),
-                past: pass.cache.past(layer).within(window),
+                past: pass.cache.past(layer, window),
                 residual_dropout: (residual_dropout, key.named("residual")),
                 lora_key: pass.key,
             };

@@ -48,12 +48,7 @@ impl LanguageModel {
             Decoding::Beams(width @ 2..) => {
                 decode(self, prompt, generation, Beams::new(&mesh, width)?)
             }
-            Decoding::Greedy | Decoding::Beams(_) => {
-                decode(self, prompt, generation, Sampler { sampling: None })
-            }
-            Decoding::Sampled(sampling) => {
-                decode(self, prompt, generation, Sampler { sampling: Some(sampling) })
-            }
+            _ => decode(self, prompt, generation, Sampler),
         }
     }
 
@@ -65,25 +60,23 @@ impl LanguageModel {
         generation: &Generation,
         mut goes_on: impl FnMut(&[u32]) -> Result<bool>,
     ) -> Result<Continuation> {
-        let sampling = match generation.decoding {
-            Decoding::Beams(2..) => {
-                let mut text = self.generate(prompt, generation)?;
-                let mut length = 1;
-                while length <= text.tokens.len() && goes_on(&text.tokens[..length])? {
-                    length += 1;
-                }
-                text.tokens.truncate(length);
-                text.log_probabilities.truncate(length);
-                return Ok(text);
+        if let Decoding::Beams(2..) = generation.decoding {
+            let mut text = self.generate(prompt, generation)?;
+            let mut length = 1;
+            while length <= text.tokens.len() && goes_on(&text.tokens[..length])? {
+                length += 1;
             }
-            Decoding::Greedy | Decoding::Beams(_) => None,
-            Decoding::Sampled(sampling) => Some(sampling),
-        };
+            text.tokens.truncate(length);
+            text.log_probabilities.truncate(length);
+            return Ok(text);
+        }
         let (mut tokens, mut cache) = (self.checked_prompt(prompt, generation)?, KvCache::empty());
-        let mut text = Continuation::default();
+        let (mut text, mut next) = (Continuation::default(), generation.clone());
         for count in 0..generation.max_new_tokens as u64 {
-            let sampling = sampling.map(|it| Sampling { key: it.key.at(count), ..it });
-            let state = State::new(tokens, cache, Sampler { sampling })?.step(self, generation)?;
+            if let Decoding::Sampled(it) = generation.decoding {
+                next.decoding = Decoding::Sampled(Sampling { key: it.key.at(count), ..it });
+            }
+            let state = State::new(tokens, cache, Sampler)?.step(self, &next)?;
             let new = state.history.read()?;
             let ends = new.tokens.iter().any(|token| generation.end_of_text.contains(token));
             text.tokens.extend(new.tokens);

@@ -1,16 +1,13 @@
 //! Greedy and sampled decoding, which follow one text.
 
 use super::history::History;
-use super::options::{Generation, Sampling};
+use super::options::{Decoding, Generation, Sampling};
 use super::search::{Choice, Search, everywhere, largest};
 use crate::{Result, Tensor, Tree};
 
-/// Greedy, unless it has a way to sample.
+/// Greedy, unless the generation asks for samples.
 #[derive(Clone, Tree)]
-pub(super) struct Sampler {
-    #[tree(skip)]
-    pub sampling: Option<Sampling>,
-}
+pub(super) struct Sampler;
 
 impl Search for Sampler {
     fn choose(
@@ -20,10 +17,10 @@ impl Search for Sampler {
         generation: &Generation,
     ) -> Result<Choice> {
         let row = log_probabilities.squeeze(0)?;
-        // A temperature that `f32` rounds to zero cannot divide.
-        let tokens = match self.sampling.filter(|it| (it.temperature as f32) >= f32::MIN_POSITIVE) {
-            Some(sampling) => sampling.draw(&row)?,
-            None => row.argmax(0)?,
+        let tokens = match generation.decoding {
+            // A temperature that `f32` rounds to zero cannot divide.
+            Decoding::Sampled(it) if it.temperature as f32 >= f32::MIN_POSITIVE => it.draw(&row)?,
+            _ => row.argmax(0)?,
         };
         let tokens = everywhere(&tokens.unsqueeze(0)?)?;
         let score = everywhere(&row.index_select(&tokens, 0)?)?;

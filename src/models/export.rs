@@ -28,7 +28,7 @@ impl Export {
         folder: impl AsRef<Path>,
         dtype: DType,
     ) -> Result<Export> {
-        Export::of(world, source, folder.as_ref(), dtype, Contents::Model)
+        Export::open(world, source, folder, dtype, Contents::Model)?.completed(world, source)
     }
 
     /// For only the adapter of a model that has this configuration, in the form that `peft` loads.
@@ -43,34 +43,21 @@ impl Export {
         dtype: DType,
     ) -> Result<Export> {
         let start = config.adaptation().ok_or_else(|| invalid(NO_ADAPTER))?.stored();
-        Export::of(
-            world,
-            source,
-            folder.as_ref(),
-            dtype,
-            Contents::Adapter(start.map(|it| it.path())),
-        )
+        let contents = Contents::Adapter(start.map(|it| it.path()));
+        Export::open(world, source, folder, dtype, contents)?.completed(world, source)
     }
 
-    fn of(
-        world: &World,
-        source: &ModelFiles,
-        folder: &Path,
-        dtype: DType,
-        contents: Contents,
-    ) -> Result<Export> {
-        let mut export = Export::open(world, source, folder, dtype, contents)?;
+    /// Adds what the files of `source` lack: an end of text, and the chat template that was chosen.
+    fn completed(mut self, world: &World, source: &ModelFiles) -> Result<Export> {
         if world.rank() == 0
             && let Some(id) = EndTokens::read(source, &ModelConfig::read(source)?)?.missing(source)
         {
-            export.set_end_of_text(source, &[id])?;
+            self.set_end_of_text(source, &[id])?;
         }
-        source
-            .chosen_template
-            .as_ref()
-            .map(|it| export.carry_template(world, source, it))
-            .transpose()?;
-        Ok(export)
+        if let Some(text) = &source.chosen_template {
+            self.carry_template(world, source, text)?;
+        }
+        Ok(self)
     }
 
     /// Exports this chat template in place of the model's own, and has generation stop at the token

@@ -66,7 +66,8 @@ impl Terms {
     /// opened the very same files, nothing is read. Otherwise the ranks of each copy share one reading.
     pub fn and_weights(self, world: &World, weights: Option<&Weights>) -> Result<Terms> {
         const NAME: &str = "the model's weights";
-        let terms = self.and_any("the model's adapter", weights.and_then(Weights::adapter_scaling));
+        let scaling = weights.and_then(|it| Some(it.adapter.as_ref()?.scaling()));
+        let terms = self.and_any("the model's adapter", scaling);
         let files = Vec::from_iter(weights.into_iter().flat_map(Weights::files));
         let own: Vec<_> = files.iter().map(identity).collect::<Result<_>>()?;
         let all = gather(world, &own)?;

@@ -2,7 +2,7 @@
 
 use std::panic::Location;
 
-use crate::hub::{ModelFiles, Weights};
+use crate::hub::{Adapter, ModelFiles, Weights};
 use crate::models::{LanguageModel, ModelConfig};
 use crate::nn::Params;
 use crate::progress::{remark, warn};
@@ -34,7 +34,7 @@ pub(super) fn weights(
             "config.json ties lm_head to the embedding, but the stored one differs and is used",
         );
     }
-    if let Some(path) = weights.adapter() {
+    if let Some(path) = weights.adapter.as_ref().map(Adapter::path) {
         remark(world, format_args!("the adapter {} is merged into the weights", path.display()));
     }
     if files.is_lenient && files.has_adapter() {

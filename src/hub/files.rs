@@ -60,7 +60,9 @@ impl ModelFiles {
         }
         // First, so that one that cannot be used shows before a long download.
         let adapter = self.adapter()?;
-        Ok(self.own_weights()?.map(|weights| weights.with_adapter(adapter)))
+        let Some(mut weights) = self.own_weights()? else { return Ok(None) };
+        weights.adapter = adapter;
+        Ok(Some(weights))
     }
 
     /// The dtype that `config.json` names, or else that of most weights, or else `f32`.

@@ -106,7 +106,8 @@ impl Adaptation {
 
     /// Fails if it starts from the very adapter that is merged into these weights.
     pub(super) fn check_apart_from(&self, weights: &Weights) -> Result<()> {
-        let paths = self.stored().map(Adapter::path).zip(weights.adapter());
+        let paths =
+            self.stored().map(Adapter::path).zip(weights.adapter.as_ref().map(Adapter::path));
         match paths.filter(|(own, merged)| own.canonicalize().ok() == merged.canonicalize().ok()) {
             Some((own, _)) => Err(in_file(
                 own,

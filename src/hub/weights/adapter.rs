@@ -125,7 +125,7 @@ impl Adapter {
     }
 
     /// What scales it, which its file does not say.
-    pub(super) fn scaling(&self) -> String {
+    pub fn scaling(&self) -> String {
         let LoraConfig { sizing, rank_stabilized, .. } = &self.config;
         let others = self.factors.iter().filter(|(_, it)| it.sizing.alpha != sizing.alpha);
         let others = others.map(|(name, it)| format!(", {} for {name}", it.sizing.alpha));

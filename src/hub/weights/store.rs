@@ -22,7 +22,8 @@ pub struct Weights {
     files: Vec<TensorFile>,
     /// The file that has each tensor.
     pub(super) names: BTreeMap<String, usize>,
-    pub(super) adapter: Option<Adapter>,
+    /// It is merged into them as they load.
+    pub(crate) adapter: Option<Adapter>,
     pub(super) has_own_head: OnceLock<bool>,
     /// Whether tensors that the configuration has no place for are passed over.
     pub(super) is_lenient: bool,
@@ -45,16 +46,6 @@ impl Weights {
         Ok(Weights { files, names, adapter: None, has_own_head, is_lenient: false })
     }
 
-    /// The file of the adapter that is merged into them.
-    pub(crate) fn adapter(&self) -> Option<&Path> {
-        self.adapter.as_ref().map(Adapter::path)
-    }
-
-    /// What scales the adapter, which its file does not say.
-    pub(crate) fn adapter_scaling(&self) -> Option<String> {
-        self.adapter.as_ref().map(Adapter::scaling)
-    }
-
     /// The 16-bit dtype that most of their elements are stored in, or else `f32`.
     pub(in crate::hub) fn dtype(&self) -> DType {
         let elements = |dtype| {
@@ -70,10 +61,6 @@ impl Weights {
     pub(crate) fn files(&self) -> impl Iterator<Item = (&Path, &File)> {
         let files = self.files.iter().map(|it| (&*it.path, &it.file));
         files.chain(self.adapter.as_ref().map(Adapter::file))
-    }
-
-    pub(in crate::hub) fn with_adapter(self, adapter: Option<Adapter>) -> Weights {
-        Weights { adapter, ..self }
     }
 
     /// The same, read only as far as the configuration asks for them, with a tied head tied.

@@ -2,25 +2,29 @@
 
 use std::error::Error;
 use std::time::{Duration, Instant};
-use std::{fmt, io, iter, thread};
+use std::{io, iter, thread};
 
 use hf_hub::HFError;
 use reqwest::StatusCode;
 
+#[derive(Debug, thiserror::Error)]
 pub(super) enum Failure {
     /// A 404, which may be the hub's own word that the commit lacks the file.
-    NotFound {
-        cause: String,
-        is_certain: bool,
-    },
+    #[error("{cause} (the hub has no such model or file)")]
+    NotFound { cause: String, is_certain: bool },
+    #[error("{0}")]
     CommitGone(String),
     /// Asking again would not help.
+    #[error("{0}")]
     Refused(String),
     /// The hub is overloaded, and may have said for how long.
+    #[error("{0}")]
     Busy(String, Option<Duration>),
     /// The hub is silent or out of reach, or its answer broke off.
+    #[error("{0}")]
     Broken(String),
-    Disk(io::Error),
+    #[error(transparent)]
+    Disk(#[from] io::Error),
 }
 
 impl Failure {
@@ -72,23 +76,6 @@ impl From<reqwest::Error> for Failure {
     fn from(error: reqwest::Error) -> Failure {
         // The address may be a signed one, which is as good as a token for that file.
         Failure::Broken(with_causes(&error.without_url()))
-    }
-}
-
-impl From<io::Error> for Failure {
-    fn from(error: io::Error) -> Failure {
-        Failure::Disk(error)
-    }
-}
-
-impl fmt::Display for Failure {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        use Failure::*;
-        match self {
-            NotFound { cause, .. } => write!(f, "{cause} (the hub has no such model or file)"),
-            CommitGone(cause) | Refused(cause) | Busy(cause, _) | Broken(cause) => cause.fmt(f),
-            Disk(cause) => cause.fmt(f),
-        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::Location;
 
 use oarlock_kernels::{MemoryPool, memory_pools};
-use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::System;
 
 use crate::{Result, World};
 
@@ -40,22 +40,19 @@ fn sharers(world: &World, things: &[impl Hash]) -> Result<Vec<usize>> {
     Ok(own.iter().map(|thing| all.iter().filter(|theirs| theirs.contains(thing)).count()).collect())
 }
 
-/// Zero where the system does not say.
 pub(crate) fn resident_bytes() -> u64 {
-    let read = || {
-        let (mut system, own) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
-        let memory = ProcessRefreshKind::nothing().without_tasks().with_memory();
-        system.refresh_processes_specifics(ProcessesToUpdate::Some(&[own]), false, memory);
-        Some(system.process(own)?.memory())
-    };
-    read().unwrap_or(0)
+    own_bytes("VmRSS:")
 }
 
-/// Zero where the system does not say. `sysinfo` has no peak.
 pub(crate) fn peak_resident_bytes() -> u64 {
+    own_bytes("VmHWM:")
+}
+
+/// A size in this process's status, or zero where the system does not say. `sysinfo` has no peak.
+fn own_bytes(field: &str) -> u64 {
     let read = || {
         let report = std::fs::read_to_string("/proc/self/status").ok()?;
-        let size = report.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+        let size = report.lines().find_map(|line| line.strip_prefix(field))?;
         size.trim().strip_suffix(" kB")?.parse::<u64>().ok()
     };
     read().unwrap_or(0) * 1024

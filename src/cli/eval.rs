@@ -16,14 +16,14 @@ use super::output;
 use super::placement::{self, PlacementOptions, Step};
 use super::rows::RowOptions;
 use super::start::{self, Start};
-use super::values::{COMPUTED, Processor, dtype, positive};
+use super::values::{COMPUTED, DEVICES, one_of, positive};
 use crate::agreement::Terms;
 use crate::data::Split;
 use crate::errors::in_file;
 use crate::models::{LanguageModel, ModelConfig};
 use crate::planner::{Forward, free_bytes, typical};
 use crate::train::evaluate;
-use crate::{DType, Error, ErrorKind, Plan, Result, Tree, World, progress};
+use crate::{DType, Device, Error, ErrorKind, Plan, Result, Tree, World, progress};
 
 #[derive(Args)]
 #[command(args_override_self = true)]
@@ -41,17 +41,17 @@ pub(super) struct Options {
     #[command(flatten)]
     rows: RowOptions,
     /// What each rank computes on
-    #[arg(long, default_value = "cpu", help_heading = "Placement")]
-    device: Processor,
+    #[arg(long, default_value = "cpu", value_parser = one_of(DEVICES), help_heading = "Placement")]
+    device: Device,
     /// The dtype of the weights and the forward pass
-    #[arg(long, default_value = "f32", value_parser = dtype(COMPUTED), help_heading = "Placement")]
+    #[arg(long, default_value = "f32", value_parser = one_of(COMPUTED), help_heading = "Placement")]
     dtype: DType,
     #[command(flatten)]
     placement: PlacementOptions,
 }
 
 pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
-    let world = crate::init(options.device.into())?;
+    let world = crate::init(options.device)?;
     let axes = options.placement.axes(world.size())?;
     options.placement.terms("eval", resolved, &["seq"], axes.as_deref()).agree(&world)?;
     options.placement.check(world.size())?;
@@ -60,7 +60,7 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
     options.adapter.apply((&mut files, &mut config), options.dtype)?;
     Terms::default().and_config(&files)?.and_adapter(&config)?.agree(&world)?;
     options.rows.seq.map(|seq| placement::check_seq(seq.get(), &config)).transpose()?;
-    if let Processor::Cpu = options.device {
+    if world.device().is_host() {
         let bytes_each = if options.dtype == DType::F32 { 4.0 } else { 2.0 };
         check_room(
             &world,

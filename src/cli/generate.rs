@@ -12,12 +12,12 @@ use super::lora::AdapterOption;
 use super::memory::{LOADING, check_room};
 use super::output::print;
 use super::start::{self, Start};
-use super::values::{COMPUTED, Processor, dtype, non_negative, positive};
+use super::values::{COMPUTED, DEVICES, non_negative, one_of, positive};
 use crate::agreement::Terms;
 use crate::errors::in_file;
 use crate::models::{Decoding, Generation, ModelConfig, Sampling};
 use crate::progress::warn;
-use crate::{DType, Key, Result, Tree};
+use crate::{DType, Device, Key, Result, Tree};
 
 const DEFAULT_NEW_TOKENS: usize = 50;
 
@@ -62,15 +62,15 @@ pub(super) struct Options {
     #[arg(long, value_name = "KIND", default_value = "tensor", value_parser = ["tensor", "expert"], help_heading = "Placement")]
     parallel: String,
     /// What each rank computes on
-    #[arg(long, default_value = "cpu", help_heading = "Placement")]
-    device: Processor,
+    #[arg(long, default_value = "cpu", value_parser = one_of(DEVICES), help_heading = "Placement")]
+    device: Device,
     /// The dtype of the weights and the cache
-    #[arg(long, default_value = "f32", value_parser = dtype(COMPUTED), help_heading = "Placement")]
+    #[arg(long, default_value = "f32", value_parser = one_of(COMPUTED), help_heading = "Placement")]
     dtype: DType,
 }
 
 pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
-    let world = crate::init(options.device.into())?;
+    let world = crate::init(options.device)?;
     Terms::of_command("generate", resolved, &["max-new-tokens"]).agree(&world)?;
     let mut files = start::files(&world, &options.model)?;
     let mut config = ModelConfig::read(&files)?;
@@ -100,7 +100,7 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
         .agree(&world)?;
     // Before the weights, so that a mistake shows before a long download.
     generation.check(&prompt, positions, vocabulary)?;
-    if let Processor::Cpu = options.device {
+    if world.device().is_host() {
         check_room(&world, LOADING, config.outline().parameters, None)?;
     }
 

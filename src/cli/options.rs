@@ -12,8 +12,8 @@ use super::optimizer::OptimizerOptions;
 use super::placement::PlacementOptions;
 use super::rows::RowOptions;
 use super::schedule::ScheduleOptions;
-use super::values::{COMPUTED, Processor, dtype, fraction, positive};
-use crate::DType;
+use super::values::{COMPUTED, DEVICES, fraction, one_of, positive};
+use crate::{DType, Device};
 
 #[derive(Args)]
 #[command(allow_negative_numbers = true, args_override_self = true)]
@@ -83,10 +83,10 @@ pub(super) struct Options {
     pub optimizer: OptimizerOptions,
 
     /// What each rank computes on
-    #[arg(long, default_value = "cpu", help_heading = "Placement")]
-    pub device: Processor,
+    #[arg(long, default_value = "cpu", value_parser = one_of(DEVICES), help_heading = "Placement")]
+    pub device: Device,
     /// The dtype of the forward and backward passes. Weights and optimizer state stay f32
-    #[arg(long, default_value = "f32", value_parser = dtype(COMPUTED), help_heading = "Placement")]
+    #[arg(long, default_value = "f32", value_parser = one_of(COMPUTED), help_heading = "Placement")]
     pub dtype: DType,
     /// Let a GPU's f32 products round their factors to TF32, which tensor cores take
     #[arg(long, help_heading = "Placement")]

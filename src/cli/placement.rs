@@ -12,7 +12,7 @@ use oarlock_plan::{Axis, Placements, PlanSpec};
 use oarlock_plan::{MOST_VIRTUAL_STAGES, Recompute, Request, complete, recompute};
 
 use super::optimizer::OptimizerOptions;
-use super::values::{at_least_one, positive};
+use super::values::{at_least_one, one_of, positive};
 use crate::agreement::Terms;
 use crate::data::TokenBatch;
 use crate::errors::{in_file, invalid};
@@ -28,6 +28,8 @@ use crate::{
 /// What an axis of a hand-written layout may be named after.
 pub(super) const KINDS: [&str; 6] = ["data", "fsdp", "context", "expert", "tensor", "pipeline"];
 const AUTO: &str = "auto";
+const RECOMPUTED: &[(&str, Recompute)] =
+    &[("none", Recompute::None), ("layers", Recompute::Layers), (AUTO, Recompute::Auto)];
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Placement")]
@@ -57,8 +59,8 @@ pub(super) struct PlacementOptions {
     pub shard_optimizer: bool,
     /// What a hand-written layout computes again in the backward pass; auto takes the least that
     /// fits [default: none]
-    #[arg(long, value_name = "WHAT")]
-    pub recompute: Option<Recomputed>,
+    #[arg(long, value_name = "WHAT", value_parser = one_of(RECOMPUTED))]
+    pub recompute: Option<Recompute>,
     /// The most memory for each rank, such as 1500MiB or 80GB [default: what the device has free]
     #[arg(long, value_name = "SIZE", value_parser = size)]
     pub memory_limit: Option<u64>,
@@ -74,13 +76,6 @@ pub(super) enum Order {
     OneForwardOneBackward,
     Gpipe,
     Interleaved,
-}
-
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub(super) enum Recomputed {
-    None,
-    Layers,
-    Auto,
 }
 
 #[derive(Clone)]
@@ -201,7 +196,7 @@ impl PlacementOptions {
         rows: usize,
         widths: usize,
     ) -> Result<Option<Plan>> {
-        let must_fit = !self.is_auto() && self.recompute == Some(Recomputed::Auto);
+        let must_fit = !self.is_auto() && self.recompute == Some(Recompute::Auto);
         let free =
             (must_fit && self.memory_limit.is_none()).then(|| free_bytes(world)).transpose()?;
         let cluster = with_graphs(typical(world), widths);
@@ -234,12 +229,7 @@ impl PlacementOptions {
         request: &Request,
     ) -> Result<Option<PlanSpec>> {
         let Some(mut spec) = self.layout(job, typical)? else { return Ok(None) };
-        let wanted = self.recompute.map(|it| match it {
-            Recomputed::None => Recompute::None,
-            Recomputed::Layers => Recompute::Layers,
-            Recomputed::Auto => Recompute::Auto,
-        });
-        wanted.map(|it| recompute(job.1, request, &mut spec, it)).transpose()?;
+        self.recompute.map(|it| recompute(job.1, request, &mut spec, it)).transpose()?;
         Ok(Some(spec))
     }
 
@@ -316,7 +306,7 @@ impl PlacementOptions {
         } else if self.shard_optimizer && !has_replicas()? {
             "--shard-optimizer needs a data, context or expert axis in --parallel or --mesh; fsdp always shards \
              the optimizer, and the planner does where that pays"
-        } else if self.is_auto() && self.recompute.is_some_and(|it| it != Recomputed::Auto) {
+        } else if self.is_auto() && self.recompute.is_some_and(|it| it != Recompute::Auto) {
             "--recompute needs a layout from --parallel, --mesh or --plan; the planner chooses what to recompute"
         } else {
             return Ok(());

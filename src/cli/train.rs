@@ -10,7 +10,6 @@ use super::options::Options;
 use super::placement;
 use super::recovery::{Record, Recovery};
 use super::start::{self, Start};
-use super::values::Processor;
 use crate::agreement::Terms;
 use crate::data::TokenBatch;
 use crate::errors::invalid;
@@ -28,7 +27,7 @@ const DERIVED: [&str; 4] = ["seq", "warmup", "val-every", "val-batches"];
 type Builder<'a> = TrainerBuilder<'a, LanguageModel, TokenBatch, Groups>;
 
 pub(super) fn run(options: &Options, mut resolved: toml::Table) -> Result<()> {
-    let world = crate::init(options.device.into())?;
+    let world = crate::init(options.device)?;
     let [weights_key, order_key, dropout_key] = Key::new(options.seed).split();
 
     // The quick checks come first, so that a mistake shows before a long download.
@@ -123,7 +122,7 @@ fn checked_model(
         note(world, "the experts and their routers are frozen, and get no adapter");
     }
     options.rows.seq.map(|seq| placement::check_seq(seq.get(), &config)).transpose()?;
-    if let Processor::Cpu = options.device {
+    if world.device().is_host() {
         let usage = training(options.optimizer.optimizer, options.placement.shard_optimizer);
         check_room(
             world,

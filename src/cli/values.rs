@@ -2,31 +2,19 @@
 
 use std::str::FromStr;
 
-use clap::ValueEnum;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 use crate::{DType, Device};
 
-#[derive(Clone, Copy, ValueEnum)]
-pub(super) enum Processor {
-    Cpu,
-    Cuda,
-}
+pub(super) const DEVICES: &[(&str, Device)] = &[("cpu", Device::Cpu), ("cuda", Device::Cuda)];
+pub(super) const COMPUTED: &[(&str, DType)] = &[("f32", DType::F32), ("bf16", DType::BF16)];
 
-impl From<Processor> for Device {
-    fn from(processor: Processor) -> Device {
-        match processor {
-            Processor::Cpu => Device::Cpu,
-            Processor::Cuda => Device::Cuda,
-        }
-    }
-}
-
-pub(super) const COMPUTED: &[DType] = &[DType::F32, DType::BF16];
-
-pub(super) fn dtype(choices: &'static [DType]) -> impl TypedValueParser<Value = DType> {
-    let named = |name: String| *choices.iter().find(|it| it.name() == name).expect("it is listed");
-    PossibleValuesParser::new(choices.iter().map(|it| it.name())).map(named)
+/// For values of the library, which know nothing of clap.
+pub(super) fn one_of<T: Copy + Send + Sync>(
+    choices: &'static [(&str, T)],
+) -> impl TypedValueParser<Value = T> {
+    let named = |name: String| choices.iter().find(|it| it.0 == name).expect("it is listed").1;
+    PossibleValuesParser::new(choices.iter().map(|it| it.0)).map(named)
 }
 
 pub(super) fn positive<T: FromStr>(text: &str) -> Result<T, String> {

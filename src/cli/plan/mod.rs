@@ -15,7 +15,7 @@ use self::report::{Costed, Report};
 use super::lora::LoraOptions;
 use super::optimizer::{Algorithm, OptimizerOptions};
 use super::placement::{self, KINDS, PlacementOptions};
-use super::values::{COMPUTED, dtype, fraction, positive};
+use super::values::{COMPUTED, fraction, one_of, positive};
 use crate::errors::in_file;
 use crate::files::{LARGEST_SETTINGS, read_text};
 use crate::hub::ModelFiles;
@@ -45,7 +45,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
     ranks: u32,
     /// The dtype of the forward and backward passes
-    #[arg(long, default_value = "f32", value_parser = dtype(COMPUTED))]
+    #[arg(long, default_value = "f32", value_parser = one_of(COMPUTED))]
     dtype: DType,
     /// The dropout probability [default: those in the model's config.json]
     #[arg(long, value_name = "P", value_parser = fraction)]

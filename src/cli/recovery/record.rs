@@ -12,6 +12,7 @@ use crate::cli::course::Course;
 use crate::cli::inputs::Reading;
 use crate::cli::options::Options;
 use crate::cli::settings;
+use crate::cli::values::DEVICES;
 use crate::errors::in_file;
 use crate::hub::ModelFiles;
 use crate::models::{ModelConfig, is_factor};
@@ -290,7 +291,7 @@ pub(super) fn changeable(options: &Options, steps: u64) -> Map<String, Value> {
         ("dropout", json!(options.dropout)),
         ("lora-dropout", json!(options.lora.lora_dropout)),
         ("dtype", json!(options.dtype.name())),
-        ("device", name(&options.device)),
+        ("device", json!(DEVICES.iter().find(|it| it.1 == options.device).map(|it| it.0))),
     ];
     all.into_iter().map(|(name, value)| (name.into(), value)).collect()
 }

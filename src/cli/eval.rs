@@ -52,23 +52,13 @@ pub(super) struct Options {
 
 pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
     let world = crate::init(options.device)?;
-    let axes = options.placement.axes(world.size())?;
-    options.placement.terms("eval", resolved, &["seq"], axes.as_deref()).agree(&world)?;
-    options.placement.check(world.size())?;
+    let mesh = options.placement.agreed_mesh(&world, "eval", resolved, &["seq"])?;
     let mut files = start::files(&world, &options.model)?;
     let mut config = ModelConfig::read(&files)?;
     options.adapter.apply((&mut files, &mut config), options.dtype)?;
     Terms::default().and_config(&files)?.and_adapter(&config)?.agree(&world)?;
     options.rows.seq.map(|seq| placement::check_seq(seq.get(), &config)).transpose()?;
-    if world.device().is_host() {
-        let bytes_each = if options.dtype == DType::F32 { 4.0 } else { 2.0 };
-        check_room(
-            &world,
-            ("evaluating", bytes_each),
-            config.outline().parameters,
-            axes.as_deref(),
-        )?;
-    }
+    check_room(&world, ("evaluating", options.dtype.size() as f64), &config, mesh.as_ref())?;
 
     let Options { model, data, .. } = options;
     let tokens = Inputs::new(&world, data, (model, &files, &config)).data(Split::Evaluation)?;

@@ -44,7 +44,7 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
     if options.merge && run.config.adaptation().is_none() {
         return Err(in_file(&options.checkpoint, "its run has no adapter for --merge"));
     }
-    check_room(&world, LOADING, run.config.outline().parameters, None)?;
+    check_room(&world, LOADING, &run.config, None)?;
     let format =
         ExportFormat { export_dtype: options.dtype, export_shard_size: options.shard_size };
     let export = format.open(&world, (&files, &run.config), options.merge, &options.folder)?;

@@ -100,9 +100,7 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
         .agree(&world)?;
     // Before the weights, so that a mistake shows before a long download.
     generation.check(&prompt, positions, vocabulary)?;
-    if world.device().is_host() {
-        check_room(&world, LOADING, config.outline().parameters, None)?;
-    }
+    check_room(&world, LOADING, &config, None)?;
 
     let start = Start::open(&world, &files, &mut config)?.ok_or_else(|| {
         in_file(&options.model, "there are no weights; `oarlock train --export` writes some")

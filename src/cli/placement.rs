@@ -21,8 +21,8 @@ use crate::nn::Params;
 use crate::optim::Groups;
 use crate::planner::{Recipe, Training, free_bytes, typical, with_graphs};
 use crate::{
-    Cluster, DType, Error, ErrorKind, Key, PipelineSchedule, Plan, Planner, Result, Shard, Tree,
-    World,
+    Cluster, DType, Error, ErrorKind, Key, Mesh, PipelineSchedule, Plan, Planner, Result, Shard,
+    Tree, World,
 };
 
 /// What an axis of a hand-written layout may be named after.
@@ -102,9 +102,9 @@ pub(super) fn replicates(axis: &str) -> bool {
     ["data", "context"].contains(&axis_kind(axis))
 }
 
-/// Whether they have copies of some.
-fn has_copies(axis: &str) -> bool {
-    replicates(axis) || axis_kind(axis) == "expert"
+/// Whether the ranks along any axis have copies of some.
+fn has_copies(mesh: &Mesh) -> bool {
+    mesh.names().iter().any(|axis| replicates(axis) || axis_kind(axis) == "expert")
 }
 
 /// Their number, in words. `kind` goes before the noun.
@@ -133,33 +133,30 @@ impl PlacementOptions {
         self.parallel == AUTO && self.mesh.is_none() && self.plan.is_none()
     }
 
-    /// The axes that the user has named, which must have so many ranks.
-    pub fn axes(&self, ranks: usize) -> Result<Option<Vec<(String, usize)>>> {
-        let Some(Axes(axes)) = &self.mesh else {
-            return Ok((self.parallel != AUTO).then(|| vec![(self.parallel.clone(), ranks)]));
-        };
+    /// The mesh that the user has named, which must have so many ranks. It has no devices.
+    fn named_mesh(&self, ranks: usize) -> Result<Option<Mesh>> {
+        let plain = (self.parallel != AUTO).then(|| Axes(vec![(self.parallel.clone(), ranks)]));
+        let mesh = self.mesh.clone().or(plain).map(|Axes(axes)| World::meta(0, ranks).mesh(axes));
         // The mistake is in the option, so the error should not point at a line of this file.
-        let mesh = World::meta(0, ranks).mesh(axes.clone());
-        mesh.map(|_| Some(axes.clone())).map_err(|error| invalid(format!("--{}", error.message())))
+        mesh.transpose().map_err(|error| invalid(format!("--{}", error.message())))
     }
 
-    /// A command's options by what they mean, less those that are `set_apart`, given the `axes`.
-    pub fn terms(
+    /// The same, once the ranks have compared a command's options by what they mean, less those
+    /// that are `set_apart`, and these have passed their [`check`](Self::check).
+    pub fn agreed_mesh(
         &self,
+        world: &World,
         command: &str,
         resolved: &toml::Table,
         set_apart: &[&str],
-        axes: Option<&[(String, usize)]>,
-    ) -> Terms {
-        let axis = |(name, size): &(String, usize)| format!("{name}={size}");
-        let mesh = axes.map(|axes| Vec::from_iter(axes.iter().map(axis)).join(","));
-        Terms::of_command(
-            command,
-            resolved,
-            &[set_apart, &["parallel", "mesh", "memory-limit"]].concat(),
-        )
-        .and("--parallel or --mesh", mesh.as_deref().unwrap_or(AUTO))
-        .and_any("--memory-limit", self.memory_limit)
+    ) -> Result<Option<Mesh>> {
+        let mesh = self.named_mesh(world.size())?;
+        let set_apart = [set_apart, &["parallel", "mesh", "memory-limit"]].concat();
+        Terms::of_command(command, resolved, &set_apart)
+            .and("--parallel or --mesh", mesh.as_ref().map_or(AUTO.to_owned(), Mesh::to_string))
+            .and_any("--memory-limit", self.memory_limit)
+            .agree(world)?;
+        self.check(world.size()).map(|()| mesh)
     }
 
     pub fn request(&self, cluster: Cluster, ranks: usize, free_bytes: u64) -> Request {
@@ -259,11 +256,10 @@ impl PlacementOptions {
             }
             return Ok(Some(saved));
         }
-        let Some(axes) = self.axes(ranks)? else { return Ok(None) };
-        let shards_optimizer = self.shard_optimizer && axes.iter().any(|it| has_copies(&it.0));
-        let plan = config.plan(&World::meta(0, ranks).mesh(axes)?)?;
+        let Some(mesh) = self.named_mesh(ranks)? else { return Ok(None) };
+        let plan = config.plan(&mesh)?;
         let mut spec = PlanSpec::of(&plan, &step.model);
-        if shards_optimizer {
+        if self.shard_optimizer && has_copies(&mesh) {
             // A frozen weight has no optimizer state, so sharding it would only add a copy.
             let mut sharded = PlanSpec::of(&plan.shard_optimizer()?, &step.model).parameters;
             sharded.retain(|path, _| config.adaptation().is_none() || is_factor(path));
@@ -297,13 +293,12 @@ impl PlacementOptions {
 
     /// Refuses an option that would have no effect.
     pub fn check(&self, ranks: usize) -> Result<()> {
-        let has_replicas =
-            || Ok::<_, Error>(self.axes(ranks)?.iter().flatten().any(|it| has_copies(&it.0)));
         let complaint = if self.virtual_stages.is_some()
             && self.pipeline_schedule != Some(Order::Interleaved)
         {
             "--virtual-stages needs --pipeline-schedule interleaved"
-        } else if self.shard_optimizer && !has_replicas()? {
+        } else if self.shard_optimizer && !self.named_mesh(ranks)?.is_some_and(|it| has_copies(&it))
+        {
             "--shard-optimizer needs a data, context or expert axis in --parallel or --mesh; fsdp always shards \
              the optimizer, and the planner does where that pays"
         } else if self.is_auto() && self.recompute.is_some_and(|it| it != Recompute::Auto) {

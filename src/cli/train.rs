@@ -5,7 +5,7 @@ use serde_json::json;
 use super::course::{Course, Validation};
 use super::destination::Destination;
 use super::inputs;
-use super::memory::{check_room, training, with_adapter};
+use super::memory::{check_room, training};
 use super::options::Options;
 use super::placement;
 use super::recovery::{Record, Recovery};
@@ -102,9 +102,7 @@ fn checked_model(
     resolved: &toml::Table,
     weights_key: Key,
 ) -> Result<(ModelFiles, ModelConfig)> {
-    let axes = options.placement.axes(world.size())?;
-    options.placement.terms("train", resolved, &DERIVED, axes.as_deref()).agree(world)?;
-    options.placement.check(world.size())?;
+    let mesh = options.placement.agreed_mesh(world, "train", resolved, &DERIVED)?;
     if options.tf32 && (world.device().is_host() || options.dtype != DType::F32) {
         return Err(invalid(
             "--tf32 is for --device cuda with --dtype f32, and has no effect otherwise",
@@ -122,15 +120,8 @@ fn checked_model(
         note(world, "the experts and their routers are frozen, and get no adapter");
     }
     options.rows.seq.map(|seq| placement::check_seq(seq.get(), &config)).transpose()?;
-    if world.device().is_host() {
-        let usage = training(options.optimizer.optimizer, options.placement.shard_optimizer);
-        check_room(
-            world,
-            with_adapter(usage, &config),
-            config.outline().parameters,
-            axes.as_deref(),
-        )?;
-    }
+    let usage = training(options.optimizer.optimizer, options.placement.shard_optimizer, &config);
+    check_room(world, usage, &config, mesh.as_ref())?;
     Ok((files, config))
 }
 

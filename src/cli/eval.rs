@@ -101,7 +101,7 @@ fn plan(
 ) -> Result<Plan> {
     let free = (options.is_auto() && options.memory_limit.is_none()).then(|| free_bytes(world));
     let limit = options.memory_limit.or(free.transpose()?);
-    let (request, mut least) = (options.request(typical(world), world.size(), 0), u64::MAX);
+    let (request, mut least) = (options.request(typical(world), world.size(), 0)?, u64::MAX);
     let layouts = if options.is_auto() { layouts(options, rows, world.size()) } else { Vec::new() };
     for layout in layouts.iter().chain((!options.is_auto()).then_some(options)) {
         let Some(spec) = layout.layout(job, &request)? else { continue };
@@ -123,9 +123,8 @@ fn layouts(options: &PlacementOptions, rows: usize, ranks: usize) -> Vec<Placeme
     let kinds = [("data", rows.div_ceil(ranks)), ("fsdp", rows.div_ceil(ranks)), ("tensor", rows)];
     let both = |(kind, most): (&str, usize)| {
         [1, most].map(|count| PlacementOptions {
-            parallel: kind.to_owned(),
             micro_batches: options.micro_batches.or(NonZeroUsize::new(count)),
-            ..options.clone()
+            ..options.plain(kind)
         })
     };
     kinds.into_iter().flat_map(both).collect()

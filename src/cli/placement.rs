@@ -7,7 +7,6 @@ use bytesize::ByteSize;
 use clap::builder::PossibleValuesParser;
 use clap::{Args, ValueEnum};
 use indicatif::HumanBytes;
-use oarlock_core::planning::IMBALANCE;
 use oarlock_plan::{Axis, Placements, PlanSpec};
 use oarlock_plan::{MOST_VIRTUAL_STAGES, Recompute, Request, complete, recompute};
 
@@ -159,20 +158,9 @@ impl PlacementOptions {
         self.check(world.size()).map(|()| mesh)
     }
 
-    pub fn request(&self, cluster: Cluster, ranks: usize, free_bytes: u64) -> Request {
-        let (memory_limit, micro_batches) =
-            (self.memory_limit.unwrap_or(free_bytes), self.micro_batches.map(NonZeroUsize::get));
-        Request {
-            cluster,
-            ranks,
-            memory_limit,
-            mesh: None,
-            micro_batches,
-            schedule: self.schedule(),
-            virtual_stages: self.virtual_stages(),
-            pins: Vec::new(),
-            imbalance: self.expert_imbalance.unwrap_or(IMBALANCE),
-        }
+    pub fn request(&self, cluster: Cluster, ranks: usize, free_bytes: u64) -> Result<Request> {
+        let planner = self.planner(&World::meta(0, ranks)).cluster(cluster);
+        planner.memory_limit(self.memory_limit.unwrap_or(free_bytes)).request()
     }
 
     pub fn planner(&self, world: &World) -> Planner {
@@ -197,7 +185,7 @@ impl PlacementOptions {
         let free =
             (must_fit && self.memory_limit.is_none()).then(|| free_bytes(world)).transpose()?;
         let cluster = with_graphs(typical(world), widths);
-        let request = self.request(cluster, world.size(), free.unwrap_or(0));
+        let request = self.request(cluster, world.size(), free.unwrap_or(0))?;
         let Some(spec) = self.spec((config, step, rows), &request, &request)? else {
             return Ok(None);
         };
@@ -276,6 +264,11 @@ impl PlacementOptions {
             complete(step, typical, &mut spec)?;
         }
         Ok(Some(spec))
+    }
+
+    /// The same with all ranks on one kind of parallelism.
+    pub fn plain(&self, kind: &str) -> PlacementOptions {
+        PlacementOptions { parallel: kind.to_owned(), mesh: None, plan: None, ..self.clone() }
     }
 
     pub fn schedule(&self) -> PipelineSchedule {

@@ -102,24 +102,13 @@ fn report(options: &Options) -> Result<Report> {
         OptimizerOptions { optimizer: options.optimizer, ..OptimizerOptions::default() };
     let step = placement::step(&config, &optimizer, ([rows, seq], options.pack), dtype)?;
     let request =
-        options.placement.request(cluster.clone(), ranks, cluster.device.memory_bytes as u64);
+        options.placement.request(cluster.clone(), ranks, cluster.device.memory_bytes as u64)?;
     options.placement.check(ranks)?;
-    let reference = options.placement.request(reference, ranks, 0);
+    let reference = options.placement.request(reference, ranks, 0)?;
     let costed = |name, placement: &PlacementOptions| {
         let spec = placement.spec((&config, &step, rows), &reference, &request)?;
         let spec = spec.map_or_else(|| choose(&step, &request), Ok)?;
         Ok(Costed { name, prediction: request.predict(&step, &spec)?, spec })
-    };
-    let plain = |name: &'static str| {
-        costed(
-            name,
-            &PlacementOptions {
-                parallel: name.to_owned(),
-                mesh: None,
-                plan: None,
-                ..options.placement.clone()
-            },
-        )
     };
     let parameters = Vec::from_iter(
         step.model.leaves().into_iter().map(|(path, leaf)| (path, leaf.shape().clone())),
@@ -156,7 +145,7 @@ fn report(options: &Options) -> Result<Report> {
         ranks_per_host: cluster.devices_per_host,
         imbalance: has_experts.then_some(request.imbalance),
         chosen,
-        others: kinds.map(plain).collect::<Result<_>>()?,
+        others: kinds.map(|it| costed(it, &options.placement.plain(it))).collect::<Result<_>>()?,
         activations,
         parameters,
     })

@@ -248,10 +248,11 @@ fn card(spec: &PlanSpec, name: &str, shape: &Shape, parameter: &Parameter) -> St
 fn cut_box(spec: &PlanSpec, shape: &Shape, placements: &Placements) -> String {
     let height = if shape.len() > 1 { 48.0 } else { 12.0 };
     let (mut piece, mut lines) = ([48.0, height], String::new());
-    for (index, dim) in shards(spec, placements) {
+    for (index, &placement) in placements.0.iter().enumerate() {
+        let (Shard(dim), ranks @ 2..) = (placement, spec.mesh[index].size) else { continue };
         let side = usize::from(dim == 0 && shape.len() > 1);
         let room = (piece[side] / LEAST_PIECE_DRAWN) as usize;
-        let count = spec.mesh[index].size.min(room.max(2));
+        let count = ranks.min(room.max(2));
         piece[side] /= count as f64;
         let path = each(1..count, |cut| match (side, piece[side] * cut as f64) {
             (0, x) => format!("M{x:.1} 0V{:.1}", piece[1]),
@@ -280,15 +281,6 @@ fn described(spec: &PlanSpec, placements: &Placements, expert_dim: Option<usize>
     };
     let lines = Vec::from_iter(placements.0.iter().enumerate().filter_map(line));
     if lines.is_empty() { "whole".to_owned() } else { lines.join("<br>") }
-}
-
-/// The axes that cut something, each with its dimension.
-fn shards(spec: &PlanSpec, Placements(placements): &Placements) -> Vec<(usize, usize)> {
-    let cut = |(index, placement): (usize, &Placement)| match placement {
-        Shard(dim) if spec.mesh[index].size > 1 => Some((index, *dim)),
-        _ => None,
-    };
-    placements.iter().enumerate().filter_map(cut).collect()
 }
 
 fn coloured(axis: usize, name: &str) -> String {

@@ -1,6 +1,6 @@
 //! The figures of a plan and of its rivals, and their JSON.
 
-use oarlock_plan::{Activations, Memory, Parameter, Placements, PlanSpec};
+use oarlock_plan::{Activations, Parameter, Placements, PlanSpec};
 use serde_json::{Map, Value, json};
 
 use crate::models::axis_kind;
@@ -55,22 +55,14 @@ impl Report {
 
     /// The bytes of each kind at the chosen plan's peak.
     pub fn memory(&self) -> [(&'static str, u64); 6] {
-        let Memory {
-            parameters,
-            gradients,
-            optimizer_state,
-            activations,
-            temporaries,
-            reserve,
-            ..
-        } = self.chosen.prediction.memory;
+        let memory = &self.chosen.prediction.memory;
         [
-            ("parameters", parameters),
-            ("gradients", gradients),
-            ("optimizer state", optimizer_state),
-            ("activations", activations),
-            ("transfers and temporaries", temporaries),
-            ("reserve", reserve),
+            ("parameters", memory.parameters),
+            ("gradients", memory.gradients),
+            ("optimizer state", memory.optimizer_state),
+            ("activations", memory.activations),
+            ("transfers and temporaries", memory.temporaries),
+            ("reserve", memory.reserve),
         ]
     }
 

@@ -50,13 +50,8 @@ pub(super) fn run(options: &Options, mut resolved: toml::Table) -> Result<()> {
     };
     let record = Box::new(|start: &LanguageModel, plan: &Plan| {
         let pretrained = weights.as_ref().map(|_| start);
-        Ok(recovery.with(Record::new(
-            options,
-            (&files, &config),
-            pretrained,
-            &course,
-            plan.mesh(),
-        )?))
+        let record = Record::new(options, (&files, &config), pretrained, &course, plan.mesh())?;
+        Ok(recovery.with(record))
     });
     let origin = if weights.is_some() { "pretrained " } else { "random " };
     let parameters = placement::parameters(&step, origin);

@@ -51,7 +51,7 @@ impl<'a> Recovery<'a> {
             let opened = Checkpoints::open(world, path)?;
             if let Some(newest) = opened.newest() {
                 record::check_kind(options, &newest)?;
-                reading = newest.metadata().map_or(reading, Record::reading);
+                reading = newest.metadata().map_or(reading, |it: Record| it.data.reading);
             }
             earlier_options = settings::saved(path);
             let kept = earlier_options.get(KEEP).and_then(|it| it.clone().try_into().ok());
@@ -96,13 +96,14 @@ impl<'a> Recovery<'a> {
 
 impl train::Record for (&Recovery<'_>, Record) {
     fn at(&mut self, step: u64) -> Value {
-        json!(self.1.at(step))
+        self.1.data.next_batch = step;
+        json!(self.1)
     }
 
     fn continue_from(&self, checkpoint: &Checkpoint, checkpoints: &Checkpoints) -> Result<()> {
         let (Recovery { world, options, .. }, record) = self;
         let (path, saved) = (checkpoint.path(), checkpoint.metadata()?);
-        let as_released = || released::outline(world, options, record.seq()).ok();
+        let as_released = || released::outline(world, options, record.data.seq).ok();
         let tokenizing =
             record.check_continues(&saved, as_released).map_err(|cause| in_file(path, cause))?;
         let (path, last) = (path.display(), record.steps);

@@ -25,7 +25,7 @@ pub(in crate::cli) struct Record {
     pub model: Model,
     /// With the step, it gives the keys of the data's order and of dropout.
     pub seed: u64,
-    data: Data,
+    pub(super) data: Data,
     /// Those that may change when the run resumes.
     options: Map<String, Value>,
     /// The step at which this process's run ends.
@@ -58,16 +58,16 @@ pub(in crate::cli) struct Model {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Data {
+pub(super) struct Data {
     source: String,
     tokens: usize,
     /// Of all the tokens, in hex. Oarlock 0.1 did not store it.
     digest: Option<String>,
     first_batch_crc32: u32,
     batch: usize,
-    seq: usize,
+    pub seq: usize,
     shuffle: bool,
-    next_batch: u64,
+    pub next_batch: u64,
     /// Whether a pass ends in a batch that is filled up, and so leaves no row out.
     #[serde(default)]
     whole_passes: bool,
@@ -75,7 +75,7 @@ struct Data {
     packed_rows: Option<u64>,
     val_split: Option<f64>,
     #[serde(default)]
-    reading: Reading,
+    pub reading: Reading,
 }
 
 /// All that Oarlock 0.1 knew of its data: the count of tokens, and the first batch's checksum.
@@ -109,6 +109,9 @@ impl Record {
             Some(_) => files.name_of_place(),
             None => options.model.display().to_string(),
         };
+        let paths = Vec::from_iter(options.data.paths.iter().map(|it| it.to_string_lossy()));
+        let mut listed = changeable(options, *steps);
+        listed.insert("mesh".into(), mesh.to_string().into());
         let folder = std::path::absolute(&source).ok().filter(|it| it.is_dir());
         Ok(Record {
             model: Model {
@@ -123,8 +126,7 @@ impl Record {
             },
             seed: options.seed,
             data: Data {
-                source: Vec::from_iter(options.data.paths.iter().map(|it| it.to_string_lossy()))
-                    .join(" "),
+                source: paths.join(" "),
                 tokens: batches.tokens().count(),
                 digest: Some(format!("{:016x}", batches.tokens().digest())),
                 batch: first.shape()[0],
@@ -138,17 +140,8 @@ impl Record {
                 reading: reading.clone(),
             },
             steps: *steps,
-            options: changeable(options, *steps)
-                .into_iter()
-                .chain([("mesh".into(), json!(mesh.to_string()))])
-                .collect(),
+            options: listed,
         })
-    }
-
-    /// The record once so many steps are done.
-    pub(super) fn at(&mut self, step: u64) -> &Record {
-        self.data.next_batch = step;
-        self
     }
 
     /// Fails unless this run has the model of the one that was saved, and its sequence of batches.
@@ -194,23 +187,14 @@ impl Record {
                  {source} had"
             ))
         };
+        let [outline, saved_outline] = [own, data].map(|it| (it.tokens, it.first_batch_crc32));
         match &data.digest {
             Some(_) if is_same_data && own.packed_rows == data.packed_rows => Ok(Tokenizing::Same),
-            None if !is_reordered(&own.source, &data.source) => match data.outline() {
-                saved if saved == own.outline() => Ok(Tokenizing::Same),
-                saved if Some(saved) == as_released() => Ok(Tokenizing::Corrected),
-                _ => Err(other_data()),
-            },
+            None if is_reordered(&own.source, &data.source) => Err(other_data()),
+            None if saved_outline == outline => Ok(Tokenizing::Same),
+            None if Some(saved_outline) == as_released() => Ok(Tokenizing::Corrected),
             _ => Err(other_data()),
         }
-    }
-
-    pub(super) fn reading(self) -> Reading {
-        self.data.reading
-    }
-
-    pub(super) fn seq(&self) -> usize {
-        self.data.seq
     }
 
     /// A clause for each option that is not as it was.
@@ -263,12 +247,6 @@ impl Model {
 
     pub fn is_pretrained(&self) -> bool {
         self.start_crc32.is_some()
-    }
-}
-
-impl Data {
-    fn outline(&self) -> Outline {
-        (self.tokens, self.first_batch_crc32)
     }
 }
 

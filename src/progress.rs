@@ -30,14 +30,13 @@ pub(crate) fn remark(world: &World, message: impl Display) {
     note(world, format_args!("warning: {message}"));
 }
 
-/// A bar on standard error, if both outputs end up on a terminal.
-pub(crate) fn bar(length: u64, template: &str) -> Option<ProgressBar> {
-    let style = ProgressStyle::with_template(template).ok()?.progress_chars("=> ");
-    oarlock_dist::on_terminal().then(|| {
-        let target = ProgressDrawTarget::term_like_with_hz(Box::new(Screen::new()), 10);
-        let bar = ProgressBar::with_draw_target(Some(length), target);
-        bar.with_style(style).with_finish(ProgressFinish::AndClear)
-    })
+/// A bar on standard error. It is hidden unless both outputs end up on a terminal.
+pub(crate) fn bar(length: u64, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).ok().filter(|_| oarlock_dist::on_terminal());
+    let Some(style) = style else { return ProgressBar::hidden() };
+    let target = ProgressDrawTarget::term_like_with_hz(Box::new(Screen::new()), 10);
+    let bar = ProgressBar::with_draw_target(Some(length), target);
+    bar.with_style(style.progress_chars("=> ")).with_finish(ProgressFinish::AndClear)
 }
 
 /// Standard error, with the width of the terminal. Under `launch` it is a pipe, which has none.

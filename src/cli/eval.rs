@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use clap::Args;
-use indicatif::{HumanBytes, ProgressBar};
+use indicatif::HumanBytes;
 use serde_json::json;
 
 use super::data_options::DataOptions;
@@ -81,7 +81,7 @@ pub(super) fn run(options: &Options, resolved: &toml::Table) -> Result<()> {
     let model = start.load(&plan, &config)?.map_leaves(|_, it| it.cast(dtype))?;
 
     let bar = progress::bar(batches.in_a_pass(), "evaluating [{bar:24}] {pos}/{len}, {eta} left");
-    let indices = bar.unwrap_or_else(ProgressBar::hidden).wrap_iter(0..batches.in_a_pass());
+    let indices = bar.wrap_iter(0..batches.in_a_pass());
     let all = indices.map(|index| batches.batch(index, &plan.batch()));
     let evaluation = evaluate(&plan, &model, dtype, all, LanguageModel::loss)?;
     let (loss, tokens) = (evaluation.loss, evaluation.count as u64);

@@ -59,7 +59,7 @@ pub(super) fn get(
     }
     let failed = |error| unwritable(folder, error);
     let template = "tokenizing [{bar:24}] {bytes}/{total_bytes}, {eta} left";
-    let bar = progress::bar(bytes, template).unwrap_or_else(ProgressBar::hidden);
+    let bar = progress::bar(bytes, template);
     fs::create_dir_all(folder).map_err(failed)?;
     let lock =
         Lock::take(path.with_extension("lock"), &bar).map_err(|error| match error.kind() {

@@ -3,8 +3,11 @@
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
+use indicatif::ProgressBar;
+
 use crate::Result;
 use crate::errors::in_file;
+use crate::progress::warn;
 
 pub(super) struct Log<W> {
     path: PathBuf,
@@ -31,14 +34,15 @@ impl<W> Log<W> {
         Ok(Log { path: path.into(), what, open, writer, is_failing: false })
     }
 
-    /// Tries every record, and returns a warning for the first of those in a row that fail.
-    pub fn write(&mut self, write: impl FnOnce(&mut W) -> io::Result<()>) -> Option<String> {
+    /// Tries every record, and warns of the first of those in a row that fail.
+    pub fn write(&mut self, bar: &ProgressBar, write: impl FnOnce(&mut W) -> io::Result<()>) {
         let writer = self.writer.take().map_or_else(|| (self.open)(&self.path), Ok);
         let error = writer.and_then(|writer| write(self.writer.insert(writer))).err();
         let was_failing = std::mem::replace(&mut self.is_failing, error.is_some());
-        let (path, what, error) = (self.path.display(), self.what, error.filter(|_| !was_failing)?);
-        Some(format!(
-            "{path}: cannot write the {what}: {error}; the run goes on without them for now"
-        ))
+        if let Some(error) = error.filter(|_| !was_failing) {
+            let trouble =
+                format!("{}: cannot write the {}: {error}", self.path.display(), self.what);
+            bar.suspend(|| warn(format_args!("{trouble}; the run goes on without them for now")));
+        }
     }
 }

@@ -15,7 +15,7 @@ use super::metrics::MetricsFile;
 use super::tensorboard::Events;
 use super::utilisation::Work;
 use crate::errors::invalid;
-use crate::progress::{self, say, warn};
+use crate::progress::{self, say};
 use crate::{Result, World};
 
 /// What is reported, and where to. Only rank 0's matter.
@@ -41,7 +41,7 @@ pub(super) struct Reporter {
     outputs: Outputs,
     metrics: Option<Log<MetricsFile>>,
     events: Option<Log<Events>>,
-    bar: Option<ProgressBar>,
+    bar: ProgressBar,
     /// This process's first step, which is slower than the rest, and when it ended.
     first: Option<(u64, Instant)>,
     /// Fields that wait for the next line of the metrics file.
@@ -100,7 +100,7 @@ impl Reporter {
             outputs: outputs.clone(),
             metrics: metrics.map(|it| Log::open(it, "metrics", MetricsFile::open)).transpose()?,
             events: events.map(|it| Log::open(it, "events", Events::create)).transpose()?,
-            bar: None,
+            bar: ProgressBar::hidden(),
             first: None,
             carried: BTreeMap::new(),
         })
@@ -128,10 +128,8 @@ impl Reporter {
     pub fn start(&mut self, done: u64, summary: impl Display) {
         if let Some(steps) = self.steps.filter(|_| self.prints) {
             self.bar = progress::bar(steps, "[{bar:10}] {pos}/{len} eta {eta:3}  {wide_msg}");
-        }
-        if let Some(bar) = &self.bar {
-            bar.set_position(done);
-            bar.reset_eta();
+            self.bar.set_position(done);
+            self.bar.reset_eta();
         }
         self.show(summary);
         self.record(|events| events.start_at(if done == 0 { 0 } else { done + 1 }));
@@ -217,19 +215,19 @@ impl Reporter {
 
     /// Puts the last step's figures in place of the bar.
     pub fn finish(&self) {
-        if let Some(bar) = self.bar.as_ref().filter(|bar| !bar.is_finished()) {
-            let (step, figures) = (bar.position(), bar.message());
-            bar.finish_and_clear();
+        if !self.bar.is_hidden() && !self.bar.is_finished() {
+            let (step, figures) = (self.bar.position(), self.bar.message());
+            self.bar.finish_and_clear();
             self.show(format_args!("{}  {figures}", self.position(step)));
         }
     }
 
     /// Lines around a bar share its stream, since `launch` cannot keep two streams in order.
     pub fn print(&self, line: impl Display) {
-        match &self.bar {
-            Some(bar) => bar.suspend(|| drop(writeln!(io::stderr(), "{line}"))),
-            None if self.world.rank() == 0 => say(line),
-            None => {}
+        if !self.bar.is_hidden() {
+            self.bar.suspend(|| drop(writeln!(io::stderr(), "{line}")));
+        } else if self.world.rank() == 0 {
+            say(line);
         }
     }
 
@@ -269,37 +267,28 @@ impl Reporter {
         let epoch = line.epoch.map_or(String::new(), |epoch| format!("  epoch {epoch:.2}"));
         let (first, norm) = (format!("loss {loss:.4}{metrics}"), format!("norm {grad_norm:.3}"));
         let place = format!("{epoch}  lr {lr:.1e}");
-        match &self.bar {
-            Some(bar) => {
-                // A narrow terminal loses the end.
-                bar.set_message(format!("{first}{place}  {speed}  {norm}  {memory}"));
-                bar.set_position(step);
-            }
-            None => {
-                let left = line.seconds_left.map(|it| Duration::from_secs(it as u64));
-                let left =
-                    left.map_or(String::new(), |it| format!("  {} left", FormattedDuration(it)));
-                let figures = format!("{first}  {norm}  {speed}  {memory}{place}");
-                self.show(format_args!("{}  {figures}{left}", self.position(step)));
-            }
+        if self.bar.is_hidden() {
+            let left =
+                line.seconds_left.map(|it| FormattedDuration(Duration::from_secs(it as u64)));
+            let left = left.map_or(String::new(), |it| format!("  {it} left"));
+            let figures = format!("{first}  {norm}  {speed}  {memory}{place}");
+            self.show(format_args!("{}  {figures}{left}", self.position(step)));
+        } else {
+            // A narrow terminal loses the end.
+            self.bar.set_message(format!("{first}{place}  {speed}  {norm}  {memory}"));
+            self.bar.set_position(step);
         }
     }
 
     fn append(&mut self, line: &impl Serialize) {
-        let trouble = self.metrics.as_mut().and_then(|log| log.write(|it| it.append(line)));
-        self.warn_of(trouble);
+        if let Some(log) = &mut self.metrics {
+            log.write(&self.bar, |file| file.append(line));
+        }
     }
 
     fn record(&mut self, write: impl FnOnce(&mut Events) -> io::Result<()>) {
-        let trouble = self.events.as_mut().and_then(|log| log.write(write));
-        self.warn_of(trouble);
-    }
-
-    fn warn_of(&self, trouble: Option<String>) {
-        match (trouble, &self.bar) {
-            (Some(trouble), Some(bar)) => bar.suspend(|| warn(trouble)),
-            (Some(trouble), None) => warn(trouble),
-            (None, _) => {}
+        if let Some(log) = &mut self.events {
+            log.write(&self.bar, write);
         }
     }
 }

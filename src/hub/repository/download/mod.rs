@@ -16,8 +16,6 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use indicatif::ProgressBar;
-
 use super::cache::{Cache, MAIN};
 use crate::files::temporary_for;
 use crate::hub::file_names::CONFIG;
@@ -122,8 +120,7 @@ impl Downloader {
     fn store(&self, cache: &Cache, file: &Description, path: &Path) -> Result<(), Failure> {
         let partials = Partials::of(cache, file)?;
         let template = "{prefix} [{bar:24}] {bytes}/{total_bytes}, {eta} left";
-        let bar = progress::bar(file.size.unwrap_or(0), template);
-        let bar = bar.unwrap_or_else(ProgressBar::hidden).with_prefix(file.name.clone());
+        let bar = progress::bar(file.size.unwrap_or(0), template).with_prefix(file.name.clone());
         let position = || partials.longest().inspect(|&length| bar.set_position(length));
         let _lock = DownloadLock::take(&partials.lock_path(), position);
         if path.exists() {

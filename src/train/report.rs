@@ -156,20 +156,17 @@ impl Reporter {
         let of_work = || ["flops_per_s", "mfu"].into_iter().zip(rates.into_iter().flatten());
         // A loss's own metric keeps such a name.
         of_work().for_each(|(name, rate)| _ = named.entry(name.to_owned()).or_insert(rate));
-        let (seconds_left, backend) = (self.seconds_left(figures), self.world.backend());
-        let epoch = self.outputs.steps_per_epoch.map(|steps| step as f64 / steps as f64);
-        let real_units = BTreeMap::from_iter(real.map(|count| (self.unit.clone(), count)));
         let line = Line {
             step,
-            epoch,
+            epoch: self.outputs.steps_per_epoch.map(|steps| step as f64 / steps as f64),
             loss,
             grad_norm,
             lr,
             seconds,
-            seconds_left,
+            seconds_left: self.seconds_left(figures),
             usage,
-            backend,
-            real_units,
+            backend: self.world.backend(),
+            real_units: BTreeMap::from_iter(real.map(|count| (self.unit.clone(), count))),
             named,
         };
         self.append(&line);

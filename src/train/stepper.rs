@@ -3,8 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use super::evaluate::evaluate;
-use super::figures::{Evaluation, Step};
+use super::figures::Step;
 use crate::errors::invalid;
 use crate::optim::Optimizer;
 use crate::planner::{Inputs, Outputs, Recipe, State};
@@ -13,10 +12,10 @@ use crate::{Compiled, DType, Error, ErrorKind, Layout, Plan, Result, Shape, Tree
 type CompiledStep<'a, M, B, O> = Compiled<'a, Inputs<M, B, O>, Outputs<M, O>>;
 
 pub(super) struct Stepper<'a, M, B, O> {
-    plan: Plan,
+    pub plan: Plan,
     /// The same, for the compiled step to read when it captures.
     shared_plan: Rc<RefCell<Plan>>,
-    recipe: Rc<Recipe<'a, M, B, O>>,
+    pub recipe: Rc<Recipe<'a, M, B, O>>,
     /// The compiled step takes it, to update it in place. An error there loses it.
     state: Option<State<M, O>>,
     compiled: Option<CompiledStep<'a, M, B, O>>,
@@ -41,14 +40,6 @@ impl<'a, M: Tree + 'a, B: Tree + 'a, O: Optimizer + 'a> Stepper<'a, M, B, O> {
 }
 
 impl<'a, M: Tree, B: Tree, O: Optimizer> Stepper<'a, M, B, O> {
-    pub fn recipe(&self) -> &Recipe<'a, M, B, O> {
-        &self.recipe
-    }
-
-    pub fn plan(&self) -> &Plan {
-        &self.plan
-    }
-
     pub fn state(&self) -> Result<&State<M, O>> {
         self.state.as_ref().ok_or_else(lost)
     }
@@ -105,10 +96,6 @@ impl<'a, M: Tree, B: Tree, O: Optimizer> Stepper<'a, M, B, O> {
         }
         let metrics = figures.names.into_iter().zip(values[2..].iter().copied()).collect();
         Ok(Step { step, loss, metrics, grad_norm, lr, seconds: 0.0, validation: None })
-    }
-
-    pub fn evaluate(&self, batches: impl Iterator<Item = Result<B>>) -> Result<Evaluation> {
-        evaluate(&self.plan, &self.state()?.model, self.recipe.dtype, batches, &self.recipe.loss)
     }
 }
 

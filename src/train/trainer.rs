@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::time::Instant;
 
+use super::evaluate::evaluate;
 use super::figures::{Evaluation, Step};
 use super::recovery::Recovery;
 use super::report::{Reporter, Usage};
@@ -93,7 +94,8 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
     /// The mean loss and metrics over these batches. The loss gets no key, nothing is
     /// differentiated, and the model does not change.
     pub fn evaluate(&self, batches: impl IntoIterator<Item = Result<B>>) -> Result<Evaluation> {
-        self.stepper.evaluate(batches.into_iter())
+        let recipe = &self.stepper.recipe;
+        evaluate(self.plan(), self.model()?, recipe.dtype, batches, &recipe.loss)
     }
 
     /// Saves a checkpoint now, and waits until it is on disk. A loop that ends before the
@@ -115,7 +117,7 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
 
     /// The plan that was given, chosen or resumed.
     pub fn plan(&self) -> &Plan {
-        self.stepper.plan()
+        &self.stepper.plan
     }
 
     /// The number of steps taken, counting those of a run that was resumed. It is the index of the
@@ -172,7 +174,7 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
         }
         let (number, units) = (self.steps_done + 1, (self.units)(&batch));
         let real_units = self.real_units.as_ref().map(|it| it(self.steps_done)).transpose()?;
-        let (recipe, model) = (self.stepper.recipe(), &self.stepper.state()?.model);
+        let (recipe, model) = (&self.stepper.recipe, &self.stepper.state()?.model);
         let work = self.utilisation.as_mut().and_then(|it| it.work(recipe, model, &batch));
         let received = self.world().bytes_received();
         let mut step = match self.stepper.run(batch, number, lr) {

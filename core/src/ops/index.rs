@@ -13,7 +13,7 @@ use crate::ops::apply::{apply, composite};
 use crate::spmd::faults::Hazard;
 use crate::spmd::layout::Spec;
 use crate::spmd::overflow::Terms;
-use crate::spmd::rule::{Factors, Rule, factors};
+use crate::spmd::rule::{Rule, factors};
 use crate::tensor::shape::Type;
 use crate::tensor::symbolic::SymInt;
 use crate::{DType, Int, Result, Shape, Tensor};
@@ -26,8 +26,9 @@ impl Tensor {
     #[track_caller]
     pub fn index_select(&self, indices: &Tensor, axis: isize) -> Result<Tensor> {
         composite("index_select", &[self, indices], || {
-            let lookup = Lookup { dim: self.shape().dim_of(axis)?, elementwise: false };
-            lookup.apply(self.clone(), indices.as_indices()?)
+            let lookup =
+                Lookup { dim: self.shape().dim_of(axis)?, elementwise: false, adds: false };
+            lookup.gather(self.clone(), indices.as_indices()?)
         })
     }
 
@@ -48,7 +49,8 @@ impl Tensor {
                 [self, indices].map(|it| it.extents().replacing(dim, &[SymInt::ONE]));
             let others = own.broadcast(&theirs, self.mesh())?;
             let widen = |x: &Tensor| x.broadcast_to(others.replacing(dim, &[x.extents()[dim]]));
-            Lookup { dim, elementwise: true }.apply(widen(self)?, widen(&indices.as_indices()?)?)
+            let lookup = Lookup { dim, elementwise: true, adds: false };
+            lookup.gather(widen(self)?, widen(&indices.as_indices()?)?)
         })
     }
 
@@ -64,7 +66,7 @@ impl Tensor {
             let have_all_dims = [indices.ndim(), values.ndim()] == [self.ndim(); 2];
             ensure!(have_all_dims, "the numbers of dimensions differ");
             let (indices, values) = self.lined_up(indices.clone(), values.clone(), dim)?;
-            Lookup { dim, elementwise: true }.add(self, &indices, values)
+            Lookup { dim, elementwise: true, adds: true }.add(self, &indices, values)
         })
     }
 
@@ -74,7 +76,7 @@ impl Tensor {
     #[track_caller]
     pub fn index_add(&self, indices: &Tensor, values: &Tensor, axis: isize) -> Result<Tensor> {
         composite("index_add", &[self, indices, values], || {
-            let lookup = Lookup { dim: self.shape().dim_of(axis)?, elementwise: false };
+            let lookup = Lookup { dim: self.shape().dim_of(axis)?, elementwise: false, adds: true };
             lookup.add(self, indices, values.clone())
         })
     }
@@ -127,23 +129,26 @@ impl Tensor {
 pub(super) fn unpermuted(values: Tensor, indices: Tensor, dim: usize) -> Result<Tensor> {
     // Adding to -0 changes no value.
     let zeros = indices.layout().filled(indices.extents(), values.dtype(), Scalar::Float(-0.0))?;
-    apply(ScatterAdd(Lookup { dim, elementwise: true }), [zeros, indices, values])
+    apply(Lookup { dim, elementwise: true, adds: true }, [zeros, indices, values])
 }
 
-/// How a table, its indices and the values at them line up.
+/// From a table and indices, gives the values at them.
 #[derive(Debug, Clone, Copy, PartialEq)]
 struct Lookup {
     dim: usize,
     /// Whether there is an index for each value, rather than for each slice of the table.
     elementwise: bool,
+    /// Whether it takes such values instead, and adds them into the table. Each of the two is the
+    /// gradient of the other.
+    adds: bool,
 }
 
 impl Lookup {
-    fn apply(self, table: Tensor, indices: Tensor) -> Result<Tensor> {
+    fn gather(self, table: Tensor, indices: Tensor) -> Result<Tensor> {
         // Booleans cannot be partial, but bytes can.
         let (dtype, is_cut) = (table.dtype(), table.placements().contains(&Shard(self.dim)));
         let summable = if dtype == DType::Bool && is_cut { DType::U8 } else { dtype };
-        apply(Gather(self), [table.into_dtype(summable)?, indices])?.into_dtype(dtype)
+        apply(self, [table.into_dtype(summable)?, indices])?.into_dtype(dtype)
     }
 
     /// 16-bit values move as they are, but the ranks' sums are added before they are rounded.
@@ -151,23 +156,69 @@ impl Lookup {
         let dtype = same_dtype(&[&table.spec.ty, &values.spec.ty])?;
         ensure!(dtype != DType::Bool, "it is not defined on bool");
         let operands = [table.cast(dtype.widened())?, indices.as_indices()?, values];
-        apply(ScatterAdd(self), operands)?.into_dtype(dtype)
+        apply(self, operands)?.into_dtype(dtype)
+    }
+}
+
+impl Op for Lookup {
+    fn name(&self) -> &'static str {
+        if self.adds { "scatter_add" } else { "gather" }
     }
 
-    fn values_shape(&self, table: &Shape, indices: &Shape) -> Shape {
-        if self.elementwise { indices.clone() } else { table.replacing(self.dim, indices) }
+    fn attributes(&self) -> String {
+        self.dim.to_string()
     }
 
-    /// Those of the table, the indices and the values.
-    fn factors(&self, table: &Type, indices: &Type) -> [Factors; 3] {
-        let (dim, ndim) = (self.dim, table.ndim());
-        let picked = ndim..ndim + if self.elementwise { 1 } else { indices.ndim() };
+    fn may_fault(&self) -> bool {
+        true
+    }
+
+    fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
+        Some(Hazard::Index { size: operands[0].ty.shape[self.dim] })
+    }
+
+    fn reads_position(&self, _: &[&Type], dim: usize, _: usize) -> bool {
+        dim == self.dim
+    }
+
+    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
+        let (dim, table, indices) = (self.dim, &operands[0].shape, &operands[1].shape);
+        let wanted = if self.elementwise { indices.clone() } else { table.replacing(dim, indices) };
+        if !self.adds {
+            return Ok(vec![Type::new(operands[0].dtype, wanted)]);
+        }
+        if self.elementwise {
+            let fits = table.replacing(dim, &[indices[dim]]).agreed(indices).is_some();
+            ensure!(fits, "the indices {indices} do not fit the tensor {table} off the axis");
+        }
+        let values = &operands[2].shape;
+        ensure!(wanted.agreed(values).is_some(), "the values must be {wanted}, not {values}");
+        Ok(vec![operands[0].clone()])
+    }
+
+    fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
+        let (dim, ndim) = (self.dim, operands[0].ndim());
+        let picked = ndim..ndim + if self.elementwise { 1 } else { operands[1].ndim() };
         let values = factors((0..dim).chain(picked.clone()).chain(dim + 1..ndim));
-        [factors(0..ndim), if self.elementwise { values.clone() } else { factors(picked) }, values]
+        let indices = if self.elementwise { values.clone() } else { factors(picked) };
+        let mut table = factors(0..ndim);
+        if self.adds {
+            let rule = Rule::new([table.clone(), indices, values], [table]);
+            return Rule { addend: Some(0), ..rule }.linear_in([0, 2]);
+        }
+        if operands[0].dtype == DType::Bool {
+            table[dim] = None;
+        }
+        Rule::new([table, indices], [values]).linear_in([0])
     }
 
-    /// The kernel's arguments: an index for each value, and the part of the table held here.
-    fn for_kernel(&self, local: &Local, table: &Array, indices: Array) -> Result<(Array, Window)> {
+    fn terms(&self, _: &[Tensor]) -> Terms {
+        if self.adds { Terms::Grown } else { Terms::Bounded }
+    }
+
+    fn run(&self, local: &Local, mut operands: Vec<Array>) -> Result<Vec<Array>> {
+        let values = operands.drain(2..).next();
+        let [table, mut indices] = exactly(operands)?;
         let (dim, spec) = (self.dim, &local.operands[0]);
         let total = spec.ty.shape[dim];
         let tag = local.fault_tag(Hazard::Index { size: total });
@@ -177,57 +228,22 @@ impl Lookup {
             let nothing = Array::zeros(local.device(), table.dtype(), &[0])?;
             nothing.gather(0, &indices.flatten()?, window)?;
         }
-        if self.elementwise {
-            return Ok((indices, window));
+        if !self.elementwise {
+            // The kernels take an index for each value.
+            let (mut flat, mut full) =
+                (Dims::from_elem(1, table.ndim()), Dims::from(table.shape()));
+            (flat[dim], full[dim]) = (indices.len(), indices.len());
+            indices = indices.reshape(&flat)?.broadcast_to(&full)?;
         }
-        let (mut flat, mut full) = (Dims::from_elem(1, table.ndim()), Dims::from(table.shape()));
-        (flat[dim], full[dim]) = (indices.len(), indices.len());
-        Ok((indices.reshape(&flat)?.broadcast_to(&full)?, window))
-    }
-}
-
-#[derive(Debug, PartialEq)]
-struct Gather(Lookup);
-
-impl Op for Gather {
-    fn name(&self) -> &'static str {
-        "gather"
-    }
-
-    fn attributes(&self) -> String {
-        self.0.dim.to_string()
-    }
-
-    fn may_fault(&self) -> bool {
-        true
-    }
-
-    fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
-        Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
-    }
-
-    fn reads_position(&self, _: &[&Type], dim: usize, _: usize) -> bool {
-        dim == self.0.dim
-    }
-
-    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        let shape = self.0.values_shape(&operands[0].shape, &operands[1].shape);
-        Ok(vec![Type::new(operands[0].dtype, shape)])
-    }
-
-    fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
-        let [mut table, indices, values] = self.0.factors(operands[0], operands[1]);
-        if operands[0].dtype == DType::Bool {
-            table[self.0.dim] = None;
-        }
-        Rule::new([table, indices], [values]).linear_in([0])
-    }
-
-    fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let [table, indices] = exactly(operands)?;
-        let (indices, window) = self.0.for_kernel(local, &table, indices)?;
-        let values = table.gather(self.0.dim, &indices, window)?;
-        Ok(vec![values.reshape(&local.results[0].local_shape())?])
+        Ok(vec![match values {
+            None => {
+                table.gather(dim, &indices, window)?.reshape(&local.results[0].local_shape())?
+            }
+            Some(values) => {
+                let values = values.cast(table.dtype())?.reshape(indices.shape())?;
+                table.scatter_add(dim, &indices, &values, window)?
+            }
+        }])
     }
 
     fn saves(&self) -> Saves {
@@ -235,75 +251,16 @@ impl Op for Gather {
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let (reversed, indices) = (Lookup { adds: !self.adds, ..*self }, backward.operand(1)?);
+        if self.adds {
+            let dy = backward.cotangent(0)?;
+            let values = backward.if_wanted(2, || apply(reversed, [dy.clone(), indices]))?;
+            return Ok(vec![Some(dy), None, values]);
+        }
         let table = &backward.operands[0];
         let zeros = || table.layout.summed().zeros(table.ty.extents(), table.ty.dtype.widened());
         let sums = backward.gradient_so_far(0).map_or_else(zeros, Ok)?;
         let values = backward.cotangent(0)?.into_dtype(sums.dtype())?;
-        Ok(vec![Some(apply(ScatterAdd(self.0), [sums, backward.operand(1)?, values])?)])
-    }
-}
-
-/// Adds values into a table, where the indices point.
-#[derive(Debug, PartialEq)]
-struct ScatterAdd(Lookup);
-
-impl Op for ScatterAdd {
-    fn name(&self) -> &'static str {
-        "scatter_add"
-    }
-
-    fn attributes(&self) -> String {
-        self.0.dim.to_string()
-    }
-
-    fn may_fault(&self) -> bool {
-        true
-    }
-
-    fn hazard(&self, operands: &[Arc<Spec>]) -> Option<Hazard> {
-        Some(Hazard::Index { size: operands[0].ty.shape[self.0.dim] })
-    }
-
-    fn reads_position(&self, _: &[&Type], dim: usize, _: usize) -> bool {
-        dim == self.0.dim
-    }
-
-    fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
-        let [table, indices, values] = [0, 1, 2].map(|index| &operands[index].shape);
-        if self.0.elementwise {
-            let fits =
-                table.replacing(self.0.dim, &[indices[self.0.dim]]).agreed(indices).is_some();
-            ensure!(fits, "the indices {indices} do not fit the tensor {table} off the axis");
-        }
-        let wanted = self.0.values_shape(table, indices);
-        ensure!(wanted.agreed(values).is_some(), "the values must be {wanted}, not {values}");
-        Ok(vec![operands[0].clone()])
-    }
-
-    fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
-        let factors = self.0.factors(operands[0], operands[1]);
-        let table = factors[0].clone();
-        Rule { addend: Some(0), ..Rule::new(factors, [table]) }.linear_in([0, 2])
-    }
-
-    fn terms(&self, _: &[Tensor]) -> Terms {
-        Terms::Grown
-    }
-
-    fn run(&self, local: &Local, operands: Vec<Array>) -> Result<Vec<Array>> {
-        let [table, indices, values] = exactly(operands)?;
-        let (indices, window) = self.0.for_kernel(local, &table, indices)?;
-        let values = values.cast(table.dtype())?.reshape(indices.shape())?;
-        Ok(vec![table.scatter_add(self.0.dim, &indices, &values, window)?])
-    }
-
-    fn saves(&self) -> Saves {
-        Saves::Operand(1)
-    }
-
-    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        let (indices, dy) = (backward.operand(1)?, backward.cotangent(0)?);
-        let values = backward.if_wanted(2, || apply(Gather(self.0), [dy.clone(), indices]))?;
-        Ok(vec![Some(dy), None, values])
+        Ok(vec![Some(apply(reversed, [sums, indices, values])?)])
     }
 }

@@ -254,10 +254,6 @@ impl Op for Rearrange {
         Ok(Some(Arc::new(Rearrange { movement, back_to, destinations, ..*self })))
     }
 
-    fn fills(&self) -> bool {
-        self.fill.to_f64() != 0.0
-    }
-
     fn reads_position(&self, operands: &[&Type], dim: usize, period: usize) -> bool {
         let shapes = self.forward_operands(operands);
         self.movement.reads_position(&shapes, dim, period)
@@ -282,8 +278,8 @@ impl Op for Rearrange {
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         let each = |count| std::iter::repeat_n(factors(0..operands[0].ndim()), count);
         let rule = Rule::new(each(operands.len()), each(results.len()));
-        Rule { fetches: true, destinations: self.destinations.clone(), ..rule }
-            .linear_in(0..operands.len())
+        let (fills, destinations) = (self.fill.to_f64() != 0.0, self.destinations.clone());
+        Rule { fetches: true, fills, destinations, ..rule }.linear_in(0..operands.len())
     }
 
     fn transfers(&self, local: &Local) -> Vec<String> {

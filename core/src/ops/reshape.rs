@@ -124,7 +124,7 @@ impl Tensor {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-struct Reshape {
+pub(crate) struct Reshape {
     sizes: SymShape,
     /// The dimension of size 1 that it inserts or drops. Beside another of size 1, the shapes alone
     /// do not tell.
@@ -185,10 +185,6 @@ impl Op for Reshape {
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(Reshape { sizes: self.sizes.bound(bind)?, ..self.clone() })))
-    }
-
-    fn is_reshape(&self) -> bool {
-        true
     }
 
     fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {

@@ -189,18 +189,16 @@ impl Op for Cast {
         "cast"
     }
 
-    fn keeps_values(&self, from: DType) -> bool {
-        self.0.is_float() || (from.is_integer() && self.0 == DType::I64)
-    }
-
     fn infer(&self, operands: &[&Type]) -> Result<Vec<Type>> {
         Ok(vec![Type { dtype: self.0, ..operands[0].clone() }])
     }
 
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
-        let (from, rule) = (operands[0].dtype, Rule::elementwise(operands, results));
+        let (from, to) = (operands[0].dtype, self.0);
+        let keeps_values = to.is_float() || (from.is_integer() && to == DType::I64);
+        let rule = Rule { keeps_values, ..Rule::elementwise(operands, results) };
         // Rounding the terms of a sum is not rounding the sum.
-        let exact = from.is_float() && self.0.is_float() && self.0.size() > from.size();
+        let exact = from.is_float() && to.is_float() && to.size() > from.size();
         if exact { rule.linear_in([0]) } else { rule }
     }
 
@@ -244,14 +242,10 @@ impl Op for Identity {
         "reshard"
     }
 
-    fn keeps_values(&self, _: DType) -> bool {
-        true
-    }
-
     fn rule(&self, operands: &[&Type], results: &[Type]) -> Rule {
         match self {
             Identity::At(placements) => Rule::fixed(placements),
-            Identity::Summed => Rule::elementwise(operands, results),
+            Identity::Summed => Rule { keeps_values: true, ..Rule::elementwise(operands, results) },
         }
     }
 

@@ -26,6 +26,10 @@ pub(crate) struct Rule {
     /// Sets of operands in which the op is jointly linear. If one set is partial and the other
     /// operands are replicated, the results are partial.
     pub linear: Vec<SmallVec<[usize; 2]>>,
+    /// The op gives the values of its operand, up to rounding.
+    pub keeps_values: bool,
+    /// The op puts in a constant, which only one term of a partial result may have.
+    pub fills: bool,
     /// An operand that is added to the result, and so must be partial whenever the result is.
     pub addend: Option<usize>,
     /// The op combines the ranks' summaries itself, so a result without the factor is replicated.

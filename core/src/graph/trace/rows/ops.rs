@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Role, RowDim};
 use crate::graph::trace::probe;
-use crate::ops::{Op, custom};
+use crate::ops::{Op, Reshape, custom};
 use crate::spmd::rule::{Factors, Rule, factors};
 use crate::tensor::shape::Type;
 use crate::{Mesh, Result, Shape};
@@ -61,7 +61,7 @@ impl Kernel<'_> {
         });
         let signature = match with_rows {
             None => self.distributed(given)?,
-            Some((_, along)) if self.op.is_reshape() => {
+            Some((_, along)) if self.op.is::<Reshape>() => {
                 let shapes = [&self.operands[0].shape, &self.results[0].shape];
                 let reshaped = reshaped(shapes, along, self.rows).ok_or(Obstacle::LosesRows)?;
                 self.signature(vec![Role::Rows(along)], vec![Role::Rows(reshaped)])
@@ -82,7 +82,7 @@ impl Kernel<'_> {
 
     /// How it makes only some rows of its result, if it can.
     pub fn backward(&self, along: RowDim) -> Option<Signature> {
-        if self.op.is_reshape() {
+        if self.op.is::<Reshape>() {
             let shapes = [&self.results[0].shape, &self.operands[0].shape];
             let before = reshaped(shapes, along, self.rows)?;
             return Some(self.signature(vec![Role::Rows(before)], vec![Role::Rows(along)]));
@@ -96,11 +96,11 @@ impl Kernel<'_> {
     fn distributed(&self, given: &[Role]) -> Result<Signature, Obstacle> {
         let sums = Vec::from_iter((0..given.len()).filter(|&it| given[it] == Role::Sum));
         let mut rule = self.rule();
-        if self.op.keeps_values(self.operands[0].dtype) {
+        if rule.keeps_values {
             rule = rule.linear_in([0]);
         }
         let set = rule.linear.iter().find(|set| sums.iter().all(|it| set.contains(it)));
-        let set = set.filter(|_| !self.op.fills()).ok_or(Obstacle::NeedsTotal)?;
+        let set = set.filter(|_| !rule.fills).ok_or(Obstacle::NeedsTotal)?;
         let role = |index| if set.contains(&index) { Role::Sum } else { Role::Shared };
         let operands = (0..given.len()).map(role).collect();
         Ok(self.signature(operands, vec![Role::Sum; self.results.len()]))

@@ -8,7 +8,7 @@ use crate::autodiff::{Backward, Derivative, Gradients, Saves};
 use crate::error::ensure;
 use crate::ops::intrinsic::{Intrinsic, Passes, perform};
 use crate::spmd::layout::Spec;
-use crate::tensor::shape::{Form, Type};
+use crate::tensor::shape::Form;
 use crate::tensor::symbolic::SymInt;
 use crate::{Error, Result, Tensor};
 
@@ -22,7 +22,7 @@ pub(crate) fn read_or_zeros(array: &Tensor, index: SymInt, item: &Spec) -> Resul
 }
 
 pub(crate) fn write(array: &Tensor, index: SymInt, item: &Tensor) -> Result<Tensor> {
-    perform(Write, vec![array.clone(), item.clone(), index.tensor(array.mesh())])
+    perform(Edit::Write, vec![array.clone(), item.clone(), index.tensor(array.mesh())])
 }
 
 pub(super) fn length(array: &Tensor) -> Result<SymInt> {
@@ -31,12 +31,12 @@ pub(super) fn length(array: &Tensor) -> Result<SymInt> {
 
 /// The sum of two gradients, of tensors or of arrays.
 pub(crate) fn add(a: Tensor, b: Tensor) -> Result<Tensor> {
-    if a.spec.ty.is_array() { perform(Add, vec![a, b]) } else { a + b }
+    if a.spec.ty.is_array() { perform(Edit::Add, vec![a, b]) } else { a + b }
 }
 
 /// A gradient with the very slots of its array, and zeros where it had none.
 pub(crate) fn filled_like(gradient: Tensor, array: &Tensor) -> Result<Tensor> {
-    perform(Fill, vec![gradient, array.detach()])
+    perform(Edit::Fill, vec![gradient, array.detach()])
 }
 
 /// From an array and an index. A third operand is what an unwritten slot gives.
@@ -85,60 +85,23 @@ pub(super) fn missing(items: &Items, index: i64) -> Error {
     })
 }
 
-/// From an array, an item and an index.
-#[derive(Debug, PartialEq)]
-struct Write;
-
-impl Intrinsic for Write {
-    fn name(&self) -> &'static str {
-        "array.write"
-    }
-
-    fn passes(&self) -> Passes {
-        Passes::Operands(&[0, 1])
-    }
-
-    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
-        let (array, item) = (operands[0], operands[1]);
-        let fits = array.ty.dtype == item.ty.dtype && array.ty.depth == item.ty.depth + 1;
-        ensure!(fits, "an array of {} cannot hold {}", array.ty.dtype, item.ty);
-        ensure!(array.layout.mesh.is_kin(&item.layout.mesh), "the item is on another mesh");
-        Ok(vec![array.merged(&item.collected())])
-    }
-
-    fn evaluate(&self, mut operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let spec = self.infer(&[&operands[0].spec, &operands[1].spec])?.swap_remove(0);
-        let index = operands[2].integer()?;
-        ensure!((0..=Items::LAST_INDEX).contains(&index), "no array has a slot {index}");
-        let item = Tensor { compute: None, ..operands.swap_remove(1) };
-        let mut items = operands.swap_remove(0).into_items()?;
-        items.set(index, item);
-        Ok(vec![holding(spec, items)])
-    }
-}
-
-impl Derivative for Write {
-    fn saves(&self) -> Saves {
-        Saves::Operand(2)
-    }
-
-    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        let (index, dy) = (SymInt::held_by(&backward.operand(2)?)?, backward.cotangent(0)?);
-        let item = backward.if_wanted(1, || read_or_zeros(&dy, index, &backward.operands[1]))?;
-        Ok(vec![backward.if_wanted(0, || Edit::Erase.on(&dy, &[index]))?, item])
-    }
-}
-
-/// From an array, and one index or the two ends of a range.
+/// From an array and what is listed here, to another array.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Edit {
+    /// An item and an index.
+    Write,
+    /// An index, as for the next two.
     Erase,
     Remove,
     Open,
-    /// Keeps a range of slots.
+    /// The two ends of a range, whose slots it keeps.
     Cut,
-    /// Moves the first slots to a range.
+    /// The two ends of a range, to which it moves the first slots.
     Paste,
+    /// Another array.
+    Add,
+    /// The array whose very slots it is to have.
+    Fill,
 }
 
 impl Edit {
@@ -151,40 +114,65 @@ impl Edit {
 impl Intrinsic for Edit {
     fn name(&self) -> &'static str {
         match self {
+            Edit::Write => "array.write",
             Edit::Erase => "array.erase",
             Edit::Remove => "array.remove",
             Edit::Open => "array.open",
             Edit::Cut => "array.slice",
             Edit::Paste => "array.paste",
+            Edit::Add => "array.add",
+            Edit::Fill => "array.fill",
         }
     }
 
     fn passes(&self) -> Passes {
-        Passes::Operands(&[0])
+        let merges = matches!(self, Edit::Write | Edit::Add | Edit::Fill);
+        Passes::Operands(if merges { &[0, 1] } else { &[0] })
     }
 
     fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
-        Ok(vec![operands[0].clone()])
+        let (array, other) = (operands[0], operands[1]);
+        Ok(vec![match self {
+            Edit::Write => {
+                let fits = array.ty.dtype == other.ty.dtype && array.ty.depth == other.ty.depth + 1;
+                ensure!(fits, "an array of {} cannot hold {}", array.ty.dtype, other.ty);
+                ensure!(
+                    array.layout.mesh.is_kin(&other.layout.mesh),
+                    "the item is on another mesh"
+                );
+                array.merged(&other.collected())
+            }
+            Edit::Erase | Edit::Remove | Edit::Open | Edit::Cut | Edit::Paste => array.clone(),
+            // A replicated item takes any other placements for free.
+            Edit::Add if other.layout == other.layout.mesh.replicated() => other.merged(array),
+            Edit::Add => array.merged(other),
+            Edit::Fill => {
+                let is_alike = array.ty.form == Form::Shaped && array.ty.ndim() == other.ty.ndim();
+                let layout = if is_alike { &array.layout } else { &other.layout };
+                Spec { ty: other.ty.clone(), layout: layout.clone() }
+            }
+        }])
     }
 
     fn evaluate(&self, mut operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let (index, end) = (operands[1].integer()?, operands[operands.len() - 1].integer()?);
-        let (spec, count) = (operands[0].spec.clone(), (end - index).max(0));
-        let mut items = operands.swap_remove(0).into_items()?;
-        let moved = |items: &Items, from: i64, to: i64| {
-            let mut moved = Items::default();
-            for (index, item) in items.within(from..from + count) {
-                moved.set(index - from + to, item.clone());
-            }
-            moved.grow_to(to + count);
-            moved
-        };
+        let spec = self.infer(&[&operands[0].spec, &operands[1].spec])?.swap_remove(0);
+        let mut items = operands.remove(0).into_items()?;
         match self {
-            Edit::Erase => items.erase(index),
-            Edit::Remove => items.remove(index),
-            Edit::Open => items.open(index),
-            Edit::Cut => items = moved(&items, index, 0),
-            Edit::Paste => items = moved(&items, 0, index),
+            Edit::Write => {
+                let index = operands[1].integer()?;
+                ensure!((0..=Items::LAST_INDEX).contains(&index), "no array has a slot {index}");
+                items.set(index, Tensor { compute: None, ..operands.swap_remove(0) });
+            }
+            Edit::Erase => items.erase(operands[0].integer()?),
+            Edit::Remove => items.remove(operands[0].integer()?),
+            Edit::Open => items.open(operands[0].integer()?),
+            Edit::Cut | Edit::Paste => {
+                let (start, end) = (operands[0].integer()?, operands[1].integer()?);
+                let (from, to) = if *self == Edit::Cut { (start, 0) } else { (0, start) };
+                items = moved(&items, from, to, (end - start).max(0));
+            }
+            Edit::Add => items = sum([items, operands.swap_remove(0).into_items()?])?,
+            Edit::Fill => items = filled(&items, operands[0].items()?)?,
         }
         Ok(vec![holding(spec, items)])
     }
@@ -192,11 +180,24 @@ impl Intrinsic for Edit {
 
 impl Derivative for Edit {
     fn saves(&self) -> Saves {
-        Saves::OperandsFrom(1)
+        match self {
+            Edit::Write => Saves::Operand(2),
+            Edit::Add | Edit::Fill => Saves::Nothing,
+            _ => Saves::OperandsFrom(1),
+        }
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
+        let dy = backward.cotangent(0)?;
         let reverse = match self {
+            Edit::Write => {
+                let index = SymInt::held_by(&backward.operand(2)?)?;
+                let item =
+                    backward.if_wanted(1, || read_or_zeros(&dy, index, &backward.operands[1]))?;
+                return Ok(vec![backward.if_wanted(0, || Edit::Erase.on(&dy, &[index]))?, item]);
+            }
+            Edit::Add => return Ok(vec![Some(dy); 2]),
+            Edit::Fill => return Ok(vec![Some(dy)]),
             Edit::Erase => Edit::Erase,
             Edit::Remove => Edit::Open,
             Edit::Open => Edit::Remove,
@@ -205,85 +206,38 @@ impl Derivative for Edit {
         };
         let indices =
             (1..backward.operands.len()).map(|it| SymInt::held_by(&backward.operand(it)?));
-        let indices = indices.collect::<Result<Vec<_>>>()?;
-        Ok(vec![Some(reverse.on(&backward.cotangent(0)?, &indices)?)])
+        Ok(vec![Some(reverse.on(&dy, &indices.collect::<Result<Vec<_>>>()?)?)])
     }
 }
 
-#[derive(Debug, PartialEq)]
-struct Add;
-
-impl Intrinsic for Add {
-    fn name(&self) -> &'static str {
-        "array.add"
+/// Only `count` slots, which start at `from`, and will at `to`.
+fn moved(items: &Items, from: i64, to: i64, count: i64) -> Items {
+    let mut moved = Items::default();
+    for (index, item) in items.within(from..from + count) {
+        moved.set(index - from + to, item.clone());
     }
-
-    fn passes(&self) -> Passes {
-        Passes::Operands(&[0, 1])
-    }
-
-    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
-        // A replicated item takes any other placements for free.
-        let yields = operands[1].layout == operands[1].layout.mesh.replicated();
-        let [earlier, later] = if yields { [1, 0] } else { [0, 1] }.map(|index| operands[index]);
-        Ok(vec![earlier.merged(later)])
-    }
-
-    fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let spec = self.infer(&[&operands[0].spec, &operands[1].spec])?.swap_remove(0);
-        let mut both = operands.into_iter().map(Tensor::into_items).collect::<Result<Vec<_>>>()?;
-        both.sort_by_key(Items::written);
-        let mut sum = both.swap_remove(1);
-        for (index, term) in both[0].iter() {
-            let so_far = sum.get(index).cloned();
-            sum.erase(index);
-            sum.set(index, so_far.map_or_else(|| Ok(term.clone()), |it| add(it, term.clone()))?);
-        }
-        Ok(vec![holding(spec, sum)])
-    }
+    moved.grow_to(to + count);
+    moved
 }
 
-impl Derivative for Add {
-    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        Ok(vec![Some(backward.cotangent(0)?); 2])
+fn sum(mut both: [Items; 2]) -> Result<Items> {
+    both.sort_by_key(Items::written);
+    let [terms, mut sum] = both;
+    for (index, term) in terms.iter() {
+        let so_far = sum.get(index).cloned();
+        sum.erase(index);
+        sum.set(index, so_far.map_or_else(|| Ok(term.clone()), |it| add(it, term.clone()))?);
     }
+    Ok(sum)
 }
 
-#[derive(Debug, PartialEq)]
-struct Fill;
-
-impl Intrinsic for Fill {
-    fn name(&self) -> &'static str {
-        "array.fill"
+fn filled(gradient: &Items, array: &Items) -> Result<Items> {
+    let mut filled = Items::default();
+    for (index, item) in array.iter() {
+        filled.set(index, gradient.get(index).cloned().map_or_else(|| item.spec.zeros(), Ok)?);
     }
-
-    fn passes(&self) -> Passes {
-        Passes::Operands(&[0, 1])
-    }
-
-    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
-        let (gradient, array) = (operands[0], operands[1]);
-        let alike = |ty: &Type| ty.form == Form::Shaped && ty.ndim() == array.ty.ndim();
-        let layout = if alike(&gradient.ty) { &gradient.layout } else { &array.layout };
-        Ok(vec![Spec { ty: array.ty.clone(), layout: layout.clone() }])
-    }
-
-    fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let spec = self.infer(&[&operands[0].spec, &operands[1].spec])?.swap_remove(0);
-        let (gradient, array, mut filled) =
-            (operands[0].items()?, operands[1].items()?, Items::default());
-        for (index, item) in array.iter() {
-            filled.set(index, gradient.get(index).cloned().map_or_else(|| item.spec.zeros(), Ok)?);
-        }
-        filled.grow_to(array.len());
-        Ok(vec![holding(spec, filled)])
-    }
-}
-
-impl Derivative for Fill {
-    fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        Ok(vec![Some(backward.cotangent(0)?)])
-    }
+    filled.grow_to(array.len());
+    Ok(filled)
 }
 
 #[derive(Debug, PartialEq)]

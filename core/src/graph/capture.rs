@@ -4,13 +4,12 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Action, Block, Node, Task, Typed, Value};
-use crate::autodiff::{Derivative, Question, Slot};
+use crate::autodiff::{Question, Slot};
 use crate::ops::Op;
-use crate::ops::intrinsic::{Intrinsic, Passes};
 use crate::spmd::layout::Spec;
 use crate::spmd::world::defer;
 use crate::tensor::Data;
-use crate::tensor::symbolic::{SymInt, integer};
+use crate::tensor::symbolic::{Measure, SymInt, integer};
 use crate::{Error, Result, Shape, Tensor, World};
 
 /// What a world's ops take from the calls around them.
@@ -65,7 +64,7 @@ impl Frame {
                     return SymInt::size(size);
                 }
                 let (action, size) =
-                    (Action::Intrinsic(Arc::new(SizeOf(dim))), self.fresh(integer(&mesh)));
+                    (Action::Intrinsic(Arc::new(Measure::Size(dim))), self.fresh(integer(&mesh)));
                 after.push(node(mesh.world(), action, vec![value], vec![size.clone()]));
                 SymInt::Captured(size.value)
             };
@@ -280,31 +279,4 @@ fn escaped() -> Error {
          from there",
     )
     .of_capture()
-}
-
-#[derive(Debug, PartialEq)]
-struct SizeOf(usize);
-
-impl Derivative for SizeOf {}
-
-impl Intrinsic for SizeOf {
-    fn name(&self) -> &'static str {
-        "dim"
-    }
-
-    fn attributes(&self) -> String {
-        self.0.to_string()
-    }
-
-    fn passes(&self) -> Passes {
-        Passes::NoElements
-    }
-
-    fn infer(&self, operands: &[&Spec]) -> Result<Vec<Spec>> {
-        Ok(vec![integer(&operands[0].layout.mesh)])
-    }
-
-    fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        Ok(vec![SymInt::size(operands[0].shape()[self.0]).tensor(operands[0].mesh())])
-    }
 }

@@ -11,7 +11,7 @@ use crate::autodiff::Derivative;
 use crate::error::ensure;
 use crate::graph::Value;
 use crate::graph::trace::RowRange;
-use crate::ops::intrinsic::{Intrinsic, perform};
+use crate::ops::intrinsic::{Intrinsic, Passes, perform};
 use crate::spmd::layout::Spec;
 use crate::tensor::Data;
 use crate::tensor::shape::Type;
@@ -43,7 +43,7 @@ impl SymInt {
         }
         let (world, everywhere) = (tensor.mesh().world(), tensor.mesh().replicated());
         let whole = world.allow_transfers(|| tensor.detach().moved(everywhere.placements()))?;
-        SymInt::held_by(&perform(Read, vec![whole])?)
+        Measure::Element.of(whole)
     }
 
     /// What an intrinsic that gives a number on the host has given.
@@ -209,32 +209,66 @@ fn bits(number: Scalar) -> i64 {
     }
 }
 
-/// Brings the one element of a replicated tensor to the host.
+/// Brings a number about its operand to the host.
 #[derive(Debug, PartialEq)]
-struct Read;
+pub(crate) enum Measure {
+    /// The one element of a replicated tensor.
+    Element,
+    /// That of a dimension.
+    Size(usize),
+    /// That of an array.
+    Length,
+}
 
-impl Derivative for Read {}
+impl Measure {
+    pub fn of(self, operand: Tensor) -> Result<SymInt> {
+        SymInt::held_by(&perform(self, vec![operand])?)
+    }
+}
 
-impl Intrinsic for Read {
+impl Derivative for Measure {}
+
+impl Intrinsic for Measure {
     fn name(&self) -> &'static str {
-        "read"
+        match self {
+            Measure::Element => "read",
+            Measure::Size(_) => "dim",
+            Measure::Length => "array.length",
+        }
+    }
+
+    fn attributes(&self) -> String {
+        if let Measure::Size(dim) = self { dim.to_string() } else { String::new() }
+    }
+
+    fn passes(&self) -> Passes {
+        if *self == Measure::Element { Passes::Nothing } else { Passes::NoElements }
     }
 
     fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let (tensor, mesh) = (&operands[0], operands[0].mesh());
-        ensure!(tensor.shape().numel() == 1, "{} is not one element", tensor.spec.ty);
-        if let Data::Number(number) = tensor.data {
-            return Ok(vec![SymInt::Known(bits(number)).tensor(mesh)]);
-        }
-        mesh.world().count_read();
-        let own = match tensor.dtype().is_float() {
-            true => bits(Scalar::Float(tensor.item()?)),
-            false => tensor.item()?,
+        let operand = &operands[0];
+        let number = match *self {
+            Measure::Element => SymInt::Known(only_element(operand)?),
+            Measure::Size(dim) => SymInt::size(operand.shape()[dim]),
+            Measure::Length => SymInt::Known(operand.items()?.len()),
         };
-        // Unlike processors may round a replica differently, and must not take different paths.
-        let agreed = if mesh.is_alone() { own } else { mesh.world().share(&[own])?[0] };
-        Ok(vec![SymInt::Known(agreed).tensor(mesh)])
+        Ok(vec![number.tensor(operand.mesh())])
     }
+}
+
+fn only_element(tensor: &Tensor) -> Result<i64> {
+    ensure!(tensor.shape().numel() == 1, "{} is not one element", tensor.spec.ty);
+    if let Some(number) = tensor.number() {
+        return Ok(bits(number));
+    }
+    let mesh = tensor.mesh();
+    mesh.world().count_read();
+    let own = match tensor.dtype().is_float() {
+        true => bits(Scalar::Float(tensor.item()?)),
+        false => tensor.item()?,
+    };
+    // Unlike processors may round a replica differently, and must not take different paths.
+    Ok(if mesh.is_alone() { own } else { mesh.world().share(&[own])?[0] })
 }
 
 struct Compute {

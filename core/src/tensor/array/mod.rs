@@ -19,7 +19,7 @@ use crate::ops::apply::composite;
 use crate::spmd::layout::Spec;
 use crate::tensor::Data;
 use crate::tensor::shape::{Form, Type};
-use crate::tensor::symbolic::SymInt;
+use crate::tensor::symbolic::{Measure, SymInt};
 use crate::{DType, Error, Int, Mesh, Result, Tensor, Tree};
 use join::Join;
 use slots::Edit;
@@ -114,7 +114,7 @@ impl TensorArray {
     }
 
     fn len(&self) -> Result<SymInt> {
-        slots::length(&self.0)
+        Measure::Length.of(self.0.detach())
     }
 }
 

@@ -25,10 +25,6 @@ pub(crate) fn write(array: &Tensor, index: SymInt, item: &Tensor) -> Result<Tens
     perform(Edit::Write, vec![array.clone(), item.clone(), index.tensor(array.mesh())])
 }
 
-pub(super) fn length(array: &Tensor) -> Result<SymInt> {
-    SymInt::held_by(&perform(Length, vec![array.detach()])?)
-}
-
 /// The sum of two gradients, of tensors or of arrays.
 pub(crate) fn add(a: Tensor, b: Tensor) -> Result<Tensor> {
     if a.spec.ty.is_array() { perform(Edit::Add, vec![a, b]) } else { a + b }
@@ -238,23 +234,4 @@ fn filled(gradient: &Items, array: &Items) -> Result<Items> {
     }
     filled.grow_to(array.len());
     Ok(filled)
-}
-
-#[derive(Debug, PartialEq)]
-struct Length;
-
-impl Derivative for Length {}
-
-impl Intrinsic for Length {
-    fn name(&self) -> &'static str {
-        "array.length"
-    }
-
-    fn passes(&self) -> Passes {
-        Passes::NoElements
-    }
-
-    fn evaluate(&self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        Ok(vec![SymInt::Known(operands[0].items()?.len()).tensor(operands[0].mesh())])
-    }
 }

@@ -1,10 +1,10 @@
 //! Writing into an existing tensor. Other handles, and what gradients have saved, keep the old value.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::RangeBounds;
 
 use oarlock_kernels::Array;
 
-use super::movement::{slice_length, slice_route};
+use super::movement::{Bounds, bounds_of, slice_length, slice_route};
 use super::{Local, Op, Operand, exactly, same_dtype};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
@@ -53,13 +53,10 @@ impl Tensor {
         attribute(world, "assign_slice", specs, || {
             same_dtype(&[&old.ty, &value.spec.ty])?;
             ensure!(value.mesh().is_kin(self.mesh()), "the value is on another mesh");
-            let op = Overwrite {
-                dim: self.shape().dim_of(axis)?,
-                bounds: (range.start_bound().cloned(), range.end_bound().cloned()),
-                placements: old.layout.placements.clone(),
-            };
-            let (sizes, dim) = (self.extents(), op.dim);
-            let length = slice_length(self.mesh(), sizes[dim], op.bounds)?;
+            let (dim, bounds) = (self.shape().dim_of(axis)?, bounds_of(range));
+            let op = Overwrite { dim, bounds, placements: old.layout.placements.clone() };
+            let sizes = self.extents();
+            let length = slice_length(self.mesh(), sizes[dim], bounds)?;
             let value = value.broadcast_to(sizes.replacing(dim, &[length]))?;
             let stand_in = match world.policy() {
                 Policy::Strict => self.clone(),
@@ -77,7 +74,7 @@ impl Tensor {
 #[derive(Debug, PartialEq)]
 struct Overwrite {
     dim: usize,
-    bounds: (Bound<isize>, Bound<isize>),
+    bounds: Bounds,
     placements: Placements,
 }
 
@@ -115,9 +112,9 @@ impl Op for Overwrite {
     }
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
-        let (mut dy, axis) = (backward.cotangent(0)?, self.dim as isize);
-        let value = backward.if_wanted(1, || dy.slice(axis, self.bounds))?;
-        let base = backward.if_wanted(0, || dy.assign_slice(axis, self.bounds, 0).map(|()| dy))?;
+        let (mut dy, axis, [start, end]) = (backward.cotangent(0)?, self.dim as isize, self.bounds);
+        let value = backward.if_wanted(1, || dy.slice(axis, start..end))?;
+        let base = backward.if_wanted(0, || dy.assign_slice(axis, start..end, 0).map(|()| dy))?;
         Ok(vec![base, value])
     }
 }

@@ -1,6 +1,6 @@
 //! The ways to move elements, each as the shapes of its results and the routes to them.
 
-use std::ops::Bound;
+use std::ops::{Bound, RangeBounds};
 
 use oarlock_kernels::Dims;
 
@@ -11,7 +11,9 @@ use crate::tensor::shape::{agreed, resolve_axis};
 use crate::tensor::symbolic::{Binder, SymInt};
 use crate::{Error, Mesh, Result, Shape};
 
-pub(super) type Bounds = (Bound<isize>, Bound<isize>);
+/// The start of a slice and the index after its last, as in Python: a negative one counts from the
+/// end, and the extremes of `isize` leave a side open.
+pub(super) type Bounds = [isize; 2];
 
 #[derive(Debug, Clone, PartialEq)]
 pub(super) enum Movement {
@@ -59,14 +61,9 @@ impl Movement {
         match self {
             Movement::Concat { axis } => axis.to_string(),
             Movement::Split { dim, .. } => dim.to_string(),
-            Movement::Slice { dim, bounds: (start, end), step } => {
-                let [start, end] = [(start, true), (end, false)].map(|bound| match bound {
-                    (Bound::Included(index), true) | (Bound::Excluded(index), false) => {
-                        index.to_string()
-                    }
-                    (Bound::Included(index) | Bound::Excluded(index), _) => format!("{index}+1"),
-                    (Bound::Unbounded, _) => String::new(),
-                });
+            Movement::Slice { dim, bounds: [start, end], step } => {
+                let start = if *start == isize::MIN { String::new() } else { start.to_string() };
+                let end = if *end == isize::MAX { String::new() } else { end.to_string() };
                 format!("{start}:{end}:{step} along {dim}")
             }
             Movement::Pad { dim, before, after } => format!("{before} and {after} along {dim}"),
@@ -118,8 +115,7 @@ impl Movement {
                 Movement::Split { dim, sizes: sizes.iter().map(|&it| rows.shortened(it)).collect() }
             }
             Movement::Slice { dim, bounds, step } if dim == rows.along.dim => {
-                let [first, end] = clamped(bounds, operand[dim]).map(|it| rows.shortened(it));
-                let bounds = (Bound::Included(first as isize), Bound::Excluded(end as isize));
+                let bounds = clamped(bounds, operand[dim]).map(|it| rows.shortened(it) as isize);
                 Movement::Slice { dim, bounds, step }
             }
             _ => self.clone(),
@@ -242,39 +238,31 @@ pub(super) fn slice_route(shape: &Shape, dim: usize, bounds: Bounds, step: usize
 }
 
 /// The length of a slice of a dimension of this size.
-pub(super) fn slice_length(mesh: &Mesh, size: SymInt, (start, end): Bounds) -> Result<SymInt> {
-    let encoded = |bound| match bound {
-        Bound::Included(index) => [0, index as i64],
-        Bound::Excluded(index) => [1, index as i64],
-        Bound::Unbounded => [2, 0],
-    };
-    let bounds = [encoded(start), encoded(end)].concat().into_iter().map(SymInt::Known);
-    SymInt::compute(mesh, "slice_length", &Vec::from_iter(bounds.chain([size])), |it| {
-        let decoded = |it: &[i64]| {
-            [Bound::Included(it[1] as isize), Bound::Excluded(it[1] as isize), Bound::Unbounded]
-                [it[0] as usize]
-        };
-        let [first, end] = clamped((decoded(it), decoded(&it[2..])), it[4] as usize);
+pub(super) fn slice_length(mesh: &Mesh, size: SymInt, bounds: Bounds) -> Result<SymInt> {
+    let [start, end] = bounds.map(|it| SymInt::Known(it as i64));
+    SymInt::compute(mesh, "slice_length", &[start, end, size], |it| {
+        let [first, end] = clamped([it[0] as isize, it[1] as isize], it[2] as usize);
         Ok(end.saturating_sub(first) as i64)
     })
 }
 
-fn clamped((start, end): Bounds, size: usize) -> [usize; 2] {
-    let position = |index: isize, past: isize| {
-        let from_start = if index < 0 { index + size as isize } else { index };
-        from_start.saturating_add(past).clamp(0, size as isize) as usize
+pub(super) fn bounds_of(range: impl RangeBounds<isize>) -> Bounds {
+    let after = |index: isize| if index == -1 { isize::MAX } else { index.saturating_add(1) };
+    let start = match range.start_bound() {
+        Bound::Included(&index) => index,
+        Bound::Excluded(&index) => after(index),
+        Bound::Unbounded => isize::MIN,
     };
-    let first = match start {
-        Bound::Included(index) => position(index, 0),
-        Bound::Excluded(index) => position(index, 1),
-        Bound::Unbounded => 0,
+    let end = match range.end_bound() {
+        Bound::Included(&index) => after(index),
+        Bound::Excluded(&index) => index,
+        Bound::Unbounded => isize::MAX,
     };
-    let end = match end {
-        Bound::Included(index) => position(index, 1),
-        Bound::Excluded(index) => position(index, 0),
-        Bound::Unbounded => size,
-    };
-    [first, end]
+    [start, end]
+}
+
+fn clamped(bounds: Bounds, size: usize) -> [usize; 2] {
+    bounds.map(|it| if it < 0 { size.saturating_add_signed(it) } else { size.min(it as usize) })
 }
 
 /// Along each dimension, a box splits into the indices that wrap around and those that do not.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use oarlock_kernels::{Array, Scalar};
 
-use super::movement::Movement;
+use super::movement::{Movement, bounds_of};
 use super::{Local, Op, same_dtype};
 use crate::autodiff::{Backward, Gradients};
 use crate::error::ensure;
@@ -99,8 +99,8 @@ impl Tensor {
     ) -> Result<Tensor> {
         composite("slice", &[self], || {
             ensure!(step > 0, "the step must be positive");
-            let bounds = (range.start_bound().cloned(), range.end_bound().cloned());
-            self.rearranged(Movement::Slice { dim: self.shape().dim_of(axis)?, bounds, step })
+            let (dim, bounds) = (self.shape().dim_of(axis)?, bounds_of(range));
+            self.rearranged(Movement::Slice { dim, bounds, step })
         })
     }
 

@@ -124,13 +124,8 @@ impl PartialEq for CustomOp {
     }
 }
 
-/// What the signature calls a dimension.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Label {
-    Letter(u8),
-    /// One of those that `...` stands for.
-    Leading(usize),
-}
+/// The label of a dimension is the code of its letter. Those that `...` stands for count from here.
+const LEADING: usize = u8::MAX as usize;
 
 impl CustomOp {
     pub(crate) fn on_rows(&self, rows: Vec<Option<RowRange>>) -> CustomOp {
@@ -162,7 +157,7 @@ impl CustomOp {
     }
 
     /// The labels of each operand, and then of the result.
-    fn labels(&self, operands: &[&Type]) -> Result<Vec<Vec<Label>>> {
+    fn labels(&self, operands: &[&Type]) -> Result<Vec<Vec<usize>>> {
         let signature = &self.signature;
         let malformed = || Error::invalid(format!("`{signature}` is not of the form `ij,j->i`"));
         let (given, result) = signature.split_once("->").ok_or_else(malformed)?;
@@ -180,7 +175,7 @@ impl CustomOp {
             ensure!(letters.bytes().all(|it| it.is_ascii_alphabetic()), "{}", malformed());
             let repeats = letters.chars().any(|letter| letters.matches(letter).count() > 1);
             ensure!(!repeats, "a letter repeats within a term of `{signature}`");
-            Ok((0..leading).map(Label::Leading).chain(letters.bytes().map(Label::Letter)).collect())
+            Ok((LEADING..LEADING + leading).chain(letters.bytes().map(usize::from)).collect())
         };
         terms.into_iter().map(parse).collect()
     }
@@ -222,14 +217,11 @@ impl Op for CustomOp {
     }
 
     fn rule(&self, operands: &[&Type], _: &[Type]) -> Rule {
-        let factor = |label: Label| match label {
-            Label::Letter(letter) => letter.is_ascii_lowercase().then_some(letter.into()),
-            Label::Leading(dim) => Some(usize::from(u8::MAX) + dim),
-        };
+        let is_whole = |label| u8::try_from(label).is_ok_and(|it| it.is_ascii_uppercase());
+        let factor = |label: usize| (!is_whole(label)).then_some(label);
         let labels = self.labels(operands).expect("the type rule has accepted the signature");
-        let mut terms = Vec::from_iter(
-            labels.into_iter().map(|it| Factors::from_iter(it.into_iter().map(factor))),
-        );
+        let mut terms: Vec<Factors> =
+            labels.into_iter().map(|it| it.into_iter().map(factor).collect()).collect();
         let result = terms.pop();
         self.linear.iter().fold(Rule::new(terms, result), |rule, set| rule.linear_in(set.clone()))
     }

@@ -15,8 +15,7 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
     let Data::Struct(data) = &input.data else {
         return Err(Error::new_spanned(&input.ident, "`Tree` can only be derived for a struct"));
     };
-    let (mut members, mut names) = (Vec::new(), Vec::new());
-    let mut differences = Vec::new();
+    let (mut members, mut paths, mut differences) = (Vec::new(), Vec::new(), Vec::new());
     let bounds = &mut input.generics.make_where_clause().predicates;
     bounds.push(parse_quote!(Self: ::core::clone::Clone));
     let generic = input.generics.type_params().next().is_some();
@@ -38,7 +37,7 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
         }
         differences
             .push(quote!(::oarlock::Tree::difference(&self.#member, &other.#member, &#path)));
-        names.push(name);
+        paths.push(path);
         members.push(member);
     }
     let name = &input.ident;
@@ -50,9 +49,7 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
                 prefix: &str,
                 visitor: &mut dyn FnMut(&str, &'leaf ::oarlock::Tensor),
             ) {
-                #(::oarlock::Tree::visit(
-                    &self.#members, &::oarlock::join_path(prefix, #names), visitor,
-                );)*
+                #(::oarlock::Tree::visit(&self.#members, &#paths, visitor);)*
             }
 
             fn visit_host_values(
@@ -60,9 +57,7 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
                 prefix: &str,
                 visitor: &mut dyn FnMut(&str, &mut dyn ::oarlock::HostValue),
             ) {
-                #(::oarlock::Tree::visit_host_values(
-                    &mut self.#members, &::oarlock::join_path(prefix, #names), visitor,
-                );)*
+                #(::oarlock::Tree::visit_host_values(&mut self.#members, &#paths, visitor);)*
             }
 
             fn difference(&self, other: &Self, prefix: &str) -> ::core::option::Option<::std::string::String> {
@@ -74,9 +69,7 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
                 prefix: &str,
                 visitor: &mut dyn FnMut(&str, &'leaf mut ::oarlock::Tensor),
             ) {
-                #(::oarlock::Tree::visit_mut(
-                    &mut self.#members, &::oarlock::join_path(prefix, #names), visitor,
-                );)*
+                #(::oarlock::Tree::visit_mut(&mut self.#members, &#paths, visitor);)*
             }
         }
     })

@@ -10,7 +10,8 @@ pub type Site = &'static Location<'static>;
 /// What went wrong, and at which line of the caller's code.
 ///
 /// `Debug` prints the same message as `Display`, so an error returned from `main` reads well.
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
+#[debug("{}", self)]
 pub struct Error(Box<Details>);
 
 #[derive(Clone)]
@@ -122,12 +123,6 @@ impl fmt::Display for Error {
             Some(site) => write!(f, " (at {})", origin(site, self.0.source)),
             None => Ok(()),
         }
-    }
-}
-
-impl fmt::Debug for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }
 

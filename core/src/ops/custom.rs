@@ -1,7 +1,6 @@
 //! Ops that programs define.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
 
@@ -29,7 +28,8 @@ use crate::{DType, Error, Result, Shape, Shards, Tensor};
 /// - A leading `...` stands for any number of dimensions that may be cut, the same in each term.
 ///
 /// Operands are moved only where they do not fit the rule.
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
+#[debug("{name}: {signature}")]
 pub struct CustomOp {
     name: &'static str,
     signature: String,
@@ -106,13 +106,6 @@ impl CustomOp {
             return Err(Error::invalid("there are no operands").locate(Location::caller(), name));
         }
         apply(self.clone(), Vec::from_iter(operands.iter().copied().cloned()))
-    }
-}
-
-/// Clones of one op print alike.
-impl fmt::Debug for CustomOp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", self.name, self.signature)
     }
 }
 

@@ -1,6 +1,5 @@
 //! The integers and sizes that methods take.
 
-use std::fmt;
 use std::ops::{Add, Mul, Sub};
 
 use crate::error::ensure;
@@ -11,15 +10,20 @@ use crate::{Error, Mesh, Operand, Result, Shape, Tensor};
 /// A whole number, such as a size or an index, that may be unknown until a compiled function runs.
 ///
 /// [`Tensor::dim`] gives one, and any integer or integer tensor of one element converts to one.
-/// It takes `+`, `-` and `*`, and may stand beside a tensor in an elementwise op.
-#[derive(Clone)]
+/// It takes `+`, `-` and `*`, and may stand beside a tensor in an elementwise op. It prints as `?`
+/// while it is not known.
+#[derive(derive_more::Debug, Clone)]
+#[debug("{_0:?}")]
 pub struct Int(Source);
 
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
 enum Source {
+    #[debug("{_0}")]
     Known(i64),
+    #[debug("?")]
     SymInt(SymInt, Mesh),
     /// It is read when it is used.
+    #[debug("{_0:?}")]
     Tensor(Box<Tensor>),
 }
 
@@ -135,17 +139,6 @@ impl From<Tensor> for Int {
 impl From<&Int> for Int {
     fn from(int: &Int) -> Int {
         int.clone()
-    }
-}
-
-/// `?` for a number that is not known yet.
-impl fmt::Debug for Int {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
-            Source::Known(number) => write!(f, "{number}"),
-            Source::SymInt(..) => f.write_str("?"),
-            Source::Tensor(tensor) => tensor.fmt(f),
-        }
     }
 }
 

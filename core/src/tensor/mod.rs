@@ -35,7 +35,10 @@ use crate::{DType, Int, Layout, Mesh, Placement, Result, Shape, stack};
 /// changes a value that another handle can see.
 ///
 /// Create one from a [`Layout`]. Axes may be negative, to count from the end.
-#[derive(Clone)]
+///
+/// `Debug` prints the type and layout: `f32[4, 6] as [Shard(0)] on data=2`.
+#[derive(derive_more::Debug, Clone)]
+#[debug("{spec}")]
 pub struct Tensor {
     pub(crate) spec: Arc<Spec>,
     pub(crate) data: Data,

@@ -9,13 +9,6 @@ use crate::{Placement, Tensor};
 /// How many entries to show at each end of a long dimension.
 const EDGE: usize = 3;
 
-/// The type and layout: `f32[4, 6] as [Shard(0)] on data=2`.
-impl fmt::Debug for Tensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.spec)
-    }
-}
-
 /// The type and layout, then the values that this rank holds.
 impl fmt::Display for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

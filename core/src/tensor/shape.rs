@@ -1,7 +1,7 @@
 use std::fmt;
-use std::ops::Deref;
 use std::sync::Arc;
 
+use derive_more::Deref;
 use oarlock_kernels::{DType, Dims};
 
 use crate::error::ensure;
@@ -9,7 +9,9 @@ use crate::tensor::symbolic::{SymInt, SymShape};
 use crate::{Error, Placement, Result};
 
 /// The global size of each dimension of a tensor. It reads as a slice of `usize`.
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
+#[derive(derive_more::Debug, Clone, Default, PartialEq, Eq, Hash, Deref)]
+#[debug("{}", self)]
+#[deref(forward)]
 pub struct Shape(Dims);
 
 /// All that an op's type rule sees of a tensor.
@@ -206,14 +208,6 @@ impl fmt::Display for Type {
     }
 }
 
-impl Deref for Shape {
-    type Target = [usize];
-
-    fn deref(&self) -> &[usize] {
-        &self.0
-    }
-}
-
 impl FromIterator<usize> for Shape {
     fn from_iter<I: IntoIterator<Item = usize>>(sizes: I) -> Shape {
         Shape(sizes.into_iter().collect())
@@ -255,11 +249,5 @@ impl fmt::Display for Shape {
         let size =
             |&size: &usize| if size == Shape::UNKNOWN { "?".to_owned() } else { size.to_string() };
         write!(f, "[{}]", Vec::from_iter(self.iter().map(size)).join(", "))
-    }
-}
-
-impl fmt::Debug for Shape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
     }
 }

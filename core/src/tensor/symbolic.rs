@@ -1,9 +1,7 @@
 //! Whole numbers that an op needs on the host, and that a graph may learn only when it runs:
 //! sizes, indices, shifts, and what varies a random key.
 
-use std::fmt;
-use std::ops::Deref;
-
+use derive_more::{Deref, Display};
 use oarlock_kernels::Scalar;
 use smallvec::SmallVec;
 
@@ -17,10 +15,11 @@ use crate::tensor::Data;
 use crate::tensor::shape::Type;
 use crate::{DType, Error, Mesh, Result, Shape, Tensor};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Display)]
 pub enum SymInt {
     Known(i64),
     /// A value of a graph, which is a number on the host when the graph runs.
+    #[display("?")]
     Captured(Value),
 }
 
@@ -28,7 +27,9 @@ pub enum SymInt {
 pub(crate) type Binder<'a> = dyn FnMut(Value) -> Result<SymInt> + 'a;
 
 /// The size of each dimension, with a way to learn those that a [`Shape`] calls unknown.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deref, Display)]
+#[deref(forward)]
+#[display("[{}]", Vec::from_iter(_0.iter().map(SymInt::to_string)).join(", "))]
 pub struct SymShape(SmallVec<[SymInt; 6]>);
 
 type Arithmetic = fn(&[i64]) -> Result<i64>;
@@ -168,32 +169,9 @@ impl SymShape {
     }
 }
 
-impl Deref for SymShape {
-    type Target = [SymInt];
-
-    fn deref(&self) -> &[SymInt] {
-        &self.0
-    }
-}
-
 impl FromIterator<SymInt> for SymShape {
     fn from_iter<I: IntoIterator<Item = SymInt>>(sizes: I) -> SymShape {
         SymShape(sizes.into_iter().collect())
-    }
-}
-
-impl fmt::Display for SymInt {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            SymInt::Known(number) => write!(f, "{number}"),
-            SymInt::Captured(_) => f.write_str("?"),
-        }
-    }
-}
-
-impl fmt::Display for SymShape {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "[{}]", Vec::from_iter(self.iter().map(SymInt::to_string)).join(", "))
     }
 }
 

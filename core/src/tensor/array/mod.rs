@@ -7,7 +7,6 @@ mod items;
 mod join;
 mod slots;
 
-use std::fmt;
 use std::sync::Arc;
 
 pub(crate) use items::Items;
@@ -29,7 +28,8 @@ use slots::Edit;
 /// The items may have any shapes and placements, and gradients flow through them. Like a tensor, an
 /// array is a value: a clone is cheap, and does not see later changes. An index is an integer, or a
 /// tensor of one. In a compiled function, items that are read must have one number of dimensions.
-#[derive(Clone)]
+#[derive(derive_more::Debug, Clone)]
+#[debug("{_0:?}")]
 pub struct TensorArray(Tensor);
 
 impl TensorArray {
@@ -126,12 +126,6 @@ impl Tree for TensorArray {
 
     fn visit_mut<'a>(&'a mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a mut Tensor)) {
         visitor(prefix, &mut self.0);
-    }
-}
-
-impl fmt::Debug for TensorArray {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
     }
 }
 

@@ -8,7 +8,6 @@ use oarlock_kernels::{Array, Window};
 use super::norm::whole_rows;
 use super::normalizers::Normalizers;
 use super::{Composition, Local, Op, exactly};
-use crate::Placement::{Replicate, Shard};
 use crate::autodiff::{Backward, Gradients, Saves};
 use crate::error::ensure;
 use crate::ops::apply::{apply, composite};
@@ -154,10 +153,7 @@ impl Composition for CrossEntropyGrad {
         let (logits, labels, scales) = (&operands[0], &operands[1], &operands[3]);
         let probabilities = logits.widened()?.softmax(-1)?;
         // Cut as the logits are, so that no rank compares its labels with every class.
-        let last = labels.ndim();
-        let cut = |&placement| if placement == Shard(last) { Shard(0) } else { Replicate };
-        let layout = logits.mesh().place(Vec::from_iter(logits.placements().iter().map(cut)));
-        let classes = layout.arange(logits.dim(-1)?)?;
+        let classes = logits.positions(labels.ndim())?;
         let is_label = labels.unsqueeze(-1)?.eq(classes)?;
         let errors = is_label.select(&probabilities - 1, &probabilities)?;
         Ok(vec![(errors * scales.unsqueeze(-1))?.into_dtype(logits.dtype())?])

@@ -31,7 +31,7 @@ impl Tensor {
     }
 
     /// The indices along a dimension, sharded as that is, so a rank makes only its part of a mask.
-    fn positions(&self, dim: usize) -> Result<Tensor> {
+    pub(super) fn positions(&self, dim: usize) -> Result<Tensor> {
         let along = |&it| if it == Shard(dim) { Shard(0) } else { Replicate };
         let placements = Vec::from_iter(self.given().placements.iter().map(along));
         self.mesh().place(placements).arange(self.dim(dim as isize)?)

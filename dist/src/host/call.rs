@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use super::fold::Fold;
 use super::signature::Signature;
 use super::skipped::Skipped;
-use super::status::{self, Chain, Direction, Status, WaitGraph};
+use super::status::{self, Chain, Direction, Status, Wait, WaitGraph};
 use super::{Link, failure};
 
 /// A short list with one entry for each peer.
@@ -30,7 +30,11 @@ pub(super) struct Endpoint {
     timeout: Duration,
     /// The packets so far, for each peer and [`Direction`].
     packets: Vec<[u64; 2]>,
-    progress: Progress,
+    /// The calls and waits that have ended.
+    moves: u64,
+    skipped: Skipped,
+    /// When this rank last posted its status.
+    posted: Instant,
     /// Runs while a peer has yet to make a call for which this rank has skipped the handshake.
     lead: Option<StallCheck>,
     /// A call that fails leaves the streams in mid-message, so every later one fails alike.
@@ -39,71 +43,10 @@ pub(super) struct Endpoint {
 
 /// A call in progress.
 pub(super) struct Call<'a> {
-    link: &'a mut dyn Link,
-    timeout: Duration,
+    endpoint: &'a mut Endpoint,
     signature: Signature,
     /// The call that the ranks had agreed on in its place.
     pub displaced: Option<Signature>,
-    packets: &'a mut [[u64; 2]],
-    progress: &'a mut Progress,
-}
-
-/// The progress that a rank reports to its peers.
-struct Progress {
-    /// The calls and waits that have ended.
-    moves: u64,
-    skipped: Skipped,
-    posted: Instant,
-}
-
-impl Progress {
-    fn count(&self) -> u64 {
-        self.moves + progress::count()
-    }
-
-    fn post(&mut self, link: &mut dyn Link, status: Status) -> Result<()> {
-        self.posted = Instant::now();
-        let status = status.with_skipped(self.skipped.counts()).with_progress(self.count());
-        link.post_status(status.words())
-    }
-
-    fn post_blank(&mut self, link: &mut dyn Link) -> Result<()> {
-        let blank = Status::blank(link.size());
-        self.post(link, blank)
-    }
-
-    /// Tells all ranks, since only a few of them get a packet that shows it.
-    fn post_disagreement(&mut self, link: &mut dyn Link, error: Error) -> Error {
-        let status = Status::blank(link.size()).with_disagreement(error.message());
-        // The disagreement says more than an error in the link would.
-        let _ = self.post(link, status);
-        error
-    }
-
-    /// Reads every peer's status. It fails if one has found a disagreement, or waits for this rank
-    /// in place of a call that this rank has already made.
-    fn survey(
-        &mut self,
-        link: &mut dyn Link,
-        packets: &[[u64; 2]],
-    ) -> Result<BTreeMap<usize, Status>> {
-        let (me, mut statuses) = (link.rank(), BTreeMap::new());
-        for peer in (0..link.size()).filter(|&peer| peer != me) {
-            // The rank's next use of the link reports an error in it.
-            let Ok(status) = Status::read(link, peer) else { continue };
-            let mut error = status.disagreement().map(failure);
-            if status.is_starved_by(me, packets[peer][Direction::Out as usize])
-                && let Some(missed) = self.skipped.ahead_of(peer, status.skipped(me)).last()
-            {
-                error = Some(Signature::disagreement([(me, missed), (peer, status.call())]));
-            }
-            if let Some(error) = error {
-                return Err(self.post_disagreement(link, error));
-            }
-            statuses.insert(peer, status);
-        }
-        Ok(statuses)
-    }
 }
 
 /// Bytes to or from a peer. Even an empty message takes one packet.
@@ -117,25 +60,25 @@ pub(super) struct Message<Bytes> {
 impl Endpoint {
     pub(super) fn new(link: Box<dyn Link>, timeout: Duration) -> Endpoint {
         let (skipped, packets) = (Skipped::new(link.size()), vec![[0; 2]; link.size()]);
-        let progress = Progress { moves: 0, skipped, posted: Instant::now() };
-        Endpoint { packets, link, timeout, progress, lead: None, broken: None }
+        let posted = Instant::now();
+        Endpoint { link, timeout, packets, moves: 0, skipped, posted, lead: None, broken: None }
     }
 
     /// Rises while this rank makes progress.
     pub(super) fn progress(&self) -> u64 {
-        self.progress.count()
+        self.moves + progress::count()
     }
 
     /// Reports this rank's progress to its peers, between calls.
     pub(super) fn announce(&mut self) -> Result<()> {
         // After a failure, the last status stays, so that the peers' errors can cite it.
-        if self.broken.is_some() { Ok(()) } else { self.progress.post_blank(&mut *self.link) }
+        if self.broken.is_some() { Ok(()) } else { self.post(self.status(None)) }
     }
 
     /// Notes a call among `members` that needs no handshake.
     pub(super) fn skip(&mut self, call: Signature, members: &Arc<[usize]>) -> Result<()> {
-        self.progress.skipped.add(call, members);
-        self.progress.moves += 1;
+        self.skipped.add(call, members);
+        self.moves += 1;
         self.broken.clone().map_or(Ok(()), Err)
     }
 
@@ -148,21 +91,21 @@ impl Endpoint {
     /// or one that lags while no rank makes progress.
     pub(super) fn check_skipped(&mut self) -> Result<()> {
         let (me, limit, lead) = (self.link.rank(), self.timeout, self.lead.take());
-        if self.broken.is_some() || self.progress.skipped.counts()[me] == 0 {
+        if self.broken.is_some() || self.skipped.counts()[me] == 0 {
             return Ok(());
         }
-        let statuses = self.progress.survey(&mut *self.link, &self.packets)?;
-        let (skipped, mut furthest) = (&self.progress.skipped, (0, me));
-        for (&peer, status) in &statuses {
-            let behind = skipped.counts()[peer].saturating_sub(status.skipped(me));
+        let statuses = self.survey(None)?;
+        let (skipped, mut furthest) = (&self.skipped, (0, me));
+        for (peer, status) in statuses.iter().enumerate() {
+            let behind = skipped.counts()[peer].saturating_sub(status.skipped[me]);
             if behind > furthest.0 && matches!(self.link.is_gone(peer), Ok(false)) {
                 furthest = (behind, peer);
             }
         }
         let (1.., peer) = furthest else { return Ok(()) };
-        let progress = statuses.iter().map(|(&rank, status)| (rank, status.progress()));
+        let progress = statuses.iter().map(|status| status.progress).enumerate();
         let lead = self.lead.insert(lead.unwrap_or_else(|| StallCheck::new(limit)));
-        if lead.is_overdue(progress.chain([(me, self.progress.count())]).collect()) {
+        if lead.is_overdue(progress.collect()) {
             let call = skipped.ahead_of(peer, 0).next().map(|call| format!(" to reach {call}"));
             return Err(failure(format_args!(
                 "rank {me} timed out after {limit:?} waiting for rank {peer}{}",
@@ -187,22 +130,52 @@ impl Endpoint {
         if let Some(error) = &self.broken {
             return Err(error.clone());
         }
-        let mut call = Call {
-            link: &mut *self.link,
-            timeout: self.timeout,
-            signature,
-            displaced: None,
-            packets: &mut self.packets,
-            progress: &mut self.progress,
-        };
-        let result = body(&mut call).and_then(|()| {
-            peers
-                .iter()
-                .try_for_each(|&peer| call.wait(peer, Direction::Out, |link| link.is_flushed(peer)))
-        });
-        self.progress.moves += 1;
+        let mut call = Call { endpoint: self, signature, displaced: None };
+        let result = body(&mut call).and_then(|()| peers.iter().try_for_each(|&it| call.flush(it)));
+        self.moves += 1;
         self.broken = result.as_ref().err().cloned();
         result
+    }
+
+    fn status(&self, wait: Option<Wait>) -> Status {
+        let wait = wait.unwrap_or_else(|| Wait::none(self.packets.len()));
+        let skipped = self.skipped.counts().into();
+        Status { wait, skipped, disagreement: String::new(), progress: self.progress() }
+    }
+
+    fn post(&mut self, status: Status) -> Result<()> {
+        self.posted = Instant::now();
+        self.link.post_status(&status.to_words())
+    }
+
+    /// Tells all ranks, since only a few of them get a packet that shows it.
+    fn post_disagreement(&mut self, error: Error) -> Error {
+        // The disagreement says more than an error in the link would.
+        let _ = self.post(Status { disagreement: error.message().into(), ..self.status(None) });
+        error
+    }
+
+    /// Every rank's status. It fails if a peer has found a disagreement, or waits for this rank
+    /// in place of a call that this rank has already made.
+    fn survey(&mut self, own: Option<Wait>) -> Result<Vec<Status>> {
+        let (me, ranks, mut statuses) = (self.link.rank(), self.packets.len(), Vec::new());
+        for peer in (0..ranks).filter(|&peer| peer != me) {
+            let mut words = vec![0; status::words(ranks)];
+            // The rank's next use of the link reports an error in it.
+            let _ = self.link.read_status(peer, &mut words);
+            let status = Status::from_words(&words, ranks);
+            if status.wait.is_starved_by(me, self.packets[peer][Direction::Out as usize])
+                && let Some(&missed) = self.skipped.ahead_of(peer, status.skipped[me]).last()
+            {
+                let error = Signature::disagreement([(me, &missed), (peer, &status.wait.call)]);
+                return Err(self.post_disagreement(error));
+            } else if !status.disagreement.is_empty() {
+                return Err(self.post_disagreement(failure(status.disagreement)));
+            }
+            statuses.push(status);
+        }
+        statuses.insert(me, self.status(own));
+        Ok(statuses)
     }
 }
 
@@ -247,15 +220,15 @@ impl StallCheck {
 
 impl Call<'_> {
     pub(super) fn packet_bytes(&self) -> usize {
-        self.link.packet_bytes()
+        self.endpoint.link.packet_bytes()
     }
 
     pub(super) fn is_one_step(&self, ranks: usize) -> bool {
-        ranks <= self.link.one_step_ranks()
+        ranks <= self.endpoint.link.one_step_ranks()
     }
 
     pub(super) fn depth(&self) -> usize {
-        self.link.depth()
+        self.endpoint.link.depth()
     }
 
     /// The size in its signature.
@@ -274,19 +247,13 @@ impl Call<'_> {
 
     /// Sends one packet.
     pub(super) fn send(&mut self, to: usize, payload: &[u8]) -> Result<()> {
-        let signature = self.signature_for(to, self.elements());
-        self.wait(to, Direction::Out, |link| link.try_send(to, &signature, payload))?;
-        self.packets[to][Direction::Out as usize] += 1;
-        Ok(())
+        self.wait(to, Direction::Out, |call| call.try_send(to, call.elements(), payload))
     }
 
     /// Receives one packet.
     pub(super) fn receive(&mut self, from: usize, out: &mut [u8]) -> Result<()> {
-        self.wait(from, Direction::In, |link| link.poll(from))?;
-        self.check(from, self.elements(), out.len())?;
-        out.copy_from_slice(self.link.packet(from).1);
-        self.consume(from);
-        Ok(())
+        self.wait(from, Direction::In, |call| call.endpoint.link.poll(from))?;
+        self.take(from, self.elements(), out)
     }
 
     /// Folds one packet from each other member where it lies. This rank's part is `own`, or else
@@ -298,20 +265,21 @@ impl Call<'_> {
         own: Option<&[u8]>,
         out: &mut [u8],
     ) -> Result<()> {
-        let me = self.link.rank();
+        let me = self.endpoint.link.rank();
         let peers = members.iter().copied().filter(|&member| member != me);
         for peer in peers.clone() {
-            self.wait(peer, Direction::In, |link| link.poll(peer))?;
+            self.wait(peer, Direction::In, |call| call.endpoint.link.poll(peer))?;
             self.check(peer, self.elements(), out.len())?;
         }
-        let part = |&member| if member == me { own } else { Some(self.link.packet(member).1) };
+        let part =
+            |&member| if member == me { own } else { Some(self.endpoint.link.packet(member).1) };
         fold(out, &members.iter().map(part).collect::<PerPeer<_>>());
         peers.for_each(|peer| self.consume(peer));
         Ok(())
     }
 
     pub(super) fn has_library_sums(&mut self) -> bool {
-        self.link.library_sums().is_some()
+        self.endpoint.link.library_sums().is_some()
     }
 
     /// Runs one of the link's [`LibrarySums`](super::LibrarySums), and leaves this rank's `bytes`
@@ -324,12 +292,12 @@ impl Call<'_> {
         pieces: Option<&[usize]>,
     ) -> Result<()> {
         const MISSING: &str = "the link has sums of its own";
-        self.link.library_sums().expect(MISSING).start(ranks, dtype, data, pieces)?;
+        self.endpoint.link.library_sums().expect(MISSING).start(ranks, dtype, data, pieces)?;
         // With no packet unconsumed, waits in this direction are never taken for a cycle.
-        let peers = ranks.iter().filter(|&&rank| rank != self.link.rank());
+        let peers = ranks.iter().filter(|&&rank| rank != self.endpoint.link.rank());
         let awaited = PerPeer::from_iter(peers.map(|&peer| (peer, Direction::Out)));
         let mut stall = Stall::default();
-        while !self.link.library_sums().expect(MISSING).try_finish(&mut data[..bytes])? {
+        while !self.endpoint.link.library_sums().expect(MISSING).try_finish(&mut data[..bytes])? {
             self.pause(&mut stall, &awaited)?;
         }
         self.resume(stall)
@@ -346,23 +314,19 @@ impl Call<'_> {
         while !(sends.is_empty() && receives.is_empty()) {
             let sent = advance(&mut sends, |message| {
                 let (payload, rest) = message.bytes.split_at(packet_bytes.min(message.bytes.len()));
-                let signature = self.signature_for(message.peer, message.elements);
-                if !self.link.try_send(message.peer, &signature, payload)? {
+                if !self.try_send(message.peer, message.elements, payload)? {
                     return Ok(false);
                 }
-                self.packets[message.peer][Direction::Out as usize] += 1;
                 message.bytes = rest;
                 Ok(true)
             })?;
             let received = advance(&mut receives, |message| {
-                if !self.link.poll(message.peer)? {
+                if !self.endpoint.link.poll(message.peer)? {
                     return Ok(false);
                 }
                 let bytes = std::mem::take(&mut message.bytes);
                 let (out, rest) = bytes.split_at_mut(packet_bytes.min(bytes.len()));
-                self.check(message.peer, message.elements, out.len())?;
-                out.copy_from_slice(self.link.packet(message.peer).1);
-                self.consume(message.peer);
+                self.take(message.peer, message.elements, out)?;
                 message.bytes = rest;
                 Ok(true)
             })?;
@@ -379,41 +343,61 @@ impl Call<'_> {
         Ok(())
     }
 
+    fn try_send(&mut self, to: usize, elements: usize, payload: &[u8]) -> Result<bool> {
+        let signature = self.signature_for(to, elements);
+        let is_sent = self.endpoint.link.try_send(to, &signature, payload)?;
+        self.endpoint.packets[to][Direction::Out as usize] += u64::from(is_sent);
+        Ok(is_sent)
+    }
+
+    /// Checks and copies out a packet that has arrived.
+    fn take(&mut self, from: usize, elements: usize, out: &mut [u8]) -> Result<()> {
+        self.check(from, elements, out.len())?;
+        out.copy_from_slice(self.endpoint.link.packet(from).1);
+        self.consume(from);
+        Ok(())
+    }
+
+    fn flush(&mut self, to: usize) -> Result<()> {
+        self.wait(to, Direction::Out, |call| call.endpoint.link.is_flushed(to))
+    }
+
     fn consume(&mut self, from: usize) {
-        self.link.consume(from);
-        self.packets[from][Direction::In as usize] += 1;
+        self.endpoint.link.consume(from);
+        self.endpoint.packets[from][Direction::In as usize] += 1;
     }
 
     fn signature_for(&self, peer: usize, elements: usize) -> Signature {
         let mut signature = self.signature.with_elements(elements);
-        signature.skipped = self.progress.skipped.counts()[peer];
+        signature.skipped = self.endpoint.skipped.counts()[peer];
         signature
     }
 
     /// Fails unless the peer's packet shows that it is doing what this rank expects.
     fn check(&mut self, from: usize, elements: usize, bytes: usize) -> Result<()> {
-        let (own, (theirs, payload)) = (self.signature_for(from, elements), self.link.packet(from));
+        let (own, (theirs, payload)) =
+            (self.signature_for(from, elements), self.endpoint.link.packet(from));
         if theirs.matches(&own) && payload.len() == bytes {
             return Ok(());
         }
         // A rank that has skipped more handshakes has gone past the call in which the two differ.
-        let missed = self.progress.skipped.ahead_of(from, theirs.skipped).last();
+        let missed = self.endpoint.skipped.ahead_of(from, theirs.skipped).last();
         let displaced = self.displaced.as_ref().filter(|_| theirs.skipped > own.skipped);
         let error = Signature::disagreement([
-            (self.link.rank(), missed.unwrap_or(&own)),
+            (self.endpoint.link.rank(), missed.unwrap_or(&own)),
             (from, displaced.unwrap_or(theirs)),
         ]);
-        Err(self.progress.post_disagreement(self.link, error))
+        Err(self.endpoint.post_disagreement(error))
     }
 
     fn wait(
         &mut self,
         peer: usize,
         direction: Direction,
-        mut ready: impl FnMut(&mut dyn Link) -> Result<bool>,
+        mut ready: impl FnMut(&mut Self) -> Result<bool>,
     ) -> Result<()> {
         let mut stall = Stall::default();
-        while !ready(self.link)? {
+        while !ready(self)? {
             self.pause(&mut stall, &[(peer, direction)])?;
         }
         self.resume(stall)
@@ -421,24 +405,25 @@ impl Call<'_> {
 
     /// Withdraws the status of a wait that is over.
     fn resume(&mut self, stall: Stall) -> Result<()> {
-        self.progress.moves += u64::from(stall.since.is_some());
+        self.endpoint.moves += u64::from(stall.since.is_some());
         match stall.check {
-            Some(_) => self.progress.post_blank(self.link),
+            Some(_) => self.endpoint.post(self.endpoint.status(None)),
             None => Ok(()),
         }
     }
 
     /// Called after a try in which none of the `awaited` peers was ready.
     fn pause(&mut self, stall: &mut Stall, awaited: &[(usize, Direction)]) -> Result<()> {
-        let (me, call) = (self.link.rank(), &self.signature);
+        let (me, timeout, call) =
+            (self.endpoint.link.rank(), self.endpoint.timeout, &self.signature);
         if let Some(peer) = stall.gone {
-            self.progress.survey(self.link, self.packets)?;
+            self.endpoint.survey(None)?;
             return Err(failure(format_args!(
                 "rank {peer} has exited, but rank {me} waits for it in {call}"
             )));
         }
         for &(peer, _) in awaited {
-            if self.link.is_gone(peer)? {
+            if self.endpoint.link.is_gone(peer)? {
                 stall.gone = Some(peer);
                 return Ok(());
             }
@@ -446,48 +431,42 @@ impl Call<'_> {
         let now = Instant::now();
         let since = *stall.since.get_or_insert(now);
         let checked_at = stall.check.as_ref().map_or(since, |check| check.checked_at);
-        if now - checked_at >= CHECK_INTERVAL.min(self.timeout / 4) {
+        if now - checked_at >= CHECK_INTERVAL.min(timeout / 4) {
             self.check_stall(stall, awaited)?;
         }
-        if now.saturating_duration_since(self.progress.posted) >= heartbeat_interval(self.timeout) {
-            let status = match stall.check {
-                Some(_) => self.status(awaited),
-                None => Status::blank(self.link.size()),
-            };
-            self.progress.post(self.link, status)?;
+        if now.saturating_duration_since(self.endpoint.posted) >= heartbeat_interval(timeout) {
+            let wait = stall.check.is_some().then(|| self.wait_for(awaited));
+            self.endpoint.post(self.endpoint.status(wait))?;
         }
-        self.link.idle(now - since)
+        self.endpoint.link.idle(now - since)
     }
 
-    fn status(&self, awaited: &[(usize, Direction)]) -> Status {
-        Status::new(&self.signature, self.packets, awaited).with_progress(self.progress.count())
+    fn wait_for(&self, awaited: &[(usize, Direction)]) -> Wait {
+        Wait::new(&self.signature, &self.endpoint.packets, awaited)
     }
 
     /// Fails if the statuses show that a wait will never end, or no progress toward its end.
     fn check_stall(&mut self, stall: &mut Stall, awaited: &[(usize, Direction)]) -> Result<()> {
-        let (me, limit, status) = (self.link.rank(), self.timeout, self.status(awaited));
+        let (me, limit, wait) =
+            (self.endpoint.link.rank(), self.endpoint.timeout, self.wait_for(awaited));
         if stall.check.is_none() {
-            self.progress.post(self.link, status.clone())?;
+            self.endpoint.post(self.endpoint.status(Some(wait.clone())))?;
         }
-        self.progress.survey(self.link, self.packets)?;
+        let statuses = self.endpoint.survey(Some(wait))?;
+        let graph = WaitGraph { statuses, me, window: self.endpoint.link.window() };
         let check = stall.check.get_or_insert_with(|| StallCheck::new(limit));
         check.checked_at = Instant::now();
-        let mut graph = WaitGraph::new(self.link, status);
-        if check.is_overdue(graph.progress()?) {
+        if check.is_overdue(graph.progress()) {
             let ((peer, _), call) = (awaited[0], &self.signature);
-            let beyond = graph.describe_chain(peer)?;
+            let beyond = graph.describe_chain(peer);
             return Err(failure(format_args!(
                 "rank {me} timed out after {limit:?} waiting for rank {peer} in {call}{beyond}"
             )));
         }
-        match graph.cycle()? {
-            Some(cycle) if check.cycle.as_ref() == Some(&cycle) => {
-                Err(failure(status::describe(&cycle)))
-            }
-            cycle => {
-                check.cycle = cycle;
-                Ok(())
-            }
+        let earlier = std::mem::replace(&mut check.cycle, graph.cycle());
+        match &check.cycle {
+            Some(cycle) if check.cycle == earlier => Err(failure(status::describe(cycle))),
+            _ => Ok(()),
         }
     }
 }

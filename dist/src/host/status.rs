@@ -8,9 +8,8 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use oarlock_core::Result;
+use bytemuck::{Zeroable, cast_slice};
 
-use super::Link;
 use super::signature::Signature;
 
 const SIGNATURE_WORDS: usize = size_of::<Signature>() / size_of::<u64>();
@@ -18,19 +17,23 @@ const SIGNATURE_WORDS: usize = size_of::<Signature>() / size_of::<u64>();
 /// Room for the message of a disagreement.
 const ERROR_WORDS: usize = 64;
 
-/// A signature, then a word for each peer and [`Direction`]: twice the packets so far, plus one if
-/// the rank waits to move another. All of these are zero if it is not waiting.
-///
-/// Then come the calls skipped with each peer, a disagreement that the rank has found, and a
-/// progress count.
-#[derive(Clone)]
-pub(super) struct Status(Vec<u64>);
+/// What a rank tells its peers. One that is being rewritten, or has yet to come, is all zeros.
+pub(super) struct Status {
+    pub wait: Wait,
+    /// The calls skipped with each peer.
+    pub skipped: Vec<u64>,
+    /// The message of one that the rank has found, or else empty.
+    pub disagreement: String,
+    pub progress: u64,
+}
 
-/// Whether they describe the same wait, whatever their progress.
-impl PartialEq for Status {
-    fn eq(&self, other: &Status) -> bool {
-        self.0[..self.0.len() - 1] == other.0[..other.0.len() - 1]
-    }
+/// What a rank waits for. It is all zeros if the rank is not waiting.
+#[derive(Clone, PartialEq)]
+pub(super) struct Wait {
+    pub call: Signature,
+    /// For each peer and [`Direction`], twice the packets so far, plus one if the rank waits to
+    /// move another.
+    streams: Vec<[u64; 2]>,
 }
 
 #[derive(Clone, Copy)]
@@ -40,7 +43,7 @@ pub(super) enum Direction {
 }
 
 /// Ranks that each wait for the next.
-pub(super) type Chain = Vec<(usize, Status)>;
+pub(super) type Chain = Vec<(usize, Wait)>;
 
 /// The length of a status in a job of this many ranks.
 pub(super) fn words(ranks: usize) -> usize {
@@ -48,126 +51,87 @@ pub(super) fn words(ranks: usize) -> usize {
 }
 
 impl Status {
+    pub(super) fn to_words(&self) -> Vec<u64> {
+        let mut message = [0; ERROR_WORDS];
+        let room = bytemuck::bytes_of_mut(&mut message);
+        room.iter_mut().zip(self.disagreement.bytes()).for_each(|(place, byte)| *place = byte);
+        let call = bytemuck::cast::<_, [u64; SIGNATURE_WORDS]>(self.wait.call);
+        [&call, self.wait.streams.as_flattened(), &self.skipped, &message, &[self.progress]]
+            .concat()
+    }
+
+    pub(super) fn from_words(words: &[u64], ranks: usize) -> Status {
+        let (call, rest) = words.split_at(SIGNATURE_WORDS);
+        let (streams, rest) = rest.split_at(2 * ranks);
+        let (skipped, rest) = rest.split_at(ranks);
+        let (message, rest) = rest.split_at(ERROR_WORDS);
+        let wait = Wait { call: cast_slice(call)[0], streams: cast_slice(streams).to_vec() };
+        let disagreement =
+            String::from_utf8_lossy(cast_slice(message)).trim_end_matches('\0').into();
+        Status { wait, skipped: skipped.into(), disagreement, progress: rest[0] }
+    }
+}
+
+impl Wait {
     /// `packets` has a count for each peer and direction.
     pub(super) fn new(
         call: &Signature,
         packets: &[[u64; 2]],
         awaited: &[(usize, Direction)],
-    ) -> Status {
-        let call = bytemuck::cast::<_, [u64; SIGNATURE_WORDS]>(*call);
-        let counts = packets.as_flattened().iter().map(|count| 2 * count);
-        let mut words = Vec::from_iter(call.into_iter().chain(counts));
-        words.resize(self::words(packets.len()), 0);
-        awaited.iter().for_each(|&(peer, direction)| words[Status::index(peer, direction)] |= 1);
-        Status(words)
+    ) -> Wait {
+        let mut streams = Vec::from_iter(packets.iter().map(|both| both.map(|count| 2 * count)));
+        awaited.iter().for_each(|&(peer, direction)| streams[peer][direction as usize] |= 1);
+        Wait { call: *call, streams }
     }
 
-    /// The status of a rank that is not waiting.
-    pub(super) fn blank(ranks: usize) -> Status {
-        Status(vec![0; words(ranks)])
+    pub(super) fn none(ranks: usize) -> Wait {
+        Wait { call: Signature::zeroed(), streams: vec![[0; 2]; ranks] }
     }
 
-    pub(super) fn with_progress(mut self, progress: u64) -> Status {
-        self.0.pop();
-        self.0.push(progress);
-        self
-    }
-
-    pub(super) fn with_skipped(mut self, counts: &[u64]) -> Status {
-        self.0[SIGNATURE_WORDS + 2 * counts.len()..][..counts.len()].copy_from_slice(counts);
-        self
-    }
-
-    pub(super) fn with_disagreement(mut self, message: &str) -> Status {
-        let start = SIGNATURE_WORDS + 3 * self.ranks();
-        let room: &mut [u8] = bytemuck::cast_slice_mut(&mut self.0[start..][..ERROR_WORDS]);
-        room.iter_mut().zip(message.bytes()).for_each(|(place, byte)| *place = byte);
-        self
-    }
-
-    pub(super) fn read(link: &mut dyn Link, rank: usize) -> Result<Status> {
-        let mut status = Status::blank(link.size());
-        link.read_status(rank, &mut status.0).map(|()| status)
-    }
-
-    pub(super) fn disagreement(&self) -> Option<String> {
-        let words = &self.0[SIGNATURE_WORDS + 3 * self.ranks()..][..ERROR_WORDS];
-        let text = || String::from_utf8_lossy(bytemuck::cast_slice(words));
-        (words[0] != 0).then(|| text().trim_end_matches('\0').into())
-    }
-
-    pub(super) fn skipped(&self, peer: usize) -> u64 {
-        self.0[SIGNATURE_WORDS + 2 * self.ranks() + peer]
-    }
-
-    /// Whether it waits for a packet from the peer, having consumed all `sent` so far.
+    /// Whether it is for a packet from the peer, with all `sent` so far consumed.
     pub(super) fn is_starved_by(&self, peer: usize, sent: u64) -> bool {
         self.awaits(peer, Direction::In) && self.packets(peer, Direction::In) == sent
     }
 
-    fn ranks(&self) -> usize {
-        (self.0.len() - words(0)) / 3
-    }
-
-    pub(super) fn progress(&self) -> u64 {
-        self.0[self.0.len() - 1]
-    }
-
-    pub(super) fn words(&self) -> &[u64] {
-        &self.0
-    }
-
-    fn index(peer: usize, direction: Direction) -> usize {
-        SIGNATURE_WORDS + 2 * peer + direction as usize
-    }
-
-    pub(super) fn call(&self) -> &Signature {
-        bytemuck::from_bytes(bytemuck::cast_slice(&self.0[..SIGNATURE_WORDS]))
-    }
-
     fn packets(&self, peer: usize, direction: Direction) -> u64 {
-        self.0[Status::index(peer, direction)] / 2
+        self.streams[peer][direction as usize] / 2
     }
 
     fn awaits(&self, peer: usize, direction: Direction) -> bool {
-        self.0[Status::index(peer, direction)] & 1 == 1
+        self.streams[peer][direction as usize] & 1 == 1
     }
 
     fn awaited(&self) -> impl Iterator<Item = usize> {
-        (0..self.ranks())
+        (0..self.streams.len())
             .filter(|&peer| self.awaits(peer, Direction::In) || self.awaits(peer, Direction::Out))
     }
 }
 
-/// Which rank waits for which. Each rank's status is read when it is first needed.
-pub(super) struct WaitGraph<'a> {
-    link: &'a mut dyn Link,
-    statuses: BTreeMap<usize, Status>,
+/// Which rank waits for which, as this one sees it.
+pub(super) struct WaitGraph {
+    pub statuses: Vec<Status>,
+    pub me: usize,
+    /// That of the link.
+    pub window: u64,
 }
 
-impl WaitGraph<'_> {
-    pub(super) fn new(link: &mut dyn Link, own: Status) -> WaitGraph<'_> {
-        WaitGraph { statuses: [(link.rank(), own)].into(), link }
-    }
-
+impl WaitGraph {
     /// The progress of this rank, of those that it waits for, and so on along their waits.
-    pub(super) fn progress(&mut self) -> Result<BTreeMap<usize, u64>> {
-        let (mut found, mut unseen) = (BTreeMap::new(), vec![self.link.rank()]);
+    pub(super) fn progress(&self) -> BTreeMap<usize, u64> {
+        let (mut found, mut unseen) = (BTreeMap::new(), vec![self.me]);
         while let Some(rank) = unseen.pop() {
-            let status = self.read(rank)?;
-            if found.insert(rank, status.progress()).is_none() {
-                unseen.extend(status.awaited());
+            if found.insert(rank, self.statuses[rank].progress).is_none() {
+                unseen.extend(self.statuses[rank].wait.awaited());
             }
         }
-        Ok(found)
+        found
     }
 
     /// A cycle of waits that blocks this rank, starting at the cycle's lowest rank.
-    pub(super) fn cycle(mut self) -> Result<Option<Chain>> {
-        let me = self.link.rank();
+    pub(super) fn cycle(&self) -> Option<Chain> {
         // A depth-first search: the path so far, each rank with the blockers still to be tried.
-        let mut path = vec![(me, self.blockers(me)?)];
-        let mut cleared = vec![false; self.link.size()];
+        let mut path = vec![(self.me, self.blockers(self.me))];
+        let mut cleared = vec![false; self.statuses.len()];
         while let Some((rank, blockers)) = path.last_mut() {
             let Some(next) = blockers.pop() else {
                 cleared[*rank] = true;
@@ -178,63 +142,51 @@ impl WaitGraph<'_> {
                 let mut ranks = Vec::from_iter(path[start..].iter().map(|(rank, _)| *rank));
                 let lowest = (0..ranks.len()).min_by_key(|&index| ranks[index]);
                 ranks.rotate_left(lowest.unwrap_or(0));
-                return Ok(Some(
-                    ranks.iter().map(|rank| (*rank, self.statuses[rank].clone())).collect(),
-                ));
+                return Some(
+                    ranks.iter().map(|&it| (it, self.statuses[it].wait.clone())).collect(),
+                );
             } else if !cleared[next] {
-                path.push((next, self.blockers(next)?));
+                path.push((next, self.blockers(next)));
             }
         }
-        Ok(None)
+        None
     }
 
     /// Says whom `peer` waits for in turn, and so on as far as the rank that waits for nobody.
-    pub(super) fn describe_chain(mut self, mut peer: usize) -> Result<String> {
-        let (mut rank, mut seen, mut text) = (self.link.rank(), Vec::new(), String::new());
-        while !seen.contains(&peer) && self.blockers(rank)?.contains(&peer) {
-            let status = &self.statuses[&peer];
-            let Some(next) = status.awaited().next() else { break };
-            let _ = write!(text, "; rank {peer} waits for rank {next} in {}", status.call());
+    pub(super) fn describe_chain(&self, mut peer: usize) -> String {
+        let (mut rank, mut seen, mut text) = (self.me, Vec::new(), String::new());
+        while !seen.contains(&peer) && self.blockers(rank).contains(&peer) {
+            let wait = &self.statuses[peer].wait;
+            let Some(next) = wait.awaited().next() else { break };
+            let _ = write!(text, "; rank {peer} waits for rank {next} in {}", wait.call);
             seen.push(rank);
             (rank, peer) = (peer, next);
         }
         if !seen.is_empty() && !seen.contains(&peer) {
             let _ = write!(text, "; rank {peer} makes no progress");
         }
-        Ok(text)
-    }
-
-    fn read(&mut self, rank: usize) -> Result<&Status> {
-        if !self.statuses.contains_key(&rank) {
-            self.statuses.insert(rank, Status::read(self.link, rank)?);
-        }
-        Ok(&self.statuses[&rank])
+        text
     }
 
     /// The peers that must end a wait of their own before `rank` can end its.
-    fn blockers(&mut self, rank: usize) -> Result<Vec<usize>> {
-        let mut peers = Vec::from_iter(self.statuses[&rank].awaited());
-        peers.iter().try_for_each(|&peer| self.read(peer).map(drop))?;
-        let window = self.link.window();
-        peers.retain(|&peer| {
-            blocks((peer, &self.statuses[&peer]), (rank, &self.statuses[&rank]), window)
-        });
-        Ok(peers)
+    fn blockers(&self, rank: usize) -> Vec<usize> {
+        let side = |rank: usize| (rank, &self.statuses[rank].wait);
+        let peers = self.statuses[rank].wait.awaited();
+        peers.filter(|&peer| blocks(side(peer), side(rank), self.window)).collect()
     }
 }
 
 pub(super) fn describe(cycle: &Chain) -> String {
     let next = cycle.iter().cycle().skip(1);
-    let waits = cycle.iter().zip(next).map(|((rank, status), (peer, _))| {
-        format!("rank {rank} waits for rank {peer} in {}", status.call())
+    let waits = cycle.iter().zip(next).map(|((rank, wait), (peer, _))| {
+        format!("rank {rank} waits for rank {peer} in {}", wait.call)
     });
     format!("ranks disagree, and wait in a circle: {}", Vec::from_iter(waits).join("; "))
 }
 
-fn blocks((peer, theirs): (usize, &Status), (rank, own): (usize, &Status), window: u64) -> bool {
-    let nothing_comes = own.awaits(peer, Direction::In)
-        && !theirs.awaits(rank, Direction::Out)
-        && own.packets(peer, Direction::In) == theirs.packets(rank, Direction::Out);
+fn blocks((peer, theirs): (usize, &Wait), (rank, own): (usize, &Wait), window: u64) -> bool {
+    let nothing_comes = own.is_starved_by(peer, theirs.packets(rank, Direction::Out))
+        && !theirs.awaits(rank, Direction::Out);
     let no_room = own.awaits(peer, Direction::Out)
         && !theirs.awaits(rank, Direction::In)
         && own.packets(peer, Direction::Out).saturating_sub(theirs.packets(rank, Direction::In))
@@ -244,17 +196,14 @@ fn blocks((peer, theirs): (usize, &Status), (rank, own): (usize, &Status), windo
 
 #[cfg(test)]
 mod tests {
-    use bytemuck::Zeroable;
-
     use super::*;
 
     #[test]
     fn a_wait_that_a_packet_on_its_way_will_end_is_not_blocked() {
         // Rank 0 has sent 5 packets to rank 1 and taken 3. Rank 1 waits for rank 2, if at all.
         let held = |direction, packets, awaited: &[_]| {
-            let own =
-                Status::new(&Signature::zeroed(), &[[0, 0], [5, 3], [0, 0]], &[(1, direction)]);
-            let theirs = Status::new(&Signature::zeroed(), &[packets, [0, 0], [0, 0]], awaited);
+            let own = Wait::new(&Signature::zeroed(), &[[0, 0], [5, 3], [0, 0]], &[(1, direction)]);
+            let theirs = Wait::new(&Signature::zeroed(), &[packets, [0, 0], [0, 0]], awaited);
             blocks((1, &theirs), (0, &own), 2)
         };
         let elsewhere = (2, Direction::In);

@@ -141,11 +141,11 @@ fn join_launcher(mut membership: Membership, device: Device) -> Result<Box<dyn L
 fn join_mpi(reason: &str, tasks: usize) -> Result<Box<dyn Link>> {
     let order = rank::sum_order().map_err(|cause| Error::new(ErrorKind::Invalid, cause))?;
     let link = host::mpi::link(rank::timeout().map_err(failure)?, order)?;
-    if link.size() != tasks {
+    let joined = link.properties().size();
+    if joined != tasks {
         return Err(failure(format_args!(
-            "{reason}, but MPI joined {} of {tasks}: use the mpirun of the MPI that this program \
-             was built with, or `srun --mpi=pmix`",
-            link.size()
+            "{reason}, but MPI joined {joined} of {tasks}: use the mpirun of the MPI that this program \
+             was built with, or `srun --mpi=pmix`"
         )));
     }
     Ok(link)

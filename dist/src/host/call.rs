@@ -16,7 +16,7 @@ use super::fold::Fold;
 use super::signature::Signature;
 use super::skipped::Skipped;
 use super::status::{self, Chain, Direction, Status, Wait, WaitGraph};
-use super::{Link, failure};
+use super::{Link, Properties, failure};
 
 /// A short list with one entry for each peer.
 pub(crate) type PerPeer<T> = SmallVec<[T; 8]>;
@@ -27,6 +27,7 @@ pub(super) const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// A rank's link, which all of its groups share.
 pub(super) struct Endpoint {
     link: Box<dyn Link>,
+    properties: Properties,
     timeout: Duration,
     /// The packets so far, for each peer and [`Direction`].
     packets: Vec<[u64; 2]>,
@@ -59,9 +60,10 @@ pub(super) struct Message<Bytes> {
 
 impl Endpoint {
     pub(super) fn new(link: Box<dyn Link>, timeout: Duration) -> Endpoint {
-        let (skipped, packets) = (Skipped::new(link.size()), vec![[0; 2]; link.size()]);
-        let posted = Instant::now();
-        Endpoint { link, timeout, packets, moves: 0, skipped, posted, lead: None, broken: None }
+        let (properties, posted, moves) = (link.properties(), Instant::now(), 0);
+        let (skipped, packets) = (Skipped::new(properties.size()), vec![[0; 2]; properties.size()]);
+        let (lead, broken) = (None, None);
+        Endpoint { link, properties, timeout, packets, moves, skipped, posted, lead, broken }
     }
 
     /// Rises while this rank makes progress.
@@ -90,7 +92,7 @@ impl Endpoint {
     /// Between calls, finds what the skipped handshakes would have: a peer that makes another call,
     /// or one that lags while no rank makes progress.
     pub(super) fn check_skipped(&mut self) -> Result<()> {
-        let (me, limit, lead) = (self.link.rank(), self.timeout, self.lead.take());
+        let (me, limit, lead) = (self.properties.rank, self.timeout, self.lead.take());
         if self.broken.is_some() || self.skipped.counts()[me] == 0 {
             return Ok(());
         }
@@ -138,7 +140,7 @@ impl Endpoint {
     }
 
     fn status(&self, wait: Option<Wait>) -> Status {
-        let wait = wait.unwrap_or_else(|| Wait::none(self.packets.len()));
+        let wait = wait.unwrap_or_else(|| Wait::none(self.properties.size()));
         let skipped = self.skipped.counts().into();
         Status { wait, skipped, disagreement: String::new(), progress: self.progress() }
     }
@@ -158,7 +160,7 @@ impl Endpoint {
     /// Every rank's status. It fails if a peer has found a disagreement, or waits for this rank
     /// in place of a call that this rank has already made.
     fn survey(&mut self, own: Option<Wait>) -> Result<Vec<Status>> {
-        let (me, ranks, mut statuses) = (self.link.rank(), self.packets.len(), Vec::new());
+        let (me, ranks, mut statuses) = (self.properties.rank, self.properties.size(), Vec::new());
         for peer in (0..ranks).filter(|&peer| peer != me) {
             let mut words = vec![0; status::words(ranks)];
             // The rank's next use of the link reports an error in it.
@@ -219,16 +221,12 @@ impl StallCheck {
 }
 
 impl Call<'_> {
-    pub(super) fn packet_bytes(&self) -> usize {
-        self.endpoint.link.packet_bytes()
+    pub(super) fn properties(&self) -> &Properties {
+        &self.endpoint.properties
     }
 
     pub(super) fn is_one_step(&self, ranks: usize) -> bool {
-        ranks <= self.endpoint.link.one_step_ranks()
-    }
-
-    pub(super) fn depth(&self) -> usize {
-        self.endpoint.link.depth()
+        ranks <= self.properties().one_step_ranks
     }
 
     /// The size in its signature.
@@ -236,13 +234,10 @@ impl Call<'_> {
         self.signature.elements()
     }
 
-    /// Cuts a range of bytes into packets. Even an empty one takes a packet.
-    pub(super) fn packets(
-        &self,
-        bytes: Range<usize>,
-    ) -> impl Iterator<Item = Range<usize>> + use<> {
-        let packet = self.packet_bytes();
-        (0..bytes.len().div_ceil(packet).max(1)).map(move |it| part(bytes.clone(), packet, it))
+    /// Cuts so many bytes into packets. Even none take a packet.
+    pub(super) fn packets(&self, bytes: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        let packet = self.properties().packet_bytes;
+        (0..bytes.div_ceil(packet).max(1)).map(move |it| part(0..bytes, packet, it))
     }
 
     /// Sends one packet.
@@ -265,7 +260,7 @@ impl Call<'_> {
         own: Option<&[u8]>,
         out: &mut [u8],
     ) -> Result<()> {
-        let me = self.endpoint.link.rank();
+        let me = self.properties().rank;
         let peers = members.iter().copied().filter(|&member| member != me);
         for peer in peers.clone() {
             self.wait(peer, Direction::In, |call| call.endpoint.link.poll(peer))?;
@@ -294,7 +289,7 @@ impl Call<'_> {
         const MISSING: &str = "the link has sums of its own";
         self.endpoint.link.library_sums().expect(MISSING).start(ranks, dtype, data, pieces)?;
         // With no packet unconsumed, waits in this direction are never taken for a cycle.
-        let peers = ranks.iter().filter(|&&rank| rank != self.endpoint.link.rank());
+        let peers = ranks.iter().filter(|&&rank| rank != self.properties().rank);
         let awaited = PerPeer::from_iter(peers.map(|&peer| (peer, Direction::Out)));
         let mut stall = Stall::default();
         while !self.endpoint.link.library_sums().expect(MISSING).try_finish(&mut data[..bytes])? {
@@ -309,7 +304,7 @@ impl Call<'_> {
         mut sends: PerPeer<Message<&[u8]>>,
         mut receives: PerPeer<Message<&mut [u8]>>,
     ) -> Result<()> {
-        let packet_bytes = self.packet_bytes();
+        let packet_bytes = self.properties().packet_bytes;
         let mut stall = Stall::default();
         while !(sends.is_empty() && receives.is_empty()) {
             let sent = advance(&mut sends, |message| {
@@ -384,7 +379,7 @@ impl Call<'_> {
         let missed = self.endpoint.skipped.ahead_of(from, theirs.skipped).last();
         let displaced = self.displaced.as_ref().filter(|_| theirs.skipped > own.skipped);
         let error = Signature::disagreement([
-            (self.endpoint.link.rank(), missed.unwrap_or(&own)),
+            (self.properties().rank, missed.unwrap_or(&own)),
             (from, displaced.unwrap_or(theirs)),
         ]);
         Err(self.endpoint.post_disagreement(error))
@@ -414,8 +409,7 @@ impl Call<'_> {
 
     /// Called after a try in which none of the `awaited` peers was ready.
     fn pause(&mut self, stall: &mut Stall, awaited: &[(usize, Direction)]) -> Result<()> {
-        let (me, timeout, call) =
-            (self.endpoint.link.rank(), self.endpoint.timeout, &self.signature);
+        let (me, timeout, call) = (self.properties().rank, self.endpoint.timeout, &self.signature);
         if let Some(peer) = stall.gone {
             self.endpoint.survey(None)?;
             return Err(failure(format_args!(
@@ -448,12 +442,12 @@ impl Call<'_> {
     /// Fails if the statuses show that a wait will never end, or no progress toward its end.
     fn check_stall(&mut self, stall: &mut Stall, awaited: &[(usize, Direction)]) -> Result<()> {
         let (me, limit, wait) =
-            (self.endpoint.link.rank(), self.endpoint.timeout, self.wait_for(awaited));
+            (self.properties().rank, self.endpoint.timeout, self.wait_for(awaited));
         if stall.check.is_none() {
             self.endpoint.post(self.endpoint.status(Some(wait.clone())))?;
         }
         let statuses = self.endpoint.survey(Some(wait))?;
-        let graph = WaitGraph { statuses, me, window: self.endpoint.link.window() };
+        let graph = WaitGraph { statuses, me, window: self.properties().window };
         let check = stall.check.get_or_insert_with(|| StallCheck::new(limit));
         check.checked_at = Instant::now();
         if check.is_overdue(graph.progress()) {

@@ -18,62 +18,59 @@ use super::sequence::{Check, Runs, Sequences};
 use super::signature::{Kind, Signature, digest};
 use super::small::{self, Tree};
 use super::topology::{Topology, others};
-use super::{Link, failure, fold, heartbeat, lock};
+use super::{Link, Properties, failure, fold, heartbeat, lock};
 
 pub(crate) struct Group {
-    endpoint: Arc<Mutex<Endpoint>>,
-    backend: &'static str,
-    device: Device,
+    job: Arc<Job>,
     /// Each member's rank in the job.
     members: Arc<[usize]>,
-    /// A number for the host of each rank in the job.
-    hosts: Arc<[usize]>,
     topology: Topology,
     rank: usize,
     id: u32,
     collectives: AtomicU64,
     /// The digest of the next call's global shapes and placements.
     subject: AtomicU32,
-    runs: Arc<Mutex<Runs>>,
     sequences: Mutex<Sequences>,
+}
+
+/// What all of a rank's groups share.
+struct Job {
+    endpoint: Arc<Mutex<Endpoint>>,
+    link: Properties,
+    device: Device,
+    runs: Mutex<Runs>,
 }
 
 impl Group {
     /// All the job's ranks. A wait fails once the peer has made no progress for `timeout`.
     pub(crate) fn world(link: Box<dyn Link>, device: Device, timeout: Duration) -> Group {
-        let (members, hosts): (Arc<[usize]>, _) = ((0..link.size()).collect(), link.hosts());
-        Group {
-            topology: Topology::new(&members, link.rank(), &hosts),
-            hosts: hosts.into(),
-            backend: link.backend(),
-            rank: link.rank(),
-            endpoint: Arc::new(Mutex::new(Endpoint::new(link, timeout))),
-            device,
-            id: digest(&members),
-            members,
-            collectives: AtomicU64::new(0),
-            subject: AtomicU32::new(0),
-            runs: Arc::default(),
-            sequences: Mutex::default(),
-        }
+        let (link, endpoint) = (link.properties(), Mutex::new(Endpoint::new(link, timeout)).into());
+        let (members, rank) = ((0..link.size()).collect(), link.rank);
+        Group::new(Arc::new(Job { endpoint, link, device, runs: Mutex::default() }), members, rank)
+    }
+
+    fn new(job: Arc<Job>, members: Arc<[usize]>, rank: usize) -> Group {
+        let (topology, id) = (Topology::new(&members, rank, &job.link.hosts), digest(&members));
+        let (collectives, subject, sequences) = Default::default();
+        Group { job, members, topology, rank, id, collectives, subject, sequences }
     }
 
     /// From now on, this process tells its peers of its progress, and ends itself if it hangs.
     pub(crate) fn start_heartbeat(&self, timeout: Duration) -> Result<()> {
-        heartbeat::start(self.endpoint.clone(), self.members[self.rank], timeout)
+        heartbeat::start(self.job.endpoint.clone(), self.members[self.rank], timeout)
     }
 
     /// From now on, this process ends itself if a peer disagrees or stalls in a call for which
     /// [`agree`](Group::agree) has not waited. The flag is set while a peer has yet to make one.
     pub(crate) fn watch_skipped(&self, timeout: Duration) -> Result<Arc<AtomicBool>> {
         let is_ahead = Arc::<AtomicBool>::default();
-        heartbeat::watch_skipped(self.endpoint.clone(), is_ahead.clone(), timeout)?;
+        heartbeat::watch_skipped(self.job.endpoint.clone(), is_ahead.clone(), timeout)?;
         Ok(is_ahead)
     }
 
     /// Tells any thread whether a rank of the job has exited. It says no while a call has the link.
     pub(crate) fn exits(&self) -> impl Fn(usize) -> bool + Send + Sync + use<> {
-        let endpoint = self.endpoint.clone();
+        let endpoint = self.job.endpoint.clone();
         move |peer| endpoint.try_lock().is_ok_and(|mut endpoint| endpoint.has_exited(peer))
     }
 
@@ -83,7 +80,7 @@ impl Group {
     }
 
     pub(crate) fn device(&self) -> &Device {
-        &self.device
+        &self.job.device
     }
 
     pub(crate) fn sub_group(&self, members: &[usize]) -> Result<Group> {
@@ -97,21 +94,8 @@ impl Group {
             "{members:?} is not a sub-group that rank {me} of {ranks} can join"
         );
         let rank = members.iter().take_while(|&&member| member != me).count();
-        let members: Arc<[usize]> = members.iter().map(|&member| self.members[member]).collect();
-        Ok(Group {
-            topology: Topology::new(&members, rank, &self.hosts),
-            hosts: self.hosts.clone(),
-            endpoint: self.endpoint.clone(),
-            backend: self.backend,
-            device: self.device.clone(),
-            id: digest(&members),
-            members,
-            rank,
-            collectives: AtomicU64::new(0),
-            subject: AtomicU32::new(0),
-            runs: self.runs.clone(),
-            sequences: Mutex::default(),
-        })
+        let members = members.iter().map(|&member| self.members[member]).collect();
+        Ok(Group::new(self.job.clone(), members, rank))
     }
 
     /// Returns once every member has said that it is in the same collective, or at once if all have
@@ -125,7 +109,7 @@ impl Group {
         site: Site,
     ) -> Result<()> {
         let signature = self.sign(kind, dtype, elements, site).with_layout(layout);
-        let (run, mut sequences) = (lock(&self.runs).current(), lock(&self.sequences));
+        let (run, mut sequences) = (lock(&self.job.runs).current(), lock(&self.sequences));
         let Check::Handshake { displaced, digest } = sequences.check(signature.unnumbered(), run)
         else {
             return self.endpoint()?.skip(signature, &self.members);
@@ -202,7 +186,7 @@ impl Group {
     }
 
     fn endpoint(&self) -> Result<MutexGuard<'_, Endpoint>> {
-        self.endpoint.lock().map_err(|_| failure("an earlier collective panicked"))
+        self.job.endpoint.lock().map_err(|_| failure("an earlier collective panicked"))
     }
 
     /// Whether the back end's own collectives take a sum between hosts.
@@ -224,23 +208,23 @@ impl Group {
     }
 
     fn arguments(&self) -> Arguments<'_> {
-        Arguments { rank: self.rank, size: self.size(), device: &self.device }
+        Arguments { rank: self.rank, size: self.size(), device: &self.job.device }
     }
 }
 
 impl Communicator for Group {
     fn backend(&self) -> &'static str {
-        self.backend
+        self.job.link.backend
     }
 
     /// Over shared memory, a collective is copies and sums by the cores that kernels need.
     fn gains_from_thread(&self) -> bool {
-        self.backend == "mpi"
+        self.job.link.backend == "mpi"
     }
 
     /// Within one host, MPI too only copies, so gathering ahead would cost memory and time.
     fn overlaps(&self) -> bool {
-        self.gains_from_thread() && self.hosts.iter().any(|&host| host != self.hosts[0])
+        self.gains_from_thread() && self.job.link.hosts.windows(2).any(|it| it[0] != it[1])
     }
 
     fn rank(&self) -> usize {
@@ -256,11 +240,11 @@ impl Communicator for Group {
     }
 
     fn enter_graph(&self, id: usize) {
-        lock(&self.runs).enter(id);
+        lock(&self.job.runs).enter(id);
     }
 
     fn leave_graph(&self) {
-        lock(&self.runs).leave();
+        lock(&self.job.runs).leave();
     }
 
     /// Sends nothing: ranks that disagree on the members find out in their first collective.
@@ -289,7 +273,7 @@ impl Communicator for Group {
         let (dtype, elements) = (data.dtype(), data.len());
         let tree = Tree::across_hosts(&self.topology, root);
         if self.rank != root && data.host_bytes_mut().is_err() {
-            data = Array::scratch(&self.device, dtype, data.shape())?;
+            data = Array::scratch(&self.job.device, dtype, data.shape())?;
         }
         self.call(
             self.sign(Kind::Broadcast, dtype, elements, site).with_layout(&[root]),

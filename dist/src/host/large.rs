@@ -31,8 +31,8 @@ pub(super) struct Rounds<'a, 'b> {
 impl<'a, 'b> Rounds<'a, 'b> {
     pub(super) fn new(call: &'a mut Call<'b>, topology: &'a Topology) -> Rounds<'a, 'b> {
         // An all-reduce has two phases under way, and a stream must hold the packets of both.
-        let lag = if topology.hosts.len() > 1 { (call.depth() - 1) / 2 } else { 0 };
-        Rounds { packet: call.packet_bytes(), call, topology, lag, scratch: Vec::new() }
+        let lag = if topology.hosts.len() > 1 { (call.properties().depth - 1) / 2 } else { 0 };
+        Rounds { packet: call.properties().packet_bytes, call, topology, lag, scratch: Vec::new() }
     }
 
     /// Two ranks swap their terms, which takes one phase and no more bytes than two would.

@@ -38,32 +38,7 @@ use signature::Signature;
 
 /// One rank's end of the packet streams to and from each other rank of the job. Only `idle` blocks.
 pub(crate) trait Link: Send {
-    fn backend(&self) -> &'static str;
-
-    fn rank(&self) -> usize;
-
-    fn size(&self) -> usize;
-
-    /// A number for each rank, which is the same for ranks that combine their terms first.
-    fn hosts(&self) -> Vec<usize> {
-        vec![0; self.size()]
-    }
-
-    /// The longest payload: the same on every rank, and a multiple of every element's size.
-    fn packet_bytes(&self) -> usize;
-
-    /// Up to this many ranks, a small collective is faster if each sends to all the others at once.
-    fn one_step_ranks(&self) -> usize {
-        4
-    }
-
-    /// How many unconsumed packets a stream has room for. It is the same on every rank.
-    fn depth(&self) -> usize {
-        1
-    }
-
-    /// How many packets a peer must have left unconsumed for a send to wait for it.
-    fn window(&self) -> u64;
+    fn properties(&self) -> Properties;
 
     /// Copies a packet into the stream, if it has room.
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool>;
@@ -95,6 +70,28 @@ pub(crate) trait Link: Send {
     /// What sums large floats between hosts in place of packets, on every rank or on none.
     fn library_sums(&mut self) -> Option<&mut dyn LibrarySums> {
         None
+    }
+}
+
+/// What never changes about a [`Link`]. All but `rank` are the same on every rank.
+pub(crate) struct Properties {
+    backend: &'static str,
+    rank: usize,
+    /// A number for each rank of the job, which is the same for ranks that combine their terms first.
+    hosts: Vec<usize>,
+    /// The longest payload, which is a multiple of every element's size.
+    packet_bytes: usize,
+    /// Up to this many ranks, a small collective is faster if each sends to all the others at once.
+    one_step_ranks: usize,
+    /// How many unconsumed packets a stream has room for.
+    depth: usize,
+    /// How many packets a peer must have left unconsumed for a send to wait for it.
+    window: u64,
+}
+
+impl Properties {
+    pub(crate) fn size(&self) -> usize {
+        self.hosts.len()
     }
 }
 

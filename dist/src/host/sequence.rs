@@ -14,7 +14,7 @@ use super::signature::Signature;
 pub(super) const MOST_CALLS: usize = 8192;
 const MOST_GRAPHS: usize = 16;
 
-/// The runs of compiled graphs on this rank, which all of its groups share.
+/// The runs of compiled graphs on this rank.
 #[derive(Default)]
 pub(super) struct Runs {
     /// A graph may call another, which counts as part of it.

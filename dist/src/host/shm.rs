@@ -18,7 +18,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::thread::futex;
 
 use super::signature::Signature;
-use super::{Link, failure, status};
+use super::{Link, Properties, failure, status};
 
 /// What the rings from one rank may take up together. Its resident share of the segment is twice
 /// this, until there are so many peers that packets reach their least size.
@@ -191,35 +191,23 @@ impl ShmLink {
 }
 
 impl Link for ShmLink {
-    fn backend(&self) -> &'static str {
-        "shm"
-    }
-
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn size(&self) -> usize {
-        self.segment.ranks
-    }
-
-    fn packet_bytes(&self) -> usize {
-        self.segment.packet_bytes
-    }
-
-    /// A packet is only a copy, but each step may have to wake its ranks.
-    fn one_step_ranks(&self) -> usize {
-        8
-    }
-
-    fn window(&self) -> u64 {
-        self.segment.slots as u64
+    fn properties(&self) -> Properties {
+        Properties {
+            backend: "shm",
+            rank: self.rank,
+            hosts: vec![0; self.segment.ranks],
+            packet_bytes: self.segment.packet_bytes,
+            // A packet is only a copy, but each step may have to wake its ranks.
+            one_step_ranks: 8,
+            depth: 1,
+            window: self.segment.slots as u64,
+        }
     }
 
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool> {
-        assert!(payload.len() <= self.packet_bytes());
+        assert!(payload.len() <= self.segment.packet_bytes);
         let index = self.sent[to];
-        if index - self.segment.consumed(self.rank, to).load(Acquire) == self.window() {
+        if index - self.segment.consumed(self.rank, to).load(Acquire) == self.segment.slots as u64 {
             return Ok(false);
         }
         let (header, slot) = self.segment.slot(self.rank, to, index);
@@ -250,7 +238,7 @@ impl Link for ShmLink {
         // SAFETY: the stamp shows that the writer has filled the slot, and it leaves the slot alone
         // until `consume`, which ends this borrow. The length is kept within the slot.
         unsafe {
-            let bytes = (*header).bytes.min(self.packet_bytes());
+            let bytes = (*header).bytes.min(self.segment.packet_bytes);
             (&(*header).signature, std::slice::from_raw_parts(payload, bytes))
         }
     }

@@ -55,7 +55,7 @@ fn fold_among(
     let bytes = data.len();
     if ranks.len() == 1 {
         return Ok(());
-    } else if call.is_one_step(ranks.len()) && bytes <= call.packet_bytes() {
+    } else if call.is_one_step(ranks.len()) && bytes <= call.properties().packet_bytes {
         others(ranks, me).try_for_each(|(_, &peer)| call.send(peer, data))?;
         return call.fold(ranks, fold, None, data);
     }
@@ -144,14 +144,14 @@ impl Tree {
 
     /// The root's part.
     pub(super) fn send(&self, call: &mut Call, data: &[u8]) -> Result<()> {
-        call.packets(0..data.len()).try_for_each(|packet| {
+        call.packets(data.len()).try_for_each(|packet| {
             self.children.iter().try_for_each(|&child| call.send(child, &data[packet.clone()]))
         })
     }
 
     /// Receives the root's data, and sends each packet on as soon as it has come.
     pub(super) fn pass_on(&self, call: &mut Call, data: &mut [u8]) -> Result<()> {
-        call.packets(0..data.len()).try_for_each(|packet| {
+        call.packets(data.len()).try_for_each(|packet| {
             let packet = &mut data[packet];
             self.parent.iter().try_for_each(|&parent| call.receive(parent, packet))?;
             self.send(call, packet)

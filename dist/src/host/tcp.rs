@@ -13,7 +13,7 @@ use oarlock_core::Result;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::signature::Signature;
-use super::{Link, failure, status};
+use super::{Link, Properties, failure, status};
 
 const PACKET_BYTES: usize = 16 << 10;
 const SIGNATURE_BYTES: usize = size_of::<Signature>();
@@ -113,25 +113,17 @@ fn is_transient(cause: &std::io::Error) -> bool {
 }
 
 impl Link for TcpLink {
-    fn backend(&self) -> &'static str {
-        "tcp"
-    }
-
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn size(&self) -> usize {
-        self.peers.len()
-    }
-
-    fn packet_bytes(&self) -> usize {
-        PACKET_BYTES
-    }
-
-    /// A rank that waits reads from every peer, so it holds up no sender.
-    fn window(&self) -> u64 {
-        u64::MAX
+    fn properties(&self) -> Properties {
+        Properties {
+            backend: "tcp",
+            rank: self.rank,
+            hosts: vec![0; self.peers.len()],
+            packet_bytes: PACKET_BYTES,
+            one_step_ranks: 4,
+            depth: 1,
+            // A rank that waits reads from every peer, so it holds up no sender.
+            window: u64::MAX,
+        }
     }
 
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool> {

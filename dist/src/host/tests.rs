@@ -29,39 +29,17 @@ struct Counting {
 }
 
 impl Link for Counting {
-    fn backend(&self) -> &'static str {
-        self.link.backend()
-    }
-
-    fn rank(&self) -> usize {
-        self.link.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.link.size()
-    }
-
-    fn hosts(&self) -> Vec<usize> {
-        self.hosts.clone()
-    }
-
-    fn packet_bytes(&self) -> usize {
-        PACKET_BYTES
-    }
-
-    fn depth(&self) -> usize {
-        self.link.window() as usize
-    }
-
-    fn window(&self) -> u64 {
-        self.link.window()
+    fn properties(&self) -> Properties {
+        let (inner, hosts) = (self.link.properties(), self.hosts.clone());
+        let depth = inner.window as usize;
+        Properties { hosts, packet_bytes: PACKET_BYTES, one_step_ranks: 4, depth, ..inner }
     }
 
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool> {
         assert!(payload.len() <= PACKET_BYTES);
         let count = usize::from(self.link.try_send(to, signature, payload)?);
         self.sent.packets.fetch_add(count, Relaxed);
-        if self.hosts[to] != self.hosts[self.rank()] {
+        if self.hosts[to] != self.hosts[self.link.properties().rank] {
             self.sent.remote_bytes.fetch_add(count * payload.len(), Relaxed);
         }
         Ok(count == 1)

@@ -19,7 +19,7 @@ use oarlock_core::Result;
 use oarlock_launcher::rank::{STARTING_TIME, SumOrder};
 
 use super::signature::Signature;
-use super::{LibrarySums, Link, failure, lock};
+use super::{LibrarySums, Link, Properties, failure, lock};
 use library::MpiSums;
 use shutdown::Shutdown;
 use statuses::Statuses;
@@ -263,36 +263,20 @@ impl MpiLink {
 }
 
 impl Link for MpiLink {
-    fn backend(&self) -> &'static str {
-        "mpi"
-    }
-
-    fn rank(&self) -> usize {
-        self.rank
-    }
-
-    fn size(&self) -> usize {
-        self.outgoing.len()
-    }
-
-    fn hosts(&self) -> Vec<usize> {
-        match self.order {
-            SumOrder::Rank => (0..self.size()).collect(),
-            _ => self.hosts.clone(),
+    fn properties(&self) -> Properties {
+        Properties {
+            backend: "mpi",
+            rank: self.rank,
+            hosts: match self.order {
+                SumOrder::Rank => (0..self.hosts.len()).collect(),
+                _ => self.hosts.clone(),
+            },
+            packet_bytes: self.packet_bytes,
+            one_step_ranks: 4,
+            depth: DEPTH,
+            // MPI may keep a packet back until its receive is posted.
+            window: 1,
         }
-    }
-
-    fn depth(&self) -> usize {
-        DEPTH
-    }
-
-    fn packet_bytes(&self) -> usize {
-        self.packet_bytes
-    }
-
-    /// MPI may keep a packet back until its receive is posted.
-    fn window(&self) -> u64 {
-        1
     }
 
     fn try_send(&mut self, to: usize, signature: &Signature, payload: &[u8]) -> Result<bool> {

@@ -14,7 +14,7 @@ use oarlock_kernels::{Array, DType, Device};
 use super::arguments::{Arguments, ensure};
 use super::call::{Call, Endpoint, Message, PerPeer};
 use super::large::Rounds;
-use super::sequence::{Check, Runs, Sequences};
+use super::sequence::{Handshake, Runs, Sequences};
 use super::signature::{Kind, Signature, digest};
 use super::small::{self, Tree};
 use super::topology::{Topology, others};
@@ -50,7 +50,8 @@ impl Group {
     }
 
     fn new(job: Arc<Job>, members: Arc<[usize]>, rank: usize) -> Group {
-        let (topology, id) = (Topology::new(&members, rank, &job.link.hosts), digest(&members));
+        let (topology, id) =
+            (Topology::new(&members, rank, &job.link.hosts), digest(&members) as u32);
         let (collectives, subject, sequences) = Default::default();
         Group { job, members, topology, rank, id, collectives, subject, sequences }
     }
@@ -110,7 +111,7 @@ impl Group {
     ) -> Result<()> {
         let signature = self.sign(kind, dtype, elements, site).with_layout(layout);
         let (run, mut sequences) = (lock(&self.job.runs).current(), lock(&self.sequences));
-        let Check::Handshake { displaced, digest } = sequences.check(signature.unnumbered(), run)
+        let Some(Handshake { displaced, digest }) = sequences.check(signature.unnumbered(), run)
         else {
             return self.endpoint()?.skip(signature, &self.members);
         };
@@ -170,14 +171,13 @@ impl Group {
     }
 
     fn sign(&self, kind: Kind, dtype: DType, elements: usize, site: Site) -> Signature {
+        let mut signature = Signature::new(kind, dtype, site).with_elements(elements);
+        (signature.group, signature.subject) = (self.id, self.subject.swap(0, Ordering::Relaxed));
         // Only some ranks take part in an exchange, so it is not counted.
-        let sequence = match kind {
-            Kind::Exchange => 0,
-            _ => self.collectives.fetch_add(1, Ordering::Relaxed) + 1,
-        };
-        let subject = self.subject.swap(0, Ordering::Relaxed);
-        let signature = Signature::new(kind, self.id, dtype).with_subject(subject);
-        signature.with_elements(elements).at(sequence, site)
+        if kind != Kind::Exchange {
+            signature.sequence = self.collectives.fetch_add(1, Ordering::Relaxed) + 1;
+        }
+        signature
     }
 
     fn call(&self, signature: Signature, body: impl FnOnce(&mut Call) -> Result<()>) -> Result<()> {

@@ -6,9 +6,8 @@
 //! longer, sizes may change, and ranks may be in different graphs or in none.
 
 use std::collections::VecDeque;
-use std::hash::{DefaultHasher, Hasher};
 
-use super::signature::Signature;
+use super::signature::{Signature, digest};
 
 /// Later calls of a run get a handshake each.
 pub(super) const MOST_CALLS: usize = 8192;
@@ -60,34 +59,30 @@ struct Recorded {
     digest: u64,
 }
 
-/// What a call needs.
-pub(super) enum Check {
-    None,
-    Handshake {
-        /// The call that the ranks had agreed on in its place.
-        displaced: Option<Signature>,
-        /// Of the calls that this rank expects next. If the ranks' differ, call `forget`.
-        digest: u64,
-    },
+pub(super) struct Handshake {
+    /// The call that the ranks had agreed on in its place.
+    pub displaced: Option<Signature>,
+    /// Of the calls that this rank expects next. If the ranks' differ, call `forget`.
+    pub digest: u64,
 }
 
 impl Sequences {
-    pub(super) fn check(&mut self, call: Signature, run: Option<Run>) -> Check {
+    /// The handshake that a call needs, if any.
+    pub(super) fn check(&mut self, call: Signature, run: Option<Run>) -> Option<Handshake> {
         let displaced = self.agreed.pop_front();
         if let Some(run) = run {
             self.record(call, run);
         }
         if displaced == Some(call) {
-            return Check::None;
+            return None;
         }
         let last_run = self.recorded.iter().find(|it| run.is_some_and(|run| run.graph == it.0));
         let calls = last_run.map_or(&[][..], |(_, calls)| calls);
         let next =
             calls.iter().position(|it| it.call == call).map_or(&[][..], |it| &calls[it + 1..]);
         self.agreed = next.iter().map(|it| it.call).collect();
-        let mut hasher = DefaultHasher::new();
-        next.iter().for_each(|it| hasher.write_u64(it.digest));
-        Check::Handshake { displaced, digest: hasher.finish() }
+        let digest = digest(Vec::from_iter(next.iter().map(|it| it.digest)));
+        Some(Handshake { displaced, digest })
     }
 
     pub(super) fn forget(&mut self) {
@@ -103,9 +98,7 @@ impl Sequences {
             self.recorded.push((graph, calls));
         }
         if self.recording.1.len() < MOST_CALLS {
-            let mut hasher = DefaultHasher::new();
-            hasher.write(bytemuck::bytes_of(&call));
-            self.recording.1.push(Recorded { call, digest: hasher.finish() });
+            self.recording.1.push(Recorded { call, digest: digest(bytemuck::bytes_of(&call)) });
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Identifies the call that a rank is in. Every packet carries one, which its receiver checks.
 
 use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash};
 
 use bytemuck::{Pod, Zeroable};
 use oarlock_core::Error;
@@ -14,16 +14,16 @@ use super::failure;
 #[repr(C)]
 pub(crate) struct Signature {
     /// Counts the group's collectives from 1. Zero for send and receive.
-    sequence: u64,
+    pub(super) sequence: u64,
     elements: u64,
     /// In a packet, the calls that its two ranks have shared without a handshake.
     pub(super) skipped: u64,
     /// Digest of the group's ranks.
-    group: u32,
+    pub(super) group: u32,
     /// Digest of the root or the counts.
     layout: u32,
     /// Digest of the global shapes and placements of the tensors.
-    subject: u32,
+    pub(super) subject: u32,
     line: u32,
     column: u32,
     kind: u16,
@@ -74,16 +74,18 @@ impl Kind {
 }
 
 impl Signature {
-    pub(super) fn new(kind: Kind, group: u32, dtype: DType) -> Signature {
-        let dtype = DType::ALL.iter().take_while(|&&other| other != dtype).count();
-        Signature { group, kind: kind as u16, dtype: dtype as u16, ..Signature::zeroed() }
-    }
-
-    pub(super) fn at(mut self, sequence: u64, site: Site) -> Signature {
-        let file = site.file();
+    pub(super) fn new(kind: Kind, dtype: DType, site: Site) -> Signature {
+        let (mut signature, file) = (Signature::zeroed(), site.file());
         let end = &file[file.ceil_char_boundary(file.len().saturating_sub(FILE_BYTES))..];
-        self.file[..end.len()].copy_from_slice(end.as_bytes());
-        Signature { sequence, line: site.line(), column: site.column(), ..self }
+        signature.file[..end.len()].copy_from_slice(end.as_bytes());
+        let dtype = DType::ALL.iter().take_while(|&&other| other != dtype).count() as u16;
+        Signature {
+            kind: kind as u16,
+            dtype,
+            line: site.line(),
+            column: site.column(),
+            ..signature
+        }
     }
 
     /// Whether two ranks are in the same call. A send and its receive may be on different lines.
@@ -106,16 +108,12 @@ impl Signature {
         Signature { sequence: 0, ..self }
     }
 
-    pub(super) fn with_subject(self, subject: u32) -> Signature {
-        Signature { subject, ..self }
-    }
-
     pub(super) fn with_elements(self, elements: usize) -> Signature {
         Signature { elements: elements as u64, ..self }
     }
 
     pub(super) fn with_layout(self, layout: &[usize]) -> Signature {
-        Signature { layout: digest(layout), ..self }
+        Signature { layout: digest(layout) as u32, ..self }
     }
 
     /// The error for two ranks whose signatures differ, in the same words on both.
@@ -155,8 +153,6 @@ impl fmt::Display for Signature {
 }
 
 /// The same in every process of one build.
-pub(super) fn digest(numbers: &[usize]) -> u32 {
-    let mut hasher = DefaultHasher::new();
-    numbers.hash(&mut hasher);
-    hasher.finish() as u32
+pub(super) fn digest(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(value)
 }

@@ -5,7 +5,6 @@
 
 use std::collections::VecDeque;
 use std::ffi::c_int;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::mem::MaybeUninit;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
@@ -18,7 +17,7 @@ use mpi::{Threading, ffi};
 use oarlock_core::Result;
 use oarlock_launcher::rank::{STARTING_TIME, SumOrder};
 
-use super::signature::Signature;
+use super::signature::{Signature, digest};
 use super::{LibrarySums, Link, Properties, failure, lock};
 use library::MpiSums;
 use shutdown::Shutdown;
@@ -119,9 +118,8 @@ pub(crate) fn link(timeout: Duration, order: SumOrder) -> Result<Box<dyn Link>> 
     let (rank, size) = (world.rank() as usize, world.size() as usize);
     let share = (ROUND_BYTES / size).next_multiple_of(size_of::<u64>());
     let packet_bytes = share.clamp(MIN_PACKET_BYTES, MAX_PACKET_BYTES);
-    let (mut host, mut all) = (DefaultHasher::new(), vec![0_u64; 2 * size]);
-    mpi::environment::processor_name().ok().hash(&mut host);
-    world.all_gather_into(&[host.finish(), order as u64][..], &mut all[..]);
+    let (host, mut all) = (digest(mpi::environment::processor_name().ok()), vec![0_u64; 2 * size]);
+    world.all_gather_into(&[host, order as u64][..], &mut all[..]);
     if let Some(peer) = all.chunks(2).position(|it| it[1] != all[1]) {
         return Err(failure(format_args!("ranks 0 and {peer} differ in --sum-order")));
     }

@@ -6,6 +6,7 @@ use oarlock_core::Result;
 use oarlock_core::spmd::Combine;
 use oarlock_kernels::{Array, DType, Device};
 
+use super::Kind;
 use super::call::PerPeer;
 
 /// Returns an `Invalid` error unless the condition holds.
@@ -24,6 +25,15 @@ pub(crate) struct Arguments<'a> {
     pub rank: usize,
     pub size: usize,
     pub device: &'a Device,
+}
+
+/// The sends and receives of an exchange or an all-to-all.
+#[derive(Clone, Copy)]
+pub(crate) struct Messages<'a> {
+    pub kind: Kind,
+    pub dtype: DType,
+    pub sends: &'a [(usize, Array)],
+    pub receives: &'a [(usize, usize)],
 }
 
 /// The byte range of each rank's piece, when the pieces lie one after another.
@@ -63,7 +73,7 @@ impl Arguments<'_> {
         &self,
         pieces: &[Array],
         counts: &[usize],
-        exchange: impl FnOnce(DType, &[(usize, Array)], &[(usize, usize)]) -> Result<Vec<Array>>,
+        exchange: impl FnOnce(Messages) -> Result<Vec<Array>>,
     ) -> Result<Vec<Array>> {
         let (me, ranks) = (self.rank, self.size);
         ensure!(
@@ -71,9 +81,10 @@ impl Arguments<'_> {
             "{pieces:?} and the counts {counts:?} do not fit rank {me} of {ranks}"
         );
         let peers = || (me + 1..ranks).chain(0..me);
-        let sends: PerPeer<_> = peers().map(|to| (to, pieces[to].clone())).collect();
-        let receives: PerPeer<_> = peers().map(|from| (from, counts[from])).collect();
-        let mut results = exchange(pieces[me].dtype(), &sends, &receives)?;
+        let sends = &PerPeer::from_iter(peers().map(|to| (to, pieces[to].clone())));
+        let receives = &PerPeer::from_iter(peers().map(|from| (from, counts[from])));
+        let dtype = pieces[me].dtype();
+        let mut results = exchange(Messages { kind: Kind::AllToAll, dtype, sends, receives })?;
         // The peers start after this rank.
         results.insert(0, pieces[me].clone());
         results.rotate_right(me);
@@ -81,12 +92,8 @@ impl Arguments<'_> {
     }
 
     /// Returns an array for each receive.
-    pub(crate) fn exchange(
-        &self,
-        dtype: DType,
-        sends: &[(usize, Array)],
-        receives: &[(usize, usize)],
-    ) -> Result<Vec<Array>> {
+    pub(crate) fn exchange(&self, messages: Messages) -> Result<Vec<Array>> {
+        let Messages { dtype, sends, receives, .. } = messages;
         let (me, ranks) = (self.rank, self.size);
         for &peer in sends.iter().map(|(to, _)| to).chain(receives.iter().map(|(from, _)| from)) {
             ensure!(peer < ranks && peer != me, "rank {me} of {ranks} has no peer {peer}");

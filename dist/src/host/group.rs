@@ -11,7 +11,7 @@ use oarlock_core::Result;
 use oarlock_core::spmd::{Combine, Communicator, Site};
 use oarlock_kernels::{Array, DType, Device};
 
-use super::arguments::{Arguments, ensure};
+use super::arguments::{Arguments, Messages, ensure};
 use super::call::{Call, Endpoint, Message, PerPeer};
 use super::large::Rounds;
 use super::sequence::{Handshake, Runs, Sequences};
@@ -129,14 +129,8 @@ impl Group {
     }
 
     /// Tells each receiver what it will be sent, and checks what each sender says. No elements move.
-    pub(crate) fn agree_on_messages(
-        &self,
-        kind: Kind,
-        dtype: DType,
-        sends: &[(usize, Array)],
-        receives: &[(usize, usize)],
-        site: Site,
-    ) -> Result<()> {
+    pub(crate) fn agree_on_messages(&self, messages: Messages, site: Site) -> Result<()> {
+        let Messages { kind, dtype, sends, receives } = messages;
         let to = sends.iter().map(|(to, array)| self.message(*to, array.len(), &[][..]));
         let from = receives.iter().map(|&(from, count)| self.message(from, count, &mut [][..]));
         self.call(self.sign(kind, dtype, 0, site), |call| {
@@ -144,16 +138,9 @@ impl Group {
         })
     }
 
-    /// The sends and receives of an exchange or an all-to-all.
-    fn send_and_receive(
-        &self,
-        kind: Kind,
-        dtype: DType,
-        sends: &[(usize, Array)],
-        receives: &[(usize, usize)],
-        site: Site,
-    ) -> Result<Vec<Array>> {
-        let mut results = self.arguments().exchange(dtype, sends, receives)?;
+    fn send_and_receive(&self, messages: Messages, site: Site) -> Result<Vec<Array>> {
+        let Messages { kind, dtype, sends, receives } = messages;
+        let mut results = self.arguments().exchange(messages)?;
         let (mut to, mut from) = (PerPeer::new(), PerPeer::new());
         for (rank, array) in sends {
             to.push(self.message(*rank, array.len(), array.host_bytes()?));
@@ -358,9 +345,7 @@ impl Communicator for Group {
     }
 
     fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>> {
-        self.arguments().all_to_all(pieces, counts, |dtype, sends, receives| {
-            self.send_and_receive(Kind::AllToAll, dtype, sends, receives, site)
-        })
+        self.arguments().all_to_all(pieces, counts, |it| self.send_and_receive(it, site))
     }
 
     fn exchange(
@@ -370,6 +355,6 @@ impl Communicator for Group {
         receives: &[(usize, usize)],
         site: Site,
     ) -> Result<Vec<Array>> {
-        self.send_and_receive(Kind::Exchange, dtype, sends, receives, site)
+        self.send_and_receive(Messages { kind: Kind::Exchange, dtype, sends, receives }, site)
     }
 }

@@ -31,7 +31,7 @@ use std::time::Duration;
 use oarlock_core::{Error, ErrorKind, Result};
 use oarlock_kernels::DType;
 
-pub(crate) use arguments::Arguments;
+pub(crate) use arguments::{Arguments, Messages};
 pub(crate) use group::Group;
 pub(crate) use signature::Kind;
 use signature::Signature;

@@ -13,7 +13,7 @@ use oarlock_kernels::{Array, Binary, DType, Device, Scalar};
 
 use super::api::{self, Op, Span};
 use super::queue::{Queue, Transfer};
-use crate::host::{self, Arguments, Kind};
+use crate::host::{self, Arguments, Kind, Messages};
 
 pub(super) struct Group {
     hosts: host::Group,
@@ -132,17 +132,10 @@ impl Group {
         }
     }
 
-    /// The sends and receives of an exchange or an all-to-all.
-    fn send_and_receive(
-        &self,
-        kind: Kind,
-        dtype: DType,
-        sends: &[(usize, Array)],
-        receives: &[(usize, usize)],
-        site: Site,
-    ) -> Result<Vec<Array>> {
-        let mut results = self.arguments().exchange(dtype, sends, receives)?;
-        self.hosts.agree_on_messages(kind, dtype, sends, receives, site)?;
+    fn send_and_receive(&self, messages: Messages, site: Site) -> Result<Vec<Array>> {
+        let Messages { sends, receives, .. } = messages;
+        let mut results = self.arguments().exchange(messages)?;
+        self.hosts.agree_on_messages(messages, site)?;
         let members = self.hosts.members();
         let outgoing = sends.iter().map(|(to, array)| Op::Send(span(array), members[*to]));
         let incoming = (receives.iter().zip(&results))
@@ -278,9 +271,7 @@ impl Communicator for Group {
     }
 
     fn all_to_all(&self, pieces: &[Array], counts: &[usize], site: Site) -> Result<Vec<Array>> {
-        self.arguments().all_to_all(pieces, counts, |dtype, sends, receives| {
-            self.send_and_receive(Kind::AllToAll, dtype, sends, receives, site)
-        })
+        self.arguments().all_to_all(pieces, counts, |it| self.send_and_receive(it, site))
     }
 
     fn exchange(
@@ -290,7 +281,7 @@ impl Communicator for Group {
         receives: &[(usize, usize)],
         site: Site,
     ) -> Result<Vec<Array>> {
-        self.send_and_receive(Kind::Exchange, dtype, sends, receives, site)
+        self.send_and_receive(Messages { kind: Kind::Exchange, dtype, sends, receives }, site)
     }
 }
 

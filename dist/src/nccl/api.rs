@@ -31,33 +31,26 @@ pub(super) struct Span {
     pub dtype: DType,
 }
 
-/// One call. Ranks are those of the communicator, and `into` is the address of the result.
+/// One call, and the span that gives it its count, which is the same on all ranks that take part.
+pub(super) type Op = (Action, Span);
+
+/// What a call does with its span. Ranks are those of the communicator.
 #[derive(Clone, Copy)]
-pub(super) enum Op {
+pub(super) enum Action {
     /// In place.
-    AllReduce(Span, Combine),
+    AllReduce(Combine),
     /// In place.
-    Broadcast {
-        data: Span,
-        root: usize,
-    },
-    /// A sum. Only the root's `into` is used.
-    Reduce {
-        data: Span,
-        root: usize,
-        into: usize,
-    },
-    /// A sum. `from` has as many elements as `piece` for each rank.
-    ReduceScatter {
-        from: usize,
-        piece: Span,
-    },
-    AllGather {
-        piece: Span,
-        into: usize,
-    },
-    Send(Span, usize),
-    Receive(Span, usize),
+    Broadcast { root: usize },
+    /// Sums it into an address, of which only the root's is used.
+    Reduce { root: usize, into: usize },
+    /// Fills it with a sum. The address has as many elements for each rank.
+    ReduceScatter { from: usize },
+    /// Gathers all ranks' at an address.
+    AllGather { into: usize },
+    /// To this rank.
+    Send(usize),
+    /// From this rank.
+    Receive(usize),
 }
 
 oarlock_kernels::nvidia_api! {
@@ -149,56 +142,46 @@ impl Comm {
     /// # Safety
     ///
     /// As for [`queue`](Comm::queue).
-    unsafe fn call(&mut self, api: &Api, op: Op, stream: &Stream) -> Result<()> {
+    unsafe fn call(&mut self, api: &Api, (action, span): Op, stream: &Stream) -> Result<()> {
         let (comm, stream, sum) = (self.0, stream.handle().cast(), ncclRedOp_t::ncclSum);
-        let span = op.span();
         let (at, count, dtype) = (span.address as *mut c_void, span.elements, element(span.dtype)?);
         // SAFETY: as the caller promises.
         check(unsafe {
-            match op {
-                Op::AllReduce(_, combine) => {
+            match action {
+                Action::AllReduce(combine) => {
                     (api.ncclAllReduce)(at, at, count, dtype, operator(combine), comm, stream)
                 }
-                Op::Broadcast { root, .. } => {
+                Action::Broadcast { root } => {
                     (api.ncclBroadcast)(at, at, count, dtype, root as _, comm, stream)
                 }
-                Op::Reduce { root, into, .. } => {
+                Action::Reduce { root, into } => {
                     (api.ncclReduce)(at, into as _, count, dtype, sum, root as _, comm, stream)
                 }
-                Op::ReduceScatter { from, .. } => {
+                Action::ReduceScatter { from } => {
                     (api.ncclReduceScatter)(from as _, at, count, dtype, sum, comm, stream)
                 }
-                Op::AllGather { into, .. } => {
+                Action::AllGather { into } => {
                     (api.ncclAllGather)(at, into as _, count, dtype, comm, stream)
                 }
-                Op::Send(_, to) => (api.ncclSend)(at, count, dtype, to as _, comm, stream),
-                Op::Receive(_, from) => (api.ncclRecv)(at, count, dtype, from as _, comm, stream),
+                Action::Send(to) => (api.ncclSend)(at, count, dtype, to as _, comm, stream),
+                Action::Receive(from) => (api.ncclRecv)(at, count, dtype, from as _, comm, stream),
             }
         })
     }
 }
 
-impl Op {
-    /// What gives the call its count, which is the same on all the ranks that take part.
-    pub(super) fn span(self) -> Span {
-        match self {
-            Op::AllReduce(span, _) | Op::Send(span, _) | Op::Receive(span, _) => span,
-            Op::Broadcast { data, .. } | Op::Reduce { data, .. } => data,
-            Op::ReduceScatter { piece, .. } | Op::AllGather { piece, .. } => piece,
-        }
-    }
-
+impl Action {
     /// The other end of a send or a receive.
     pub(super) fn peer(self) -> Option<usize> {
         match self {
-            Op::Send(_, peer) | Op::Receive(_, peer) => Some(peer),
+            Action::Send(peer) | Action::Receive(peer) => Some(peer),
             _ => None,
         }
     }
 
     /// Whether no rank can finish it before all have started it.
     pub(super) fn needs_everyone(self) -> bool {
-        matches!(self, Op::AllReduce(..) | Op::ReduceScatter { .. } | Op::AllGather { .. })
+        matches!(self, Self::AllReduce(_) | Self::ReduceScatter { .. } | Self::AllGather { .. })
     }
 }
 

@@ -11,8 +11,8 @@ use oarlock_core::Result;
 use oarlock_core::spmd::{Collective, Combine, Communicator, Site};
 use oarlock_kernels::{Array, Binary, DType, Device, Scalar};
 
-use super::api::{self, Op, Span};
-use super::queue::{Queue, Transfer};
+use super::api::{self, Action, Op, Span};
+use super::queue::Queue;
 use crate::host::{self, Arguments, Kind, Messages};
 
 pub(super) struct Group {
@@ -47,27 +47,33 @@ impl Group {
         queue.connect(members, self.rank(), id)
     }
 
-    /// Queues ops that are all collectives, or all sends and receives.
+    /// Queues the collectives among the ops, and then the sends and receives, which go through
+    /// another communicator.
     ///
     /// # Safety
     ///
     /// The ops read only within the sources and results, and write only within the results.
     unsafe fn run(
         &self,
-        ops: impl IntoIterator<Item = Op>,
-        sources: impl IntoIterator<Item = Array>,
+        ops: &[Op],
+        sources: &[Array],
         results: &mut [Array],
         site: Site,
     ) -> Result<()> {
-        let ops: Vec<Op> = ops.into_iter().filter(|op| op.span().elements > 0).collect();
-        let (Some(queue), Some(first)) = (&self.queue, ops.first()) else { return Ok(()) };
-        let members = match first {
-            Op::Send(..) | Op::Receive(..) => &*self.everyone,
-            _ => self.connect(queue, site).map(|()| self.hosts.members())?,
-        };
-        let sources = sources.into_iter().collect();
-        // SAFETY: as the caller promises.
-        unsafe { queue.run(Transfer { members, ops, sources, results, site }) }
+        let Some(queue) = &self.queue else { return Ok(()) };
+        let ops = ops.iter().filter(|(_, span)| span.elements > 0);
+        let (messages, collectives): (Vec<Op>, Vec<Op>) =
+            ops.partition(|(it, _)| it.peer().is_some());
+        if !collectives.is_empty() {
+            self.connect(queue, site)?;
+            // SAFETY: as the caller promises.
+            unsafe { queue.run(self.hosts.members(), &collectives, sources, results, site) }?;
+        }
+        if !messages.is_empty() {
+            // SAFETY: as the caller promises.
+            unsafe { queue.run(&self.everyone, &messages, sources, results, site) }?;
+        }
+        Ok(())
     }
 
     /// Checks a collective, and adds its ops. They read only within the source and the result that it
@@ -78,55 +84,52 @@ impl Group {
         ops: &mut Vec<Op>,
         site: Site,
     ) -> Result<(Option<Array>, Array)> {
-        let arguments = self.arguments();
-        match &collective {
-            Collective::AllGather { piece, counts } => drop(arguments.all_gather(piece, counts)?),
-            Collective::ReduceScatter { data, counts } => {
-                drop(arguments.reduce_scatter(data, counts)?)
-            }
-            Collective::AllReduce { data } => arguments.reduce(data, Combine::Sum)?,
-        }
+        let (arguments, is_alone) = (self.arguments(), self.size() == 1);
         match collective {
-            Collective::AllGather { piece: data, .. }
-            | Collective::ReduceScatter { data, .. }
-            | Collective::AllReduce { data }
-                if self.size() == 1 =>
-            {
-                Ok((None, data))
-            }
             Collective::AllGather { piece, counts } => {
+                arguments.all_gather(&piece, &counts)?;
+                if is_alone {
+                    return Ok((None, piece));
+                }
                 let result = arguments.vector(piece.dtype(), counts.iter().sum())?;
                 self.hosts.agree(Kind::AllGather, piece.dtype(), result.len(), &counts, site)?;
                 let own = span(&piece);
                 if is_even(&counts) {
-                    ops.push(Op::AllGather { piece: own, into: result.address_for_transfer() });
+                    ops.push((Action::AllGather { into: result.address_for_transfer() }, own));
                 } else {
                     // What a rank sends to itself, NCCL copies.
-                    let places = spans(&result, &counts).zip(self.hosts.members());
-                    ops.extend(places.flat_map(|(place, &peer)| {
-                        [Op::Send(own, peer), Op::Receive(place, peer)]
-                    }));
+                    for (place, &peer) in spans(&result, &counts).zip(self.hosts.members()) {
+                        ops.extend([(Action::Send(peer), own), (Action::Receive(peer), place)]);
+                    }
                 }
                 Ok((Some(piece), result))
             }
             Collective::ReduceScatter { data, counts } => {
+                arguments.reduce_scatter(&data, &counts)?;
+                if is_alone {
+                    return Ok((None, data));
+                }
                 let result = arguments.vector(data.dtype(), counts[self.rank()])?;
                 self.hosts.agree(Kind::ReduceScatter, data.dtype(), data.len(), &counts, site)?;
                 let piece = span(&result);
                 if is_even(&counts) {
-                    ops.push(Op::ReduceScatter { from: data.address_for_transfer(), piece });
+                    ops.push((Action::ReduceScatter { from: data.address_for_transfer() }, piece));
                 } else {
-                    for (root, data) in spans(&data, &counts).enumerate() {
+                    for (root, terms) in spans(&data, &counts).enumerate() {
                         let into = if root == self.rank() { piece.address } else { 0 };
-                        ops.push(Op::Reduce { data, root, into });
+                        ops.push((Action::Reduce { root, into }, terms));
                     }
                 }
                 Ok((Some(data), result))
             }
             Collective::AllReduce { data } => {
+                arguments.reduce(&data, Combine::Sum)?;
+                if is_alone {
+                    return Ok((None, data));
+                }
                 let result = data.into_writable()?;
                 self.hosts.agree(Kind::AllReduceSum, result.dtype(), result.len(), &[], site)?;
-                ops.push(Op::AllReduce(span(&result), Combine::Sum));
+                ops.push((Action::AllReduce(Combine::Sum), span(&result)));
                 Ok((None, result))
             }
         }
@@ -137,12 +140,13 @@ impl Group {
         let mut results = self.arguments().exchange(messages)?;
         self.hosts.agree_on_messages(messages, site)?;
         let members = self.hosts.members();
-        let outgoing = sends.iter().map(|(to, array)| Op::Send(span(array), members[*to]));
+        let outgoing = sends.iter().map(|(to, array)| (Action::Send(members[*to]), span(array)));
         let incoming = (receives.iter().zip(&results))
-            .map(|((from, _), array)| Op::Receive(span(array), members[*from]));
+            .map(|((from, _), array)| (Action::Receive(members[*from]), span(array)));
         let ops: Vec<Op> = outgoing.chain(incoming).collect();
+        let sources = Vec::from_iter(sends.iter().map(|(_, array)| array.clone()));
         // SAFETY: each op covers one whole array.
-        unsafe { self.run(ops, sends.iter().map(|(_, array)| array.clone()), &mut results, site) }?;
+        unsafe { self.run(&ops, &sources, &mut results, site) }?;
         Ok(results)
     }
 
@@ -211,9 +215,9 @@ impl Communicator for Group {
         // NCCL may write the root's buffer too.
         let mut result = [data.into_writable()?];
         self.hosts.agree(Kind::Broadcast, dtype, result[0].len(), &[root], site)?;
-        let op = Op::Broadcast { data: span(&result[0]), root };
+        let op = (Action::Broadcast { root }, span(&result[0]));
         // SAFETY: the op covers the result.
-        unsafe { self.run([op], [], &mut result, site) }?;
+        unsafe { self.run(&[op], &[], &mut result, site) }?;
         let [result] = result;
         Ok(result)
     }
@@ -232,10 +236,10 @@ impl Communicator for Group {
         }
         self.hosts.agree(Kind::all_reduce(combine), dtype, results[0].len(), &[], site)?;
         let ops: Vec<Op> = (results.iter().zip([combine, Combine::Max]))
-            .map(|(array, combine)| Op::AllReduce(span(array), combine))
+            .map(|(array, combine)| (Action::AllReduce(combine), span(array)))
             .collect();
         // SAFETY: each op covers one result.
-        unsafe { self.run(ops, [], &mut results, site) }?;
+        unsafe { self.run(&ops, &[], &mut results, site) }?;
         let folded = results.swap_remove(0);
         let Some(is_nan) = results.pop() else { return Ok(folded) };
         // Adding a negative zero changes nothing, not even a zero's sign.
@@ -261,12 +265,8 @@ impl Communicator for Group {
             sources.extend(source);
             results.push(result);
         }
-        // Sends and receives go through another communicator.
-        let (messages, others): (Vec<_>, _) = ops.into_iter().partition(|op| op.peer().is_some());
-        for ops in [others, messages] {
-            // SAFETY: `prepare` has made each op for one of the results, and its source.
-            unsafe { self.run(ops, sources.clone(), &mut results, site) }?;
-        }
+        // SAFETY: `prepare` has made each op for one of the results, and its source.
+        unsafe { self.run(&ops, &sources, &mut results, site) }?;
         Ok(results)
     }
 

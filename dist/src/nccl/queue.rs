@@ -15,7 +15,7 @@ use oarlock_core::{Error, Result};
 use oarlock_kernels::cuda::{self, Gpu};
 use oarlock_kernels::{Array, Device};
 
-use super::api::{Comm, Id, Op};
+use super::api::{Action, Comm, Id, Op};
 use super::watchdog::{LONG_GRACE, Limits, SHORT_GRACE, Wait, Watchdog, Watcher};
 use crate::host::{exit, failure, lock};
 
@@ -28,18 +28,6 @@ pub(super) struct Queue {
     /// Inspects the transfers while the rank is busy elsewhere.
     _poller: Watcher,
     shared: Arc<Shared>,
-}
-
-/// One group of calls into NCCL.
-pub(super) struct Transfer<'a> {
-    /// The communicator's ranks in the job.
-    pub members: &'a [usize],
-    pub ops: Vec<Op>,
-    /// What the ops read.
-    pub sources: Vec<Array>,
-    /// What they write, which nothing may share.
-    pub results: &'a mut [Array],
-    pub site: Site,
 }
 
 struct Shared {
@@ -61,7 +49,7 @@ struct Connection {
     comm: Comm,
     /// The kind, peer and rough size of each op so far. NCCL allocates the buffers for a peer or an
     /// algorithm when an op first needs them.
-    used: HashSet<(Discriminant<Op>, Option<usize>, u32)>,
+    used: HashSet<(Discriminant<Action>, Option<usize>, u32)>,
 }
 
 impl Queue {
@@ -93,15 +81,22 @@ impl Queue {
         })
     }
 
-    /// Queues a transfer between ranks that are connected. It does not wait for the GPU.
+    /// Queues ops as one transfer among connected `members`, which are ranks in the job. It does not
+    /// wait for the GPU.
     ///
     /// # Safety
     ///
     /// The ops read only within the sources and results, and write only within the results.
-    pub(super) unsafe fn run(&self, transfer: Transfer) -> Result<()> {
-        let Transfer { members, ops, sources, results, site } = transfer;
-        let (gpu, wait) = (gpu(&self.shared.device), self.wait_for(members, &ops, site));
-        if self.has_new(members, &ops) {
+    pub(super) unsafe fn run(
+        &self,
+        members: &[usize],
+        ops: &[Op],
+        sources: &[Array],
+        results: &mut [Array],
+        site: Site,
+    ) -> Result<()> {
+        let (gpu, wait) = (gpu(&self.shared.device), self.wait_for(members, ops, site));
+        if self.has_new(members, ops) {
             gpu.make_room(ROOM_FOR_NCCL)?;
         }
         self.shared.attempt(Some(&wait), |state| {
@@ -109,7 +104,7 @@ impl Queue {
             let comm = &mut connection.ok_or_else(|| failure("NCCL is closed"))?.comm;
             // SAFETY: as the caller promises, and the GPU keeps kernels off those arrays meanwhile.
             let queued =
-                gpu.transfer(&sources, results, |stream| unsafe { comm.queue(&ops, stream) })?;
+                gpu.transfer(sources, results, |stream| unsafe { comm.queue(ops, stream) })?;
             state.pending.push_back((queued, wait.again()));
             state.inspect(&self.shared.limits)
         })
@@ -121,17 +116,17 @@ impl Queue {
             return false;
         };
         let before = used.len();
-        used.extend(
-            ops.iter().map(|op| (discriminant(op), op.peer(), op.span().elements.leading_zeros())),
-        );
+        for (action, span) in ops {
+            used.insert((discriminant(action), action.peer(), span.elements.leading_zeros()));
+        }
         used.len() > before
     }
 
     fn wait_for(&self, members: &[usize], ops: &[Op], site: Site) -> Wait {
-        let ends: Option<Vec<_>> = ops.iter().map(|op| Some(members[op.peer()?])).collect();
+        let ends: Option<Vec<_>> = ops.iter().map(|(it, _)| Some(members[it.peer()?])).collect();
         let peers = self.peers(ends.unwrap_or_else(|| members.into()));
-        let is_short =
-            peers.iter().all(|&peer| peer == peers[0]) || ops.iter().any(|op| op.needs_everyone());
+        let is_short = peers.iter().all(|&peer| peer == peers[0])
+            || ops.iter().any(|(it, _)| it.needs_everyone());
         Wait::new(peers, if is_short { SHORT_GRACE } else { LONG_GRACE }, Some(site))
     }
 

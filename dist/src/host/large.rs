@@ -53,14 +53,14 @@ impl<'a, 'b> Rounds<'a, 'b> {
 
     /// A reduce-scatter and an all-gather of one chunk at a time, while it is in the cache.
     pub(super) fn all_reduce(mut self, fold: Fold, data: &mut [u8], item: usize) -> Result<()> {
-        let (chunks, me) = (self.chunks(data.len(), item), self.me());
-        let pieces = |round| chunks.pieces(round);
-        for [sent, folded, gathered] in self.schedule(chunks.count()) {
+        let ((rounds, piece), me) = (self.chunks(data.len(), item), self.me());
+        let pieces = |round| move |member| piece(round, member);
+        for [sent, folded, gathered] in self.schedule(rounds) {
             if let Some(round) = sent {
                 self.send_remote_terms(fold, data, pieces(round))?;
             }
             if let Some(piece) = folded.map(pieces) {
-                self.send_to_local_ranks(&self.topology.local().members, data, &piece)?;
+                self.send_to_local_ranks(&self.topology.local().members, data, piece)?;
                 self.fold_terms(fold, None, &mut data[piece(me)])?;
                 self.send_to_proxies(&data[piece(me)])?;
             }
@@ -123,10 +123,10 @@ impl<'a, 'b> Rounds<'a, 'b> {
         data: &mut [u8],
         dtype: DType,
     ) -> Result<()> {
-        let (topology, chunks) = (self.topology, self.chunks(data.len(), dtype.size()));
+        let (topology, (rounds, piece)) = (self.topology, self.chunks(data.len(), dtype.size()));
         meet(self.call, topology)?;
-        for piece in (0..chunks.count()).map(|round| chunks.pieces(round)) {
-            let bytes = self.fold_for_proxies(fold, data, &piece)?.iter().sum();
+        for piece in (0..rounds).map(|round| move |member| piece(round, member)) {
+            let bytes = self.fold_for_proxies(fold, data, piece)?.iter().sum();
             let mut sums = &mut bytemuck::cast_slice_mut(&mut self.scratch)[..bytes];
             self.call.library_sum(&topology.proxies, dtype, (sums, bytes), None)?;
             for own in topology.hosts.iter().map(|host| piece(host.members[topology.place])) {
@@ -137,7 +137,7 @@ impl<'a, 'b> Rounds<'a, 'b> {
             topology
                 .hosts
                 .iter()
-                .try_for_each(|it| self.share_locally(&it.members, data, &piece))?;
+                .try_for_each(|it| self.share_locally(&it.members, data, piece))?;
         }
         meet(self.call, topology)
     }
@@ -183,10 +183,20 @@ impl<'a, 'b> Rounds<'a, 'b> {
         Ok(sizes)
     }
 
-    /// The rounds of an all-reduce of `total` bytes, in which a piece is at most one packet.
-    fn chunks(&self, total: usize, item: usize) -> Chunks {
-        let ranks = self.topology.hosts.iter().map(|host| host.ranks.len()).sum();
-        Chunks { total, step: self.packet * ranks, ranks, item }
+    /// The rounds of an all-reduce of `total` bytes, and the piece of a round that a member owns.
+    /// Each round's chunk is cut evenly, into at most a packet of elements of `item` bytes.
+    fn chunks(
+        &self,
+        total: usize,
+        item: usize,
+    ) -> (usize, impl Fn(usize, usize) -> Range<usize> + Copy + use<>) {
+        let ranks: usize = self.topology.hosts.iter().map(|host| host.ranks.len()).sum();
+        let step = self.packet * ranks;
+        let piece = move |round, member| {
+            let chunk = part(0..total, step, round);
+            part(chunk.clone(), chunk.len().div_ceil(ranks).next_multiple_of(item), member)
+        };
+        (total.div_ceil(step), piece)
     }
 
     /// This rank in the group.
@@ -282,28 +292,6 @@ impl<'a, 'b> Rounds<'a, 'b> {
         }
         (topology.local_peers().filter(|it| it.0 < members.len()))
             .try_for_each(|(place, peer)| self.call.receive(peer, &mut out[piece(members[place])]))
-    }
-}
-
-/// A vector in chunks of `step` bytes, each of which is cut evenly among the ranks.
-struct Chunks {
-    total: usize,
-    step: usize,
-    ranks: usize,
-    /// The bytes of an element.
-    item: usize,
-}
-
-impl Chunks {
-    fn count(&self) -> usize {
-        self.total.div_ceil(self.step)
-    }
-
-    /// Each member's piece of one chunk.
-    fn pieces(&self, index: usize) -> impl Fn(usize) -> Range<usize> + use<> {
-        let chunk = part(0..self.total, self.step, index);
-        let share = chunk.len().div_ceil(self.ranks).next_multiple_of(self.item);
-        move |member| part(chunk.clone(), share, member)
     }
 }
 

@@ -46,15 +46,11 @@ impl Mesh {
         Ok(total.reshape(&shape)?)
     }
 
-    /// Sums the ranks' vectors, and returns this rank's piece of `counts`.
-    pub(crate) fn reduce_scatter(
-        &self,
-        line: &dyn Communicator,
-        flat: &Array,
-        counts: &[usize],
-    ) -> Result<Array> {
-        let (kind, bytes) = sum_traffic(line, flat, Some(counts));
-        self.transfer(line, kind, bytes, |site| line.reduce_scatter(flat, counts, site))
+    /// Makes one collective along an axis of several ranks, and waits for it.
+    pub(crate) fn collective(&self, axis: usize, collective: Collective) -> Result<Array> {
+        let line = &**self.shared_line(axis);
+        let (kind, bytes) = traffic(line, &collective);
+        self.transfer(line, kind, bytes, |site| collective.make(line, site))
     }
 
     /// Starts collectives of one kind along `axis`. If they `overlap` with kernels, and the back end
@@ -65,15 +61,9 @@ impl Mesh {
         all: Vec<Collective>,
         overlap: bool,
     ) -> Result<Arriving> {
-        let line = self.shared_line(axis).expect("plans skip axes of one rank");
-        let traffic = |collective: &Collective| match collective {
-            Collective::AllGather { piece, counts } => {
-                ("all_gather", from_others(&*line, counts, piece.dtype()))
-            }
-            Collective::ReduceScatter { data, counts } => sum_traffic(&*line, data, Some(counts)),
-            Collective::AllReduce { data } => sum_traffic(&*line, data, None),
-        };
-        let (kind, bytes) = (traffic(&all[0]).0, all.iter().map(|it| traffic(it).1).sum());
+        let line = self.shared_line(axis).clone();
+        let kind = traffic(&*line, &all[0]).0;
+        let bytes = all.iter().map(|it| traffic(&*line, it).1).sum();
         if !(overlap && line.gains_from_thread()) {
             return self.transfer(&*line, kind, bytes, |site| {
                 line.coalesced(all, site).map(Arriving::Here)
@@ -97,24 +87,14 @@ impl Mesh {
         Ok(Arriving::Later(receiver))
     }
 
-    /// Returns the elements of the ranks' pieces as one vector.
-    pub(crate) fn all_gather(
-        &self,
-        line: &dyn Communicator,
-        piece: &Array,
-        counts: &[usize],
-    ) -> Result<Array> {
-        let (flat, bytes) = (piece.flatten()?, from_others(line, counts, piece.dtype()));
-        self.transfer(line, "all_gather", bytes, |site| line.all_gather(&flat, counts, site))
-    }
-
-    /// Sends each rank its piece, and returns a vector from each.
+    /// Sends each rank along an axis of several its piece, and returns a vector from each.
     pub(crate) fn all_to_all(
         &self,
-        line: &dyn Communicator,
+        axis: usize,
         pieces: &[Array],
         counts: &[usize],
     ) -> Result<Vec<Array>> {
+        let line = &**self.shared_line(axis);
         let bytes = from_others(line, counts, pieces[0].dtype());
         let flat = pieces.iter().map(Array::flatten).collect::<Result<Vec<_>, _>>()?;
         self.transfer(line, "all_to_all", bytes, |site| line.all_to_all(&flat, counts, site))
@@ -165,9 +145,10 @@ impl Mesh {
     /// the last of `axes` varying fastest.
     pub(crate) fn stack_summaries(&self, axes: &[usize], summary: &Array) -> Result<Array> {
         let (mut all, mut count) = (summary.clone(), 1);
-        for line in axes.iter().rev().filter_map(|&axis| self.line(axis)) {
-            all = self.all_gather(line, &all, &vec![all.len(); line.size()])?;
-            count *= line.size();
+        for &axis in axes.iter().rev().filter(|&&axis| self.sizes()[axis] > 1) {
+            let counts = vec![all.len(); self.sizes()[axis]];
+            all = self.collective(axis, Collective::AllGather { piece: all.flatten()?, counts })?;
+            count *= self.sizes()[axis];
         }
         Ok(all.reshape(&[&[count], summary.shape()].concat())?)
     }
@@ -192,6 +173,17 @@ impl Mesh {
 /// The part of `bytes` that is not one of `ranks` equal shares.
 pub(crate) fn share_of_others(bytes: usize, ranks: usize) -> usize {
     bytes - bytes / ranks
+}
+
+/// The kind of a collective, and the bytes that this rank receives in it.
+fn traffic(line: &dyn Communicator, collective: &Collective) -> (&'static str, usize) {
+    match collective {
+        Collective::AllGather { piece, counts } => {
+            ("all_gather", from_others(line, counts, piece.dtype()))
+        }
+        Collective::ReduceScatter { data, counts } => sum_traffic(line, data, Some(counts)),
+        Collective::AllReduce { data } => sum_traffic(line, data, None),
+    }
 }
 
 /// The kind of a sum, and the bytes that this rank receives in it.

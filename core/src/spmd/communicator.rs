@@ -16,12 +16,24 @@ pub enum Combine {
     Min,
 }
 
-/// One of several collectives that are made together. Each is the [`Communicator`] method of its name.
+/// A collective that can be made together with others. Each is the [`Communicator`] method of its name.
 #[allow(missing_docs)]
 pub enum Collective {
     AllGather { piece: Array, counts: Vec<usize> },
     ReduceScatter { data: Array, counts: Vec<usize> },
     AllReduce { data: Array },
+}
+
+impl Collective {
+    pub(super) fn make(self, group: &(impl Communicator + ?Sized), site: Site) -> Result<Array> {
+        match self {
+            Collective::AllGather { piece, counts } => group.all_gather(&piece, &counts, site),
+            Collective::ReduceScatter { data, counts } => {
+                group.reduce_scatter(&data, &counts, site)
+            }
+            Collective::AllReduce { data } => group.all_reduce(data, Combine::Sum, site),
+        }
+    }
 }
 
 /// A group of ranks, and the transfers between them.
@@ -94,12 +106,7 @@ pub trait Communicator: Send + Sync {
 
     /// Makes several collectives of one dtype, as one where the back end can. All-reduces are sums.
     fn coalesced(&self, collectives: Vec<Collective>, site: Site) -> Result<Vec<Array>> {
-        let make = |collective| match collective {
-            Collective::AllGather { piece, counts } => self.all_gather(&piece, &counts, site),
-            Collective::ReduceScatter { data, counts } => self.reduce_scatter(&data, &counts, site),
-            Collective::AllReduce { data } => self.all_reduce(data, Combine::Sum, site),
-        };
-        collectives.into_iter().map(make).collect()
+        collectives.into_iter().map(|it| it.make(self, site)).collect()
     }
 
     /// Sends `pieces[r]` to rank `r`, and returns the `counts[r]` elements that each rank `r` sent.

@@ -153,6 +153,14 @@ pub(crate) fn piece(range: &Range<usize>, count: usize, index: usize) -> Range<u
     cut(index)..cut(index + 1)
 }
 
+/// Ranges of these lengths, one after another.
+pub(crate) fn spans(lengths: &[usize]) -> impl Iterator<Item = Range<usize>> {
+    lengths.iter().scan(0, |end, &length| {
+        *end += length;
+        Some(*end - length..*end)
+    })
+}
+
 pub(crate) fn extents(region: &[Range<usize>]) -> Dims {
     region.iter().map(Range::len).collect()
 }

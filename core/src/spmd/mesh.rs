@@ -140,8 +140,9 @@ impl Mesh {
         self.0.lines[axis].as_deref()
     }
 
-    pub(crate) fn shared_line(&self, axis: usize) -> Option<Arc<dyn Communicator>> {
-        self.0.lines[axis].clone()
+    /// The ranks along an axis that has several.
+    pub(crate) fn shared_line(&self, axis: usize) -> &Arc<dyn Communicator> {
+        self.0.lines[axis].as_ref().expect("no transfer is planned along an axis of one rank")
     }
 }
 

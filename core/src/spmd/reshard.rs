@@ -5,13 +5,13 @@ use std::ops::Range;
 use oarlock_kernels::{Array, Dims, Patch, Scalar, Unary};
 use smallvec::SmallVec;
 
-use super::Combine;
 use super::collectives::share_of_others;
 use super::route::{Route, Tiling, deliver};
+use super::{Collective, Combine};
 use crate::Placement::{self, Partial, Replicate, Shard};
 use crate::Result;
 use crate::spmd::layout::{
-    Placements, Region, Spec, extents, intersection, piece, region_at, volume,
+    Placements, Region, Spec, extents, intersection, piece, region_at, spans, volume,
 };
 use crate::spmd::mesh::all_coordinates;
 use crate::tensor::shape::Type;
@@ -49,22 +49,23 @@ pub(crate) fn reshard(spec: &Spec, local: Array, to: &[Placement]) -> Result<Arr
     let (mesh, shape) = (&spec.layout.mesh, &spec.ty.shape);
     let region =
         |placements: &Placements| region_at(shape, placements, mesh.sizes(), mesh.coordinates());
-    let line = |axis: usize| mesh.line(axis).expect("plans skip axes of one rank");
     let run = |local: Array, (step, before, after): &Stage| match *step {
         Step::AllReduce { axis } => mesh.all_reduce(axis, local, Combine::Sum),
         Step::ReduceScatter { axis, dim } => {
             let blocks = Blocks::new(local.shape(), dim, mesh.sizes()[axis]);
-            let (flat, own) = (blocks.cut_flat(&local)?, &blocks.regions[line(axis).rank()]);
-            Ok(mesh.reduce_scatter(line(axis), &flat, &blocks.counts())?.reshape(&extents(own))?)
+            let (data, counts) = (blocks.cut_flat(&local)?, blocks.counts());
+            let own = extents(&blocks.regions[mesh.coordinates()[axis]]);
+            Ok(mesh.collective(axis, Collective::ReduceScatter { data, counts })?.reshape(&own)?)
         }
         Step::AllGather { axis, dim } => {
             let blocks = Blocks::new(&extents(&region(after)), dim, mesh.sizes()[axis]);
-            blocks.join_flat(&mesh.all_gather(line(axis), &local, &blocks.counts())?)
+            let (piece, counts) = (local.flatten()?, blocks.counts());
+            blocks.join_flat(&mesh.collective(axis, Collective::AllGather { piece, counts })?)
         }
         Step::AllToAll { axis, from, to } => {
             let sent = Blocks::new(local.shape(), to, mesh.sizes()[axis]).cut(&local)?;
             let blocks = Blocks::new(&extents(&region(after)), from, mesh.sizes()[axis]);
-            blocks.join(&mesh.all_to_all(line(axis), &sent, &blocks.counts())?)
+            blocks.join(&mesh.all_to_all(axis, &sent, &blocks.counts())?)
         }
         Step::Route => {
             let (source, target) = (Tiling::placed(spec, before), Tiling::placed(spec, after));
@@ -256,14 +257,6 @@ impl Blocks {
         self.regions.iter().map(|region| volume(region)).collect()
     }
 
-    /// Where each block lies when they follow one another in a vector.
-    fn spans(&self) -> impl Iterator<Item = Range<usize>> {
-        self.regions.iter().scan(0, |end, region| {
-            let start = std::mem::replace(end, *end + volume(region));
-            Some(start..*end)
-        })
-    }
-
     pub fn cut(&self, whole: &Array) -> Result<Vec<Array>> {
         self.regions.iter().map(|region| Ok(whole.region(region)?)).collect()
     }
@@ -289,6 +282,8 @@ impl Blocks {
         if self.consecutive {
             return Ok(flat.reshape(&self.shape)?);
         }
-        self.join(&self.spans().map(|span| flat.narrow(0, span)).collect::<Result<Vec<_>, _>>()?)
+        let blocks: Result<Vec<_>, _> =
+            spans(&self.counts()).map(|span| flat.narrow(0, span)).collect();
+        self.join(&blocks?)
     }
 }

@@ -9,8 +9,8 @@ use crate::error::ensure;
 use crate::graph::trace::RowRange;
 use crate::ops::apply::attribute;
 use crate::spmd::faults::Hazard;
-use crate::spmd::layout::Spec;
-use crate::spmd::{Combine, Communicator};
+use crate::spmd::layout::{Spec, spans};
+use crate::spmd::{Collective, Combine, Communicator};
 use crate::tensor::shape::Type;
 use crate::{DType, Error, Layout, Mesh, Placement, Result, Shape, Tensor};
 
@@ -101,15 +101,15 @@ impl Shards<'_> {
 
     /// Each rank's piece, in rank order. They have one dtype, and any shapes.
     pub fn all_gather(&self, axis: &str, piece: &Tensor) -> Result<Vec<Tensor>> {
-        let Some(line) = self.mesh.line(self.axis(axis)?) else { return Ok(vec![piece.clone()]) };
+        let axis = self.axis(axis)?;
+        let Some(line) = self.mesh.line(axis) else { return Ok(vec![piece.clone()]) };
         let types = self.share_types(line, &[piece])?;
         let counts = Vec::from_iter(types.iter().map(|ty| ty.shape.numel()));
-        let (all, mut end) = (self.mesh.all_gather(line, &self.unwrap(piece)?, &counts)?, 0);
-        let next = |(ty, count): (&Type, usize)| {
-            end += count;
-            Ok(self.wrap(all.narrow(0, end - count..end)?.reshape(&ty.shape)?))
-        };
-        types.iter().zip(counts).map(next).collect()
+        let gather =
+            Collective::AllGather { piece: self.unwrap(piece)?.flatten()?, counts: counts.clone() };
+        let all = self.mesh.collective(axis, gather)?;
+        let part = |(ty, span): (&Type, _)| Ok(self.wrap(all.narrow(0, span)?.reshape(&ty.shape)?));
+        types.iter().zip(spans(&counts)).map(part).collect()
     }
 
     /// Sends `pieces[r]` to rank `r` along the axis, and returns what each rank sent to this one.
@@ -123,7 +123,7 @@ impl Shards<'_> {
         let due = Vec::from_iter(types.iter().skip(line.rank()).step_by(ranks));
         let counts = Vec::from_iter(due.iter().map(|ty| ty.shape.numel()));
         let sent = pieces.iter().map(|piece| self.unwrap(piece)).collect::<Result<Vec<_>>>()?;
-        let received = self.mesh.all_to_all(line, &sent, &counts)?;
+        let received = self.mesh.all_to_all(axis, &sent, &counts)?;
         received.iter().zip(due).map(|(flat, ty)| Ok(self.wrap(flat.reshape(&ty.shape)?))).collect()
     }
 

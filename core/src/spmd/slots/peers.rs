@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use oarlock_kernels::{Array, Dims};
 
-use crate::spmd::layout::{Spec, piece};
+use crate::spmd::layout::{Spec, piece, spans};
 use crate::spmd::mesh::all_coordinates;
 use crate::tensor::shape::Routed;
 use crate::{Mesh, Result};
@@ -66,8 +66,7 @@ impl Peers {
         counts: &[usize],
     ) -> Result<Vec<Array>> {
         if let [axis] = *self.axes {
-            let line = mesh.line(axis).expect("the axis has several ranks");
-            return mesh.all_to_all(line, pieces, counts);
+            return mesh.all_to_all(axis, pieces, counts);
         }
         let (mut sends, mut receives) = (Vec::new(), Vec::new());
         for (peer, coordinates) in self.coordinates(mesh).iter().enumerate() {
@@ -123,12 +122,4 @@ impl Peers {
         let all = arrived.into_iter().zip(spans(&counts)).try_fold(blank, write)?;
         Ok(all.reshape(&[received.iter().sum(), width])?)
     }
-}
-
-/// Ranges of these lengths, one after another.
-fn spans(lengths: &[usize]) -> impl Iterator<Item = Range<usize>> {
-    lengths.iter().scan(0, |end, &length| {
-        *end += length;
-        Some(*end - length..*end)
-    })
 }

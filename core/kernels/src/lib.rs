@@ -26,7 +26,7 @@ pub use half::{bf16, f16};
 pub use meta::{Event, Work};
 pub use ops::*;
 
-/// Buffers are released while a panic unwinds, so a poisoned lock must still open.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+/// Takes a lock even if it is poisoned, since buffers are released while a panic unwinds.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

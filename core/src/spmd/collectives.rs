@@ -3,7 +3,7 @@
 use std::sync::mpsc::{Receiver, channel};
 use std::thread::JoinHandle;
 
-use oarlock_kernels::{Array, DType};
+use oarlock_kernels::{Array, DType, lock};
 
 use super::subject::Subject;
 use super::{Collective, Combine, Communicator, Site};
@@ -29,7 +29,7 @@ impl World {
     /// Comes before any communication, so that collectives keep their order.
     pub(crate) fn finish_background(&self) {
         // Its result, or the lack of one, goes to whoever waits for it.
-        let _ = self.background().take().map(|thread| thread.join());
+        let _ = lock(&self.state().background).take().map(|thread| thread.join());
     }
 }
 
@@ -71,9 +71,8 @@ impl Mesh {
         }
         let world = self.world();
         world.admit(kind, bytes)?;
-        world.count_received(bytes);
-        let (site, digest, earlier) =
-            (world.site(), world.subject().digest(), world.background().take());
+        let (site, digest) = (world.site(), world.subject().digest());
+        let earlier = lock(&world.state().background).take();
         let (sender, receiver) = channel();
         let span = tracing::trace_span!("transfer", name = kind, bytes, line = %site);
         let work = move || {
@@ -83,7 +82,8 @@ impl Mesh {
         };
         let failed =
             |cause| Error::new(ErrorKind::Transport, format!("cannot start a thread: {cause}"));
-        *world.background() = Some(std::thread::Builder::new().spawn(work).map_err(failed)?);
+        let thread = std::thread::Builder::new().spawn(work).map_err(failed)?;
+        *lock(&world.state().background) = Some(thread);
         Ok(Arriving::Later(receiver))
     }
 
@@ -164,7 +164,6 @@ impl Mesh {
         world.admit(kind, bytes)?;
         world.finish_background();
         let _span = tracing::trace_span!("transfer", name = kind, bytes, line = %site).entered();
-        world.count_received(bytes);
         group.set_subject(world.subject().digest());
         run(site)
     }

@@ -3,7 +3,7 @@
 //! A kernel only flags them, so that no rank leaves the program alone and no device has to wait.
 //! The ranks compare flags at the next read by the host.
 
-use oarlock_kernels::Array;
+use oarlock_kernels::{Array, lock};
 
 use crate::spmd::Communicator;
 use crate::spmd::world::Call;
@@ -35,7 +35,7 @@ impl World {
     /// this too, so tags mean the same everywhere.
     pub(crate) fn fault_tag(&self, hazard: Hazard) -> u32 {
         let suspect = Suspect { call: self.current_call(), hazard };
-        let mut suspects = self.suspects();
+        let mut suspects = lock(&self.state().suspects);
         let known = suspects.iter().position(|known| *known == suspect);
         known.unwrap_or_else(|| {
             suspects.push(suspect);
@@ -45,7 +45,7 @@ impl World {
 
     /// Fails on every rank if a kernel flagged a value on any.
     pub(crate) fn agree_on_faults(&self) -> Result<()> {
-        let suspects = std::mem::take(&mut *self.suspects());
+        let suspects = std::mem::take(&mut *lock(&self.state().suspects));
         if suspects.is_empty() {
             return Ok(());
         }

@@ -67,17 +67,17 @@ impl World {
     /// Until the result is dropped, transfers are also about what `add` adds.
     pub(crate) fn concern(&self, add: impl FnOnce(Subject) -> Subject) -> SubjectGuard<'_> {
         let earlier = self.subject();
-        self.subject_cell().store(add(earlier).0, Relaxed);
+        self.state().subject.store(add(earlier).0, Relaxed);
         SubjectGuard { world: self, earlier }
     }
 
     pub(super) fn subject(&self) -> Subject {
-        Subject(self.subject_cell().load(Relaxed))
+        Subject(self.state().subject.load(Relaxed))
     }
 }
 
 impl Drop for SubjectGuard<'_> {
     fn drop(&mut self) {
-        self.world.subject_cell().store(self.earlier.0, Relaxed);
+        self.world.state().subject.store(self.earlier.0, Relaxed);
     }
 }

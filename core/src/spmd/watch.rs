@@ -5,6 +5,7 @@
 
 use std::fmt;
 use std::panic::Location;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::world::defer;
 use crate::error::{ensure, origin};
@@ -180,7 +181,7 @@ impl World {
         listing || policy == Policy::Strict
     }
 
-    /// Comes before each transfer, and fails if strict mode forbids it.
+    /// Comes before each transfer. It counts its bytes, or fails if strict mode forbids it.
     pub(crate) fn admit(&self, kind: &'static str, bytes: usize) -> Result<()> {
         let allowed = self.current_call().is_some_and(|call| call.allowed);
         let mut watch = self.watch();
@@ -191,6 +192,7 @@ impl World {
         if watch.settings.listing {
             watch.pending.push((kind, bytes as u64));
         }
+        self.state().bytes_received.fetch_add(bytes as u64, Relaxed);
         Ok(())
     }
 

@@ -1,10 +1,10 @@
 use std::collections::BTreeSet;
 use std::panic::Location;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 
-use oarlock_kernels::{Array, Device, Element, MemoryUse};
+use oarlock_kernels::{Array, Device, Element, MemoryUse, lock};
 
 use crate::error::{Site, origin};
 use crate::graph::Scopes;
@@ -23,21 +23,27 @@ pub struct World(Arc<Shared>);
 struct Shared {
     device: Device,
     communicator: Arc<dyn Communicator>,
-    bytes_received: AtomicU64,
+    /// What a dry run assumes of the busiest rank's experts.
+    imbalance: f64,
+    state: State,
+}
+
+/// All that changes during a run.
+#[derive(Default)]
+pub(super) struct State {
+    pub bytes_received: AtomicU64,
     nodes_recorded: AtomicU64,
     /// How many values the meta device has been asked for, which it does not have.
     guesses: AtomicU64,
-    /// What a dry run assumes of the busiest rank's experts.
-    imbalance: f64,
     /// What transfers are about at present.
-    subject: AtomicU64,
+    pub subject: AtomicU64,
     call: Mutex<Option<Call>>,
     source: Mutex<Option<&'static str>>,
-    suspects: Mutex<Vec<Suspect>>,
+    pub suspects: Mutex<Vec<Suspect>>,
     watch: Mutex<Watch>,
     scopes: Mutex<Scopes>,
     /// The thread of a collective that overlaps with kernels.
-    background: Mutex<Option<JoinHandle<()>>>,
+    pub background: Mutex<Option<JoinHandle<()>>>,
 }
 
 /// The user's call that is being carried out. Ops that others are composed of, and the ops of
@@ -66,21 +72,7 @@ impl World {
         communicator: Arc<dyn Communicator>,
         imbalance: f64,
     ) -> World {
-        World(Arc::new(Shared {
-            imbalance,
-            device,
-            communicator,
-            bytes_received: AtomicU64::new(0),
-            nodes_recorded: AtomicU64::new(0),
-            guesses: AtomicU64::new(0),
-            subject: AtomicU64::new(0),
-            call: Mutex::default(),
-            source: Mutex::default(),
-            suspects: Mutex::default(),
-            watch: Mutex::default(),
-            scopes: Mutex::default(),
-            background: Mutex::default(),
-        }))
+        World(Arc::new(Shared { device, communicator, imbalance, state: State::default() }))
     }
 
     /// This rank's index, from 0.
@@ -118,7 +110,7 @@ impl World {
     ///
     /// An all-reduce of `n` bytes among `k` ranks counts as `2n(k - 1)/k`.
     pub fn bytes_received(&self) -> u64 {
-        self.0.bytes_received.load(Relaxed)
+        self.0.state.bytes_received.load(Relaxed)
     }
 
     /// Lets this rank's GPU round the factors of `f32` products to TF32, which keeps ten bits of the
@@ -165,17 +157,17 @@ impl World {
         Arc::ptr_eq(&self.0, &other.0)
     }
 
-    pub(crate) fn count_received(&self, bytes: usize) {
-        self.0.bytes_received.fetch_add(bytes as u64, Relaxed);
+    pub(super) fn state(&self) -> &State {
+        &self.0.state
     }
 
     /// A number greater than that of every node recorded before.
     pub(crate) fn next_node_id(&self) -> u64 {
-        self.0.nodes_recorded.fetch_add(1, Relaxed)
+        self.0.state.nodes_recorded.fetch_add(1, Relaxed)
     }
 
     pub(crate) fn count_read(&self) {
-        self.0.guesses.fetch_add(self.device().is_meta().into(), Relaxed);
+        self.0.state.guesses.fetch_add(self.device().is_meta().into(), Relaxed);
     }
 
     pub(crate) fn imbalance(&self) -> f64 {
@@ -183,15 +175,11 @@ impl World {
     }
 
     pub(crate) fn guesses(&self) -> u64 {
-        self.0.guesses.load(Relaxed)
-    }
-
-    pub(crate) fn subject_cell(&self) -> &AtomicU64 {
-        &self.0.subject
+        self.0.state.guesses.load(Relaxed)
     }
 
     pub(crate) fn current_call(&self) -> Option<Call> {
-        *lock(&self.0.call)
+        *lock(&self.0.state.call)
     }
 
     /// The line to which a transfer is attributed.
@@ -202,36 +190,28 @@ impl World {
 
     /// Until the result is dropped, this is the current call.
     pub(crate) fn enter(&self, call: Call) -> impl Drop + use<> {
-        let (shared, earlier) = (self.0.clone(), lock(&self.0.call).replace(call));
-        defer(move || *lock(&shared.call) = earlier)
+        let (shared, earlier) = (self.0.clone(), lock(&self.0.state.call).replace(call));
+        defer(move || *lock(&shared.state.call) = earlier)
     }
 
     /// Attributes the errors and transfers of the ops in `body` to a line of an imported model.
     #[doc(hidden)]
     pub fn with_source<T>(&self, source: &str, body: impl FnOnce() -> T) -> T {
-        let earlier = lock(&self.0.source).replace(interned(source));
-        let _restore = defer(|| *lock(&self.0.source) = earlier);
+        let earlier = lock(&self.0.state.source).replace(interned(source));
+        let _restore = defer(|| *lock(&self.0.state.source) = earlier);
         body()
     }
 
     pub(crate) fn source(&self) -> Option<&'static str> {
-        *lock(&self.0.source)
-    }
-
-    pub(crate) fn suspects(&self) -> MutexGuard<'_, Vec<Suspect>> {
-        lock(&self.0.suspects)
+        *lock(&self.0.state.source)
     }
 
     pub(crate) fn watch(&self) -> MutexGuard<'_, Watch> {
-        lock(&self.0.watch)
+        lock(&self.0.state.watch)
     }
 
     pub(crate) fn scopes(&self) -> MutexGuard<'_, Scopes> {
-        lock(&self.0.scopes)
-    }
-
-    pub(crate) fn background(&self) -> MutexGuard<'_, Option<JoinHandle<()>>> {
-        lock(&self.0.background)
+        lock(&self.0.state.scopes)
     }
 }
 
@@ -266,8 +246,4 @@ pub(crate) fn defer(undo: impl FnMut()) -> impl Drop {
         }
     }
     Guard(undo)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

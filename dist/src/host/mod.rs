@@ -25,11 +25,11 @@ mod topology;
 
 use std::ffi::c_int;
 use std::fmt::Display;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use oarlock_core::{Error, ErrorKind, Result};
 use oarlock_kernels::DType;
+pub(crate) use oarlock_kernels::lock;
 
 pub(crate) use arguments::{Arguments, Messages};
 pub(crate) use group::Group;
@@ -113,11 +113,6 @@ pub(crate) trait LibrarySums {
 /// An error after which the job cannot go on.
 pub(crate) fn failure(message: impl Display) -> Error {
     Error::new(ErrorKind::Transport, message)
-}
-
-/// Takes the lock even if an earlier holder has panicked.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Prints the error and ends the process, for a rank that is stuck where no call can return it.

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 use std::process::{Command, Stdio};
 
-use oarlock_kernels::cuda::{self, GpuInfo, Library, Loaded};
+use oarlock_kernels::Result;
+use oarlock_kernels::cuda::{self, GpuInfo, Library};
 use oarlock_launcher::rank;
 
 /// Lists this host's processors and the libraries that Oarlock can use, one on each line. For
@@ -13,15 +14,16 @@ use oarlock_launcher::rank;
 /// assert!(oarlock_dist::doctor().starts_with("CPU"));
 /// ```
 pub fn doctor() -> String {
-    let survey = cuda::survey();
+    let gpus: Result<Vec<_>> =
+        cuda::device_count().and_then(|count| (0..count).map(cuda::describe).collect());
     let has_driver = Library::Driver.load().is_ok();
     let mut lines = vec![line("CPU", format_args!("{} cores", rank::cores()))];
-    match survey.gpus {
+    match gpus {
         Ok(gpus) => lines.extend(gpus.iter().map(gpu)),
         Err(why) if has_driver => lines.push(line("GPU", why)),
         Err(_) => lines.push(line("GPU", "none can be used without NVIDIA's driver")),
     }
-    lines.extend(survey.libraries.into_iter().map(|(kind, found)| library(kind, found)));
+    lines.extend(Library::ALL.iter().copied().map(library));
     lines.extend(mpi());
     lines.concat()
 }
@@ -38,12 +40,12 @@ fn gpu(info: &GpuInfo) -> String {
     line(format_args!("GPU {ordinal}"), text)
 }
 
-fn library(kind: Library, found: oarlock_kernels::Result<&Loaded>) -> String {
+fn library(kind: Library) -> String {
     let (name, prefix) = match kind {
         Library::Driver => ("Driver".into(), "for CUDA "),
         _ => (kind.to_string(), ""),
     };
-    let text = match found.map(|loaded| (loaded.version(), loaded.path().display())) {
+    let text = match kind.load().map(|loaded| (loaded.version(), loaded.path().display())) {
         Ok((Some([major, minor]), path)) => format!("{prefix}{major}.{minor} ({path})"),
         Ok((None, path)) => format!("of an unknown version ({path})"),
         Err(why) => why.to_string().trim_start_matches(&format!("{kind} is ")).into(),

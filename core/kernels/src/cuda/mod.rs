@@ -13,14 +13,12 @@ mod launch;
 pub(crate) mod memory;
 mod nvidia;
 mod staging;
-mod survey;
 mod transfers;
 
 pub use gpu::Gpu;
 pub use nvidia::driver::{GpuInfo, describe, device_count};
 pub use nvidia::library::{Library, Loaded, Status};
 pub use nvidia::stream::{Event, Stream};
-pub use survey::{Survey, survey};
 pub use transfers::Transfer;
 
 use crate::lock;

@@ -27,7 +27,7 @@ fn a_host_without_gpus_gets_one_message() {
             let message = missing.to_string();
             assert!(message.contains("is missing") && message.contains("pip install"), "{message}");
         }
-        return assert_eq!(cuda::survey().gpus.unwrap_err().to_string(), message);
+        return assert_eq!(cuda::device_count().unwrap_err().to_string(), message);
     }
     let has_emulator = std::env::var("OARLOCK_EMULATED_GPUS").is_ok_and(|count| !count.is_empty());
     for emulated in std::iter::once("").chain(has_emulator.then_some("0")) {
@@ -42,13 +42,10 @@ fn a_host_without_gpus_gets_one_message() {
 }
 
 #[test]
-fn the_survey_describes_what_is_used() {
+fn the_gpu_and_the_libraries_in_use_are_described() {
     let Some(device) = gpu() else { return };
-    let survey = cuda::survey();
-    assert_eq!(&survey.gpus.unwrap()[0], Gpu::of(&device).unwrap().info());
-    assert!(
-        survey.libraries[..3].iter().all(|(_, found)| found.as_ref().unwrap().version().is_some())
-    );
+    assert_eq!(&cuda::describe(0).unwrap(), Gpu::of(&device).unwrap().info());
+    assert!(Library::ALL[..3].iter().all(|library| library.load().unwrap().version().is_some()));
     assert!(Gpu::of(&Device::cpu(1).unwrap()).is_none());
 }
 

@@ -18,8 +18,8 @@ pub(super) mod stream;
 macro_rules! nvidia_api {
     ($library:ident, $sys:ident, $status:ty; $($name:ident($($parameter:ty),*);)+) => {
         #[allow(non_snake_case)]
-        struct Api {
-            $($name: unsafe extern "C" fn($($parameter),*) -> $crate::cuda::Status,)+
+        pub(super) struct Api {
+            $(pub $name: unsafe extern "C" fn($($parameter),*) -> $crate::cuda::Status,)+
         }
 
         $(const _: unsafe fn($($parameter),*) -> $status = $sys::$name;)+

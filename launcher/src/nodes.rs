@@ -97,17 +97,9 @@ impl Nodes {
         })
     }
 
-    /// Sends an event to one node, from node 0.
-    pub(crate) async fn send(&mut self, event: &NodeEvent, node: usize) {
-        if let Some(writer) = self.writers.get_mut(&node) {
-            // The connection's reader reports a failure.
-            let _ = control::write_async(writer, event).await;
-        }
-    }
-
-    /// Sends an event to every other node except the one that it came from.
-    pub(crate) async fn broadcast(&mut self, event: &NodeEvent, from: Option<usize>) {
-        for (_, writer) in self.writers.iter_mut().filter(|(node, _)| Some(**node) != from) {
+    /// Sends an event to those of the connected nodes that it `is_for`.
+    pub(crate) async fn send(&mut self, event: &NodeEvent, is_for: impl Fn(usize) -> bool) {
+        for (_, writer) in self.writers.iter_mut().filter(|(node, _)| is_for(**node)) {
             // The connection's reader reports a failure.
             let _ = control::write_async(writer, event).await;
         }

@@ -1,7 +1,7 @@
 //! The control port: admitting watchdogs and ranks, and reading what they report.
 
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use tokio::task::JoinSet;
 
 use crate::control::{self, Ending, Order, Report, Role};
 use crate::net;
+use crate::nodes::NodeEvent;
 use crate::options::Options;
 use crate::rendezvous::{Connection, HELLO_BYTES, Rendezvous, Secret};
 
@@ -26,10 +27,8 @@ pub(crate) struct Port {
 
 pub(crate) enum Event {
     Connected(Role, usize, OwnedWriteHalf),
-    /// The rank waits for its peers at this address.
-    Listening(usize, SocketAddr),
-    /// Comes after all of the rank's reports have been queued.
-    Ended(usize, Ending),
+    /// News for all nodes. A rank's end comes after all of its reports have been queued.
+    Shared(NodeEvent),
     /// The process that listened for a request to stop has ended. A wrapper script may still run.
     StopListenerLeft(usize),
     /// The process that called `init` has ended. A wrapper script may still run.
@@ -101,10 +100,10 @@ impl Server {
         // Sending fails only once the job is over, when nobody needs to know.
         let _ = self.events.send(Event::Connected(role, rank, writer));
         let _ = self.events.send(match role {
-            Role::Watchdog => Event::Ended(rank, self.relay(rank, reader).await),
+            Role::Watchdog => Event::Shared(NodeEvent::Ended(rank, self.relay(rank, reader).await)),
             Role::Rank => {
                 while let Ok(address) = control::read_async(&mut reader, HELLO_BYTES).await {
-                    let _ = self.events.send(Event::Listening(rank, address));
+                    let _ = self.events.send(Event::Shared(NodeEvent::Listening(rank, address)));
                 }
                 Event::Left(rank)
             }

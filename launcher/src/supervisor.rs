@@ -203,15 +203,12 @@ impl<'a> Job<'a> {
                 tell(&mut writer, [Order::Admitted]).await
             }
             Event::StartDaemon(node, command) => {
-                self.nodes.send(&NodeEvent::StartDaemon(command), node).await
+                self.nodes.send(&NodeEvent::StartDaemon(command), |it| it == node).await
             }
             Event::Connected(Role::Node | Role::Peer, ..) => {}
             Event::StopListenerLeft(rank) => self.ranks[rank].stop_listeners.clear(),
             Event::Left(rank) => self.ranks[rank].has_left = true,
-            Event::Listening(rank, address) => {
-                self.share(NodeEvent::Listening(rank, address), None).await
-            }
-            Event::Ended(rank, ending) => self.share(NodeEvent::Ended(rank, ending), None).await,
+            Event::Shared(event) => self.share(event, None).await,
         }
     }
 
@@ -244,7 +241,7 @@ impl<'a> Job<'a> {
 
     /// Forwards an event to the other nodes, and acts on it.
     async fn share(&mut self, event: NodeEvent, from: Option<usize>) {
-        self.nodes.broadcast(&event, from).await;
+        self.nodes.send(&event, |node| Some(node) != from).await;
         match event {
             NodeEvent::Ended(rank, ending) => self.end(rank, ending).await,
             NodeEvent::Listening(rank, address) => {

@@ -24,10 +24,10 @@ const MOST_DIMENSIONS: usize = 64;
 /// The length of [`seal`]'s text.
 const SEAL_BYTES: usize = 20;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub(super) struct Manifest {
-    format: String,
-    version: u64,
+    pub format: String,
+    pub version: u64,
     pub step: u64,
     /// How many checkpoints its job kept.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -73,29 +73,14 @@ struct Heading {
 }
 
 impl Manifest {
-    /// A manifest with no files or pieces yet.
-    pub fn new(
-        step: u64,
-        keep: Option<NonZeroUsize>,
-        metadata: Value,
-        values: Option<Values>,
-        leaves: &[(String, &Tensor)],
-    ) -> Manifest {
+    /// A manifest of these tensors, with no files or pieces yet.
+    pub fn of(leaves: &[(String, &Tensor)]) -> Manifest {
         let tensors = leaves.iter().map(|(path, leaf)| {
             let (dtype, shape) = (leaf.dtype(), leaf.shape().to_vec());
             (path.clone(), StoredTensor { dtype, shape, pieces: Vec::new() })
         });
-        let (files, tensors) = (BTreeMap::new(), tensors.collect());
-        Manifest {
-            format: FORMAT.into(),
-            version: VERSION,
-            step,
-            keep,
-            metadata,
-            values,
-            files,
-            tensors,
-        }
+        let (format, tensors) = (FORMAT.into(), tensors.collect());
+        Manifest { format, version: VERSION, tensors, ..Manifest::default() }
     }
 
     /// Reads and checks the manifest of the checkpoint in `folder`.

@@ -20,6 +20,7 @@ use serde::Serialize;
 use directory::{Directory, Entry};
 use files::refusal;
 pub use load::Checkpoint;
+use manifest::Manifest;
 use ranks::Ranks;
 use retention::Retention;
 use save::{Commit, Save};
@@ -158,15 +159,10 @@ impl Checkpoints {
         ranks.on_rank_0(|| self.directory.prepare(step, &self.damaged))?;
         self.damaged.clear();
 
+        let keep = self.retention.recorded();
         let commit = (self.world.rank() == 0).then(|| Commit {
             directory: self.directory.clone(),
-            manifest: manifest::Manifest::new(
-                step,
-                self.retention.recorded(),
-                metadata,
-                values,
-                &tree.leaves(),
-            ),
+            manifest: Manifest { step, keep, metadata, values, ..Manifest::of(&tree.leaves()) },
             ranks: self.world.size(),
             retention: self.retention,
         });

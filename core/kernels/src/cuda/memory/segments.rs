@@ -36,12 +36,11 @@ pub(super) struct Segments {
     holes: [Holes; 3],
     arena: Option<Range<usize>>,
     next_position: usize,
-    held_bytes: usize,
 }
 
 impl Segments {
     pub(super) fn held_bytes(&self) -> usize {
-        self.held_bytes
+        self.by_position.values().map(|segment| segment.bytes).sum()
     }
 
     /// The bytes that [`free_idle`](Segments::free_idle) would give back.
@@ -87,7 +86,6 @@ impl Segments {
         let Some(address) = driver.allocate(bytes)? else { return Ok(None) };
         let positions = self.next_position..self.next_position + bytes;
         self.next_position = positions.end + PAGE;
-        self.held_bytes += bytes;
         self.by_position.insert(positions.start, Segment { address, bytes, class });
         self.give_back(positions.clone());
         if class == Class::Arena {
@@ -114,7 +112,6 @@ impl Segments {
             self.take(segment.clone());
             self.by_position.remove(&segment.start);
             self.arena.take_if(|arena| arena == segment);
-            self.held_bytes -= segment.len();
         }
         Ok(!idle.is_empty())
     }

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use derive_more::Deref;
+use derive_more::{Deref, From};
 use oarlock_kernels::{DType, Dims};
 
 use crate::error::ensure;
@@ -9,9 +9,10 @@ use crate::tensor::symbolic::{SymInt, SymShape};
 use crate::{Error, Placement, Result};
 
 /// The global size of each dimension of a tensor. It reads as a slice of `usize`.
-#[derive(derive_more::Debug, Clone, Default, PartialEq, Eq, Hash, Deref)]
+#[derive(derive_more::Debug, Clone, Default, PartialEq, Eq, Hash, Deref, From)]
 #[debug("{}", self)]
 #[deref(forward)]
+#[from(&[usize], Vec<usize>)]
 pub struct Shape(Dims);
 
 /// All that an op's type rule sees of a tensor.
@@ -217,18 +218,6 @@ impl FromIterator<usize> for Shape {
 impl<const N: usize> From<[usize; N]> for Shape {
     fn from(sizes: [usize; N]) -> Shape {
         sizes.into_iter().collect()
-    }
-}
-
-impl From<&[usize]> for Shape {
-    fn from(sizes: &[usize]) -> Shape {
-        Shape(sizes.into())
-    }
-}
-
-impl From<Vec<usize>> for Shape {
-    fn from(sizes: Vec<usize>) -> Shape {
-        Shape(sizes.into())
     }
 }
 

@@ -80,12 +80,8 @@ impl Error {
     }
 
     /// Rewrites the message and gives the error a line, unless it has one already.
-    pub(crate) fn locate(mut self, site: Site, reword: impl FnOnce(&str) -> String) -> Error {
-        if self.0.site.is_none() {
-            self.0.message = reword(&self.0.message);
-            self.0.site = Some(site);
-        }
-        self
+    pub(crate) fn locate(self, site: Site, reword: impl FnOnce(&str) -> String) -> Error {
+        self.locate_call((site, None), reword)
     }
 
     /// [`locate`](Error::locate), at a call that may come from an imported model.
@@ -95,9 +91,10 @@ impl Error {
         reword: impl FnOnce(&str) -> String,
     ) -> Error {
         if self.0.site.is_none() {
-            self.0.source = source;
+            self.0.message = reword(&self.0.message);
+            (self.0.site, self.0.source) = (Some(site), source);
         }
-        self.locate(site, reword)
+        self
     }
 }
 

@@ -11,7 +11,7 @@ use crate::autodiff::Recording;
 use crate::error::{Site, ensure};
 use crate::graph::Action;
 use crate::ops::row_wise::{RowWise, mark_results};
-use crate::ops::{CustomOp, Local, Op, symbolic_attributes};
+use crate::ops::{Local, Op, symbolic_attributes};
 use crate::progress::Working;
 use crate::spmd::layout::{Layout, Placements, Spec};
 use crate::spmd::overflow::Guard;
@@ -239,7 +239,7 @@ pub(crate) fn compute(
     let tensors = specs.iter().chain(results).map(|spec| &**spec);
     let _subject = may_communicate.then(|| world.concern(|it| it.and_tensors(tensors)));
     // A user's function may be stuck, so only the ops within it show progress.
-    let _working = (!op.is::<CustomOp>()).then(Working::start);
+    let _working = (!op.runs_user_code()).then(Working::start);
     let local = Local { mesh, operands: &specs, results };
     let made = match op.on_rows_of_experts() {
         Some(op) => op.run_routed(&local, operands)?,

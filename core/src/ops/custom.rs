@@ -184,6 +184,10 @@ impl Op for CustomOp {
         Ok(Some(Arc::new(self.on_rows(rows.collect::<Result<_>>()?))))
     }
 
+    fn runs_user_code(&self) -> bool {
+        true
+    }
+
     fn may_fault(&self) -> bool {
         true
     }

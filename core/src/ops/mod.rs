@@ -52,7 +52,6 @@ pub use operators::Operand;
 pub(crate) use random::Dropout;
 pub(crate) use rearrange::Rearrange;
 pub use rearrange::{concat, concat_by, stack};
-pub(crate) use reshape::Reshape;
 pub(crate) use scalar::WithScalar;
 pub(crate) use unary::{Cast, Casts};
 
@@ -126,6 +125,11 @@ pub(crate) trait Op: DynEq + Send + Sync {
         self.rekeyed(self.key()?.on_rows(rows))
     }
 
+    /// Whether it gives its operand's elements in the same order, with other sizes.
+    fn is_reshape(&self) -> bool {
+        false
+    }
+
     /// Whether operands of this dtype give one result of it, under [`Rule::elementwise`].
     fn is_pointwise_within(&self, _dtype: DType) -> bool {
         false
@@ -152,6 +156,11 @@ pub(crate) trait Op: DynEq + Send + Sync {
     /// The result for numbers on the host, if it is exact there.
     fn fold(&self, _operands: &[Scalar]) -> Option<Scalar> {
         None
+    }
+
+    /// Whether [`run`](Op::run) calls a user's function.
+    fn runs_user_code(&self) -> bool {
+        false
     }
 
     /// Whether some values of operands with fitting types are an error.
@@ -197,12 +206,6 @@ pub(crate) trait Op: DynEq + Send + Sync {
         };
         let operands = backward.saved_operands()?;
         pullback(&operands, backward.cotangents()?, |operands| plain.compose(operands))
-    }
-}
-
-impl dyn Op {
-    pub fn is<T: Op>(&self) -> bool {
-        (self as &dyn Any).is::<T>()
     }
 }
 

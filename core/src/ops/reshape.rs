@@ -124,7 +124,7 @@ impl Tensor {
 }
 
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Reshape {
+struct Reshape {
     sizes: SymShape,
     /// The dimension of size 1 that it inserts or drops. Beside another of size 1, the shapes alone
     /// do not tell.
@@ -185,6 +185,10 @@ impl Op for Reshape {
 
     fn bound(&self, bind: &mut Binder) -> Result<Option<Arc<dyn Op>>> {
         Ok(Some(Arc::new(Reshape { sizes: self.sizes.bound(bind)?, ..self.clone() })))
+    }
+
+    fn is_reshape(&self) -> bool {
+        true
     }
 
     fn on_rows(&self, _: &[&Type], rows: RowRange) -> Option<Arc<dyn Op>> {

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use super::{CustomOp, Op, Reshape};
+use super::Op;
 use crate::Placement::Shard;
 use crate::spmd::layout::Spec;
 use crate::spmd::rule::{Factors, Rule};
@@ -43,7 +43,7 @@ impl RowWise {
         let cuts_features = |spec: &Arc<Spec>| {
             spec.layout.placements.iter().any(|it| matches!(*it, Shard(dim) if dim > routed.dim))
         };
-        let regroups = op.is::<Reshape>() && [like, &results[0]].into_iter().any(cuts_features);
+        let regroups = op.is_reshape() && [like, &results[0]].into_iter().any(cuts_features);
         (lie_alike && !regroups).then_some(RowWise { slots, has_rows })
     }
 
@@ -67,7 +67,7 @@ impl RowWise {
         let operands =
             operands.into_iter().zip(self.has_rows).map(flat).collect::<Result<Vec<_>>>()?;
         // The attributes of a reshape have the global sizes, and the last step does its work.
-        let made = match op.is::<Reshape>() {
+        let made = match op.is_reshape() {
             true => operands,
             false => {
                 let specs = results.iter().map(|spec| Arc::new(spec.of_rows(slots)));
@@ -91,7 +91,7 @@ fn operands_with_rows(
     results: &[Type],
     (first, dim): (usize, usize),
 ) -> Option<Vec<bool>> {
-    if op.key().is_some() || op.is::<CustomOp>() || rule.fixed.is_some() {
+    if op.key().is_some() || op.runs_user_code() || rule.fixed.is_some() {
         return None;
     }
     let (leading, sizes) = (rule.operands[first].get(..=dim)?, &operands[first].shape[..=dim]);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Role, RowDim};
 use crate::graph::trace::probe;
-use crate::ops::{Op, Reshape, custom};
+use crate::ops::{Op, custom};
 use crate::spmd::rule::{Factors, Rule, factors};
 use crate::tensor::shape::Type;
 use crate::{Mesh, Result, Shape};
@@ -61,7 +61,7 @@ impl Kernel<'_> {
         });
         let signature = match with_rows {
             None => self.distributed(given)?,
-            Some((_, along)) if self.op.is::<Reshape>() => {
+            Some((_, along)) if self.op.is_reshape() => {
                 let shapes = [&self.operands[0].shape, &self.results[0].shape];
                 let reshaped = reshaped(shapes, along, self.rows).ok_or(Obstacle::LosesRows)?;
                 self.signature(vec![Role::Rows(along)], vec![Role::Rows(reshaped)])
@@ -82,7 +82,7 @@ impl Kernel<'_> {
 
     /// How it makes only some rows of its result, if it can.
     pub fn backward(&self, along: RowDim) -> Option<Signature> {
-        if self.op.is::<Reshape>() {
+        if self.op.is_reshape() {
             let shapes = [&self.results[0].shape, &self.operands[0].shape];
             let before = reshaped(shapes, along, self.rows)?;
             return Some(self.signature(vec![Role::Rows(before)], vec![Role::Rows(along)]));

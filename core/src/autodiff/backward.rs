@@ -67,6 +67,15 @@ impl Backward<'_> {
         self.wants(operand).then(gradient).transpose()
     }
 
+    /// Puts the gradients of some operands in their places among the others.
+    pub fn scattered(&self, operands: &[usize], gradients: Vec<Tensor>) -> Gradients {
+        let mut all = vec![None; self.operands.len()];
+        for (&operand, gradient) in operands.iter().zip(gradients) {
+            all[operand] = Some(gradient);
+        }
+        all
+    }
+
     /// Where each operand lay, on the mesh axes that divided it or the op. An op that fetched its
     /// operands sends their gradients straight back there.
     pub fn destinations(&self) -> Vec<Destination> {

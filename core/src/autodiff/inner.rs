@@ -7,9 +7,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::backward::{Order, Targets, propagate};
+use super::backward::{Gradients, Order, Targets, propagate};
 use super::tape::{Edge, Slot, ancestors};
-use super::{Backward, Gradients};
 use crate::graph::Aliases;
 use crate::spmd::layout::Spec;
 use crate::tensor::array::{read, read_or_zeros};
@@ -20,7 +19,7 @@ use crate::{Mesh, Result, Tensor};
 /// tensors from outside that any of the blocks used.
 pub(crate) struct Inner {
     mesh: Mesh,
-    tapes: Vec<Tape>,
+    pub tapes: Vec<Tape>,
     outer: Vec<Edge>,
     /// What the tapes kept of the blocks around them.
     pub borrowed: Vec<Tensor>,
@@ -31,7 +30,8 @@ pub(crate) struct Tape {
     pub params: Vec<Tensor>,
     /// The results of the block, and then the residuals.
     pub outputs: Vec<Tensor>,
-    results: usize,
+    /// How many of those are results.
+    pub results: usize,
 }
 
 /// One run of a block, whose gradient is to be taken.
@@ -78,10 +78,6 @@ impl Inner {
             }
         }
         self.tapes.push(Tape { frame, params, outputs, results: count });
-    }
-
-    pub fn tapes(&self) -> &[Tape] {
-        &self.tapes
     }
 
     /// Whether a block used a tensor from outside that wants a gradient.
@@ -152,6 +148,29 @@ impl Inner {
         })
     }
 
+    /// The same for a block that has run once. Its node gave the block's results, and then the
+    /// residuals of each of its blocks in turn.
+    pub fn reverse_once(
+        &self,
+        block: usize,
+        results: &[Tensor],
+        cotangents: &[Option<Tensor>],
+        sources: &[usize],
+        order: Order,
+    ) -> Result<Vec<Tensor>> {
+        let count = self.tapes[block].results;
+        let first = count + self.tapes[..block].iter().flat_map(Tape::residuals).count();
+        self.reverse(Run {
+            block,
+            index: SymInt::Known(0),
+            direct: cotangents[..count].to_vec(),
+            arrays: &results[first..],
+            array_cotangents: cotangents.get(first..).unwrap_or_default(),
+            wanted: sources.iter().map(|&source| (source, None)).collect(),
+            order,
+        })
+    }
+
     fn source<'a>(&'a self, tape: &'a Tape, index: usize) -> Option<&'a Edge> {
         match tape.params.get(index) {
             Some(param) => param.origin.as_ref(),
@@ -164,19 +183,6 @@ impl Tape {
     pub fn residuals(&self) -> &[Tensor] {
         &self.outputs[self.results..]
     }
-}
-
-/// Puts the gradients of some operands in their places among the others.
-pub(crate) fn scattered(
-    backward: &Backward,
-    operands: &[usize],
-    gradients: Vec<Tensor>,
-) -> Gradients {
-    let mut all = vec![None; backward.operands.len()];
-    for (&operand, gradient) in operands.iter().zip(gradients) {
-        all[operand] = Some(gradient);
-    }
-    all
 }
 
 impl Spec {

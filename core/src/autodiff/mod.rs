@@ -11,7 +11,7 @@ mod tape;
 pub use accumulate::{Accumulation, Objective, Totals};
 pub(crate) use backward::{Backward, Gradients, Order, pullback, unplaced_gradients};
 pub(crate) use history::{Carried, Question};
-pub(crate) use inner::{Inner, Run, scattered};
+pub(crate) use inner::{Inner, Run};
 pub(crate) use tape::{Derivative, Edge, Recording, Saves, Slot};
 
 use crate::error::ensure;

@@ -4,8 +4,8 @@ use std::sync::{Arc, OnceLock};
 
 use super::execute::Program;
 use super::{Action, Aliases, Block, Frame, Typed};
-use crate::autodiff::{Backward, Derivative, Gradients, Inner, Recording, Saves, scattered};
-use crate::graph::control::{reverse_arm, wrapped};
+use crate::autodiff::{Backward, Derivative, Gradients, Inner, Recording, Saves};
+use crate::graph::control::wrapped;
 use crate::ops::apply::composite;
 use crate::spmd::layout::Spec;
 use crate::tree::{Skeleton, into_leaves};
@@ -42,7 +42,6 @@ pub(super) struct Function {
     /// It gives the results, and then the residuals if a gradient can be asked for.
     block: Block,
     results: Vec<Spec>,
-    count: usize,
     /// Those of its inputs, if they have any.
     pub paths: Vec<String>,
     inner: Inner,
@@ -58,11 +57,11 @@ impl Function {
         params: Vec<Tensor>,
         outputs: Vec<Tensor>,
     ) -> Result<Function> {
-        let (count, mut inner) = (outputs.len(), Inner::new(mesh));
+        let mut inner = Inner::new(mesh);
         let tracked = params.iter().any(|param| param.origin.is_some());
         inner.add(frame.id, params, outputs.clone());
         let residuals =
-            if tracked || inner.reaches_out() { inner.tapes()[0].residuals() } else { &[] };
+            if tracked || inner.reaches_out() { inner.tapes[0].residuals() } else { &[] };
         let results = mesh.world().within(&mut frame, || {
             let all = [outputs, wrapped(residuals, true)?].concat();
             mesh.world().give(&all)?;
@@ -72,7 +71,6 @@ impl Function {
             mesh: mesh.clone(),
             block: frame.block,
             results,
-            count,
             paths: Vec::new(),
             inner,
             programs: Default::default(),
@@ -81,10 +79,10 @@ impl Function {
 
     pub fn call(self: &Arc<Function>, mut arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
         // The sources of the tape come first among the operands.
-        let sourced = self.inner.tapes()[0].params.len();
+        let sourced = self.inner.tapes[0].params.len();
         arguments.splice(sourced..sourced, self.inner.outer_operands()?);
         let mut results = Invocation::new(self, false, &self.inner.borrowed).on(arguments)?;
-        for (result, output) in results.iter_mut().zip(&self.inner.tapes()[0].outputs) {
+        for (result, output) in results.iter_mut().zip(&self.inner.tapes[0].outputs) {
             result.origin.take_if(|_| output.origin.is_none());
             result.compute = output.compute.clone();
         }
@@ -96,7 +94,7 @@ impl Function {
         let mut block = self.block.clone();
         match again {
             true => block.for_each_block(&mut |block| block.nodes.retain(|it| !it.has_effect())),
-            false => block.results.truncate(self.count),
+            false => block.results.truncate(self.inner.tapes[0].results),
         }
         block
     }
@@ -126,7 +124,7 @@ impl Invocation {
     fn on(self, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let (function, world) = (&self.function, self.function.mesh.world());
         Recording::around(Arc::new(self.clone()), operands, |mut arguments| {
-            let sourced = function.inner.tapes()[0].params.len();
+            let sourced = function.inner.tapes[0].params.len();
             arguments.drain(sourced..sourced + arguments.len() - function.block.params.len());
             if !world.is_capturing() {
                 return function.program(self.again).run(world, arguments);
@@ -149,7 +147,7 @@ impl Derivative for Invocation {
 
     fn gradient(&self, backward: &mut Backward) -> Result<Gradients> {
         let again = Invocation::new(&self.function, true, &self.borrowed);
-        let (Function { inner, count, mesh, .. }, order) = (&*self.function, backward.order);
+        let (Function { inner, mesh, .. }, order) = (&*self.function, backward.order);
         let mut aliases = Aliases::default();
         for (kept, stand_in) in inner.borrowed.iter().zip(&again.borrowed) {
             aliases.insert(kept, stand_in.clone());
@@ -159,9 +157,9 @@ impl Derivative for Invocation {
             false => again.on(backward.saved_operands()?)?,
         };
         let sources = Vec::from_iter((0..backward.operands.len()).filter(|&it| backward.wants(it)));
-        let given = (&*results, &*backward.given(), *count);
-        let reverse = || reverse_arm(inner, 0, given, &sources, order);
+        let cotangents = backward.given();
+        let reverse = || inner.reverse_once(0, &results, &cotangents, &sources, order);
         let gradients = mesh.world().with_aliases(aliases, reverse)?;
-        Ok(scattered(backward, &sources, gradients))
+        Ok(backward.scattered(&sources, gradients))
     }
 }

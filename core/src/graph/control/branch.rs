@@ -3,9 +3,7 @@
 use std::sync::Arc;
 
 use super::Site;
-use crate::autodiff::{
-    Backward, Derivative, Gradients, Inner, Order, Recording, Run, Saves, scattered,
-};
+use crate::autodiff::{Backward, Derivative, Gradients, Inner, Recording, Saves};
 use crate::graph::{Action, Frame};
 use crate::ops::intrinsic::{Intrinsic, perform_all};
 use crate::spmd::layout::Spec;
@@ -76,7 +74,7 @@ pub(super) fn choose(
             inner.add(frame.id, Vec::new(), placed);
         }
         // Each arm hands out its own residuals, and empty arrays for those of the others.
-        for (owner, tape) in inner.tapes().iter().enumerate().filter(|_| inner.reaches_out()) {
+        for (owner, tape) in inner.tapes.iter().enumerate().filter(|_| inner.reaches_out()) {
             results.extend(tape.residuals().iter().map(|residual| residual.spec.collected()));
             for (index, frame) in frames.iter_mut().enumerate() {
                 world.within(frame, || world.give(&wrapped(tape.residuals(), index == owner)?))?;
@@ -85,10 +83,9 @@ pub(super) fn choose(
 
         let operands = [inner.outer_operands()?, vec![taken.clone()]].concat();
         let action = Action::Branch(frames.into_iter().map(|frame| frame.block).collect());
-        let mut results =
-            Recording::around(Arc::new(Reversal { site, inner, count }), operands, |_| {
-                world.record(action, std::slice::from_ref(taken), results)
-            })?;
+        let mut results = Recording::around(Arc::new(Reversal { site, inner }), operands, |_| {
+            world.record(action, std::slice::from_ref(taken), results)
+        })?;
         results.truncate(count);
         Ok(results)
     })
@@ -121,28 +118,6 @@ fn reconciled(arms: &[&Spec]) -> Option<Spec> {
             Some(Spec { layout: there.min_by_key(cost)?.layout.clone(), ..any })
         }
     }
-}
-
-/// The gradients of `sources`, for a block that has run once. The node gave `count` results, and
-/// then the residuals of each of its blocks in turn.
-pub(crate) fn reverse_arm(
-    inner: &Inner,
-    block: usize,
-    (results, cotangents, count): (&[Tensor], &[Option<Tensor>], usize),
-    sources: &[usize],
-    order: Order,
-) -> Result<Vec<Tensor>> {
-    let first =
-        count + inner.tapes()[..block].iter().map(|tape| tape.residuals().len()).sum::<usize>();
-    inner.reverse(Run {
-        block,
-        index: SymInt::Known(0),
-        direct: cotangents[..count].to_vec(),
-        arrays: &results[first..],
-        array_cotangents: cotangents.get(first..).unwrap_or_default(),
-        wanted: sources.iter().map(|&source| (source, None)).collect(),
-        order,
-    })
 }
 
 /// Ends an arm with the error that its capture met.
@@ -186,7 +161,6 @@ impl Intrinsic for Failure {
 struct Reversal {
     site: Site,
     inner: Inner,
-    count: usize,
 }
 
 impl Derivative for Reversal {
@@ -204,16 +178,10 @@ impl Derivative for Reversal {
         let (cotangents, results) = (backward.given(), backward.saved_results()?);
         let sources = Vec::from_iter((0..last).filter(|&source| backward.wants(source)));
         let mut arm = |arm| {
-            let gradients = reverse_arm(
-                &self.inner,
-                arm,
-                (&results, &cotangents, self.count),
-                &sources,
-                order,
-            )?;
+            let gradients = self.inner.reverse_once(arm, &results, &cotangents, &sources, order)?;
             Ok((vec!["a gradient".to_owned(); sources.len()], gradients))
         };
-        let gradients = choose(self.site, &taken, self.inner.tapes().len(), &mut arm)?;
-        Ok(scattered(backward, &sources, gradients))
+        let gradients = choose(self.site, &taken, self.inner.tapes.len(), &mut arm)?;
+        Ok(backward.scattered(&sources, gradients))
     }
 }

@@ -15,7 +15,7 @@ use crate::tensor::symbolic::SymInt;
 use crate::tree::{Skeleton, describe_path, into_leaves};
 use crate::{DType, Error, Int, Result, Tensor, Tree, compile};
 use branch::choose;
-pub(crate) use branch::{reverse_arm, wrapped};
+pub(crate) use branch::wrapped;
 use repeat::Looped;
 use settle::Loop;
 

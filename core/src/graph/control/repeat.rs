@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::settle::{Captured, Loop, Obstacle, Settled};
 use super::{Site, choose};
-use crate::autodiff::{Backward, Derivative, Gradients, Inner, Recording, Run, Saves, scattered};
+use crate::autodiff::{Backward, Derivative, Gradients, Inner, Recording, Run, Saves};
 use crate::graph::Action;
 use crate::tensor::array;
 use crate::tensor::key::in_iteration;
@@ -106,7 +106,7 @@ impl Loop<'_> {
             let outputs = world.within(&mut frame, || {
                 inner.add(id, params, placed(outcome)?);
                 let tracked = inner.reaches_out() || variables.iter().any(|it| it.origin.is_some());
-                let outputs = &inner.tapes()[0].outputs;
+                let outputs = &inner.tapes[0].outputs;
                 let outputs = outputs[..if tracked { outputs.len() } else { given }].to_vec();
                 world.give(&outputs).map(|()| outputs)
             })?;
@@ -194,6 +194,6 @@ impl Derivative for Reversal {
         let mut reversed =
             Loop { site: self.site, paths: &paths, test: &mut test, body: &mut body };
         let looped = reversed.collect(variables)?;
-        Ok(scattered(backward, &sources, looped.variables))
+        Ok(backward.scattered(&sources, looped.variables))
     }
 }

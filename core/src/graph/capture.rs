@@ -13,11 +13,12 @@ use crate::tensor::symbolic::{Measure, SymInt, integer};
 use crate::{Error, Result, Shape, Tensor, World};
 
 /// What a world's ops take from the calls around them.
+#[derive(Default)]
 pub(crate) struct Scopes {
     frames: Vec<Frame>,
     aliases: Vec<Aliases>,
-    /// Stands for the iterations of all the loops that are under way. Zero outside any.
-    iteration: SymInt,
+    /// Stands for the iterations of all the loops that are under way.
+    iteration: Option<SymInt>,
     task: Option<Task>,
 }
 
@@ -37,12 +38,6 @@ pub(crate) struct Frame {
 /// One value may have been kept with several origins.
 #[derive(Default)]
 pub(crate) struct Aliases(BTreeMap<(Option<Value>, Option<Slot>), Tensor>);
-
-impl Default for Scopes {
-    fn default() -> Scopes {
-        Scopes { frames: Vec::new(), aliases: Vec::new(), iteration: SymInt::Known(0), task: None }
-    }
-}
 
 impl Frame {
     pub fn new(world: &World) -> Frame {
@@ -121,12 +116,13 @@ impl World {
         body()
     }
 
+    /// Zero outside any loop.
     pub(crate) fn iteration(&self) -> SymInt {
-        self.scopes().iteration
+        self.scopes().iteration.unwrap_or(SymInt::Known(0))
     }
 
     pub(crate) fn in_iteration<T>(&self, iteration: SymInt, body: impl FnOnce() -> T) -> T {
-        let outer = std::mem::replace(&mut self.scopes().iteration, iteration);
+        let outer = self.scopes().iteration.replace(iteration);
         let _leave = self.afterwards(|scopes| scopes.iteration = outer);
         body()
     }

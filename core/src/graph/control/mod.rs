@@ -8,7 +8,7 @@ mod settle;
 use std::panic::Location;
 
 use crate::error::ensure;
-use crate::ops::apply::composite;
+use crate::ops::apply::{attribute_to, composite};
 use crate::spmd::layout::Spec;
 use crate::tensor::array;
 use crate::tensor::symbolic::SymInt;
@@ -16,7 +16,6 @@ use crate::tree::{Skeleton, describe_path, into_leaves};
 use crate::{DType, Error, Int, Result, Tensor, Tree, compile};
 use branch::choose;
 pub(crate) use branch::wrapped;
-use repeat::Looped;
 use settle::Loop;
 
 /// Replaces `variables` with `body(variables)` for as long as `test` gives true.
@@ -104,7 +103,7 @@ fn scan_rows<C: Tree, X: Tree, Y: Tree>(
         site.check(first, &outputs, "the step changes the result")?;
         Ok([into_leaves(carry), vec![(index + 1)?], into_leaves(outputs)].concat())
     };
-    let Looped { variables, collected } =
+    let mut variables =
         Loop { site, paths: &paths, test: &mut test, body: &mut body }.collect(variables)?;
     let stack = |array: Tensor| {
         composite("scan", &[&array], || {
@@ -112,7 +111,7 @@ fn scan_rows<C: Tree, X: Tree, Y: Tree>(
             all.clone().into_shape(all.extents().replacing(0, &[length]))
         })
     };
-    let collected = collected.into_iter().map(stack).collect::<Result<_>>()?;
+    let collected = variables.drain(paths.len()..).map(stack).collect::<Result<_>>()?;
     Ok((carried.filled(variables), stacked.expect("the step has been called").filled(collected)))
 }
 
@@ -214,13 +213,7 @@ impl Site {
     /// Attributes the errors and transfers of `body`, which works on `subject`.
     fn attribute<T>(self, subject: &Tensor, body: impl FnOnce() -> Result<T>) -> Result<T> {
         let no_operands = std::iter::empty::<&Spec>();
-        crate::ops::apply::attribute_to(
-            subject.mesh().world(),
-            self.op,
-            self.location,
-            no_operands,
-            body,
-        )
+        attribute_to(subject.mesh().world(), self.op, self.location, no_operands, body)
     }
 
     fn check<T: Tree>(self, expected: &Skeleton<T>, given: &T, complaint: &str) -> Result<()> {

@@ -12,12 +12,6 @@ use crate::tensor::key::in_iteration;
 use crate::tensor::symbolic::{SymInt, integer};
 use crate::{Error, Result, Tensor};
 
-pub(super) struct Looped {
-    pub variables: Vec<Tensor>,
-    /// An array for each value that the body gave to collect.
-    pub collected: Vec<Tensor>,
-}
-
 /// So many iterations may stand before a captured loop, to give its variables their dimensions.
 const MOST_PEELED: i64 = 3;
 
@@ -26,16 +20,18 @@ impl Loop<'_> {
     pub fn run(&mut self, variables: Vec<Tensor>) -> Result<Vec<Tensor>> {
         match variables[0].mesh().world().is_capturing() {
             true => self.capture_from(0, variables, None),
-            false => Ok(self.collect(variables)?.variables),
+            false => self.collect(variables),
         }
     }
 
-    /// Runs or records any loop.
-    pub fn collect(&mut self, mut variables: Vec<Tensor>) -> Result<Looped> {
+    /// Runs or records any loop. It gives the variables, and then an array of each collected value.
+    pub fn collect(&mut self, mut variables: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let mesh = variables[0].mesh().clone();
         if mesh.world().is_capturing() {
-            let settled = self.settle(0, &variables)?.map_err(Obstacle::into_error)?;
-            return self.record(variables, settled);
+            return match self.settle(0, &variables)? {
+                Ok(settled) => self.record(variables, settled),
+                Err(Obstacle::Failure(error) | Obstacle::Dimensions(error)) => Err(error),
+            };
         }
         let (count, mut collected) = (variables.len(), Vec::new());
         for iteration in (0..).map(SymInt::Known) {
@@ -50,7 +46,7 @@ impl Loop<'_> {
                 collected[index] = array::write(&collected[index], iteration, &item)?;
             }
         }
-        Ok(Looped { variables, collected })
+        Ok([variables, collected].concat())
     }
 
     /// Records the iterations from `first` on. If no one body can serve them all, the first of them
@@ -62,7 +58,7 @@ impl Loop<'_> {
         change: Option<Error>,
     ) -> Result<Vec<Tensor>> {
         let obstacle = match self.settle(first, &variables)? {
-            Ok(settled) => return Ok(self.record(variables, settled)?.variables),
+            Ok(settled) => return self.record(variables, settled),
             Err(Obstacle::Dimensions(error)) if first == MOST_PEELED => {
                 return Err(change.unwrap_or(error));
             }
@@ -91,7 +87,7 @@ impl Loop<'_> {
         })
     }
 
-    fn record(&self, variables: Vec<Tensor>, settled: Settled) -> Result<Looped> {
+    fn record(&self, variables: Vec<Tensor>, settled: Settled) -> Result<Vec<Tensor>> {
         let Settled { specs, test, body: Captured { mut frame, params, outcome } } = settled;
         let (site, subject, count) = (self.site, variables[0].detach(), variables.len());
         let (mesh, world) = (subject.mesh(), subject.mesh().world());
@@ -115,14 +111,12 @@ impl Loop<'_> {
             let results = specs.iter().cloned().chain(arrays).chain([integer(mesh)]).collect();
             let operands = [placed(variables)?, inner.outer_operands()?].concat();
             let action = Action::Loop { test: test.frame.block, body: frame.block };
-            let mut variables = Recording::around(
-                Arc::new(Reversal { site, inner, count }),
-                operands,
-                |operands| world.record(action, &operands[..count], results),
-            )?;
-            variables.truncate(given);
-            let collected = variables.split_off(count);
-            Ok(Looped { variables, collected })
+            let reversal = Arc::new(Reversal { site, inner, count });
+            let mut results = Recording::around(reversal, operands, |operands| {
+                world.record(action, &operands[..count], results)
+            })?;
+            results.truncate(given);
+            Ok(results)
         })
     }
 }
@@ -193,7 +187,6 @@ impl Derivative for Reversal {
         };
         let mut reversed =
             Loop { site: self.site, paths: &paths, test: &mut test, body: &mut body };
-        let looped = reversed.collect(variables)?;
-        Ok(backward.scattered(&sources, looped.variables))
+        Ok(backward.scattered(&sources, reversed.collect(variables)?))
     }
 }

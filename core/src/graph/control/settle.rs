@@ -130,13 +130,6 @@ impl Loop<'_> {
     }
 }
 
-impl Obstacle {
-    pub fn into_error(self) -> Error {
-        let (Obstacle::Failure(error) | Obstacle::Dimensions(error)) = self;
-        error
-    }
-}
-
 fn capture_block<T>(
     mesh: &Mesh,
     first: i64,

@@ -101,7 +101,7 @@ impl<T: Tree> Accumulation<T> {
 
         let counts = |rows| Ok(loss(rows)?.terms.into_iter().map(|[_, count]| count).collect());
         let ahead = (counts_ahead && !is_alone)
-            .then(|| Totals::over(whole, partition, counts))
+            .then(|| Totals::over(whole, partition, None, counts))
             .transpose()?;
         let is_counted = is_alone || ahead.is_some();
         let unsharded =
@@ -204,38 +204,24 @@ impl Carry for Totals {
 
 impl Totals {
     /// The sums of what `terms` gives for each micro-batch.
+    ///
+    /// Given the timetable of a `step`, it is a forward pass ahead of that. The stages then work at
+    /// once, and a dry run counts each micro-batch's part with its own forward pass.
     #[track_caller]
     pub fn over(
         mesh: &Mesh,
         partition: Partition,
+        step: Option<Timetable>,
         terms: impl Fn(Rows) -> Result<Vec<Tensor>>,
     ) -> Result<Vec<Tensor>> {
         let (mut totals, micro_batches) = (Totals::default(), partition.micro_batches);
-        let in_turn = Timetable {
-            schedule: PipelineSchedule::GPipe,
-            stages: 1,
-            virtual_stages: 1,
-            micro_batches,
-        };
-        partition
-            .for_each(mesh, in_turn, &mut totals, |totals, _, rows| totals.add(&terms(rows)?))?;
-        Ok(totals.0)
-    }
-
-    /// The same as a forward pass ahead of a step, whose pipeline has this `timetable`. The stages
-    /// work at once, and a dry run counts each micro-batch's part with its own forward pass.
-    #[track_caller]
-    pub(crate) fn ahead(
-        mesh: &Mesh,
-        partition: Partition,
-        timetable: Timetable,
-        terms: impl Fn(Rows) -> Result<Vec<Tensor>>,
-    ) -> Result<Vec<Tensor>> {
-        let (mut totals, micro_batches) = (Totals::default(), partition.micro_batches);
-        let timetable = Timetable { schedule: PipelineSchedule::GPipe, micro_batches, ..timetable };
+        let (stages, virtual_stages) = step.map_or((1, 1), |it| (it.stages, it.virtual_stages));
+        let timetable =
+            Timetable { schedule: PipelineSchedule::GPipe, stages, virtual_stages, micro_batches };
         partition.for_each(mesh, timetable, &mut totals, |totals, micro_batch, rows| {
             let task = Task { timetable, micro_batch, backward: false };
-            mesh.world().in_task(task, || totals.add(&terms(rows)?))
+            let mut add = || totals.add(&terms(rows)?);
+            if step.is_some() { mesh.world().in_task(task, add) } else { add() }
         })?;
         Ok(totals.0)
     }

@@ -132,14 +132,15 @@ impl Plan {
         let (model, parts) = (self.compute(model, dtype)?, Parts::new(self, batch, count)?);
         let (given, totals) = if count == 1 {
             let (given, traced) = run(&loss, &model, batch, key)?;
-            (given, Totals::over(&self.mesh, parts.partition, |_| Ok(traced.results.clone()))?)
+            let terms = |_| Ok(traced.results.clone());
+            (given, Totals::over(&self.mesh, parts.partition, None, terms)?)
         } else {
             let (given, trace) = capture(&self.mesh, true, (&model, batch, key), loss)?;
             let cut = parts.cut(&trace, &model, &[])?;
             let terms = |rows| {
                 trace.replay(parts.inputs(&model, rows)?, &[], &[], Some(cut.micro_batch(rows)))
             };
-            (given, Totals::over(&self.mesh, parts.partition, terms)?)
+            (given, Totals::over(&self.mesh, parts.partition, None, terms)?)
         };
         Ok(given.finish(totals, &[])?.0)
     }

@@ -25,7 +25,7 @@ impl Trace {
         for wanted in cut.passes.clone() {
             let terms =
                 |rows| self.replay_for(&wanted, inputs(rows)?, directives, cut.micro_batch(rows));
-            let totals = Totals::ahead(self.mesh.whole(), partition, timetable, terms)?;
+            let totals = Totals::over(self.mesh.whole(), partition, Some(timetable), terms)?;
             for (value, total) in wanted.into_iter().zip(totals) {
                 cut.totals.insert(value, total.into_dtype(self.type_of(value).dtype)?);
             }

@@ -104,7 +104,7 @@ pub fn dry_run<I: Tree, O: Tree>(
         for index in charged(stage) {
             let spent = stages[index].entry(phase).or_default();
             spent.seconds += timelines[index % ranks].advance(node, kernels, transfers, overlaps);
-            spent.nodes += if index == stage.unwrap_or(0) { count(node) } else { 0 };
+            spent.nodes += if index == stage.unwrap_or(0) { node.nested().len() } else { 0 };
             spent.received +=
                 if sender.is_some_and(|it| it % ranks == index % ranks) { 0 } else { bytes };
         }
@@ -138,10 +138,6 @@ fn source_of(node: &Node, bytes: usize) -> Source {
     };
     let held = node.results.iter().min_by_key(misfit).filter(|_| !node.once);
     held.map_or(Source::Other, |it| Source::Op(name, it.spec.clone()))
-}
-
-fn count(node: &Node) -> usize {
-    1 + node.blocks().flat_map(|block| &block.nodes).map(count).sum::<usize>()
 }
 
 /// A rank's kernels run one after another, and so do its transfers.

@@ -151,6 +151,12 @@ impl Node {
         first.into_iter().chain(rest)
     }
 
+    /// Itself, and then the nodes within it, in the order of the program.
+    pub fn nested(&self) -> Vec<&Node> {
+        let inner = self.blocks().flat_map(|block| &block.nodes).flat_map(Node::nested);
+        [self].into_iter().chain(inner).collect()
+    }
+
     /// The values from outside that its blocks use.
     pub fn borrowed(&self) -> BTreeSet<Value> {
         self.blocks().flat_map(Block::free_values).collect()

@@ -31,18 +31,13 @@ impl<'a> Layers<'a> {
     /// `paths` are those of the graph's inputs.
     pub fn new(graph: &Block, paths: &'a [String]) -> Layers<'a> {
         let inputs = graph.params.iter().zip(paths).map(|(it, path)| (it.value, layer_of(path)));
-        let mut layers = Layers(inputs.collect());
-        layers.follow(graph);
-        layers
-    }
-
-    fn follow(&mut self, block: &Block) {
-        for node in &block.nodes {
+        let mut layers = BTreeMap::from_iter(inputs);
+        for node in graph.nodes.iter().flat_map(Node::nested) {
             if let ([operand], [result]) = (&node.operands[..], &node.results[..]) {
-                self.0.extend(self.0.get(operand).map(|&layer| (result.value, layer)));
+                layers.extend(layers.get(operand).map(|&layer| (result.value, layer)));
             }
-            node.blocks().for_each(|inner| self.follow(inner));
         }
+        Layers(layers)
     }
 
     /// Works on the nodes of `block` itself. Each group's wait stands at its first use. Returns the

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Trace;
-use crate::graph::{Action, Block, Node, Value};
+use crate::graph::{Action, Node, Value};
 use crate::spmd::layout::Spec;
 use crate::tensor::shape::Type;
 use crate::{Error, Placement, Result};
@@ -32,9 +32,9 @@ impl Trace {
         &self,
         directives: &'a [Directive],
     ) -> Result<BTreeMap<Value, &'a Directive>> {
-        let (mut nodes, mut paired) = (Vec::new(), BTreeMap::new());
-        list_directed(&self.block, &mut nodes);
-        let (mut next, mut first_miss) = (0, None);
+        let nodes = self.block.nodes.iter().flat_map(Node::nested);
+        let nodes = Vec::from_iter(nodes.filter(|node| is_directed(node)));
+        let (mut paired, mut next, mut first_miss) = (BTreeMap::new(), 0, None);
         let fused = fused_since(directives, &nodes);
         for (index, directive) in directives.iter().enumerate().filter(|it| !fused.contains(&it.0))
         {
@@ -94,13 +94,6 @@ fn fused_since(directives: &[Directive], nodes: &[&Node]) -> BTreeSet<usize> {
         }
     }
     fused
-}
-
-fn list_directed<'a>(block: &'a Block, list: &mut Vec<&'a Node>) {
-    for node in &block.nodes {
-        list.extend(is_directed(node).then_some(node));
-        node.blocks().for_each(|block| list_directed(block, list));
-    }
 }
 
 /// Whether a plan has a [`Directive`] for the node.

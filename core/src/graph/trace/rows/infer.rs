@@ -140,9 +140,8 @@ impl Inference<'_> {
 
     /// The values whose totals a node takes, or any node within it.
     fn totals_taken(&self, node: &Node) -> Vec<Value> {
-        let own = self.uses(node).into_iter().filter(|it| self.cut.takes_total(it.0, it.1));
-        let inner = node.blocks().flat_map(|it| &it.nodes).flat_map(|it| self.totals_taken(it));
-        own.map(|(value, _)| value).chain(inner).collect()
+        let uses = node.nested().into_iter().flat_map(|it| self.uses(it));
+        uses.filter(|&(value, role)| self.cut.takes_total(value, role)).map(|it| it.0).collect()
     }
 
     /// Gives each of `roles` one that also suits the other.

@@ -10,8 +10,8 @@ use crate::graph::{Block, Node, Value};
 /// is alive there and the segment has parameters of its own. What a layer only sets aside for the
 /// loss, such as a router's scores, does not count.
 pub(super) fn segments(block: &Block, parameters: usize) -> Vec<Range<usize>> {
-    let last_use = last_uses(block.nodes.iter().enumerate());
-    let last_use_in_layers = last_uses(within_layers(block, parameters));
+    let last_use = last_uses(block, |_| true);
+    let last_use_in_layers = last_uses_in_layers(block, parameters);
     let mut unused = BTreeSet::from_iter(block.params[..parameters].iter().map(|it| it.value));
     // What comes from parameters and other inputs together, and what comes from either alone.
     let (mut activations, mut weights) = (BTreeSet::<Value>::new(), unused.clone());
@@ -44,8 +44,8 @@ pub(super) fn segments(block: &Block, parameters: usize) -> Vec<Range<usize>> {
     starts.iter().zip(ends).map(|(&start, end)| start..end).collect()
 }
 
-/// The nodes that use a weight, or lead to one that does, with their positions.
-fn within_layers(block: &Block, parameters: usize) -> Vec<(usize, &Node)> {
+/// A node is within a layer if it uses a weight, or leads to one that does.
+fn last_uses_in_layers(block: &Block, parameters: usize) -> BTreeMap<Value, usize> {
     let [mut weights, mut others] = [&block.params[..parameters], &block.params[parameters..]]
         .map(|inputs| BTreeSet::from_iter(inputs.iter().map(|it| it.value)));
     for node in &block.nodes {
@@ -55,24 +55,16 @@ fn within_layers(block: &Block, parameters: usize) -> Vec<(usize, &Node)> {
             weights.extend(node.values());
         }
     }
-    let (mut needed, mut nodes) = (BTreeSet::new(), Vec::new());
-    for (index, node) in block.nodes.iter().enumerate().rev() {
-        if node.uses().any(|it| weights.contains(&it))
-            || node.values().any(|it| needed.contains(&it))
-        {
-            needed.extend(node.uses());
-            nodes.push((index, node));
-        }
-    }
-    nodes.reverse();
-    nodes
+    last_uses(block, |node| node.uses().any(|it| weights.contains(&it)))
 }
 
-/// The position of the last of these nodes that uses each value.
-fn last_uses<'a>(nodes: impl IntoIterator<Item = (usize, &'a Node)>) -> BTreeMap<Value, usize> {
+/// The position of each value's last use by a node that `counts`, or that leads to one.
+fn last_uses(block: &Block, counts: impl Fn(&Node) -> bool) -> BTreeMap<Value, usize> {
     let mut last_use = BTreeMap::new();
-    for (index, node) in nodes {
-        last_use.extend(node.uses().map(|value| (value, index)));
+    for (index, node) in block.nodes.iter().enumerate().rev() {
+        if counts(node) || node.values().any(|it| last_use.contains_key(&it)) {
+            node.uses().for_each(|value| _ = last_use.entry(value).or_insert(index));
+        }
     }
     last_use
 }

@@ -10,7 +10,7 @@ use crate::Placement::{self, Partial, Replicate, Shard};
 use crate::autodiff::unplaced_gradients;
 use crate::ops::apply::apply_on;
 use crate::ops::{Op, custom};
-use crate::spmd::layout::{Placements, Spec};
+use crate::spmd::layout::Spec;
 use crate::spmd::meta::meta_world;
 use crate::spmd::rule::Rule;
 use crate::spmd::slots::Slots;
@@ -105,23 +105,21 @@ impl OpKey {
         let world = meta_world(0, sizes.iter().product(), is_host, false, imbalance);
         let mesh =
             world.mesh(sizes.iter().enumerate().map(|(axis, &it)| (axis.to_string(), it)))?;
-        let placed = |index: usize| {
+        let placed = |(index, ty): (usize, &Type)| {
             let of = |it: &Strategy| it.operands.iter().chain(&it.results).nth(index).copied();
-            axes.iter().filter_map(|it| of(it.0)).chain(idle.then_some(Replicate)).collect()
+            let placements = axes.iter().filter_map(|it| of(it.0)).chain(idle.then_some(Replicate));
+            Spec { ty: ty.clone(), layout: mesh.place(Vec::from_iter(placements)) }
         };
-        let types = || self.operands.iter().chain(&self.results);
-        let placements: Vec<Placements> = (0..types().count()).map(placed).collect();
-        match events(&mesh, self, &placements[..self.operands.len()]) {
+        let specs =
+            Vec::from_iter(self.operands.iter().chain(&self.results).enumerate().map(placed));
+        match events(&mesh, self, &specs[..self.operands.len()]) {
             Ok(events) => Ok(events),
             // An op may refuse guessed sizes, and a user's op may need values, or the axes of its own
             // mesh. Each of its passes is then taken to read or write its pieces once.
             Err(_) if self.is_guessed || custom(&self.op).is_some() => {
-                let piece = |(ty, placements): (&Type, &Placements)| {
-                    let spec = Spec { ty: ty.clone(), layout: mesh.place(placements) };
-                    (spec.local_shape().iter().product::<usize>() * ty.dtype.size()) as f64
-                };
-                let bytes = types().zip(&placements).map(piece).sum();
-                let pass = Event::pass(bytes);
+                let bytes =
+                    |it: &Spec| it.local_shape().iter().product::<usize>() * it.ty.dtype.size();
+                let pass = Event::pass(specs.iter().map(|it| bytes(it) as f64).sum());
                 Ok([vec![pass], Vec::from_iter(self.tracked.contains(&true).then_some(pass))])
             }
             Err(cause) => {
@@ -136,13 +134,10 @@ impl OpKey {
     }
 }
 
-fn events(mesh: &Mesh, key: &OpKey, placed: &[Placements]) -> Result<[Vec<Event>; 2]> {
-    let OpKey { op, operands: types, tracked, .. } = key;
-    let slots = assumed_slots(mesh, types, placed)?;
-    let operand = |(ty, placements): (&Type, &Placements)| {
-        blank_like(mesh, ty, placements, slots.as_ref().filter(|_| ty.routed.is_some()))
-    };
-    let operands = types.iter().zip(placed).map(operand).collect::<Result<Vec<_>>>()?;
+fn events(mesh: &Mesh, key: &OpKey, specs: &[Spec]) -> Result<[Vec<Event>; 2]> {
+    let (OpKey { op, tracked, .. }, slots) = (key, assumed_slots(specs)?);
+    let operand = |it: &Spec| blank(it.clone(), slots.as_ref().filter(|_| it.ty.routed.is_some()));
+    let operands = specs.iter().map(operand).collect::<Result<Vec<_>>>()?;
     mesh.world().device().take_events();
     let spent = || {
         let all = mesh.world().device().take_events().into_iter();
@@ -153,8 +148,9 @@ fn events(mesh: &Mesh, key: &OpKey, placed: &[Placements]) -> Result<[Vec<Event>
     let operands = Vec::from_iter(operands.into_iter().zip(tracked).map(watch));
     let results = apply_on(mesh, op.clone(), operands.clone())?;
     let forward = spent();
-    let cotangent =
-        |it: &Tensor| blank_like(mesh, &it.spec.ty, &it.layout().summed().placements, it.slots());
+    let cotangent = |it: &Tensor| {
+        blank(Spec { ty: it.spec.ty.clone(), layout: it.layout().summed() }, it.slots())
+    };
     let cotangents = results.iter().map(cotangent).collect::<Result<Vec<_>>>()?;
     unplaced_gradients(results.into_iter().zip(cotangents), &operands)?;
     Ok([forward, spent()])
@@ -173,8 +169,8 @@ pub(super) fn communicates(
     let run = || {
         let mesh = world.mesh(like.names().iter().map(|name| (name, 2)))?;
         let operand = |(ty, dim): (&&Type, &Option<usize>)| {
-            let placements = vec![dim.map_or(Replicate, Shard); axes];
-            blank(&mesh, &Type::new(ty.dtype, ty.shape.typical()), &placements)
+            let layout = mesh.place(vec![dim.map_or(Replicate, Shard); axes]);
+            blank(Spec { ty: Type::new(ty.dtype, ty.shape.typical()), layout }, None)
         };
         apply_on(&mesh, op.clone(), operands.iter().zip(dims).map(operand).collect::<Result<_>>()?)
     };
@@ -184,38 +180,27 @@ pub(super) fn communicates(
 }
 
 /// The routing of those operands that are routed. Its tokens lie as the other operands have them.
-fn assumed_slots(mesh: &Mesh, types: &[Type], placed: &[Placements]) -> Result<Option<Arc<Slots>>> {
-    let mut operands = types.iter().zip(placed);
-    let first = operands.find_map(|(ty, placements)| Some((ty, ty.routed?, placements)));
-    let Some((ty, routed, placements)) = first else { return Ok(None) };
+fn assumed_slots(operands: &[Spec]) -> Result<Option<Arc<Slots>>> {
+    let first = operands.iter().find_map(|it| Some((it, it.ty.routed?)));
+    let Some((spec, routed)) = first else { return Ok(None) };
     let home = |(axis, &placement): (usize, &Placement)| match placement {
         Shard(dim) if dim == routed.dim => {
-            let mut all = placed.iter().map(|it| it[axis]);
+            let mut all = operands.iter().map(|it| it.layout.placements[axis]);
             all.find(|it| matches!(*it, Shard(dim) if dim < routed.dim)).unwrap_or(Shard(0))
         }
         _ if routed.cuts_rows(placement) => placement,
         _ => Replicate,
     };
-    let spec = Spec { ty: ty.clone(), layout: mesh.place(placements) };
-    let home = placements.iter().enumerate().map(home).collect();
-    Ok(Some(Arc::new(Slots::assumed(&spec, routed, home)?)))
+    let home = spec.layout.placements.iter().enumerate().map(home).collect();
+    Ok(Some(Arc::new(Slots::assumed(spec, routed, home)?)))
 }
 
-/// A [`blank`] tensor, or one whose rows lie by a routing.
-fn blank_like(
-    mesh: &Mesh,
-    ty: &Type,
-    placements: &[Placement],
-    slots: Option<&Arc<Slots>>,
-) -> Result<Tensor> {
-    let Some(slots) = slots else { return blank(mesh, ty, placements) };
-    let spec = Spec { ty: ty.clone(), layout: mesh.place(placements) };
-    let rows = Array::scratch(mesh.world().device(), ty.dtype, &slots.shape_of_rows(&spec))?;
-    Ok(Tensor::routed(Arc::new(spec), rows, slots))
-}
-
-fn blank(mesh: &Mesh, ty: &Type, placements: &[Placement]) -> Result<Tensor> {
-    let spec = Spec { ty: ty.clone(), layout: mesh.place(placements) };
-    let piece = Array::scratch(mesh.world().device(), ty.dtype, &spec.local_shape())?;
-    Ok(Tensor::new(Arc::new(spec), piece))
+/// A tensor with no values. With `slots`, its rows lie by that routing.
+fn blank(spec: Spec, slots: Option<&Arc<Slots>>) -> Result<Tensor> {
+    let shape = slots.map_or_else(|| spec.local_shape(), |it| it.shape_of_rows(&spec));
+    let piece = Array::scratch(spec.layout.mesh.world().device(), spec.ty.dtype, &shape)?;
+    Ok(match slots {
+        Some(slots) => Tensor::routed(Arc::new(spec), piece, slots),
+        None => Tensor::new(Arc::new(spec), piece),
+    })
 }

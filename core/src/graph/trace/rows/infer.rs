@@ -24,28 +24,14 @@ pub(super) fn cut(
 ) -> Result<Cut> {
     let block = &trace.block;
     inputs.resize(block.params.len(), Role::Shared);
-    let mut inference = Inference {
-        trace,
-        cut: Cut {
-            rows,
-            roles: BTreeMap::new(),
-            operands: BTreeMap::new(),
-            results: results.clone(),
-            gradients: BTreeMap::new(),
-            is_scale_sensitive: trace.specs.iter().any(|it| it.ty.dtype == DType::F16),
-            passes: Vec::new(),
-            totals: BTreeMap::new(),
-        },
-        may_add_up,
-        summed_by: BTreeMap::new(),
-    };
+    let is_scale_sensitive = trace.specs.iter().any(|it| it.ty.dtype == DType::F16);
+    let cut = Cut { rows, results: results.clone(), is_scale_sensitive, ..Cut::default() };
+    let mut inference = Inference { trace, cut, may_add_up, summed_by: BTreeMap::new() };
     inference.block(block, &inputs)?;
     let mut demands = Demands::new();
-    block
-        .results
-        .iter()
-        .zip(&results)
-        .for_each(|(&value, &role)| demand(&mut demands, value, role));
+    for (&value, &role) in block.results.iter().zip(&results) {
+        demand(&mut demands, value, role);
+    }
     inference.narrow(block, &mut demands);
     inference.check(block)?;
     for (&value, role) in block.results.iter().zip(results) {
@@ -152,7 +138,8 @@ impl Inference<'_> {
         Ok(())
     }
 
-    fn assign(&mut self, node: &Node, Signature { operands, results }: Signature) {
+    fn assign(&mut self, node: &Node, Signature { mut operands, results }: Signature) {
+        operands.resize(node.operands.len(), Role::Shared);
         let inner_results = node.blocks().flat_map(|block| &block.results);
         let summed_by = (node.operands.iter().chain(inner_results))
             .find_map(|value| self.summed_by.get(value).copied())
@@ -272,13 +259,10 @@ impl Inference<'_> {
     }
 
     fn kernel<'a>(&'a self, node: &'a Node) -> Kernel<'a> {
-        let Action::Kernel { op, symbols, .. } = &node.action else {
-            unreachable!("it is a kernel")
-        };
+        let Action::Kernel { op, .. } = &node.action else { unreachable!("it is a kernel") };
         Kernel {
             op,
             operands: self.trace.operand_types(node),
-            symbols: *symbols,
             results: node.results.iter().map(|it| Type::clone(&it.spec.ty)).collect(),
             rows: self.cut.rows,
             mesh: &self.trace.mesh,

@@ -65,6 +65,7 @@ impl RowRange {
 }
 
 /// The proof that the rows of a trace are independent: the role of each of its values.
+#[derive(Default)]
 pub struct Cut {
     rows: usize,
     /// A value that is not listed is shared.

@@ -1,7 +1,6 @@
 //! How rows pass through one op. Its sharding rule says most of that: micro-batches are like ranks
 //! that cannot communicate.
 
-use std::fmt;
 use std::sync::Arc;
 
 use super::{Role, RowDim};
@@ -13,39 +12,31 @@ use crate::{Mesh, Result, Shape};
 
 /// The roles in which a node takes its operands and gives its results.
 pub(super) struct Signature {
+    /// Any that it leaves out at the end are shared, as the numbers of an op's attributes are.
     pub operands: Vec<Role>,
     pub results: Vec<Role>,
 }
 
 /// Why an op cannot run on a micro-batch.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, derive_more::Display)]
 pub(super) enum Obstacle {
+    #[display("it needs all rows at once")]
     NeedsAllRows,
+    #[display("it pairs each row with other rows")]
     PairsRows,
+    #[display("it picks or moves rows by their position")]
     ReadsPosition,
+    #[display("it needs a total over all rows")]
     NeedsTotal,
+    #[display("its function communicates when rows are sharded")]
     Communicates,
+    #[display("it does not keep the rows along one dimension of known size")]
     LosesRows,
-}
-
-impl fmt::Display for Obstacle {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Obstacle::NeedsAllRows => "it needs all rows at once",
-            Obstacle::PairsRows => "it pairs each row with other rows",
-            Obstacle::ReadsPosition => "it picks or moves rows by their position",
-            Obstacle::NeedsTotal => "it needs a total over all rows",
-            Obstacle::Communicates => "its function communicates when rows are sharded",
-            Obstacle::LosesRows => "it does not keep the rows along one dimension of known size",
-        })
-    }
 }
 
 pub(super) struct Kernel<'a> {
     pub op: &'a Arc<dyn Op>,
     pub operands: Vec<&'a Type>,
-    /// How many numbers follow the operands, for its attributes.
-    pub symbols: usize,
     pub results: Vec<Type>,
     pub rows: usize,
     pub mesh: &'a Mesh,
@@ -63,8 +54,8 @@ impl Kernel<'_> {
             None => self.distributed(given)?,
             Some((_, along)) if self.op.is_reshape() => {
                 let shapes = [&self.operands[0].shape, &self.results[0].shape];
-                let reshaped = reshaped(shapes, along, self.rows).ok_or(Obstacle::LosesRows)?;
-                self.signature(vec![Role::Rows(along)], vec![Role::Rows(reshaped)])
+                let after = reshaped(shapes, along, self.rows).ok_or(Obstacle::LosesRows)?;
+                Signature { operands: vec![Role::Rows(along)], results: vec![Role::Rows(after)] }
             }
             Some((index, along)) => {
                 let rule = self.rule();
@@ -84,8 +75,8 @@ impl Kernel<'_> {
     pub fn backward(&self, along: RowDim) -> Option<Signature> {
         if self.op.is_reshape() {
             let shapes = [&self.results[0].shape, &self.operands[0].shape];
-            let before = reshaped(shapes, along, self.rows)?;
-            return Some(self.signature(vec![Role::Rows(before)], vec![Role::Rows(along)]));
+            let operands = vec![Role::Rows(reshaped(shapes, along, self.rows)?)];
+            return Some(Signature { operands, results: vec![Role::Rows(along)] });
         }
         let rule = self.rule();
         let factor = (*rule.results[0].get(along.dim)?).filter(|_| custom(self.op).is_none())?;
@@ -103,7 +94,7 @@ impl Kernel<'_> {
         let set = set.filter(|_| !rule.fills).ok_or(Obstacle::NeedsTotal)?;
         let role = |index| if set.contains(&index) { Role::Sum } else { Role::Shared };
         let operands = (0..given.len()).map(role).collect();
-        Ok(self.signature(operands, vec![Role::Sum; self.results.len()]))
+        Ok(Signature { operands, results: vec![Role::Sum; self.results.len()] })
     }
 
     /// Each micro-batch takes its range of a factor.
@@ -144,10 +135,10 @@ impl Kernel<'_> {
             None if is_folded && rule.addend == Some(index) => Role::Sum,
             role => role.unwrap_or(Role::Shared),
         };
-        Ok(self.signature(
-            rule.operands.iter().enumerate().map(operand).collect(),
-            rule.results.iter().map(|it| role(it).unwrap_or(Role::Sum)).collect(),
-        ))
+        Ok(Signature {
+            operands: rule.operands.iter().enumerate().map(operand).collect(),
+            results: rule.results.iter().map(|it| role(it).unwrap_or(Role::Sum)).collect(),
+        })
     }
 
     /// An op that fixes its placements still works element by element.
@@ -159,11 +150,6 @@ impl Kernel<'_> {
         let all = |ty: &Type| factors(0..ty.ndim());
         Rule::new(self.operands.iter().copied().map(all), self.results.iter().map(all))
             .linear_in(0..self.operands.len())
-    }
-
-    fn signature(&self, mut operands: Vec<Role>, results: Vec<Role>) -> Signature {
-        operands.extend(vec![Role::Shared; self.symbols]);
-        Signature { operands, results }
     }
 }
 

@@ -104,10 +104,11 @@ pub(crate) fn origin(site: Site, source: Option<&str>) -> String {
 }
 
 /// Returns an [`ErrorKind::Invalid`] error unless the condition holds.
+#[macro_export]
 macro_rules! ensure {
     ($condition:expr, $($message:tt)+) => {
         if !$condition {
-            return Err($crate::Error::invalid(format_args!($($message)+)));
+            return Err($crate::Error::new($crate::ErrorKind::Invalid, format_args!($($message)+)));
         }
     };
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use oarlock_core::planning::Objective;
-use oarlock_core::{DType, Error, ErrorKind, Key, Result, Tensor, Tree};
+use oarlock_core::{DType, Error, ErrorKind, Key, Result, Tensor, Tree, ensure};
 
 use crate::pattern::starts;
 
@@ -110,27 +110,22 @@ impl Loss {
     /// Checks it against the paths of its model, and gives the indices of those that it updates.
     pub(crate) fn check(&self, paths: &[String]) -> Result<Vec<usize>> {
         for (index, Figure { name, sum, count, .. }) in self.figures.iter().enumerate() {
-            if self.figures[..index].iter().any(|earlier| earlier.name == *name) {
-                return Err(invalid(format!("the loss has two figures named `{name}`")));
-            }
-            if sum.ndim() + count.ndim() > 0 {
-                let (sum, count) = (sum.shape(), count.shape());
-                return Err(invalid(format!(
-                    "`{name}` must give a float scalar, and a scalar count, not the shapes {sum} and {count}"
-                )));
-            }
+            let is_new = self.figures[..index].iter().all(|earlier| earlier.name != *name);
+            ensure!(is_new, "the loss has two figures named `{name}`");
+            let (sum, count) = (sum.shape(), count.shape());
+            ensure!(
+                sum.is_empty() && count.is_empty(),
+                "`{name}` must give a float scalar, and a scalar count, not the shapes {sum} and {count}"
+            );
         }
         let mut updated = Vec::new();
         for Update { path, .. } in &self.updates {
-            match paths.iter().position(|known| known == path) {
-                Some(index) if !updated.contains(&index) => updated.push(index),
-                Some(_) => return Err(invalid(format!("the loss updates `{path}` twice"))),
-                None => {
-                    return Err(invalid(format!(
-                        "the loss updates `{path}`, which the model lacks"
-                    )));
-                }
-            }
+            let Some(index) = paths.iter().position(|known| known == path) else {
+                let message = format!("the loss updates `{path}`, which the model lacks");
+                return Err(Error::new(ErrorKind::Invalid, message));
+            };
+            ensure!(!updated.contains(&index), "the loss updates `{path}` twice");
+            updated.push(index);
         }
         Ok(updated)
     }
@@ -156,12 +151,8 @@ impl Loss {
         for (path, leaf) in model {
             let Some(update) = self.updates.iter().find(|it| it.path == *path) else { continue };
             let next = (update.next)(leaf, update.totals.clone())?;
-            if next.shape() != leaf.shape() {
-                let (next, own) = (next.shape(), leaf.shape());
-                return Err(invalid(format!(
-                    "the update of `{path}` has the shape {next}, not {own}"
-                )));
-            }
+            let (shape, own) = (next.shape(), leaf.shape());
+            ensure!(shape == own, "the update of `{path}` has the shape {shape}, not {own}");
             let next = next.reshard(leaf.placements())?.to_mesh(leaf.mesh())?;
             updates.insert(path.clone(), next.cast(leaf.dtype())?);
         }
@@ -182,16 +173,12 @@ impl From<(Tensor, Tensor)> for Loss {
 /// and no reduction, and the planner prices it so.
 pub fn freeze<M: Tree>(model: &M, paths: &[impl AsRef<str>]) -> Result<M> {
     let leaves = model.leaves();
-    let is_idle = |pattern: &&str| !leaves.iter().any(|(path, _)| starts(pattern, path));
-    if let Some(pattern) = paths.iter().map(AsRef::as_ref).find(is_idle) {
-        return Err(invalid(format!("freeze: no parameter's path matches `{pattern}`")));
+    for pattern in paths.iter().map(AsRef::as_ref) {
+        let matches = leaves.iter().any(|(path, _)| starts(pattern, path));
+        ensure!(matches, "freeze: no parameter's path matches `{pattern}`");
     }
     model.map_leaves(|path, leaf| match paths.iter().any(|it| starts(it.as_ref(), path)) {
         true => Ok(leaf.detach()),
         false => Ok(leaf.clone()),
     })
-}
-
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Invalid, message)
 }

@@ -47,33 +47,30 @@ impl<'a> Layers<'a> {
         block: &mut Block,
         specs: &mut Vec<Arc<Spec>>,
     ) -> BTreeMap<Value, usize> {
-        let (groups, nodes) = (self.groups(&block.nodes, specs), std::mem::take(&mut block.nodes));
-        let (mut placed, mut repeats, mut sizes) =
-            (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-        for (index, group) in groups.iter().enumerate() {
+        let groups = self.groups(&block.nodes, specs);
+        // What stands in the place of each node. At a group's first use, that is starts and its wait.
+        let mut places = Vec::from_iter(block.nodes.drain(..).map(|node| vec![node]));
+        let (mut repeats, mut sizes, mut earlier) = (BTreeMap::new(), BTreeMap::new(), None);
+        for Group { positions, ready, elements, .. } in groups {
             let mut moves = Vec::<Node>::new();
-            for node in group.positions.iter().map(|&it| &nodes[it]) {
+            for node in positions.iter().flat_map(|&it| std::mem::take(&mut places[it])) {
                 match moves.iter().find(|it| it.operands == node.operands) {
                     Some(first) => repeats.extend(node.values().zip(first.values())),
-                    None => moves.push(node.clone()),
+                    None => moves.push(node),
                 }
             }
-            placed.extend(group.positions.iter().map(|&it| (it, Vec::new())));
-            let (here, first) = (group.positions[0], &moves[0]);
+            let (here, first) = (positions[0], &moves[0]);
             if let Action::Move { transient: true } = first.action {
-                sizes.insert(first.results[0].value, group.elements);
+                sizes.insert(first.results[0].value, elements);
             }
-            let earlier = index.checked_sub(1).map(|it| groups[it].positions[0]);
-            let early = earlier.filter(|&it| it >= group.ready && nodes[it].is_in_pass_of(first));
-            let ([start, wait], early) = (start_and_wait(&moves, specs), early.unwrap_or(here));
-            placed.entry(early).or_default().push((0, Node { task: nodes[early].task, ..start }));
-            placed.entry(here).or_default().push((1, wait));
+            let may_start = |&it: &usize| it >= ready && places[it][0].is_in_pass_of(first);
+            let early = earlier.replace(here).filter(may_start).unwrap_or(here);
+            let [start, wait] = start_and_wait(&moves, specs);
+            places[here].push(wait);
+            let place = &mut places[early];
+            place.insert(place.len() - 1, Node { task: place[0].task, ..start });
         }
-        for (position, node) in nodes.into_iter().enumerate() {
-            let mut here = placed.remove(&position).unwrap_or_else(|| vec![(0, node)]);
-            here.sort_by_key(|(turn, _)| *turn);
-            block.nodes.extend(here.into_iter().map(|(_, node)| node));
-        }
+        block.nodes = places.into_iter().flatten().collect();
         block.rename(&repeats);
         sizes
     }
@@ -94,22 +91,17 @@ impl<'a> Layers<'a> {
                     && last.positions[0] >= ready
                     && nodes[last.positions[0]].is_in_pass_of(node)
             };
-            match groups.last_mut().filter(fits) {
-                Some(last) => {
-                    last.positions.push(position);
-                    (last.layer, last.ready, last.bytes) =
-                        (layer, last.ready.max(ready), last.bytes + bytes);
-                    last.elements += elements;
+            let group = match groups.last_mut().filter(fits) {
+                Some(last) => last,
+                None => {
+                    let (positions, bytes, elements) = (Vec::new(), 0, 0);
+                    groups.push_mut(Group { layer, pattern, positions, ready, bytes, elements })
                 }
-                None => groups.push(Group {
-                    layer,
-                    pattern,
-                    positions: vec![position],
-                    ready,
-                    bytes,
-                    elements,
-                }),
-            }
+            };
+            group.positions.push(position);
+            (group.layer, group.ready) = (layer, group.ready.max(ready));
+            group.bytes += bytes;
+            group.elements += elements;
         }
         groups
     }

@@ -20,34 +20,31 @@ use crate::spec::{Axis, MOST_VIRTUAL_STAGES, Parameter, Placements, PlanSpec};
 pub struct Plan {
     pub(crate) mesh: Mesh,
     /// One for each mesh axis. They place parameters along the axes that the spec leaves idle.
-    pub(crate) roles: Vec<Role>,
+    roles: Vec<Role>,
     pub(crate) spec: Arc<PlanSpec>,
     /// Those of the pipeline, or else the mesh itself.
     pub(crate) stages: Vec<Mesh>,
 }
 
-#[derive(Debug, Clone, PartialEq)]
-pub(crate) enum Role {
+#[derive(Debug, Clone, Default)]
+struct Role {
+    kind: Kind,
+    /// Patterns of parameter paths, and the dimension that each shards: on a `Data` axis, those of
+    /// the experts. For a pipeline, patterns of the starts of paths, and the stage of each.
+    patterns: Vec<(String, usize)>,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+enum Kind {
+    #[default]
     Idle,
     Data,
     Context,
     /// Parameters are stored sharded, and gathered once a step.
     ShardedData,
     Fsdp,
-    /// Patterns of parameter paths, and the dimension that each shards.
-    Tensor(Vec<(String, usize)>),
-    /// The same for the experts' weights. The batch is sharded too.
-    Expert(Vec<(String, usize)>),
-    /// The other parameters are as along `ShardedData`.
-    ShardedExpert(Vec<(String, usize)>),
-    /// Patterns of the starts of paths, and the stage of each.
-    Pipeline(Vec<(String, usize)>),
-}
-
-impl Role {
-    fn shards_optimizer(&self) -> bool {
-        matches!(self, Role::ShardedData | Role::ShardedExpert(_))
-    }
+    Tensor,
+    Pipeline,
 }
 
 impl Plan {
@@ -59,42 +56,39 @@ impl Plan {
             .zip(mesh.sizes())
             .map(|(name, &size)| Axis { name: name.clone(), size });
         let (roles, spec) =
-            (vec![Role::Idle; mesh.sizes().len()], Arc::new(PlanSpec::new(axes.collect())));
+            (vec![Role::default(); mesh.sizes().len()], Arc::new(PlanSpec::new(axes.collect())));
         Plan { mesh: mesh.clone(), roles, spec, stages: vec![mesh.clone()] }
     }
 
     /// Shards the rows of the batch along `axis`.
     pub fn data(self, axis: &str) -> Result<Plan> {
-        self.assign(axis, Role::Data)
+        self.assign(axis, Kind::Data, &[])
     }
 
     /// Shards the rows of the batch along `axis`, and also the parameters, their gradients and
     /// their optimizer state. A parameter is gathered only while an op uses it.
     pub fn fsdp(self, axis: &str) -> Result<Plan> {
-        self.assign(axis, Role::Fsdp)
+        self.assign(axis, Kind::Fsdp, &[])
     }
 
     /// Shards the positions of each row along `axis`: the second dimension of the batch. Parameters
     /// are whole along it, as along a [`data`](Plan::data) axis.
     pub fn context(self, axis: &str) -> Result<Plan> {
-        self.assign(axis, Role::Context)
+        self.assign(axis, Kind::Context, &[])
     }
 
     /// Shards the optimizer's state and its update along each [`data`](Plan::data),
     /// [`context`](Plan::context) and [`expert`](Plan::expert) axis so far, as ZeRO-1 does. Each rank
     /// stores its part of the parameters, and gathers them once a step.
     pub fn shard_optimizer(mut self) -> Result<Plan> {
-        let replicates = |role: &Role| matches!(role, Role::Data | Role::Context | Role::Expert(_));
+        let replicates = |role: &Role| matches!(role.kind, Kind::Data | Kind::Context);
         if !self.roles.iter().any(replicates) {
             return Err(invalid(
                 "it has no `data` axis to shard the optimizer along, and no `context` or `expert` axis".into(),
             ));
         }
         for role in self.roles.iter_mut().filter(|it| replicates(it)) {
-            *role = match role {
-                Role::Expert(shards) => Role::ShardedExpert(std::mem::take(shards)),
-                _ => Role::ShardedData,
-            };
+            role.kind = Kind::ShardedData;
         }
         Ok(self)
     }
@@ -102,8 +96,7 @@ impl Plan {
     /// Keeps parameters sharded along `axis`, in use too. Each entry has a parameter's path, in
     /// which `*` stands for any one name or index, and the dimension to shard.
     pub fn tensor(self, axis: &str, shards: &[(&str, usize)]) -> Result<Plan> {
-        let shards = shards.iter().map(|&(pattern, dim)| (pattern.to_owned(), dim));
-        self.assign(axis, Role::Tensor(shards.collect()))
+        self.assign(axis, Kind::Tensor, shards)
     }
 
     /// Shards the experts of a mixture along `axis`, and elsewhere the rows of the batch, as
@@ -115,8 +108,7 @@ impl Plan {
                 "the model has no experts for the axis `{axis}` to shard"
             )));
         }
-        let shards = weights.iter().map(|&pattern| (pattern.to_owned(), 0));
-        self.assign(axis, Role::Expert(shards.collect()))
+        self.assign(axis, Kind::Data, &Vec::from_iter(weights.iter().map(|&pattern| (pattern, 0))))
     }
 
     /// Makes each index along `axis` a stage of a pipeline. Each entry has the path of a part of
@@ -136,8 +128,7 @@ impl Plan {
             return Err(invalid("there is a pipeline already".to_owned()));
         }
         let last = stages.iter().map(|it| it.1).max().unwrap_or(0);
-        let stages = stages.iter().map(|&(pattern, stage)| (pattern.to_owned(), stage));
-        let mut plan = self.assign(axis, Role::Pipeline(stages.collect()))?;
+        let mut plan = self.assign(axis, Kind::Pipeline, stages)?;
         let spec = Arc::make_mut(&mut plan.spec);
         spec.pipeline = Some(axis.to_owned());
         if last / spec.stages() >= MOST_VIRTUAL_STAGES {
@@ -217,14 +208,9 @@ impl Plan {
     /// Fails if any part of the plan would be ignored for this model.
     fn check(&self, model: &impl Tree) -> Result<()> {
         let paths = Vec::from_iter(model.leaves().into_iter().map(|(path, _)| path));
-        for role in &self.roles {
-            match role {
-                Role::Tensor(shards) | Role::Expert(shards) | Role::ShardedExpert(shards) => {
-                    check_patterns(shards, &paths, matches)?
-                }
-                Role::Pipeline(stages) => check_patterns(stages, &paths, starts)?,
-                _ => {}
-            }
+        for Role { kind, patterns } in &self.roles {
+            let fits = if *kind == Kind::Pipeline { starts } else { matches };
+            check_patterns(patterns, &paths, fits)?;
         }
         let named = &self.spec.parameters;
         if let Some(path) =
@@ -248,30 +234,21 @@ impl Plan {
         });
         let Parameter { stored: Placements(stored), compute: Placements(compute), stage, .. } =
             &mut parameter;
-        for (axis, role) in self.roles.iter().enumerate() {
-            match role {
-                Role::Tensor(shards) | Role::Expert(shards) | Role::ShardedExpert(shards) => {
-                    let dim = shards.iter().find(|it| matches(&it.0, path));
-                    compute[axis] = dim.map_or(Replicate, |it| Shard(it.1));
-                    stored[axis] = compute[axis];
-                }
-                Role::Pipeline(stages) => {
-                    *stage = stages
-                        .iter()
-                        .find(|it| starts(&it.0, path))
-                        .map_or(0, |it| it.1 % self.stages.len())
-                }
-                _ => {}
+        for (axis, Role { kind, patterns }) in self.roles.iter().enumerate() {
+            if *kind == Kind::Pipeline {
+                let entry = patterns.iter().find(|it| starts(&it.0, path));
+                *stage = entry.map_or(0, |it| it.1 % self.stages.len());
+            } else if let Some(&(_, dim)) = patterns.iter().find(|it| matches(&it.0, path)) {
+                (stored[axis], compute[axis]) = (Shard(dim), Shard(dim));
             }
         }
         for (axis, &ranks) in self.mesh.sizes().iter().enumerate() {
-            let role = &self.roles[axis];
-            if (*role == Role::Fsdp || role.shards_optimizer()) && compute[axis] == Replicate {
+            let is_sharded = matches!(self.roles[axis].kind, Kind::Fsdp | Kind::ShardedData);
+            if is_sharded && compute[axis] == Replicate {
                 stored[axis] = storage_dim(shape, stored, ranks).map_or(Replicate, Shard);
             }
         }
-        parameter.held |=
-            self.roles.iter().any(Role::shards_optimizer) && !self.roles.contains(&Role::Fsdp);
+        parameter.held |= self.has(Kind::ShardedData) && !self.has(Kind::Fsdp);
         parameter
     }
 
@@ -284,25 +261,28 @@ impl Plan {
         Ok(self)
     }
 
-    fn assign(mut self, name: &str, role: Role) -> Result<Plan> {
+    fn has(&self, kind: Kind) -> bool {
+        self.roles.iter().any(|role| role.kind == kind)
+    }
+
+    fn assign(mut self, name: &str, kind: Kind, patterns: &[(&str, usize)]) -> Result<Plan> {
         let axis = (self.mesh.names().iter().position(|known| known == name))
             .ok_or_else(|| invalid(format!("the mesh {} has no axis `{name}`", self.mesh)))?;
-        if self.roles[axis] != Role::Idle || self.spec.uses(axis) {
+        if self.roles[axis].kind != Kind::Idle || self.spec.uses(axis) {
             return Err(invalid(format!("the axis `{name}` is already in use")));
         }
-        if !self.spec.ops.is_empty() && !matches!(role, Role::Pipeline(_)) {
+        if !self.spec.ops.is_empty() && kind != Kind::Pipeline {
             return Err(invalid(format!(
                 "it has placed every op, so a new use of the axis `{name}` would have no effect"
             )));
         }
-        match role {
-            Role::Data | Role::Fsdp | Role::Expert(_) => {
-                Arc::make_mut(&mut self.spec).batch.0[axis] = Shard(0)
-            }
-            Role::Context => Arc::make_mut(&mut self.spec).batch.0[axis] = Shard(1),
-            _ => {}
-        }
-        self.roles[axis] = role;
+        Arc::make_mut(&mut self.spec).batch.0[axis] = match kind {
+            Kind::Data | Kind::Fsdp => Shard(0),
+            Kind::Context => Shard(1),
+            _ => Replicate,
+        };
+        let patterns = patterns.iter().map(|&(pattern, it)| (pattern.to_owned(), it)).collect();
+        self.roles[axis] = Role { kind, patterns };
         Ok(self)
     }
 }

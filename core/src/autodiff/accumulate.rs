@@ -30,7 +30,6 @@ pub struct Objective {
 pub struct Accumulation<T> {
     model: T,
     timetable: Timetable,
-    stay_sharded: Vec<bool>,
 }
 
 /// What the micro-batches so far have added up.
@@ -53,19 +52,15 @@ impl Carry for Progress {
 }
 
 impl<T: Tree> Accumulation<T> {
-    /// For the gradient of each leaf of `model`. `stay_sharded` has an entry for each.
-    pub fn new(
-        model: &T,
-        timetable: Timetable,
-        stay_sharded: Vec<bool>,
-    ) -> Result<Accumulation<T>> {
+    /// For the gradient of each leaf of `model`.
+    pub fn new(model: &T, timetable: Timetable) -> Result<Accumulation<T>> {
         let model = model.map_leaves(|_, leaf| {
             let is_alone = timetable.micro_batches == 1;
             let dtype = if is_alone { leaf.dtype() } else { leaf.dtype().widened() };
             let ty = Type { dtype, ..leaf.spec.ty.clone() };
             Ok(leaf.detach().watched_as(Spec { ty, layout: leaf.layout().clone() }.into()))
         })?;
-        Ok(Accumulation { model, timetable, stay_sharded })
+        Ok(Accumulation { model, timetable })
     }
 
     /// What the loss must be computed from.
@@ -74,7 +69,8 @@ impl<T: Tree> Accumulation<T> {
     }
 
     /// `loss` gives the objective of some of the batch's `rows`. Returns the loss of the whole batch on
-    /// every rank, its objective, and the gradient of each leaf that one reaches.
+    /// every rank, its objective, and the gradient of each leaf that one reaches. `stay_sharded` has an
+    /// entry for each leaf.
     ///
     /// With `counts_ahead`, all are counted before the first gradient is taken. Each backward pass
     /// then starts from the means, as that of an uncut step does. Several terms need that.
@@ -83,9 +79,10 @@ impl<T: Tree> Accumulation<T> {
         self,
         rows: usize,
         counts_ahead: bool,
-        loss: impl Fn(Rows) -> Result<Objective>,
+        stay_sharded: &[bool],
+        mut loss: impl FnMut(Rows) -> Result<Objective>,
     ) -> Result<(Tensor, Objective, Vec<Option<Tensor>>)> {
-        let Accumulation { model, timetable, stay_sharded } = self;
+        let Accumulation { model, timetable } = self;
         let partition = Partition { rows, micro_batches: timetable.micro_batches };
         let is_alone = timetable.micro_batches == 1;
         let targets = Vec::from_iter(model.leaves().into_iter().map(|(_, leaf)| leaf.clone()));
@@ -105,7 +102,7 @@ impl<T: Tree> Accumulation<T> {
             .transpose()?;
         let is_counted = is_alone || ahead.is_some();
         let unsharded =
-            slots.iter().zip(&stay_sharded).filter_map(|(slot, stays)| slot.filter(|_| !stays));
+            slots.iter().zip(stay_sharded).filter_map(|(slot, stays)| slot.filter(|_| !stays));
         let (unsharded, mut dtype) = (BTreeSet::from_iter(unsharded), DType::F32);
         let mut progress = Progress { gradients: vec![None; targets.len()], ..Progress::default() };
         partition.for_each(whole, timetable, &mut progress, |progress, micro_batch, rows| {
@@ -212,7 +209,7 @@ impl Totals {
         mesh: &Mesh,
         partition: Partition,
         step: Option<Timetable>,
-        terms: impl Fn(Rows) -> Result<Vec<Tensor>>,
+        mut terms: impl FnMut(Rows) -> Result<Vec<Tensor>>,
     ) -> Result<Vec<Tensor>> {
         let (mut totals, micro_batches) = (Totals::default(), partition.micro_batches);
         let (stages, virtual_stages) = step.map_or((1, 1), |it| (it.stages, it.virtual_stages));

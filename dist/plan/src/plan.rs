@@ -196,17 +196,24 @@ impl Plan {
     /// Call it inside the function that is differentiated.
     pub fn compute<T: Tree>(&self, model: &T, dtype: DType) -> Result<T> {
         self.check(model)?;
-        self.store(model)?.map_leaves(|path, leaf| {
-            let dtype = computed_dtype(model, path, leaf, dtype);
-            match self.parameter(path, leaf.shape()) {
-                Parameter { compute, held: true, .. } => leaf.held_as(dtype, &compute.0),
-                Parameter { compute, .. } => leaf.computed_as(dtype, compute.0),
-            }
-        })
+        Ok(self.computed(&self.store(model)?, dtype)?.0)
+    }
+
+    /// The same for a model that lies as it is stored. It also tells for each leaf whether that is
+    /// gathered for each use, as under FSDP.
+    pub(crate) fn computed<T: Tree>(&self, stored: &T, dtype: DType) -> Result<(T, Vec<bool>)> {
+        let mut gathered = Vec::new();
+        let model = stored.map_leaves(|path, leaf| {
+            let dtype = computed_dtype(stored, path, leaf, dtype);
+            let Parameter { stored, compute, held, .. } = self.parameter(path, leaf.shape());
+            gathered.push(!held && stored != compute);
+            if held { leaf.held_as(dtype, &compute.0) } else { leaf.computed_as(dtype, compute.0) }
+        })?;
+        Ok((model, gathered))
     }
 
     /// Fails if any part of the plan would be ignored for this model.
-    fn check(&self, model: &impl Tree) -> Result<()> {
+    pub(crate) fn check(&self, model: &impl Tree) -> Result<()> {
         let paths = Vec::from_iter(model.leaves().into_iter().map(|(path, _)| path));
         for Role { kind, patterns } in &self.roles {
             let fits = if *kind == Kind::Pipeline { starts } else { matches };
@@ -227,7 +234,7 @@ impl Plan {
     }
 
     /// The roles apply to the axes that the spec leaves idle.
-    pub(crate) fn parameter(&self, path: &str, shape: &[usize]) -> Parameter {
+    fn parameter(&self, path: &str, shape: &[usize]) -> Parameter {
         let mut parameter = self.spec.parameters.get(path).cloned().unwrap_or_else(|| {
             let replicated = Placements(vec![Replicate; self.roles.len()]);
             Parameter { stored: replicated.clone(), compute: replicated, held: false, stage: 0 }

@@ -289,13 +289,6 @@ impl PlanSpec {
     }
 }
 
-impl Parameter {
-    /// As under FSDP. Its gradient then stays sharded too, while micro-batches add to it.
-    pub(crate) fn is_gathered_for_each_use(&self) -> bool {
-        !self.held && self.stored != self.compute
-    }
-}
-
 impl From<Placements> for String {
     fn from(placements: Placements) -> String {
         let letter = |placement: &Placement| match placement {

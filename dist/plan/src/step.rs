@@ -1,6 +1,5 @@
 //! The forward and backward passes of one training step, as a plan arranges them.
 
-use std::cell::RefCell;
 use std::collections::BTreeMap;
 
 use oarlock_core::Placement::{Replicate, Shard};
@@ -68,36 +67,32 @@ impl Plan {
         dtype: DType,
         loss: impl Fn(&M, &B, Key) -> Result<L>,
     ) -> Result<Outcome> {
-        let (stored, batch) =
-            (self.store(model)?, Parts::new(self, batch, self.spec.micro_batches)?);
-        let Partition { rows, micro_batches } = batch.partition;
-        let timetable = self.spec.timetable();
+        let stored = self.store(model)?;
+        let parts = Parts::new(self, batch, self.spec.micro_batches)?;
+        let Partition { rows, micro_batches } = parts.partition;
         let (directives, recomputed) = (self.spec.directives(), &self.spec.recompute);
-        let stays_sharded = |(path, leaf): (String, &Tensor)| {
-            self.parameter(&path, leaf.shape()).is_gathered_for_each_use()
-        };
-        let stay_sharded = stored.leaves().into_iter().map(stays_sharded).collect();
-        let accumulation = Accumulation::new(&stored, timetable, stay_sharded)?;
-        let model = self.compute(accumulation.model(), dtype)?;
+        let accumulation = Accumulation::new(&stored, self.spec.timetable())?;
+        self.check(model)?;
+        // What is gathered for each use has a gradient that stays sharded too.
+        let (model, stay_sharded) = self.computed(accumulation.model(), dtype)?;
         let is_directed = !(directives.is_empty() && recomputed.is_empty());
         let (given, (loss, objective, gradients)) = if micro_batches == 1 && !is_directed {
-            let given = RefCell::new(None);
-            let slot = &given;
-            let results = accumulation.run(rows, false, move |_| {
-                let (loss, traced) = run(&loss, &model, batch.given, key)?;
-                Ok(slot.borrow_mut().insert(loss).objective(traced.results))
+            let mut given = None;
+            let slot = &mut given;
+            let results = accumulation.run(rows, false, &stay_sharded, move |_| {
+                let (loss, traced) = run(&loss, &model, batch, key)?;
+                Ok(slot.insert(loss).objective(traced.results))
             })?;
-            (given.take().expect("the loss has been called"), results)
+            (given.expect("the loss has been called"), results)
         } else {
             // A plan's ops and segments are those of a trace in which nothing is placed.
-            let (given, trace) =
-                capture(&self.mesh, !is_directed, (&model, batch.given, key), loss)?;
-            let cut = (micro_batches > 1).then(|| batch.cut(&trace, &model, &directives));
+            let (given, trace) = capture(&self.mesh, !is_directed, (&model, batch, key), loss)?;
+            let cut = (micro_batches > 1).then(|| parts.cut(&trace, &model, &directives));
             let (cut, form) = (cut.transpose()?, &given);
             let counts_ahead =
                 given.terms() > 1 || cut.as_ref().is_some_and(Cut::is_scale_sensitive);
-            let results = accumulation.run(rows, counts_ahead, move |rows| {
-                let inputs = batch.inputs(&model, rows)?;
+            let results = accumulation.run(rows, counts_ahead, &stay_sharded, move |rows| {
+                let inputs = parts.inputs(&model, rows)?;
                 let micro_batch = cut.as_ref().map(|cut| cut.micro_batch(rows));
                 Ok(form.objective(trace.replay(inputs, &directives, recomputed, micro_batch)?))
             })?;
@@ -162,18 +157,17 @@ impl Plan {
 }
 
 /// A batch that is taken in micro-batches.
-struct Parts<'a, B> {
+struct Parts<'a> {
     plan: &'a Plan,
-    given: &'a B,
     partition: Partition,
     /// Its leaves. Each part has rows of every shard, so it is cheapest to gather the rows once.
     whole: Vec<Tensor>,
 }
 
-impl<'a, B: Tree> Parts<'a, B> {
+impl<'a> Parts<'a> {
     #[track_caller]
-    fn new(plan: &'a Plan, given: &'a B, micro_batches: usize) -> Result<Parts<'a, B>> {
-        let Some(rows) = rows_of(given).or((micro_batches == 1).then_some(0)) else {
+    fn new(plan: &'a Plan, batch: &impl Tree, micro_batches: usize) -> Result<Parts<'a>> {
+        let Some(rows) = rows_of(batch).or((micro_batches == 1).then_some(0)) else {
             return Err(invalid("micro-batches need a batch with a known number of rows".into()));
         };
         if micro_batches > rows.max(1) {
@@ -182,8 +176,8 @@ impl<'a, B: Tree> Parts<'a, B> {
             )));
         }
         let mut parts =
-            Parts { plan, given, partition: Partition { rows, micro_batches }, whole: Vec::new() };
-        for leaf in leaves(given) {
+            Parts { plan, partition: Partition { rows, micro_batches }, whole: Vec::new() };
+        for leaf in leaves(batch) {
             let placed = plan.batch().for_ndim(leaf.ndim());
             let all_rows =
                 placed.placements().iter().map(|&it| if it == Shard(0) { Replicate } else { it });

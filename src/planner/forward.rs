@@ -1,36 +1,16 @@
 //! An evaluation, as the cost model dry-runs it.
 
-use oarlock_plan::{DryRun, Trace, Workload};
+use oarlock_plan::{DryRun, Step, StepCost};
 
 use super::step::Training;
 use crate::optim::Optimizer;
-use crate::{Mesh, Plan, Result, Tensor, Tree};
+use crate::{Plan, Result, Tensor, Tree};
 
 /// The forward pass of a training step alone, with the weights stored in the dtype of the pass.
 pub(crate) struct Forward<'t, 'a, M, B, O>(pub &'t Training<'a, M, B, O>);
 
-impl<M: Tree, B: Tree, O: Optimizer> Workload for Forward<'_, '_, M, B, O> {
-    fn rows(&self) -> Option<usize> {
-        self.0.rows()
-    }
-
-    fn parameters(&self) -> Vec<String> {
-        self.0.parameters()
-    }
-
-    fn inputs(&self) -> usize {
-        self.0.inputs()
-    }
-
-    fn moments(&self, _: &Trace) -> Result<f64> {
-        Ok(0.0)
-    }
-
-    fn trace(&self, mesh: &Mesh) -> Result<Trace> {
-        self.0.trace(mesh)
-    }
-
-    fn dry_run(&self, run: &mut DryRun) -> Result<()> {
+impl<M: Tree, B: Tree, O: Optimizer> Step for Forward<'_, '_, M, B, O> {
+    fn dry_run(&self, run: &DryRun) -> Result<StepCost> {
         let (Training { recipe, model, .. }, plan) = (self.0, &run.plan);
         let stored = |path: &str, leaf: &Tensor| {
             let dtype = if leaf.dtype().is_float() { recipe.dtype } else { leaf.dtype() };

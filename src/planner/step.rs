@@ -2,7 +2,7 @@
 
 use std::cell::OnceCell;
 
-use oarlock_plan::{DryRun, Outcome, Trace, Workload, rows_of, trace_loss};
+use oarlock_plan::{DryRun, Outcome, Step, StepCost, Trace, Workload, rows_of, trace_loss};
 
 use crate::errors::invalid;
 use crate::optim::{self, Optimizer};
@@ -164,8 +164,10 @@ impl<M: Tree, B: Tree, O: Optimizer> Workload for Training<'_, M, B, O> {
     fn trace(&self, mesh: &Mesh) -> Result<Trace> {
         trace_loss(mesh, &self.model, &self.batch, self.recipe.dtype, self.recipe.training_loss())
     }
+}
 
-    fn dry_run(&self, run: &mut DryRun) -> Result<()> {
+impl<M: Tree, B: Tree, O: Optimizer> Step for Training<'_, M, B, O> {
+    fn dry_run(&self, run: &DryRun) -> Result<StepCost> {
         let plan = &run.plan;
         let trainable = match self.trainable.get() {
             Some(known) => known,

@@ -23,14 +23,14 @@ mod workload;
 
 pub use cost::{Cluster, CoreSpeeds, Interval, Link, Memory, Prediction, Processor, model_flops};
 pub use loss::{Figure, Loss, LossFn, freeze};
-pub use oarlock_core::planning::{Activations, Phase, Trace};
+pub use oarlock_core::planning::{Activations, Phase, StepCost, Trace};
 use oarlock_core::{Error, ErrorKind};
 pub use pattern::{check_patterns, matches, starts};
 pub use plan::Plan;
 pub use search::{RESERVE_UNIT, Recompute, Request, choose, complete, recompute};
 pub use spec::{Axis, MOST_VIRTUAL_STAGES, Op, Parameter, Placements, PlanSpec};
 pub use step::{Outcome, rows_of, trace_loss};
-pub use workload::{DryRun, Workload};
+pub use workload::{DryRun, Step, Workload};
 
 fn invalid(message: String) -> Error {
     Error::new(ErrorKind::Invalid, format!("plan: {message}"))

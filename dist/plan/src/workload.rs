@@ -5,8 +5,14 @@ use oarlock_core::{Mesh, Result, Tree};
 
 use crate::Plan;
 
-/// A training step, whatever its types.
-pub trait Workload {
+/// A step whose cost can be predicted, whatever its types.
+pub trait Step {
+    /// Gives the whole step, with any update, to [`DryRun::step`].
+    fn dry_run(&self, run: &DryRun) -> Result<StepCost>;
+}
+
+/// A training step, with what the search needs to know of it.
+pub trait Workload: Step {
     /// Those of a batch, if it has any.
     fn rows(&self) -> Option<usize>;
 
@@ -21,15 +27,10 @@ pub trait Workload {
 
     /// Whether the frozen parameters are stored in the dtype that the step computes in, so that it
     /// makes no copy of them. Only estimates use it.
-    fn stores_frozen_as_computed(&self, _: &Trace) -> bool {
-        false
-    }
+    fn stores_frozen_as_computed(&self, trace: &Trace) -> bool;
 
     /// The loss of the whole batch, from [`trace_loss`](crate::trace_loss).
     fn trace(&self, mesh: &Mesh) -> Result<Trace>;
-
-    /// Gives the whole step, with its update, to [`DryRun::step`].
-    fn dry_run(&self, run: &mut DryRun) -> Result<()>;
 }
 
 /// Runs a step on the meta device, to learn what it costs.
@@ -37,22 +38,20 @@ pub struct DryRun<'a> {
     /// The plan under which the step's inputs must lie.
     pub plan: Plan,
     pub(crate) seconds: &'a dyn Fn(Event) -> f64,
-    pub(crate) cost: StepCost,
 }
 
 impl DryRun<'_> {
     /// Compiles `step`, and runs it once on these inputs. Their first leaves are so many
     /// `parameters`, and then so many tensors of the optimizer's `state`.
     pub fn step<I: Tree, O: Tree>(
-        &mut self,
+        &self,
         step: impl Fn(&Plan, I) -> Result<O>,
         inputs: I,
         [parameters, state]: [usize; 2],
-    ) -> Result<()> {
+    ) -> Result<StepCost> {
         let (plan, timetable) = (&self.plan, self.plan.spec.timetable());
         let mut kinds = vec![MemoryKind::Parameters; parameters];
         kinds.resize(parameters + state, MemoryKind::OptimizerState);
-        self.cost = dry_run(&|it| step(plan, it), (inputs, &kinds), timetable, self.seconds)?;
-        Ok(())
+        dry_run(&|it| step(plan, it), (inputs, &kinds), timetable, self.seconds)
     }
 }

@@ -9,7 +9,7 @@ use oarlock_core::planning::{
 use serde::Serialize;
 
 use super::{Cluster, Processor};
-use crate::{DryRun, PlanSpec, Workload};
+use crate::{DryRun, PlanSpec, Step};
 
 /// The cost of one training step.
 #[derive(Debug, Clone, Serialize)]
@@ -95,33 +95,31 @@ pub(crate) fn ranks_run(spec: &PlanSpec) -> Vec<usize> {
 }
 
 pub(crate) fn predict(
-    workload: &dyn Workload,
+    step: &dyn Step,
     cluster: &Cluster,
     imbalance: f64,
     spec: &PlanSpec,
     is_final: bool,
 ) -> Result<Prediction> {
-    let stages = spec.stages();
-    let ranks = spec.ranks();
+    let (stages, ranks, device) = (spec.stages(), spec.ranks(), &cluster.device);
     let after = spec.pipeline_axis().map_or(&[][..], |axis| &spec.mesh[axis + 1..]);
     let stride: usize = after.iter().map(|axis| axis.size).product();
-    let run = if is_final { ranks_run(spec) } else { vec![0] };
-    let mut worst: Option<Prediction> = None;
-    for rank in run.into_iter().map(|it| it / stride * stride * stages + it % stride) {
-        let device = &cluster.device;
+    let on_rank = |within_stage: usize| -> Result<Prediction> {
+        let rank = within_stage / stride * stride * stages + within_stage % stride;
         let plan =
             spec.on(&meta_world(rank, ranks, device.is_host(), device.overlaps, imbalance))?;
-        let mut dry_run =
-            DryRun { plan, seconds: &|event| cluster.seconds(event), cost: StepCost::default() };
-        workload.dry_run(&mut dry_run)?;
-        let own = simulate(&cluster.device, dry_run.cost, spec.timetable());
-        let worst = worst.get_or_insert_with(|| own.clone());
+        let cost = step.dry_run(&DryRun { plan, seconds: &|event| cluster.seconds(event) })?;
+        Ok(simulate(device, cost, spec.timetable()))
+    };
+    let mut worst = on_rank(0)?;
+    for &rank in ranks_run(spec)[1..].iter().filter(|_| is_final) {
+        let own = on_rank(rank)?;
         if own.peak_bytes > worst.peak_bytes {
             (worst.peak_bytes, worst.memory) = (own.peak_bytes, own.memory);
         }
         worst.comm_bytes = worst.comm_bytes.max(own.comm_bytes);
     }
-    Ok(worst.expect("a stage has a rank"))
+    Ok(worst)
 }
 
 /// Plays the phases of all stages in the order of the timetable. Of micro-batches that are alike,

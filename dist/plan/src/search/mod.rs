@@ -42,7 +42,7 @@ use crate::cost::model::CostModel;
 use crate::cost::predict::predict;
 use crate::cost::probes::Probes;
 use crate::pattern::{check_patterns, matches};
-use crate::{Axis, Cluster, PlanSpec, Prediction, Workload, invalid};
+use crate::{Axis, Cluster, PlanSpec, Prediction, Step, Workload, invalid};
 
 /// A job measures its reserved memory in these units, and its next run may find one more. The least
 /// memory that an error names allows for that.
@@ -73,8 +73,8 @@ pub struct Request {
 
 impl Request {
     /// What a step costs under a plan.
-    pub fn predict(&self, workload: &dyn Workload, spec: &PlanSpec) -> Result<Prediction> {
-        predict(workload, &self.cluster, self.imbalance, spec, true)
+    pub fn predict(&self, step: &dyn Step, spec: &PlanSpec) -> Result<Prediction> {
+        predict(step, &self.cluster, self.imbalance, spec, true)
     }
 }
 

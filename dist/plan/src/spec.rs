@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use itertools::Itertools;
 use oarlock_core::Placement::{self, Partial, Replicate, Shard};
 use oarlock_core::planning::{Directive, Timetable};
 use oarlock_core::{Error, ErrorKind, PipelineSchedule, Result};
@@ -135,28 +136,20 @@ impl PlanSpec {
 
     /// JSON with a line for each parameter and each op.
     fn to_text(&self) -> String {
-        let field = |(name, value): (&String, &Value)| {
-            let (lines, [open, close]): (Vec<String>, _) = match value {
-                Value::Object(all) => (
-                    all.iter()
-                        .map(|(path, it)| format!("{}: {it}", Value::from(&**path)))
-                        .collect(),
-                    ['{', '}'],
-                ),
-                Value::Array(all) if name == "ops" && !all.is_empty() => {
-                    (all.iter().map(Value::to_string).collect(), ['[', ']'])
-                }
-                _ => return (false, format!("  \"{name}\": {value}")),
-            };
-            (true, format!("  \"{name}\": {open}\n    {}\n  {close}", lines.join(",\n    ")))
+        let field = |(name, value): (&String, &Value)| match value {
+            Value::Object(all) => {
+                let entry = |(path, it): (&String, _)| format!("{}: {it}", Value::from(&**path));
+                format!("\"{name}\": {{\n    {}\n  }}", all.iter().map(entry).join(",\n    "))
+            }
+            Value::Array(all) if name == "ops" && !all.is_empty() => {
+                format!("\"{name}\": [\n    {}\n  ]", all.iter().join(",\n    "))
+            }
+            _ => format!("\"{name}\": {value}"),
         };
-        let mut fields =
-            Vec::from_iter(self.to_value().as_object().into_iter().flatten().map(field));
-        fields.sort_by_key(|(is_long, text)| (*is_long, text.starts_with("  \"ops\"")));
-        format!(
-            "{{\n{}\n}}\n",
-            Vec::from_iter(fields.into_iter().map(|(_, text)| text)).join(",\n")
-        )
+        let value = self.to_value();
+        let fields = value.as_object().into_iter().flatten().map(field);
+        let mut fields = fields.sorted_by_key(|it| (it.contains('\n'), it.starts_with("\"ops\"")));
+        format!("{{\n  {}\n}}\n", fields.join(",\n  "))
     }
 
     /// Writes a file.
@@ -296,7 +289,7 @@ impl From<Placements> for String {
             Partial => "P".to_owned(),
             Shard(dim) => format!("S{dim}"),
         };
-        Vec::from_iter(placements.0.iter().map(letter)).join(",")
+        placements.0.iter().map(letter).join(",")
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use itertools::{Itertools, iproduct};
 use oarlock_core::Result;
 use oarlock_core::planning::{
     Activations, BytesByKind, MemoryKind, Phase, StepCost, Timetable, meta_world,
@@ -127,36 +128,23 @@ pub(crate) fn predict(
 fn simulate(device: &Processor, cost: StepCost, timetable: Timetable) -> Prediction {
     let StepCost { stages: spent, activations } = cost;
     let (stages, ranks, micro_batches) = (spent.len(), timetable.stages, timetable.micro_batches);
-    let mut passes = Vec::new();
-    for (stage, micro_batch) in
-        (0..stages).flat_map(|stage| (0..micro_batches).map(move |it| (stage, it)))
-    {
-        passes.extend([false, true].map(|backward| {
-            (
-                timetable.tick(stage, micro_batch, backward),
-                stage,
-                Phase::Pass { micro_batch, backward },
-            )
-        }));
-    }
-    passes.sort();
+    let passes = iproduct!(0..stages, 0..micro_batches, [false, true])
+        .sorted_by_key(|&(stage, it, backward)| timetable.tick(stage, it, backward))
+        .map(|(stage, micro_batch, backward)| (stage, Phase::Pass { micro_batch, backward }));
     let all = |phase| (0..stages).map(move |stage| (stage, phase));
-    let order = all(Phase::Before)
-        .chain(passes.into_iter().map(|(_, stage, phase)| (stage, phase)))
-        .chain(all(Phase::After));
+    let order = all(Phase::Before).chain(passes).chain(all(Phase::After));
 
     let (mut clocks, mut received) = (vec![0f64; ranks], vec![0; ranks]);
     let (mut held, mut peak) = (vec![BytesByKind::default(); ranks], BytesByKind::default());
     // When each pass of each micro-batch left the last stage that it has been on.
     let (mut ends, mut timeline, mut last_pass) = (vec![[0.0; 2]; micro_batches], Vec::new(), 0f64);
     let nodes: usize = spent.iter().flat_map(BTreeMap::values).map(|it| it.nodes).sum();
-    let firsts =
-        BTreeSet::from_iter(spent.iter().flat_map(BTreeMap::keys).filter_map(
-            |phase| match phase {
-                Phase::Pass { micro_batch, .. } => Some(*micro_batch),
-                Phase::Before | Phase::After => None,
-            },
-        ));
+    let micro_batch_of = |phase: &Phase| match phase {
+        Phase::Pass { micro_batch, .. } => Some(*micro_batch),
+        Phase::Before | Phase::After => None,
+    };
+    let firsts: BTreeSet<_> =
+        spent.iter().flat_map(BTreeMap::keys).filter_map(micro_batch_of).collect();
     for (stage, phase) in order {
         let (run, ready) = match phase {
             Phase::Pass { micro_batch, backward } => {

@@ -1,5 +1,6 @@
 //! What the cost model adds to a hand-written plan: its stages, and what it recomputes.
 
+use itertools::Itertools;
 use oarlock_core::Result;
 
 use super::arrange::balanced;
@@ -50,8 +51,7 @@ pub fn recompute(
         stages[..segment].iter().filter(|&&it| it == stages[segment]).count()
     });
     let with = |count: usize| {
-        let mut recompute = order[..count].to_vec();
-        recompute.sort_unstable();
+        let recompute = order[..count].iter().copied().sorted().collect();
         PlanSpec { recompute, ..spec.clone() }
     };
     let (mut least, mut most) = match wanted {

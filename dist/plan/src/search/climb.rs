@@ -1,6 +1,7 @@
 //! Chooses the configurations to try. There are too many for all, so it starts from a few plain
 //! ones, and goes on from the best of those to their neighbours for as long as that helps.
 
+use itertools::Itertools;
 use oarlock_core::Result;
 
 use super::Search;
@@ -84,9 +85,7 @@ impl Climb<'_, '_> {
     }
 
     fn ranked(&self) -> Vec<Candidate> {
-        let mut all = self.found.clone();
-        all.sort_by(|a, b| score(a).total_cmp(&score(b)));
-        all
+        self.found.iter().cloned().sorted_by(|a, b| score(a).total_cmp(&score(b))).collect()
     }
 }
 

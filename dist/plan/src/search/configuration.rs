@@ -1,5 +1,6 @@
 //! The meshes and numbers of micro-batches to start from, and the steps from one to the next.
 
+use itertools::Itertools;
 use oarlock_core::Result;
 
 use super::{Request, Search};
@@ -86,16 +87,10 @@ impl Space {
             let mut counts = self.counts.iter().copied();
             counts.rfind(|count| count * sharers <= self.rows).unwrap_or(self.counts[0])
         };
-        let mut counts = vec![
-            self.counts[0],
-            most(sizes().product()),
-            most(sizes().next().unwrap_or(1)),
-            most(1),
-        ];
-        counts.dedup();
+        let fullest = [sizes().product(), sizes().next().unwrap_or(1), 1].map(most);
+        let counts = [self.counts[0]].into_iter().chain(fullest).dedup();
         let enough = if stages(mesh) > 1 { (2 * stages(mesh)).min(most(1)) } else { 1 };
-        counts.retain(|&count| count >= enough || count == most(1));
-        counts
+        counts.filter(|&count| count >= enough).collect()
     }
 
     /// Those one step away: with fewer or more micro-batches, with a prime factor moved from an axis

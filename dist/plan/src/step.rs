@@ -87,13 +87,10 @@ impl Plan {
         } else {
             // A plan's ops and segments are those of a trace in which nothing is placed.
             let (given, trace) = capture(&self.mesh, !is_directed, (&model, batch, key), loss)?;
-            let cut = (micro_batches > 1).then(|| parts.cut(&trace, &model, &directives));
-            let (cut, form) = (cut.transpose()?, &given);
-            let counts_ahead =
-                given.terms() > 1 || cut.as_ref().is_some_and(Cut::is_scale_sensitive);
+            let (cut, form) = (parts.cut(&trace, &model, &directives)?, &given);
+            let counts_ahead = given.terms() > 1 || cut.is_scale_sensitive();
             let results = accumulation.run(rows, counts_ahead, &stay_sharded, move |rows| {
-                let inputs = parts.inputs(&model, rows)?;
-                let micro_batch = cut.as_ref().map(|cut| cut.micro_batch(rows));
+                let (inputs, micro_batch) = (parts.inputs(&model, rows)?, cut.micro_batch(rows));
                 Ok(form.objective(trace.replay(inputs, &directives, recomputed, micro_batch)?))
             })?;
             (given, results)
@@ -132,9 +129,8 @@ impl Plan {
         } else {
             let (given, trace) = capture(&self.mesh, true, (&model, batch, key), loss)?;
             let cut = parts.cut(&trace, &model, &[])?;
-            let terms = |rows| {
-                trace.replay(parts.inputs(&model, rows)?, &[], &[], Some(cut.micro_batch(rows)))
-            };
+            let terms =
+                |rows| trace.replay(parts.inputs(&model, rows)?, &[], &[], cut.micro_batch(rows));
             (given, Totals::over(&self.mesh, parts.partition, None, terms)?)
         };
         Ok(given.finish(totals, &[])?.0)
@@ -190,6 +186,9 @@ impl<'a> Parts<'a> {
     /// How the parts add up to the results of a trace, with any totals over all rows that they need.
     #[track_caller]
     fn cut(&self, trace: &Trace, model: &impl Tree, directives: &[Directive]) -> Result<Cut> {
+        if self.partition.micro_batches == 1 {
+            return Ok(Cut::default());
+        }
         let mut cut = trace.cut(self.partition.rows)?;
         let inputs = |rows| self.inputs(model, rows);
         let order = (self.partition, self.plan.spec.timetable());

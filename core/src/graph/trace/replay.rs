@@ -15,14 +15,14 @@ use crate::tensor::symbolic::SymInt;
 use crate::{Placement, Result, Tensor};
 
 impl Trace {
-    /// Gives the function's results, or a micro-batch's terms of them. The directives only say where
+    /// Gives a micro-batch's terms of the function's results. The directives only say where
     /// things lie. The segments in `recomputed` keep nothing for the gradient.
     pub fn replay(
         &self,
         mut inputs: Vec<Tensor>,
         directives: &[Directive],
         recomputed: &[usize],
-        micro_batch: Option<MicroBatch>,
+        micro_batch: MicroBatch,
     ) -> Result<Vec<Tensor>> {
         let count = self.segments.len();
         for segment in recomputed {
@@ -52,11 +52,7 @@ impl Trace {
             })?;
             executor.store(&passed_on, results);
         }
-        let results = executor.load(&self.block.results);
-        match &placer.micro_batch {
-            Some(micro_batch) => micro_batch.results(&self.block.results, results),
-            None => Ok(results),
-        }
+        placer.micro_batch.results(&self.block.results, executor.load(&self.block.results))
     }
 
     /// A micro-batch's terms of some values, from only the nodes that lead to them, with no gradient.
@@ -67,8 +63,7 @@ impl Trace {
         directives: &[Directive],
         micro_batch: MicroBatch,
     ) -> Result<Vec<Tensor>> {
-        let (directives, micro_batch) = (self.directed(directives)?, Some(micro_batch));
-        let placer = Directed { trace: self, directives, micro_batch };
+        let placer = Directed { trace: self, directives: self.directed(directives)?, micro_batch };
         let mut executor = Executor::new(self.mesh.world(), self.specs.len(), Some(&placer));
         let inputs = inputs.iter().chain(&self.borrowed).map(Tensor::detach);
         executor.store(&self.block.params, inputs.collect());
@@ -99,7 +94,7 @@ struct Directed<'a> {
     trace: &'a Trace,
     /// By the first result of their nodes.
     directives: BTreeMap<Value, &'a Directive>,
-    micro_batch: Option<MicroBatch<'a>>,
+    micro_batch: MicroBatch<'a>,
 }
 
 impl Directed<'_> {
@@ -111,10 +106,8 @@ impl Directed<'_> {
 }
 
 impl Placer for Directed<'_> {
-    fn operands(&self, node: &Node, mut operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        if let Some(micro_batch) = &self.micro_batch {
-            operands = micro_batch.operands(node, operands)?;
-        }
+    fn operands(&self, node: &Node, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let operands = self.micro_batch.operands(node, operands)?;
         match node.action {
             Action::Loop { .. } => placed(operands, self.placements(node)[1]),
             _ => Ok(operands),
@@ -126,26 +119,18 @@ impl Placer for Directed<'_> {
         let mesh = latest_mesh(&operands).unwrap_or(&node.results[0].spec.layout.mesh).clone();
         let operands = operands.into_iter().map(|it| it.sent_to(&mesh)).collect::<Result<_>>()?;
         let (operands, apply) = (placed(operands, before)?, |op, all| apply_on(&mesh, op, all));
-        let results = match &self.micro_batch {
-            Some(it) => it.apply(node, &op, &self.trace.operand_types(node), operands, apply),
-            None => apply(op, operands),
-        };
-        placed(results?, after)
+        let whole_types = self.trace.operand_types(node);
+        placed(self.micro_batch.apply(node, &op, &whole_types, operands, apply)?, after)
     }
 
-    fn results(&self, node: &Node, block: &Block, mut results: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        if let Some(micro_batch) = &self.micro_batch {
-            results = micro_batch.results_of_block(node, &block.results, results)?;
-        }
+    fn results(&self, node: &Node, block: &Block, results: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let results = self.micro_batch.results_of_block(node, &block.results, results)?;
         placed(results, self.placements(node)[1])
     }
 
     fn empty_array(&self, Typed { value, spec }: &Typed) -> Tensor {
-        let own = self.micro_batch.as_ref().map(|it| it.type_of(*value, &spec.ty));
-        array::empty(Spec {
-            ty: own.unwrap_or_else(|| spec.ty.outline()),
-            layout: spec.layout.clone(),
-        })
+        let ty = self.micro_batch.type_of(*value, &spec.ty);
+        array::empty(Spec { ty, layout: spec.layout.clone() })
     }
 }
 

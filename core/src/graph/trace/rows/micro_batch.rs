@@ -51,7 +51,7 @@ impl MicroBatch<'_> {
     /// The op of a node, for these rows. `operands` are those of the whole batch.
     pub(crate) fn op(&self, node: &Node, op: &Arc<dyn Op>, operands: &[&Type]) -> Arc<dyn Op> {
         let result = node.results[0].value;
-        let Some(custom) = custom(op) else {
+        let Some(custom) = custom(op).filter(|_| !self.taken(node).is_empty()) else {
             let rows = self.range(self.cut.role(result));
             return rows.and_then(|it| op.on_rows(operands, it)).unwrap_or_else(|| op.clone());
         };
@@ -63,7 +63,7 @@ impl MicroBatch<'_> {
         Arc::new(custom.with_gradient(move |operands, result, cotangent| {
             let inputs = operands.iter().chain([result, cotangent]).cloned().collect();
             let micro_batch = gradient.cut.micro_batch(rows);
-            let mut all = gradient.trace.replay(inputs, &[], &[], Some(micro_batch))?.into_iter();
+            let mut all = gradient.trace.replay(inputs, &[], &[], micro_batch)?.into_iter();
             Ok(gradient.gives.iter().map(|&gives| gives.then(|| all.next()).flatten()).collect())
         }))
     }

@@ -64,7 +64,8 @@ impl RowRange {
     }
 }
 
-/// The proof that the rows of a trace are independent: the role of each of its values.
+/// The proof that the rows of a trace are independent: the role of each of its values. The
+/// default cuts nothing, so its one micro-batch is the whole batch.
 #[derive(Default)]
 pub struct Cut {
     rows: usize,

@@ -54,9 +54,10 @@ impl Program {
         world.communicator().enter_graph(std::ptr::from_ref(self).addr());
         let _leave = defer(|| world.communicator().leave_graph());
         let mut executor = Executor::new(world, self.values, None);
-        let results = executor.observed(&self.block, arguments, observer);
+        executor.store(&self.block.params, arguments);
+        let outcome = executor.nodes(&self.block.nodes, observer);
         world.finish_background();
-        results
+        outcome.map(|()| executor.load(&self.block.results))
     }
 }
 
@@ -89,17 +90,8 @@ impl<'a> Executor<'a> {
     }
 
     fn block(&mut self, block: &Block, arguments: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.observed(block, arguments, None)
-    }
-
-    fn observed(
-        &mut self,
-        block: &Block,
-        arguments: Vec<Tensor>,
-        observer: Observer,
-    ) -> Result<Vec<Tensor>> {
         self.store(&block.params, arguments);
-        self.nodes(&block.nodes, observer)?;
+        self.nodes(&block.nodes, None)?;
         let results = self.load(&block.results);
         self.forget(&block.releases);
         Ok(results)

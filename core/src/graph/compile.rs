@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::function::Function;
 use super::{Frame, text};
+use crate::error::ensure;
 use crate::spmd::layout::Spec;
 use crate::tensor::shape::resolve_axis;
 use crate::tensor::symbolic::{SymInt, integer};
@@ -139,14 +140,9 @@ impl<I: Tree, O: Tree> Compiled<'_, I, O> {
                 path.strip_prefix(prefix)
                     .is_some_and(|it| prefix.is_empty() || it.is_empty() || it.starts_with('.'))
             };
-            let mut below = leaves
-                .iter()
-                .zip(&mut signature)
-                .filter(|((path, _), _)| is_below(path))
-                .peekable();
-            below
-                .peek()
-                .ok_or_else(|| Error::invalid(format!("no input has the path `{prefix}`")))?;
+            let below = leaves.iter().zip(&mut signature).filter(|((path, _), _)| is_below(path));
+            let mut below = below.peekable();
+            ensure!(below.peek().is_some(), "no input has the path `{prefix}`");
             for ((path, _), Leaf { spec, .. }) in below {
                 let named = |error: Error| {
                     Error::invalid(format!("{}: {}", describe_path(path), error.message()))

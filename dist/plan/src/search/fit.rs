@@ -7,7 +7,6 @@ use super::Search;
 use super::arrange::{Arrangement, EXPOSED, arrange, in_flight};
 use super::configuration::{Configuration, PIPELINE};
 use super::problem::{Choices, Problem, Segment};
-use crate::Cluster;
 use crate::cost::estimate::Weights;
 
 /// What all the memory is worth, in turn, as a share of the step's time.
@@ -55,7 +54,6 @@ struct Trial {
 
 struct Fitting<'a> {
     problem: Problem<'a>,
-    cluster: &'a Cluster,
     /// One for each number of virtual stages to try.
     timetables: Vec<Timetable>,
     /// How far apart neighbouring stages lie in the job, at most.
@@ -87,7 +85,6 @@ impl Search<'_> {
         let from_pipeline = configuration.mesh.iter().skip_while(|it| it.name != PIPELINE);
         let mut fitting = Fitting {
             problem: self.problem(configuration, &graph),
-            cluster: &self.request.cluster,
             timetables: virtual_stages.into_iter().map(timetable).collect(),
             stage_reach: from_pipeline.map(|it| it.size).product(),
         };
@@ -121,7 +118,8 @@ impl Fitting<'_> {
             return Ok(outermost);
         }
         order.reverse();
-        Ok(faster(outermost, self.improved(&self.problem.idle(), weights, &order)?))
+        let innermost = self.improved(&self.problem.idle(), weights, &order)?;
+        Ok(if innermost.roomy.seconds < outermost.roomy.seconds { innermost } else { outermost })
     }
 
     /// Raises the price of memory for as long as that may give a faster plan within the budget.
@@ -207,15 +205,11 @@ impl Fitting<'_> {
 
     /// The fastest that fits, or else the smallest.
     fn arranged(&self, segments: &[Segment], budget: f64) -> Arrangement {
-        let reach = self.stage_reach;
-        let send = |bytes| self.cluster.seconds(Event::Transfer { bytes, ranks: 2, reach });
+        let (cluster, reach) = (self.problem.model.cluster, self.stage_reach);
+        let send = |bytes| cluster.seconds(Event::Transfer { bytes, ranks: 2, reach });
         let all = self.timetables.iter().map(|&it| arrange(segments, it, budget, send));
         let excess = |it: &Arrangement| (it.peak_bytes - budget).max(0.0);
         all.min_by(|a, b| excess(a).total_cmp(&excess(b)).then(a.seconds.total_cmp(&b.seconds)))
             .expect("there is a timetable")
     }
-}
-
-fn faster(a: Trial, b: Trial) -> Trial {
-    if b.roomy.seconds < a.roomy.seconds { b } else { a }
 }

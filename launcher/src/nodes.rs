@@ -35,7 +35,8 @@ pub(crate) enum NodeEvent {
 }
 
 /// The options in which all nodes must agree.
-#[derive(Debug, PartialEq, Encode, Decode)]
+#[derive(Debug, PartialEq, Encode, Decode, derive_more::Display)]
+#[display("--nnodes {nnodes} --nproc {nproc} --max-restarts {max_restarts}")]
 pub(crate) struct SharedOptions {
     nnodes: usize,
     nproc: usize,
@@ -195,12 +196,5 @@ impl SharedOptions {
             job: crc32fast::hash(options.torchrun.rdzv_id.as_bytes()),
             uses_mpi: options.uses_mpirun(),
         }
-    }
-}
-
-impl std::fmt::Display for SharedOptions {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let SharedOptions { nnodes, nproc, max_restarts, .. } = self;
-        write!(f, "--nnodes {nnodes} --nproc {nproc} --max-restarts {max_restarts}")
     }
 }

@@ -1,4 +1,3 @@
-use std::fmt;
 use std::ops::Range;
 
 use oarlock_kernels::Dims;
@@ -22,7 +21,9 @@ pub enum Placement {
 }
 
 /// A mesh, and a placement for each of its axes. Its methods create tensors that lie so.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, derive_more::Debug, derive_more::Display)]
+#[debug("{}", self)]
+#[display("{placements:?} on {mesh}")]
 pub struct Layout {
     pub(crate) mesh: Mesh,
     pub(crate) placements: Placements,
@@ -34,7 +35,8 @@ pub(crate) type Placements = SmallVec<[Placement; 3]>;
 pub(crate) type Region = SmallVec<[Range<usize>; 6]>;
 
 /// Everything about a tensor but its values.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, derive_more::Display)]
+#[display("{ty} as {layout}")]
 pub(crate) struct Spec {
     pub ty: Type,
     pub layout: Layout,
@@ -171,22 +173,4 @@ pub(crate) fn volume(region: &[Range<usize>]) -> usize {
 
 pub(crate) fn intersection(a: &[Range<usize>], b: &[Range<usize>]) -> Region {
     a.iter().zip(b).map(|(a, b)| a.start.max(b.start)..a.end.min(b.end)).collect()
-}
-
-impl fmt::Display for Layout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} on {}", self.placements, self.mesh)
-    }
-}
-
-impl fmt::Debug for Layout {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl fmt::Display for Spec {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} as {}", self.ty, self.layout)
-    }
 }

@@ -9,7 +9,8 @@ use crate::spmd::stage::Stage;
 use crate::{Error, Layout, Placement, Result, World};
 
 /// The ranks of a job as a grid with named axes. [`World::mesh`] makes one.
-#[derive(Clone)]
+#[derive(Clone, derive_more::Debug)]
+#[debug("Mesh({})", self)]
 pub struct Mesh(Arc<Grid>);
 
 #[derive(Clone)]
@@ -180,11 +181,5 @@ impl fmt::Display for Mesh {
             None if self.is_alone() => f.write_str("this rank alone"),
             None => f.write_str(&describe(self.names(), self.sizes())),
         }
-    }
-}
-
-impl fmt::Debug for Mesh {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Mesh({self})")
     }
 }

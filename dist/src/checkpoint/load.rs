@@ -1,7 +1,6 @@
 //! Reading a checkpoint into any layout.
 
 use std::collections::BTreeSet;
-use std::fmt;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -24,6 +23,8 @@ use super::values::is_below;
 ///
 /// Every rank makes the same calls, and gets the same errors. Each reads only the blocks that hold
 /// its own part of a tensor, and checks their checksums.
+#[derive(derive_more::Debug)]
+#[debug("Checkpoint({})", path.display())]
 pub struct Checkpoint {
     world: World,
     path: PathBuf,
@@ -263,12 +264,6 @@ impl Checkpoint {
             elements.push(element.map_err(invalid)?);
         }
         Ok(elements)
-    }
-}
-
-impl fmt::Debug for Checkpoint {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Checkpoint({})", self.path.display())
     }
 }
 

@@ -51,7 +51,7 @@ fn fold<T: Lane>(
     op: impl Fn(T::Wide, T::Wide) -> T::Wide,
 ) {
     let out = cast_slice_mut::<u8, T>(out);
-    let pair = |a: T, b: T| T::narrow(op(a.widen(), b.widen()));
+    let pair = |a: T, b: T| T::narrow(op(a.into(), b.into()));
     // Two inputs need no running values, and one pass takes a quarter less time.
     match *inputs {
         [None, Some(b)] => zip(out, cast_slice(b)).for_each(|(a, &b)| *a = pair(*a, b)),
@@ -74,9 +74,9 @@ fn fold_blocks<T: Lane>(
             let input = input.map_or(&*out, |bytes| &cast_slice(bytes)[block * BLOCK..]);
             let pairs = running.iter_mut().zip(input);
             if rank == 0 {
-                pairs.for_each(|(value, x)| *value = x.widen());
+                pairs.for_each(|(value, &x)| *value = x.into());
             } else {
-                pairs.for_each(|(value, x)| *value = op(*value, x.widen()));
+                pairs.for_each(|(value, &x)| *value = op(*value, x.into()));
             }
         }
         out.iter_mut().zip(&running).for_each(|(to, &value)| *to = T::narrow(value));
@@ -84,10 +84,9 @@ fn fold_blocks<T: Lane>(
 }
 
 /// An element, and the type that it is folded in: 16-bit floats are rounded only once.
-trait Lane: Pod {
+trait Lane: Pod + Into<Self::Wide> {
     type Wide: Copy + Default + PartialOrd;
 
-    fn widen(self) -> Self::Wide;
     fn narrow(wide: Self::Wide) -> Self;
     fn add(a: Self::Wide, b: Self::Wide) -> Self::Wide;
 }
@@ -96,10 +95,6 @@ macro_rules! lane {
     ($type:ty, $wide:ty, $narrow:expr, $add:expr) => {
         impl Lane for $type {
             type Wide = $wide;
-
-            fn widen(self) -> $wide {
-                self.into()
-            }
 
             fn narrow(wide: $wide) -> $type {
                 $narrow(wide)

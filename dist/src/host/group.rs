@@ -152,11 +152,6 @@ impl Group {
         Ok(results)
     }
 
-    /// The other members, as ranks in the group and in the job. Each rank starts at its successor.
-    fn peers(&self) -> impl Iterator<Item = (usize, usize)> {
-        others(&self.members, self.rank).map(|(rank, &peer)| (rank, peer))
-    }
-
     fn sign(&self, kind: Kind, dtype: DType, elements: usize, site: Site) -> Signature {
         let mut signature = Signature::new(kind, dtype, site).with_elements(elements);
         (signature.group, signature.subject) = (self.id, self.subject.swap(0, Ordering::Relaxed));
@@ -168,7 +163,8 @@ impl Group {
     }
 
     fn call(&self, signature: Signature, body: impl FnOnce(&mut Call) -> Result<()>) -> Result<()> {
-        let peers: PerPeer<usize> = self.peers().map(|(_, peer)| peer).collect();
+        let peers: PerPeer<usize> =
+            others(&self.members, self.rank).map(|(_, &peer)| peer).collect();
         self.endpoint()?.call(signature, &peers, body)
     }
 

@@ -34,7 +34,7 @@ pub fn init(device: Device) -> Result<World> {
         let message = "launch was given --backend nccl, but this program runs on the CPU";
         return Err(Error::new(ErrorKind::Invalid, message));
     }
-    let cpu = oarlock_kernels::Device::cpu(rank::threads().map_err(invalid)?)?;
+    let cpu = oarlock_kernels::Device::cpu(rank::threads_or(rank::cores()).map_err(invalid)?)?;
     world_over(join(device)?, cpu, device, timeout)
 }
 

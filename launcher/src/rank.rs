@@ -88,11 +88,6 @@ impl Membership {
     }
 }
 
-/// The compute threads that this rank was given, or else all the cores.
-pub fn threads() -> io::Result<usize> {
-    threads_or(cores())
-}
-
 /// The compute threads that this rank was given, or else so many.
 pub fn threads_or(usual: usize) -> io::Result<usize> {
     Ok(setting(THREADS, parse_count)?.unwrap_or(usual))

@@ -12,15 +12,14 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::{Instant, sleep_until};
 
 use crate::control::{self, Ending, Order, Role, Start};
-use crate::environment::Environment;
 use crate::nodes::{NodeEvent, Nodes};
 use crate::options::Options;
 use crate::output::{self, Output};
 use crate::port::{Event, Port};
 use crate::rank::{STARTING_TIME, Transport};
 use crate::rendezvous::Secret;
-use crate::signals;
 use crate::starter::Starter;
+use crate::{environment, signals};
 
 /// After a rank exits with an error, the time that the others get to do the same. Rank 0 may be
 /// the only one that explains it.
@@ -34,7 +33,7 @@ const MIN_WAIT: Duration = Duration::from_secs(2);
 
 /// Runs the job, and returns the launcher's exit status.
 pub(crate) async fn run(options: &Options, program: &[OsString]) -> io::Result<u8> {
-    let logs = output::open_logs(options.log_dir.as_deref(), options.size(), options.own_ranks())?;
+    let logs = output::open_logs(options)?;
     let mut nodes = Nodes::meet(options).await?;
     let mut signals = signals::catch()?;
     let mut restarts = 0;
@@ -56,8 +55,8 @@ pub(crate) async fn run(options: &Options, program: &[OsString]) -> io::Result<u
 struct Job<'a> {
     options: &'a Options,
     program: &'a [OsString],
-    environment: Environment<'a>,
-    is_last: bool,
+    restarts: usize,
+    master_port: u16,
     nodes: &'a mut Nodes,
     /// Every rank of the job, on any node.
     ranks: Vec<Rank>,
@@ -110,8 +109,8 @@ impl<'a> Job<'a> {
         Ok(Job {
             options,
             program,
-            environment: Environment::new(options, restarts)?,
-            is_last: restarts == options.max_restarts,
+            restarts,
+            master_port: environment::master_port(options)?,
             nodes,
             ranks: (0..options.size()).map(|_| Rank::default()).collect(),
             first_failure: None,
@@ -124,7 +123,7 @@ impl<'a> Job<'a> {
     }
 
     fn may_restart(&self) -> bool {
-        !(self.is_last || self.stop_asked || self.nodes.is_broken)
+        self.restarts < self.options.max_restarts && !self.stop_asked && !self.nodes.is_broken
     }
 
     /// Returns how the first rank to fail did so, once every process has ended and all is printed.
@@ -266,7 +265,7 @@ impl<'a> Job<'a> {
     async fn start(&mut self, rank: usize, mut watchdog: OwnedWriteHalf) {
         let start = Order::Start(Start {
             command: self.program.iter().map(|word| word.as_bytes().to_vec()).collect(),
-            environment: self.environment.of(rank),
+            environment: environment::of(rank, self.options, self.restarts, self.master_port),
             ranks_on_host: self.options.nproc,
             timeout: self.options.timeout(),
         });

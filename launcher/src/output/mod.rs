@@ -7,7 +7,6 @@ mod printer;
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{self, IsTerminal, Write};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -18,6 +17,7 @@ use tokio::task::{JoinHandle, spawn_blocking};
 
 use crate::control::{Ending, Report};
 use crate::error::context;
+use crate::options::Options;
 use printer::Printer;
 
 /// How often lines that were held back are looked at.
@@ -88,13 +88,10 @@ impl Output {
     }
 }
 
-/// Only the launcher's `own` ranks get one.
-pub(crate) fn open_logs(
-    directory: Option<&Path>,
-    ranks: usize,
-    own: Range<usize>,
-) -> io::Result<Logs> {
-    let Some(directory) = directory else { return Ok(vec![None; ranks]) };
+/// Only this launcher's own ranks get one.
+pub(crate) fn open_logs(options: &Options) -> io::Result<Logs> {
+    let (ranks, own) = (options.size(), options.own_ranks());
+    let Some(directory) = &options.log_dir else { return Ok(vec![None; ranks]) };
     let cannot_create = |path: &Path| context(format!("cannot create {}", path.display()));
     fs::create_dir_all(directory).map_err(cannot_create(directory))?;
     let open = |rank| {

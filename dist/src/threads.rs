@@ -4,7 +4,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use oarlock_core::{Error, ErrorKind, Result, World};
+use oarlock_core::{Result, World, ensure};
 use oarlock_kernels::Device;
 use oarlock_launcher::rank::{DEFAULT_TIMEOUT, cores};
 
@@ -39,9 +39,7 @@ pub fn run_on_threads<T: Send>(
 const STACK_BYTES: usize = 8 << 20;
 
 fn run(ranks: usize, body: &(dyn Fn(World) -> Result<()> + Sync)) -> Result<()> {
-    if ranks == 0 {
-        return Err(Error::new(ErrorKind::Invalid, "a job needs at least one rank"));
-    }
+    ensure!(ranks > 0, "a job needs at least one rank");
     let segment = Segment::private(ranks)?;
     let threads = (cores() / ranks).max(1);
     let first_failure = Mutex::new(None);

@@ -2,23 +2,12 @@
 
 use std::ops::Range;
 
-use oarlock_core::Result;
 use oarlock_core::spmd::Combine;
+use oarlock_core::{Result, ensure};
 use oarlock_kernels::{Array, DType, Device};
 
 use super::Kind;
 use super::call::PerPeer;
-
-/// Returns an `Invalid` error unless the condition holds.
-macro_rules! ensure {
-    ($condition:expr, $($message:tt)+) => {
-        if !$condition {
-            let kind = oarlock_core::ErrorKind::Invalid;
-            return Err(oarlock_core::Error::new(kind, format_args!($($message)+)));
-        }
-    };
-}
-pub(super) use ensure;
 
 /// The arguments of calls in one group, whose arrays must lie on `device`.
 pub(crate) struct Arguments<'a> {

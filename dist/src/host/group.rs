@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use oarlock_core::Result;
 use oarlock_core::spmd::{Combine, Communicator, Site};
+use oarlock_core::{Result, ensure};
 use oarlock_kernels::{Array, DType, Device};
 
-use super::arguments::{Arguments, Messages, ensure};
+use super::arguments::{Arguments, Messages};
 use super::call::{Call, Endpoint, Message, PerPeer};
 use super::large::Rounds;
 use super::sequence::{Handshake, Runs, Sequences};

@@ -47,11 +47,11 @@ struct Meta {
 
 impl Meta {
     fn note(&self, bytes: usize) {
-        self.device.note(Event::Transfer {
-            bytes: bytes as f64,
-            ranks: self.size,
-            reach: self.reach,
-        });
+        self.note_among(self.size, self.reach, bytes);
+    }
+
+    fn note_among(&self, ranks: usize, reach: usize, bytes: usize) {
+        self.device.note(Event::Transfer { bytes: bytes as f64, ranks, reach });
     }
 
     /// Notes bytes that pass straight between this rank and others, each at some distance in the job.
@@ -63,11 +63,7 @@ impl Meta {
             (*farthest, *total) = (distance.max(*farthest), *total + bytes);
         }
         for (farthest, bytes) in rings.into_values() {
-            self.device.note(Event::Transfer {
-                bytes: bytes as f64,
-                ranks: 2,
-                reach: farthest + 1,
-            });
+            self.note_among(2, farthest + 1, bytes);
         }
     }
 

@@ -118,23 +118,20 @@ impl Block {
         // Layers that add to the residual stream start smaller, the more of them there are.
         let residual_init =
             Init::Normal(config.init_deviation / (2.0 * config.layers as f64).sqrt());
-        let (attn, mlp) = (params.at("attn"), params.at("mlp"));
+        let project = |path, input: &[usize], output: &[usize], init| {
+            Conv1D::new(&params.at(path), input, output, init)
+        };
         Ok(Block {
             ln_1: LayerNorm::new(&params.at("ln_1"), width, eps)?,
             attn: SelfAttention {
-                c_attn: Conv1D::new(&attn.at("c_attn"), &[width], &[3, heads, head_width], init)?,
-                c_proj: Conv1D::new(
-                    &attn.at("c_proj"),
-                    &[heads, head_width],
-                    &[width],
-                    residual_init,
-                )?,
+                c_attn: project("attn.c_attn", &[width], &[3, heads, head_width], init)?,
+                c_proj: project("attn.c_proj", &[heads, head_width], &[width], residual_init)?,
             },
             ln_2: LayerNorm::new(&params.at("ln_2"), width, eps)?,
             mlp: Mlp {
-                c_fc: Conv1D::new(&mlp.at("c_fc"), &[width], &[intermediate], init)?,
+                c_fc: project("mlp.c_fc", &[width], &[intermediate], init)?,
                 activation: config.activation,
-                c_proj: Conv1D::new(&mlp.at("c_proj"), &[intermediate], &[width], residual_init)?,
+                c_proj: project("mlp.c_proj", &[intermediate], &[width], residual_init)?,
             },
         })
     }

@@ -26,11 +26,6 @@ pub(super) fn zeros_for(parameters: &Tensors) -> Result<Tensors> {
     parameters.map_leaves(|_, leaf| leaf.layout().zeros(leaf.shape(), leaf.dtype().widened()))
 }
 
-/// Moves the tensors whose paths are `wanted` to a map of their own.
-pub(super) fn take(tensors: &mut Tensors, mut wanted: impl FnMut(&str) -> bool) -> Tensors {
-    tensors.extract_if(.., |path, _| wanted(path)).collect()
-}
-
 /// Fails unless each gradient has a parameter of its shape.
 pub(super) fn check_gradients(parameters: &Tensors, gradients: &Tensors) -> Result<()> {
     gradients.iter().try_for_each(|(path, gradient)| match parameters.get(path) {

@@ -8,7 +8,7 @@ use super::checks::check_size;
 use super::optimizer::{Optimizer, Settings};
 use super::pattern::Patterns;
 use super::rates::Rates;
-use super::tensors::{Tensors, check_gradients, take};
+use super::tensors::{Tensors, check_gradients};
 use crate::errors::invalid;
 use crate::{HostValue, Result, Tensor, Tree, join_path};
 use boxed::Boxed;
@@ -107,8 +107,9 @@ impl Groups {
 }
 
 impl Rules {
-    fn owner(&self, path: &str) -> usize {
-        self.owners.get(path).unwrap_or(0)
+    /// Moves the tensors of the optimizer with this index to a map of their own.
+    fn take_owned(&self, tensors: &mut Tensors, index: usize) -> Tensors {
+        tensors.extract_if(.., |path, _| self.owners.get(path).unwrap_or(0) == index).collect()
     }
 
     fn check(&self, parameters: &Tensors) -> Result<()> {
@@ -139,7 +140,7 @@ impl Optimizer for Groups {
         self.rules.check(parameters)?;
         let mut left = parameters.clone();
         for (index, optimizer) in self.optimizers.iter_mut().enumerate() {
-            let own = take(&mut left, |path| self.rules.owner(path) == index);
+            let own = self.rules.take_owned(&mut left, index);
             let decays = |path: &&String| self.rules.decays.get(path).is_some_and(|it| it != 0.0);
             if let Some(path) = own.keys().find(decays)
                 && !optimizer.settings().contains_key("weight_decay")
@@ -185,7 +186,7 @@ impl Optimizer for Groups {
         check_gradients(parameters, &gradients)?;
         let rates = self.rules.applied_to(rates.clone(), &gradients);
         for (index, optimizer) in self.optimizers.iter_mut().enumerate() {
-            let gradients = take(&mut gradients, |path| self.rules.owner(path) == index);
+            let gradients = self.rules.take_owned(&mut gradients, index);
             if !gradients.is_empty() {
                 optimizer.update(parameters, gradients, &rates)?;
             }

@@ -1,7 +1,6 @@
 //! Opening and loading the model that a command starts from, with a word on all that is left out.
 
-use std::panic::Location;
-
+use crate::agreement::gather;
 use crate::hub::{Adapter, ModelFiles, Weights};
 use crate::models::{LanguageModel, ModelConfig};
 use crate::nn::Params;
@@ -52,10 +51,9 @@ pub(super) fn weights(
 /// Each rank reads only its own shards, and a fault in any of them is the same error on all.
 pub(super) fn load(plan: &Plan, weights: &Weights, config: &ModelConfig) -> Result<LanguageModel> {
     let outcome = LanguageModel::new(&Params::stored(plan, weights), config);
-    let own = outcome.as_ref().err().map(Error::to_string).unwrap_or_default();
-    let all = plan.mesh().world().gather_lists(own.as_bytes(), Location::caller())?;
-    match all.iter().find(|message| !message.is_empty()) {
-        Some(first) => Err(Error::new(ErrorKind::Input, String::from_utf8_lossy(first))),
+    let all = gather(plan.mesh().world(), &outcome.as_ref().err().map(Error::to_string))?;
+    match all.into_iter().flatten().next() {
+        Some(first) => Err(Error::new(ErrorKind::Input, first)),
         None => outcome,
     }
 }

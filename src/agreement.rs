@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::panic::Location;
 
+use itertools::Itertools;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -74,24 +75,18 @@ fn encoded(value: &impl Serialize) -> Result<Vec<u8>> {
 
 /// Which ranks have which value, unless all have one.
 fn difference(name: &str, all: &[BTreeMap<String, String>]) -> Option<String> {
-    let mut sides: Vec<(&str, Vec<usize>)> = Vec::new();
-    for (rank, terms) in all.iter().enumerate() {
-        let value = terms.get(name).map_or("none", String::as_str);
-        match sides.iter_mut().find(|(known, _)| *known == value) {
-            Some((_, ranks)) => ranks.push(rank),
-            None => sides.push((value, vec![rank])),
-        }
-    }
-    let describe = |(value, ranks): &(&str, Vec<usize>)| {
+    let values = all.iter().map(|terms| terms.get(name).map_or("none", String::as_str));
+    let describe = |value: &str| {
+        let ranks = Vec::from_iter(values.clone().positions(|theirs| theirs == value));
         let value = console::truncate_str(value, MOST_LETTERS, "...");
-        let listed = Vec::from_iter(ranks.iter().take(MOST_RANKS).map(usize::to_string)).join(", ");
+        let listed = ranks.iter().take(MOST_RANKS).join(", ");
         match ranks.len() {
             1 => format!("rank {listed} has {value}"),
             ..=MOST_RANKS => format!("ranks {listed} have {value}"),
             count => format!("ranks {listed} and {} more have {value}", count - MOST_RANKS),
         }
     };
-    let others = Vec::from_iter(sides[1..].iter().take(MOST_DIFFERENCES).map(describe));
-    (!others.is_empty())
-        .then(|| format!("{name}: {}, but {}", describe(&sides[0]), others.join(" and ")))
+    let mut sides = values.clone().unique().map(describe);
+    let (first, others) = (sides.next()?, sides.take(MOST_DIFFERENCES).join(" and "));
+    (!others.is_empty()).then(|| format!("{name}: {first}, but {others}"))
 }

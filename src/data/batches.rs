@@ -1,4 +1,4 @@
-use std::collections::HashSet;
+use itertools::Itertools;
 
 use super::rows::Rows;
 use super::{Batch, Example, Fit, Packing, TokenBatch, Tokens, Totals};
@@ -189,11 +189,8 @@ impl Batches {
     /// How many different widths the batches may have. A step is compiled once for each.
     pub fn widths(&self) -> Result<usize> {
         let Some(length) = self.trimmed_to else { return Ok(1) };
-        let mut widths = HashSet::new();
-        for bounds in self.tokens().all_bounds() {
-            widths.insert(rounded(bounds?.width(0, self.length()), length));
-        }
-        Ok(widths.len())
+        let widths = self.tokens().all_bounds().map_ok(|it| it.width(0, self.length()));
+        widths.process_results(|all| all.map(|width| rounded(width, length)).unique().count())
     }
 
     /// The number of columns of batch number `index`.

@@ -8,6 +8,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use itertools::Itertools;
+
 use super::bounds::{Bounds, Census};
 use super::selection::{Sample, Selection};
 use super::summary::Summary;
@@ -200,14 +202,11 @@ impl Tokens {
     pub(super) fn all_bounds(&self) -> impl Iterator<Item = Result<Bounds>> {
         const CHUNK: usize = 1 << 14;
         let stored = if self.records() > 0 { self.census().records() } else { 0 };
-        (0..stored).step_by(CHUNK).flat_map(move |first| {
-            let (chunk, error) = match self.parts[0].1.bounds(first..stored.min(first + CHUNK)) {
-                Ok(chunk) => (chunk, None),
-                Err(error) => (Vec::new(), Some(Err(error))),
-            };
-            let own = (first..).zip(chunk).filter(|(record, _)| self.records.contains(*record));
-            own.map(|(_, bounds)| Ok(bounds)).chain(error)
-        })
+        let chunk = move |first: usize| {
+            let all = (first..).zip(self.parts[0].1.bounds(first..stored.min(first + CHUNK))?);
+            Ok(all.filter(|(record, _)| self.records.contains(*record)).map(|(_, bounds)| bounds))
+        };
+        (0..stored).step_by(CHUNK).map(chunk).flatten_ok()
     }
 
     /// So many marks, from this byte of all of them on.

@@ -3,6 +3,8 @@
 use std::io::ErrorKind;
 use std::path::Path;
 
+use itertools::Itertools;
+
 use crate::Result;
 use crate::errors::in_file;
 
@@ -89,7 +91,5 @@ pub(super) fn names_in(top: &Path, folder: &str) -> Result<Vec<String>> {
     };
     let entries = entries.map_err(|error| in_file(&path, error))?;
     let name = |entry: &std::fs::DirEntry| Path::new(folder).join(entry.file_name());
-    let mut names = Vec::from_iter(entries.iter().map(|it| name(it).display().to_string()));
-    names.sort();
-    Ok(names)
+    Ok(entries.iter().map(|it| name(it).display().to_string()).sorted().collect())
 }

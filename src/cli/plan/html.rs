@@ -1,6 +1,7 @@
 //! A plan as one page, with no script and no outside resource.
 
 use indicatif::HumanBytes;
+use itertools::Itertools;
 use oarlock_plan::{Activations, Axis, Interval, Parameter, Phase, Placements, PlanSpec};
 
 use super::report::{Costed, Report};
@@ -199,20 +200,19 @@ struct Layers<'a> {
 }
 
 fn layers(report: &Report) -> String {
-    let (spec, mut all) = (&report.chosen.spec, Vec::<Layers>::new());
-    for (path, shape) in &report.parameters {
-        let Some(parameter) = spec.parameters.get(path) else { continue };
+    let spec = &report.chosen.spec;
+    let entries = report.parameters.iter().filter_map(|(path, shape)| {
         let (layer, name) = layer_and_name(path);
-        if all.last().is_none_or(|last| last.names != [layer]) {
-            all.push(Layers { names: vec![layer], parameters: Vec::new() });
-        }
-        all.last_mut().expect("it has been pushed").parameters.push((name, shape, parameter));
-    }
-    all.dedup_by(|next, run| {
-        let is_alike = next.parameters == run.parameters;
-        run.names.extend(next.names.iter().filter(|_| is_alike));
-        is_alike
+        Some((layer, (name, shape, spec.parameters.get(path)?)))
     });
+    let mut all = Vec::<Layers>::new();
+    for (layer, entries) in &entries.chunk_by(|(layer, _)| *layer) {
+        let parameters = Vec::from_iter(entries.map(|(_, parameter)| parameter));
+        match all.last_mut().filter(|last| last.parameters == parameters) {
+            Some(last) => last.names.push(layer),
+            None => all.push(Layers { names: vec![layer], parameters }),
+        }
+    }
     let sections = each(&all, |Layers { names, parameters }| {
         let last = each(names[1..].last(), |last| format!(" to {}", escaped(last)));
         let cards = each(parameters, |&(name, shape, it)| card(spec, name, shape, it));

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use indicatif::{HumanBytes, HumanCount};
+use itertools::Itertools;
 use oarlock_plan::{Activations, Axis, Parameter, Placements, PlanSpec};
 
 use super::report::{Costed, Report};
@@ -75,7 +76,7 @@ fn activations(report: &Report) -> String {
             it.ops.join(", "),
             it.count.to_string(),
             format!("{}{}", it.dtype, it.shape),
-            Vec::from_iter(placements.split(',').map(letter)).join(","),
+            placements.split(',').map(letter).join(","),
             HumanBytes(it.bytes).to_string(),
         ]
     };
@@ -142,7 +143,7 @@ fn flops(count: f64) -> String {
 }
 
 pub(super) fn mesh(spec: &PlanSpec) -> String {
-    Vec::from_iter(spec.mesh.iter().map(|axis| format!("{}={}", axis.name, axis.size))).join(",")
+    spec.mesh.iter().map(|axis| format!("{}={}", axis.name, axis.size)).join(",")
 }
 
 /// The time of a step, the tokens in a second, the MFU, the peak memory and the bytes received.
@@ -186,10 +187,8 @@ fn groups(report: &Report) -> Vec<Group<'_>> {
     let mut groups = Vec::<Group>::new();
     for (path, shape) in &report.parameters {
         let Some(own) = report.chosen.spec.parameters.get(path) else { continue };
-        let pattern = Vec::from_iter(
-            path.split('.').map(|it| if it.parse::<usize>().is_ok() { "*" } else { it }),
-        )
-        .join(".");
+        let pattern =
+            path.split('.').map(|it| if it.parse::<usize>().is_ok() { "*" } else { it }).join(".");
         let is_alike = |it: &&mut Group| {
             it.pattern == pattern
                 && it.shape == shape
@@ -211,9 +210,8 @@ fn table(heading: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
     let width =
         |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
     let line = |row: &Vec<String>| {
-        let cells =
-            row.iter().enumerate().map(|(column, cell)| format!("{cell:0$}", width(column)));
-        Vec::from_iter(cells).join("  ").trim_end().to_owned()
+        let cell = |(column, cell)| format!("{cell:0$}", width(column));
+        row.iter().enumerate().map(cell).join("  ").trim_end().to_owned()
     };
-    Vec::from_iter(rows.iter().map(line)).join("\n")
+    rows.iter().map(line).join("\n")
 }

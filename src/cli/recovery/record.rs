@@ -4,6 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use clap::ValueEnum;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -109,7 +110,6 @@ impl Record {
             Some(_) => files.name_of_place(),
             None => options.model.display().to_string(),
         };
-        let paths = Vec::from_iter(options.data.paths.iter().map(|it| it.to_string_lossy()));
         let mut listed = changeable(options, *steps);
         listed.insert("mesh".into(), mesh.to_string().into());
         let folder = std::path::absolute(&source).ok().filter(|it| it.is_dir());
@@ -126,7 +126,7 @@ impl Record {
             },
             seed: options.seed,
             data: Data {
-                source: paths.join(" "),
+                source: options.data.paths.iter().map(|it| it.display()).join(" "),
                 tokens: batches.tokens().count(),
                 digest: Some(format!("{:016x}", batches.tokens().digest())),
                 batch: first.shape()[0],
@@ -296,14 +296,8 @@ pub(super) fn check_kind(options: &Options, checkpoint: &Checkpoint) -> Result<(
 
 /// Whether two values of `--data` have the same names in another order.
 fn is_reordered(own: &str, saved: &str) -> bool {
-    let names =
-        |source| Vec::from_iter(str::split(source, ' ').map(|it| Path::new(it).file_name()));
-    let (mut own, mut saved) = (names(own), names(saved));
-    own != saved && {
-        own.sort();
-        saved.sort();
-        own == saved
-    }
+    let names = |source| str::split(source, ' ').map(|it| Path::new(it).file_name());
+    names(own).ne(names(saved)) && names(own).sorted().eq(names(saved).sorted())
 }
 
 /// Enough of a weight to tell it from another, at little cost.

@@ -1,6 +1,8 @@
 use std::fmt::Display;
 use std::path::Path;
 
+pub(crate) use oarlock_core::ensure;
+
 use crate::{Error, ErrorKind};
 
 pub(crate) fn invalid(message: impl Display) -> Error {

@@ -14,7 +14,7 @@ use super::optimizer::OptimizerOptions;
 use super::values::{at_least_one, one_of, positive};
 use crate::agreement::Terms;
 use crate::data::TokenBatch;
-use crate::errors::{in_file, invalid};
+use crate::errors::{ensure, in_file, invalid};
 use crate::models::{LanguageModel, ModelConfig, axis_kind, is_factor};
 use crate::nn::Params;
 use crate::optim::Groups;
@@ -119,12 +119,9 @@ pub(super) fn parameters(step: &Step, kind: &str) -> String {
 }
 
 pub(super) fn check_seq(seq: usize, config: &ModelConfig) -> Result<()> {
-    match config.positions() {
-        positions if seq <= positions => Ok(()),
-        positions => {
-            Err(invalid(format!("--seq {seq} is more than the model's {positions} positions")))
-        }
-    }
+    let positions = config.positions();
+    ensure!(seq <= positions, "--seq {seq} is more than the model's {positions} positions");
+    Ok(())
 }
 
 impl PlacementOptions {
@@ -226,11 +223,8 @@ impl PlacementOptions {
     ) -> Result<Option<PlanSpec>> {
         let ranks = typical.ranks;
         let wanted = self.micro_batches.map(NonZeroUsize::get);
-        if let Some(count) = wanted.filter(|&count| count > rows) {
-            return Err(invalid(format!(
-                "--micro-batches {count} is more than the {rows} rows of --batch"
-            )));
-        }
+        let count = wanted.unwrap_or(0);
+        ensure!(count <= rows, "--micro-batches {count} is more than the {rows} rows of --batch");
         if let Some(path) = &self.plan {
             let mut saved = PlanSpec::read(path)?;
             saved.micro_batches = wanted.unwrap_or(saved.micro_batches);
@@ -286,20 +280,20 @@ impl PlacementOptions {
 
     /// Refuses an option that would have no effect.
     pub fn check(&self, ranks: usize) -> Result<()> {
-        let complaint = if self.virtual_stages.is_some()
-            && self.pipeline_schedule != Some(Order::Interleaved)
-        {
+        ensure!(
+            self.virtual_stages.is_none() || self.pipeline_schedule == Some(Order::Interleaved),
             "--virtual-stages needs --pipeline-schedule interleaved"
-        } else if self.shard_optimizer && !self.named_mesh(ranks)?.is_some_and(|it| has_copies(&it))
-        {
+        );
+        ensure!(
+            !self.shard_optimizer || self.named_mesh(ranks)?.is_some_and(|it| has_copies(&it)),
             "--shard-optimizer needs a data, context or expert axis in --parallel or --mesh; fsdp always shards \
              the optimizer, and the planner does where that pays"
-        } else if self.is_auto() && self.recompute.is_some_and(|it| it != Recompute::Auto) {
+        );
+        ensure!(
+            !self.is_auto() || self.recompute.is_none_or(|it| it == Recompute::Auto),
             "--recompute needs a layout from --parallel, --mesh or --plan; the planner chooses what to recompute"
-        } else {
-            return Ok(());
-        };
-        Err(invalid(complaint))
+        );
+        Ok(())
     }
 }
 

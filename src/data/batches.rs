@@ -2,7 +2,7 @@ use itertools::Itertools;
 
 use super::rows::Rows;
 use super::{Batch, Example, Fit, Packing, TokenBatch, Tokens, Totals};
-use crate::errors::invalid;
+use crate::errors::ensure;
 use crate::{IGNORED_LABEL, Key, Layout, Result};
 
 /// Cuts a corpus into rows of tokens, and the rows into batches.
@@ -136,9 +136,10 @@ impl Batches {
     ///
     /// It fails if the rows are packed, since a `Batch` cannot keep their examples apart.
     pub fn get(&self, index: u64, layout: &Layout) -> Result<Batch> {
-        if self.is_packed() {
-            return Err(invalid("the rows are packed: take them with `batch`, and not with `get`"));
-        }
+        ensure!(
+            !self.is_packed(),
+            "the rows are packed: take them with `batch`, and not with `get`"
+        );
         self.batch(index, layout).map(|it| Batch { inputs: it.inputs, targets: it.targets })
     }
 
@@ -223,15 +224,9 @@ fn rounded(width: usize, length: usize) -> usize {
 }
 
 fn check_shape(rows: usize, length: usize) -> Result<()> {
-    match (rows, length) {
-        (0, _) | (_, 0) => {
-            Err(invalid(format!("a batch of {rows} rows of {length} tokens is empty")))
-        }
-        (_, length) if length > usize::MAX / 4 => {
-            Err(invalid(format!("no row can have {length} tokens")))
-        }
-        _ => Ok(()),
-    }
+    ensure!(rows > 0 && length > 0, "a batch of {rows} rows of {length} tokens is empty");
+    ensure!(length <= usize::MAX / 4, "no row can have {length} tokens");
+    Ok(())
 }
 
 /// An input, its target, its segment and its position.

@@ -12,7 +12,7 @@ use super::cache::{self, unwritable, word};
 use super::summary::Summary;
 use super::tokens::{DAMAGED, Part, Store};
 use crate::Result;
-use crate::errors::{in_file, invalid};
+use crate::errors::{ensure, in_file};
 
 /// After the cache's own header come the width, the count and the census, and then the summary.
 const HEADER_WORDS: usize = 6;
@@ -117,11 +117,12 @@ impl Writer {
         self.count += tokens.len();
         self.of_tokens.add_tokens(tokens);
         let bytes = match self.width {
-            2 if self.of_tokens.largest > u16::MAX.into() => {
-                let token = self.of_tokens.largest;
-                return Err(invalid(format!("token {token} is outside the model's vocabulary")));
-            }
             2 => {
+                let token = self.of_tokens.largest;
+                ensure!(
+                    token <= u16::MAX.into(),
+                    "token {token} is outside the model's vocabulary"
+                );
                 Vec::from_iter(tokens.iter().map(|&it| (it as u16).to_le_bytes())).into_flattened()
             }
             _ => Vec::from_iter(tokens.iter().map(|it| it.to_le_bytes())).into_flattened(),

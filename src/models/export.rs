@@ -10,7 +10,7 @@ use super::family::Outline;
 use super::lora_export::Factors;
 use super::{LanguageModel, ModelConfig};
 use crate::data::ChatTemplate;
-use crate::errors::invalid;
+use crate::errors::{ensure, invalid};
 use crate::hub::{Contents, Export, Fields, ModelFiles, Pretrained, Weights};
 use crate::{DType, Result, Tensor, World};
 
@@ -110,11 +110,10 @@ impl Export {
     /// held in `f32` are read again from `base`, which the model was loaded from, so that their
     /// rounding does not reach the export. `None` is for a model that started from random weights.
     pub fn write_merged(&self, model: &LanguageModel, base: Option<&Weights>) -> Result<()> {
-        if self.is_of_adapter() {
-            return Err(invalid(
-                "this export is for an adapter; `Export::new` takes a whole model",
-            ));
-        }
+        ensure!(
+            !self.is_of_adapter(),
+            "this export is for an adapter; `Export::new` takes a whole model"
+        );
         let Outline { names, adaptation, tied, .. } = model.decoder().outline();
         let mut fields = Fields(self.config.clone());
         let (class, source) = ModelConfig::from_fields(&fields).map_err(invalid)?;

@@ -6,7 +6,7 @@ use super::adaptation::{Adaptation, Adapting, own_leaves};
 use super::balance::RouterOutput;
 use super::checks::check_scale;
 use super::kv_cache::{KvCache, Positions, length};
-use crate::errors::invalid;
+use crate::errors::{ensure, invalid};
 use crate::hub::{Fields, Names, Pretrained};
 use crate::nn::Params;
 use crate::progress::remark;
@@ -173,11 +173,8 @@ pub(super) fn build<M: Decoder + Tree>(params: &Params, config: &M::Config) -> R
     adaptation.map(|it| it.check_apart_from(weights)).transpose()?;
 
     let stored = Pretrained { weights, names, field: &params.path };
-    if let (field, count) = layers
-        && stored.has_layer(count)
-    {
-        return Err(invalid(format!("the weights have more blocks than `{field}` ({count})")));
-    }
+    let (field, count) = layers;
+    ensure!(!stored.has_layer(count), "the weights have more blocks than `{field}` ({count})");
     if stored.is_part_of_files() {
         return make(params, config);
     }

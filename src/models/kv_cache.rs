@@ -1,6 +1,6 @@
 //! What attention remembers from one call of a model to the next.
 
-use crate::errors::invalid;
+use crate::errors::ensure;
 use crate::{Int, Result, Shape, Tensor, Tree, concat};
 
 /// Each layer's keys and values for the tokens so far, as `[row, group, position, head width]`.
@@ -42,19 +42,12 @@ impl KvCache {
 
     /// Takes `tokens` in after those seen so far, and gives their places among a model's `limit`.
     pub fn positions(&mut self, tokens: &Tensor, limit: usize) -> Result<Positions> {
-        let length = match **tokens.shape() {
-            [_, Shape::UNKNOWN] => None,
-            [_, length] if length <= limit => Some(length),
-            [_, length] => {
-                let message =
-                    format!("{length} tokens are more than the model's {limit} positions");
-                return Err(invalid(message));
-            }
-            _ => {
-                let message = format!("tokens must be [batch, position], not {}", tokens.shape());
-                return Err(invalid(message));
-            }
-        };
+        let shape = tokens.shape();
+        ensure!(shape.len() == 2, "tokens must be [batch, position], not {shape}");
+        let length = Some(shape[1]).filter(|&it| it != Shape::UNKNOWN);
+        if let Some(length) = length {
+            ensure!(length <= limit, "{length} tokens are more than the model's {limit} positions");
+        }
         let range = |end: Int| tokens.mesh().replicated().arange(end);
         let seen = self.tokens.take();
         if self.layers.is_some() {

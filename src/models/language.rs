@@ -8,7 +8,7 @@ use super::family::{Outline, Pass};
 use super::plan::PlanBuilder;
 use super::{LanguageModel, ModelConfig};
 use crate::data::{Packing, TokenBatch};
-use crate::errors::invalid;
+use crate::errors::ensure;
 use crate::hub::{ModelFiles, Pretrained, Weights};
 use crate::{IGNORED_LABEL, Key, Loss, Mesh, Plan, Result, Tensor};
 
@@ -159,9 +159,8 @@ impl PlanBuilder {
 
 fn pass_over(tokens: &Tensor, packing: Option<&Packing>, key: Option<Key>) -> Result<Pass> {
     let Some(Packing { segments, positions }) = packing else { return Ok(Pass::new(key)) };
-    if let Some(other) = [segments, positions].iter().find(|it| it.shape() != tokens.shape()) {
-        let (tokens, other) = (tokens.shape(), other.shape());
-        return Err(invalid(format!("the tokens are {tokens}, but their packing is {other}")));
+    for (own, other) in [segments, positions].map(|it| (tokens.shape(), it.shape())) {
+        ensure!(own == other, "the tokens are {own}, but their packing is {other}");
     }
     let (segments, positions) = (Some(segments.clone()), Some(positions.clone()));
     Ok(Pass { segments, positions, ..Pass::new(key) })

@@ -3,14 +3,12 @@
 use std::ops::Range;
 
 use crate::Result;
-use crate::errors::invalid;
+use crate::errors::ensure;
 
 /// Fails unless `value` is in `range`, which NaN never is.
 pub(super) fn check(name: &str, value: f64, range: Range<f64>) -> Result<()> {
-    match range.contains(&value) {
-        true => Ok(()),
-        false => Err(invalid(format!("{name} is {value}, which is not in {range:?}"))),
-    }
+    ensure!(range.contains(&value), "{name} is {value}, which is not in {range:?}");
+    Ok(())
 }
 
 /// Fails unless `value` is finite and not negative.

@@ -4,7 +4,7 @@ use oarlock_plan::starts;
 
 use super::tensors::Tensors;
 use crate::Result;
-use crate::errors::invalid;
+use crate::errors::{ensure, invalid};
 
 /// Patterns, each with a value. A path takes the value of the first pattern that it fits.
 #[derive(Debug, Clone, PartialEq)]
@@ -51,9 +51,7 @@ impl<T: Copy + PartialEq> Patterns<T> {
         for Entry { pattern, value, part } in &self.0 {
             let named = part.as_ref().unwrap_or(pattern);
             let paths = Vec::from_iter(parameters.keys().filter(|path| starts(named, path)));
-            if paths.is_empty() {
-                return Err(invalid(format!("no trainable parameter's path matches `{named}`")));
-            }
+            ensure!(!paths.is_empty(), "no trainable parameter's path matches `{named}`");
             if part.is_none()
                 && !paths.iter().any(|path| self.get(path) == Some(*value))
                 && let Some((first, _)) = self.first_for(paths[0])

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::checks::check_size;
-use crate::errors::invalid;
+use crate::errors::ensure;
 use crate::{DType, Mesh, Operand, Result, Tensor};
 
 /// The learning rate of a step, and what [`Groups`](super::Groups) change for some parameters.
@@ -22,9 +22,8 @@ impl Rates {
         check_size("the learning rate", lr.number().unwrap_or(0.0))?;
         let mesh = mesh.whole();
         let lr = lr.beside(&mesh.replicated().scalar(0.0)?, "step")?;
-        if lr.ndim() != 0 || lr.mesh() != mesh {
-            return Err(invalid(format!("the learning rate is {lr:?}, not a scalar on {mesh}")));
-        }
+        let is_scalar = lr.ndim() == 0 && lr.mesh() == mesh;
+        ensure!(is_scalar, "the learning rate is {lr:?}, not a scalar on {mesh}");
         let lr = lr.detach().cast(DType::F64)?;
         Ok(Rates { lr, scale: None, factors: BTreeMap::new(), decays: BTreeMap::new() })
     }

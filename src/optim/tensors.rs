@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::errors::invalid;
+use crate::errors::{ensure, invalid};
 use crate::{Error, Result, Tensor, Tree};
 
 /// Tensors by path. As a [`Tree`], it has the paths of the model that it was taken from.
@@ -59,9 +59,8 @@ pub(super) fn slots<'a>(
         let Some(gradient) = gradients.remove(path) else { continue };
         let unknown = || invalid(format!("the optimizer was not made for `{path}`"));
         let state = state.remove(path).ok_or_else(unknown)?;
-        if (parameter.shape(), parameter.layout()) != (state.shape(), state.layout()) {
-            return Err(invalid(format!("`{path}` is {parameter:?}, but has the state {state:?}")));
-        }
+        let fits = (parameter.shape(), parameter.layout()) == (state.shape(), state.layout());
+        ensure!(fits, "`{path}` is {parameter:?}, but has the state {state:?}");
         slots.push(Slot { path, gradient: gradient.to_mesh(parameter.mesh())?, parameter, state });
     }
     Ok(slots)

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::Result;
 use crate::agreement::Terms;
-use crate::errors::invalid;
+use crate::errors::ensure;
 use crate::optim::Schedule;
 
 #[derive(Default)]
@@ -36,13 +36,12 @@ impl Settings {
             ("`validate_every`", self.validate_every),
             ("`checkpoint_every`", self.checkpoint_every),
         ];
-        if let Some((name, _)) = counts.iter().find(|(_, count)| *count == Some(0)) {
-            return Err(invalid(format!("{name} must be at least 1")));
+        for (name, count) in counts {
+            ensure!(count != Some(0), "{name} must be at least 1");
         }
-        match self.validate_every.is_some() && self.validation_batches.is_none() {
-            true => Err(invalid("`validate_every` is set, but `validation` has given no batches")),
-            false => Ok(()),
-        }
+        let is_idle = self.validate_every.is_some() && self.validation_batches.is_none();
+        ensure!(!is_idle, "`validate_every` is set, but `validation` has given no batches");
+        Ok(())
     }
 
     pub fn schedule(&self) -> Schedule {

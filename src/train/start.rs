@@ -17,7 +17,7 @@ use super::stepper::Stepper;
 use super::trainer::{Phase, Trainer};
 use super::utilisation::Utilisation;
 use crate::agreement::Terms;
-use crate::errors::invalid;
+use crate::errors::ensure;
 use crate::optim::{self, Optimizer};
 use crate::planner::{Recipe, Training};
 use crate::{Layout, Plan, Planner, Result, Shard, Tree, freeze};
@@ -115,12 +115,10 @@ impl<'a, M: Tree, B: Tree> Job<'a, M, B> {
     }
 
     fn check(&self) -> Result<()> {
-        if self.plan.is_some() && self.planner.is_some() {
-            return Err(invalid("give the trainer a `plan` or a `planner`, not both"));
-        }
-        if self.settings.checkpoint_every.is_some() && self.checkpoints.is_none() {
-            return Err(invalid("`checkpoint_every` is set, but there are no `checkpoints`"));
-        }
+        let has_both = self.plan.is_some() && self.planner.is_some();
+        ensure!(!has_both, "give the trainer a `plan` or a `planner`, not both");
+        let is_idle = self.settings.checkpoint_every.is_some() && self.checkpoints.is_none();
+        ensure!(!is_idle, "`checkpoint_every` is set, but there are no `checkpoints`");
         self.settings.check()
     }
 

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use super::figures::Step;
-use crate::errors::invalid;
+use crate::errors::{ensure, invalid};
 use crate::optim::Optimizer;
 use crate::planner::{Inputs, Outputs, Recipe, State};
 use crate::{Compiled, DType, Error, ErrorKind, Layout, Plan, Result, Shape, Tree, compile};
@@ -57,9 +57,7 @@ impl<'a, M: Tree, B: Tree, O: Optimizer> Stepper<'a, M, B, O> {
 
     /// Takes the step of this number. Its loss and gradient norm are finite.
     pub fn run(&mut self, batch: B, step: u64, lr: f64) -> Result<Step> {
-        if !(0.0..f64::INFINITY).contains(&lr) {
-            return Err(invalid(format!("the learning rate {lr} is negative or not finite")));
-        }
+        ensure!(lr >= 0.0 && lr.is_finite(), "the learning rate {lr} is negative or not finite");
         let everywhere = self.plan.mesh().replicated();
         let (number, rate) = (everywhere.scalar(step as i64)?, everywhere.scalar(lr)?);
         let figures = match &self.compiled {

@@ -11,7 +11,7 @@ use super::settings::Settings;
 use super::stepper::Stepper;
 use super::utilisation::Utilisation;
 use crate::agreement::Terms;
-use crate::errors::invalid;
+use crate::errors::{ensure, invalid};
 use crate::host::peak_resident_bytes;
 use crate::optim::{AdamW, Optimizer, global_norm};
 use crate::progress::{note, remark};
@@ -61,9 +61,8 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
     /// Trains on the builder's batches until the last step, or until the job is asked to stop.
     /// [`was_stopped`](Trainer::was_stopped) tells which.
     pub fn run(&mut self) -> Result<()> {
-        if self.settings.steps.is_none() {
-            return Err(invalid("`run` needs to know when to end: give the builder `steps`"));
-        }
+        let has_end = self.settings.steps.is_some();
+        ensure!(has_end, "`run` needs to know when to end: give the builder `steps`");
         self.begin()?;
         while !self.is_done() {
             let started = Instant::now();
@@ -101,9 +100,10 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
     /// Saves a checkpoint now, and waits until it is on disk. A loop that ends before the
     /// builder's `steps`, or has none, calls this at its end.
     pub fn save(&mut self) -> Result<()> {
-        if self.recovery.is_none() {
-            return Err(invalid("there is nowhere to save: give the builder `checkpoints`"));
-        }
+        ensure!(
+            self.recovery.is_some(),
+            "there is nowhere to save: give the builder `checkpoints`"
+        );
         self.check_health()?;
         self.start_save()?;
         self.check_saves(true)
@@ -167,11 +167,12 @@ impl<M: Tree, B: Tree, O: Optimizer> Trainer<'_, M, B, O> {
     }
 
     fn advance(&mut self, batch: B, lr: f64, started: Instant) -> Result<Step> {
-        if self.is_done() {
-            let why = if self.was_stopped() { "was asked to stop" } else { "has ended" };
-            let done = self.steps_done;
-            return Err(invalid(format!("the run {why} at step {done}; check `is_done` first")));
-        }
+        let done = self.steps_done;
+        ensure!(
+            !self.was_stopped(),
+            "the run was asked to stop at step {done}; check `is_done` first"
+        );
+        ensure!(!self.is_done(), "the run has ended at step {done}; check `is_done` first");
         let (number, units) = (self.steps_done + 1, (self.units)(&batch));
         let real_units = self.real_units.as_ref().map(|it| it(self.steps_done)).transpose()?;
         let (recipe, model) = (&self.stepper.recipe, &self.stepper.state()?.model);

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::inputs::Reading;
 use super::options::Options;
 use super::settings;
-use crate::errors::{in_file, invalid};
+use crate::errors::{ensure, in_file};
 use crate::progress::note;
 use crate::{Checkpoint, Checkpoints, Result, World, train};
 pub(super) use record::Record;
@@ -108,9 +108,7 @@ impl train::Record for (&Recovery<'_>, Record) {
             record.check_continues(&saved, as_released).map_err(|cause| in_file(path, cause))?;
         let (path, last) = (path.display(), record.steps);
         let (end, given) = options.epochs.map_or(("--steps", last), |it| ("--epochs", it.get()));
-        if checkpoint.step() > last {
-            return Err(invalid(format!("{path} is already past {end} {given}")));
-        }
+        ensure!(checkpoint.step() <= last, "{path} is already past {end} {given}");
         let mut changes = record.changes(&saved);
         let (before, now) = checkpoints.kept();
         if options.checkpoint_keep.is_some() && before != Some(now) {

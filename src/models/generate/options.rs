@@ -1,6 +1,6 @@
 //! What generation is asked for, and what it gives.
 
-use crate::errors::invalid;
+use crate::errors::{ensure, invalid};
 use crate::hub::ModelFiles;
 use crate::models::ModelConfig;
 use crate::{Key, Result, Tensor};
@@ -73,31 +73,31 @@ impl Generation {
     /// Whether a model with so many positions and tokens can continue `prompt` in this way.
     pub(crate) fn check(&self, prompt: &[u32], positions: usize, vocabulary: usize) -> Result<()> {
         let (length, new) = (prompt.len(), self.max_new_tokens);
-        let unknown = prompt.iter().find(|&&token| token as usize >= vocabulary);
-        let complaint = match (unknown, self.decoding) {
-            _ if length == 0 => "the prompt is empty; the model needs a token to start from".into(),
-            _ if length > positions => {
-                format!(
-                    "the prompt's {length} tokens are more than the model's {positions} positions"
-                )
-            }
-            _ if new > positions - length => format!(
-                "the model's {positions} positions leave room for {} new tokens after the prompt's \
-                 {length}, not for {new}",
-                positions - length
-            ),
-            (Some(token), _) => {
-                format!("the prompt has the token {token}, but the model has only {vocabulary}")
-            }
-            (_, Decoding::Beams(beams)) if !(1..=vocabulary).contains(&beams) => {
-                format!(
-                    "the beams must number from 1 to the model's {vocabulary} tokens, not {beams}"
-                )
-            }
-            (_, Decoding::Sampled(sampling)) => return sampling.check(),
-            _ => return Ok(()),
-        };
-        Err(invalid(complaint))
+        ensure!(length > 0, "the prompt is empty; the model needs a token to start from");
+        ensure!(
+            length <= positions,
+            "the prompt's {length} tokens are more than the model's {positions} positions"
+        );
+        let room = positions - length;
+        ensure!(
+            new <= room,
+            "the model's {positions} positions leave room for {room} new tokens after the prompt's \
+             {length}, not for {new}"
+        );
+        for &token in prompt {
+            let is_known = (token as usize) < vocabulary;
+            ensure!(
+                is_known,
+                "the prompt has the token {token}, but the model has only {vocabulary}"
+            );
+        }
+        match self.decoding {
+            Decoding::Beams(beams) if !(1..=vocabulary).contains(&beams) => Err(invalid(format!(
+                "the beams must number from 1 to the model's {vocabulary} tokens, not {beams}"
+            ))),
+            Decoding::Sampled(sampling) => sampling.check(),
+            _ => Ok(()),
+        }
     }
 
     /// Whether each of `tokens`, as new token number `count`, is the last of its text.
@@ -115,14 +115,10 @@ impl Sampling {
 
     fn check(&self) -> Result<()> {
         let Sampling { temperature, top_k, top_p, .. } = *self;
-        if !(0.0..f64::INFINITY).contains(&temperature) {
-            Err(invalid(format!("the temperature must be finite and 0 or more, not {temperature}")))
-        } else if top_k == Some(0) {
-            Err(invalid("top-k must be at least 1"))
-        } else if !(0.0..=1.0).contains(&top_p) {
-            Err(invalid(format!("top-p must be from 0 to 1, not {top_p}")))
-        } else {
-            Ok(())
-        }
+        let is_usable = (0.0..f64::INFINITY).contains(&temperature);
+        ensure!(is_usable, "the temperature must be finite and 0 or more, not {temperature}");
+        ensure!(top_k != Some(0), "top-k must be at least 1");
+        ensure!((0.0..=1.0).contains(&top_p), "top-p must be from 0 to 1, not {top_p}");
+        Ok(())
     }
 }

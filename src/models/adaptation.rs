@@ -1,7 +1,6 @@
 //! A LoRA as it applies to one model: which layers it adapts, and how their factors start.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -13,6 +12,8 @@ use crate::hub::{Adapter, Factor, Sides, WeightKind, Weights};
 use crate::nn::{Init, Params};
 use crate::{DType, Key, Result, Shape, Tensor, Tree, join_path};
 
+#[derive(derive_more::Debug)]
+#[debug("Lora({})", Value::from(fields.clone()))]
 pub(crate) struct Adaptation {
     /// In the order of the model's layers.
     pub(super) modules: Vec<Module>,
@@ -227,12 +228,6 @@ impl LowRank {
 impl PartialEq for Adaptation {
     fn eq(&self, other: &Adaptation) -> bool {
         (&self.fields, self.frozen_dtype) == (&other.fields, other.frozen_dtype)
-    }
-}
-
-impl fmt::Debug for Adaptation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Lora({})", Value::from(self.fields.clone()))
     }
 }
 

@@ -24,6 +24,9 @@ const MOST_REDIRECTS: usize = 10;
 /// Given no token, `hf-hub` looks for one by rules of its own. It cannot send this one.
 const NO_TOKEN: &str = "\n";
 
+/// Its `Debug` leaves out the token.
+#[derive(derive_more::Debug)]
+#[debug("Client({})", self.endpoint())]
 pub(super) struct Client {
     id: String,
     endpoint: Url,
@@ -228,13 +231,6 @@ impl Client {
 
     fn is_hub(&self, url: &Url) -> bool {
         url.origin() == self.endpoint.origin()
-    }
-}
-
-/// It leaves out the token.
-impl std::fmt::Debug for Client {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Client({})", self.endpoint())
     }
 }
 

@@ -61,32 +61,34 @@ pub(super) fn forward(
                     row_log_sums.fill(f32::NEG_INFINITY);
                 } else {
                     let loaded = seen.start - reached.start..seen.end - reached.start;
-                    queries.load(Matrix::of(q, &head).rows(rows.clone()));
+                    let (width, mut is_blind) = (padded(seen.len()), [false; QUERIES]);
                     scores.set_product(
-                        queries.view(n, d),
+                        queries.read(Matrix::of(q, &head).rows(rows.clone())),
                         keys_t.view(d, s).columns(loaded.clone()),
                     )?;
                     for (i, query) in rows.clone().enumerate() {
                         let [[q, out], [k, v]] = ahead;
                         q.fetch_row(query + block);
                         [out, k, v].iter().for_each(|x| x.fetch_row(query));
-                        let (row, visible) =
-                            (scores.row(i, padded(seen.len())), sight.columns(query, &seen));
-                        let first = [query, seen.start + visible.start];
+                        let (row, visible) = (scores.row(i, width), sight.columns(query, &seen));
                         if let Some(modifier) = &mut modifier {
+                            let first = [query, seen.start + visible.start];
                             modifier.apply(&head, first, &mut row[visible.clone()]);
                         }
                         sight.hide(query, visible.clone(), row);
-                        if visible.is_empty()
+                        is_blind[i] = visible.is_empty()
                             || modifier.is_some()
-                                && vectorized!(simd::maximum(row)) == f32::NEG_INFINITY
-                        {
-                            row.fill(0.0);
+                                && vectorized!(simd::maximum(row)) == f32::NEG_INFINITY;
+                    }
+                    row_log_sums = vectorized!(softmax(&mut scores, [n, width], scale));
+                    for (i, query) in rows.clone().enumerate() {
+                        if is_blind[i] {
+                            scores.row(i, width).fill(0.0);
                             row_log_sums[i] = f32::NEG_INFINITY;
-                            continue;
-                        }
-                        row_log_sums[i] = vectorized!(softmax(row, scale));
-                        if let Some(dropout) = &attention.dropout {
+                        } else if let Some(dropout) = &attention.dropout {
+                            let (row, visible) =
+                                (scores.row(i, width), sight.columns(query, &seen));
+                            let first = [query, seen.start + visible.start];
                             drop_out(dropout, &head, first, &mut words, &mut row[visible]);
                         }
                     }
@@ -233,19 +235,32 @@ fn softmax_scale(attention: &Attention, q: &Array) -> f32 {
     if attention.modifies_scores() { 1.0 } else { attention.scale_for(q.shape[4]) as f32 }
 }
 
-/// Turns scores into probabilities, and returns the log-sum-exp of the scaled scores.
+/// Turns rows of scores into probabilities, and returns the log-sum-exps of the scaled scores. All
+/// rows take each step together, so that none waits for the end of its own sum.
 #[inline(always)]
-fn softmax(row: &mut [f32], scale: f32) -> f32 {
-    let most = simd::largest_number(row);
-    for score in row.iter_mut() {
-        *score = math::exp_weight((*score - most) * scale);
+fn softmax(scores: &mut Tile, [rows, width]: [usize; 2], scale: f32) -> [f32; QUERIES] {
+    let (mut largest, mut totals) = ([0.0; QUERIES], [1.0; QUERIES]);
+    for (row, most) in scores.rows(rows, width).zip(&mut largest) {
+        *most = simd::largest_number(row);
     }
-    let total = simd::sum(row);
-    let inverse = total.recip();
-    for weight in row.iter_mut() {
-        *weight *= inverse;
+    for (row, most) in scores.rows(rows, width).zip(largest) {
+        for score in row {
+            *score = math::exp_weight((*score - most) * scale);
+        }
     }
-    most.mul_add(scale, total.ln())
+    for (row, total) in scores.rows(rows, width).zip(&mut totals) {
+        *total = simd::sum(row);
+    }
+    for (row, total) in scores.rows(rows, width).zip(totals) {
+        let inverse = total.recip();
+        for weight in row {
+            *weight *= inverse;
+        }
+    }
+    for (most, total) in largest.iter_mut().zip(totals) {
+        *most = most.mul_add(scale, math::ln(total));
+    }
+    largest
 }
 
 /// Subtracts the largest score from all, and returns their new scaled log-sum-exp.

@@ -39,6 +39,23 @@ impl<'a> Tile<'a> {
         &mut self.values[index * self.pitch..][..len]
     }
 
+    #[inline(always)]
+    pub fn rows(&mut self, rows: usize, len: usize) -> impl Iterator<Item = &mut [f32]> {
+        self.values[..rows * self.pitch]
+            .chunks_exact_mut(self.pitch)
+            .map(move |row| &mut row[..len])
+    }
+
+    /// The matrix with adjacent `f32` in its rows, loaded only if it has none.
+    pub fn read<'b>(&'b mut self, source: Matrix<'b>) -> Matrix<'b> {
+        let [rows, columns] = source.shape();
+        if source.dtype() == DType::F32 && source.strides()[1] == 1 {
+            return source;
+        }
+        self.load(source);
+        self.view(rows, columns)
+    }
+
     pub fn load(&mut self, source: Matrix) {
         let [rows, columns] = source.shape();
         // SAFETY: the tile is borrowed mutably.
@@ -56,16 +73,15 @@ impl<'a> Tile<'a> {
     }
 
     pub fn set_product(&mut self, a: Matrix, b: Matrix) -> Result<()> {
+        let (cpu, dtype, out) = (self.cpu, self.dtype, self.view(a.shape()[0], b.shape()[1]));
         // SAFETY: the tile is borrowed mutably.
-        unsafe {
-            product_in(self.cpu, self.dtype, [a, b], None, self.view(a.shape()[0], b.shape()[1]))
-        }
+        unsafe { product_in(cpu, dtype, [a, b], None, out, &[]) }
     }
 
     pub fn add_product(&mut self, first_row: usize, a: Matrix, b: Matrix) -> Result<()> {
         let (cpu, dtype, end) = (self.cpu, self.dtype, first_row + a.shape()[0]);
         let sums = self.view(end, b.shape()[1]).rows(first_row..end);
         // SAFETY: the tile is borrowed mutably.
-        unsafe { product_in(cpu, dtype, [a, b], Some(sums), sums) }
+        unsafe { product_in(cpu, dtype, [a, b], Some(sums), sums, &[]) }
     }
 }

@@ -48,7 +48,9 @@ pub(super) fn matmul(
         for index in range.start / strips..range.end.div_ceil(strips) {
             let edge = |strip: usize| (strip.saturating_sub(index * strips) * STRIP).min(m.max(n));
             // SAFETY: threads write disjoint strips of `out`.
-            unsafe { strip(cpu, [a, b], addend, out, index, edge(range.start)..edge(range.end))? };
+            unsafe {
+                strip(cpu, [a, b], addend, out, index, edge(range.start)..edge(range.end), &[])?
+            };
         }
         Ok(())
     })
@@ -65,6 +67,7 @@ unsafe fn strip(
     out: &Array,
     index: usize,
     part: Range<usize>,
+    later: &[Matrix],
 ) -> Result<()> {
     let (m, n) = (out.shape[1], out.shape[2]);
     let (rows, columns) = if m >= n { (part, 0..n) } else { (0..m, part) };
@@ -72,7 +75,7 @@ unsafe fn strip(
     let b = Matrix::of(b, &[index]).columns(columns.clone());
     let strip = |x| Matrix::of(x, &[index]).rows(rows.clone()).columns(columns.clone());
     // SAFETY: as the caller promises.
-    unsafe { product(cpu, [a, b], addend.map(strip), strip(out)) }
+    unsafe { product_in(cpu, a.dtype(), [a, b], addend.map(strip), strip(out), later) }
 }
 
 /// Whether no kernel takes this dtype.
@@ -98,10 +101,11 @@ pub(super) unsafe fn product(
     out: Matrix,
 ) -> Result<()> {
     // SAFETY: as the caller promises.
-    unsafe { product_in(cpu, operands[0].dtype(), operands, addend, out) }
+    unsafe { product_in(cpu, operands[0].dtype(), operands, addend, out, &[]) }
 }
 
-/// [`product`], which rounds `f32` operands to the dtype `factors` if that is faster.
+/// [`product`], which rounds `f32` operands to the dtype `factors` if that is faster. Meanwhile it
+/// fetches what it can of the operands that `later` products will read.
 #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
 pub(super) unsafe fn product_in(
     cpu: &Cpu,
@@ -109,6 +113,7 @@ pub(super) unsafe fn product_in(
     [a, b]: [Matrix; 2],
     addend: Option<Matrix>,
     out: Matrix,
+    later: &[Matrix],
 ) -> Result<()> {
     let ([m, n], accumulate) = (out.shape(), addend.is_some());
     assert!(a.shape()[0] == m && b.shape() == [a.shape()[1], n]);
@@ -122,7 +127,7 @@ pub(super) unsafe fn product_in(
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if let Some(kernel) = x86::kernel(factors, a, out) {
-            return kernel(&cpu.allocator, [a, b], addend, out);
+            return kernel(&cpu.allocator, [a, b], addend, out, later);
         }
         if let Some(addend) = addend_apart {
             (0..m).for_each(|row| out.row(row).copy_from(addend.row(row)));

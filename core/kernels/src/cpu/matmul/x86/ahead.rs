@@ -5,10 +5,12 @@ use crate::cpu::view::Matrix;
 
 const LINE_BYTES: usize = 64;
 
-/// The operands that come next. That of `a` is needed sooner.
-pub(super) struct Ahead {
+/// The parts of the operands that come next.
+pub(super) struct Ahead<'a> {
     pub(super) a: Runs,
     pub(super) b: Runs,
+    /// What follows `b`, for as long as there is time.
+    pub(super) later: &'a [Matrix<'a>],
 }
 
 /// Cache lines that are `step` bytes apart.
@@ -27,20 +29,18 @@ pub(super) struct Runs {
     line: usize,
 }
 
-impl Ahead {
-    /// The next run of so many lines. Once all are asked for, it stays at `idle`.
+impl Ahead<'_> {
+    pub(super) const NONE: Self = Ahead { a: Runs::NONE, b: Runs::NONE, later: &[] };
+
+    /// The next run of so many lines, of each operand. Once all are asked for, it stays at `idle`.
     #[inline(always)]
-    pub(super) fn next(&mut self, lines: usize, idle: Rows) -> Run {
-        let runs = if self.a.left > 0 { &mut self.a } else { &mut self.b };
-        if runs.left == 0 {
-            return Run { first: idle.first.cast(), step: 0 };
+    pub(super) fn next(&mut self, lines: usize, idle: Rows) -> [Run; 2] {
+        if self.b.left == 0
+            && let Some(&next) = self.later.split_off_first()
+        {
+            self.b = Runs::of(next);
         }
-        let next = runs.first.shifted(runs.line as isize * runs.first.step);
-        runs.line += lines;
-        if runs.line >= runs.lines {
-            (runs.first, runs.left, runs.line) = (runs.first.shifted(runs.pitch), runs.left - 1, 0);
-        }
-        next
+        [self.a.next(lines, idle), self.b.next(lines, idle)]
     }
 }
 
@@ -66,7 +66,9 @@ impl Runs {
         let Some(rows) = adjacent else { return Runs::NONE };
         let ([count, len], size) = (rows.shape(), rows.dtype().size());
         let (first, pitch) = (rows.address() as *const u8, rows.strides()[0] * size as isize);
-        match len * size {
+        let (count, len) =
+            if pitch == (len * size) as isize { (1, count * len) } else { (count, len) };
+        match count.min(1) * len * size {
             0 => Runs::NONE,
             // One run goes down their last elements. Their first lie in those lines or the ones before.
             bytes @ 1..=LINE_BYTES => {
@@ -78,5 +80,18 @@ impl Runs {
                 Runs { first, pitch, left: count, lines: bytes.div_ceil(LINE_BYTES), line: 0 }
             }
         }
+    }
+
+    #[inline(always)]
+    fn next(&mut self, lines: usize, idle: Rows) -> Run {
+        if self.left == 0 {
+            return Run { first: idle.first.cast(), step: 0 };
+        }
+        let next = self.first.shifted(self.line as isize * self.first.step);
+        self.line += lines;
+        if self.line >= self.lines {
+            (self.first, self.left, self.line) = (self.first.shifted(self.pitch), self.left - 1, 0);
+        }
+        next
     }
 }

@@ -110,7 +110,7 @@ fn finish<const R: usize, const V: usize>(
 #[inline]
 #[target_feature(enable = "avx2,fma")]
 unsafe fn sum<const R: usize, const V: usize>(tile: Tile) -> [[__m256; V]; R] {
-    let Tile { a: Left { first: a, step, .. }, b, ahead, .. } = tile;
+    let Tile { a: Left { first: a, step, .. }, b, ahead: [next_a, next_b], .. } = tile;
     let mut sums = [[_mm256_setzero_ps(); VECTORS]; Avx2::ROWS];
     let bytes = |elements: isize| elements * size_of::<f32>() as isize;
     // SAFETY: it reads `depth` columns of `R` rows of `a`, and `V` vectors of `depth` rows of
@@ -121,8 +121,10 @@ unsafe fn sum<const R: usize, const V: usize>(tile: Tile) -> [[__m256; V]; R] {
             "jl 3f",
             ".p2align 5",
             "2:",
-            "prefetcht1 [{ahead}]",
-            "add {ahead}, {ahead_step}",
+            "prefetcht1 [{next_a}]",
+            "add {next_a}, {next_a_step}",
+            "prefetcht1 [{next_b}]",
+            "add {next_b}, {next_b_step}",
             ".rept {LINE}",
             step!(),
             ".endr",
@@ -142,8 +144,10 @@ unsafe fn sum<const R: usize, const V: usize>(tile: Tile) -> [[__m256; V]; R] {
             left = inout(reg) tile.depth => _,
             a = inout(reg) a.first => _,
             b = inout(reg) b.first => _,
-            ahead = inout(reg) ahead.first => _,
-            ahead_step = in(reg) ahead.step,
+            next_a = inout(reg) next_a.first => _,
+            next_a_step = in(reg) next_a.step,
+            next_b = inout(reg) next_b.first => _,
+            next_b_step = in(reg) next_b.step,
             a_step = in(reg) bytes(step),
             b_pitch = in(reg) bytes(b.pitch),
             pitch = in(reg) bytes(a.pitch),

@@ -113,8 +113,10 @@ impl<W: Wide> Isa for W {
             let zero = W::splat(0.0);
             let (mut sums, mut terms, mut left) = ([[zero; V]; R], [zero; V], depth);
             while left > 0 {
-                _mm_prefetch::<_MM_HINT_T1>(ahead.first.cast());
-                ahead.first = ahead.first.wrapping_offset(ahead.step);
+                for run in &mut ahead {
+                    _mm_prefetch::<_MM_HINT_T1>(run.first.cast());
+                    run.first = run.first.wrapping_offset(run.step);
+                }
                 let steps = left.min(LINE);
                 left -= steps;
                 for _ in 0..steps {

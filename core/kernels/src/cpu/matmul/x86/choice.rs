@@ -50,7 +50,13 @@ pub(super) unsafe fn is_far_faster(kernels: [Kernel; 2]) -> bool {
         let started = Instant::now();
         // SAFETY: the shapes agree, and `out` is borrowed mutably.
         unsafe {
-            kernels[turn % 2](&allocator, operands, None, Matrix::in_slice(&mut out, [m, n], n))
+            kernels[turn % 2](
+                &allocator,
+                operands,
+                None,
+                Matrix::in_slice(&mut out, [m, n], n),
+                &[],
+            )
         }?;
         best[turn % 2] = best[turn % 2].min(started.elapsed());
         Ok(())

@@ -33,7 +33,7 @@ const LINE: usize = 16;
 /// Vectors in a row of a tile.
 const VECTORS: usize = 3;
 /// The next block is fetched during the last so many rows, so that it is still near when needed.
-const FETCHING_ROWS: usize = 256;
+const FETCHING_ROWS: usize = 512;
 /// The largest slab of `a`, which stays in the last-level cache while all of `b` passes: 4 MiB.
 const SLAB_ROWS: usize = 1024;
 const SLAB_DEPTH: usize = 1024;
@@ -41,6 +41,7 @@ const SLAB_DEPTH: usize = 1024;
 const COMPACT: usize = 1 << 17;
 const FEW_COLUMNS: usize = 128;
 const FEW_ROWS: usize = 48;
+const FEW_TERMS: usize = 32;
 /// Nor if it spans this many, which stay in the first-level cache.
 const FIRST_LEVEL: usize = 1 << 12;
 
@@ -66,7 +67,8 @@ trait Isa {
 }
 
 /// [`product_with`] some instructions.
-pub(super) type Kernel = unsafe fn(&Allocator, [Matrix; 2], Option<Matrix>, Matrix) -> Result<()>;
+pub(super) type Kernel =
+    unsafe fn(&Allocator, [Matrix; 2], Option<Matrix>, Matrix, &[Matrix]) -> Result<()>;
 
 /// The kernel for this product, unless `gemm` is the faster way, as it is for vectors of `f32`.
 /// `factors` is the dtype to which the operands may be rounded.
@@ -86,12 +88,15 @@ unsafe fn product_with<I: Isa>(
     [a, b]: [Matrix; 2],
     addend: Option<Matrix>,
     out: Matrix,
+    later: &[Matrix],
 ) -> Result<()> {
     let ([m, n], k) = (out.shape(), a.shape()[1]);
     let (converts, rounds) = (converts::<I>(a), out.dtype() != DType::F32);
     let compact = |pitch: isize| k * pitch.unsigned_abs() <= COMPACT;
-    let a_in_place =
-        !converts && (a.strides()[1] == 1 || compact(a.strides()[1]) && n <= FEW_COLUMNS);
+    // Columns that are an even number of lines apart crowd into few sets of the cache.
+    let spreads = |pitch: isize| k <= FEW_TERMS || pitch % (2 * LINE as isize) != 0;
+    let step = a.strides()[1];
+    let a_in_place = !converts && (step == 1 || compact(step) && spreads(step) && n <= FEW_COLUMNS);
     let small = b.strides()[1] == 1
         && compact(b.strides()[0])
         && (m <= FEW_ROWS || k * b.strides()[0].unsigned_abs() <= FIRST_LEVEL);
@@ -100,10 +105,9 @@ unsafe fn product_with<I: Isa>(
     // Sums that will be rounded are kept for one block of columns at a time.
     let slab_depth = even(k, if rounds { k } else { SLAB_DEPTH * I::TERMS }, unit);
     let slab_rows = even(m, SLAB_ROWS, LINE);
-    let [deepest, widest] =
-        if a_in_place || a.strides()[1] == 1 { I::BLOCK } else { I::WIDE_BLOCK };
-    let (block_depth, block_columns) =
-        (even(slab_depth, deepest * I::TERMS, unit), even(n, widest, I::COLUMNS));
+    let [deepest, widest] = if a_in_place || step == 1 { I::BLOCK } else { I::WIDE_BLOCK };
+    let block_depth = even(slab_depth, deepest * I::TERMS, unit);
+    let block_columns = even(n, widest, I::COLUMNS);
     let space = |is_needed: bool, len| is_needed.then(|| allocator.scratch(len)).transpose();
     let mut a_space = space(!a_in_place, LINE * block_depth / I::TERMS)?;
     let mut b_space = space(!b_in_place, block_depth / I::TERMS * block_columns)?;
@@ -134,9 +138,10 @@ unsafe fn product_with<I: Isa>(
             is_last: depth.end == k,
         };
         let next = blocks.peek().cloned().map(|(_, depth, columns)| b.rows(depth).columns(columns));
+        let ahead = Ahead { a: Runs::NONE, b: next.map_or(Runs::NONE, Runs::of), later };
         let spaces = [a_space.as_deref_mut(), b_space.as_deref_mut()];
         // SAFETY: each part is within its matrix, and the caller has `out` alone.
-        unsafe { block.compute::<I>(spaces, next.map_or(Runs::NONE, Runs::of)) };
+        unsafe { block.compute::<I>(spaces, ahead) };
     }
     Ok(())
 }
@@ -168,11 +173,7 @@ impl Block<'_> {
     ///
     /// # Safety
     /// The processor has `I` and AVX2, and nothing else uses `out` or `unrounded` meanwhile.
-    unsafe fn compute<I: Isa>(
-        &self,
-        [mut a_space, b_space]: [Option<&mut [f32]>; 2],
-        next_b: Runs,
-    ) {
+    unsafe fn compute<I: Isa>(&self, [mut a_space, b_space]: [Option<&mut [f32]>; 2], next: Ahead) {
         let ([m, depth], columns) = (self.a.shape(), self.b.shape()[1]);
         let converts = converts::<I>(self.a);
         // SAFETY: as the caller promises.
@@ -185,10 +186,10 @@ impl Block<'_> {
                 (None, _) => Right::in_place(self.b),
             }
         };
-        let (mut ahead, mut next_b) = (Ahead { a: Runs::NONE, b: Runs::NONE }, Some(next_b));
+        let (mut ahead, mut next) = (Ahead::NONE, Some(next));
         for rows in pieces(0..m, LINE) {
-            if let Some(runs) = next_b.take_if(|_| m - rows.start <= FETCHING_ROWS) {
-                ahead.b = runs;
+            if let Some(next) = next.take_if(|_| m - rows.start <= FETCHING_ROWS) {
+                ahead = next;
             }
             let (a, next_a) =
                 (self.a.rows(rows.clone()), self.a.rows(rows.end..m.min(rows.end + LINE)));

@@ -22,8 +22,8 @@ pub(super) struct Tile {
     pub(super) b: Rows,
     pub(super) addend: Option<Rows>,
     pub(super) out: Rows,
-    /// A line of these is asked for at every [`LINE`] steps.
-    pub(super) ahead: Run,
+    /// A line of each is asked for at every [`LINE`] steps.
+    pub(super) ahead: [Run; 2],
 }
 
 impl Strip {

@@ -50,7 +50,7 @@ fn check<I: Isa, E: Element, S: Element>(
     }
     let sums = Matrix::in_slice(&mut out, [m, n], n + 1);
     // SAFETY: the caller has seen that the processor has `I`, and `out` is borrowed mutably.
-    unsafe { product_with::<I>(on, [a, b], Some(sums), sums) }.unwrap();
+    unsafe { product_with::<I>(on, [a, b], Some(sums), sums, &[]) }.unwrap();
     let expected = Vec::from_iter(expected.into_iter().map(|it| S::from_scalar(it.to_scalar())));
     let dtypes = [E::DTYPE, S::DTYPE];
     assert!(out == expected, "{m} by {k} by {n} in {dtypes:?}, transposed {transposed:?}");
@@ -108,15 +108,15 @@ fn pairs_round_wide_factors_to_the_nearest_even() {
     let operands = [matrix(&mut a, [5, 1], false), matrix(&mut one, [1, 1], false)];
     let sums = matrix(&mut out, [5, 1], false);
     // SAFETY: the processor has AVX2, and `out` is borrowed mutably.
-    unsafe { product_with::<Emulated<2>>(&Allocator::new(), operands, None, sums) }.unwrap();
+    unsafe { product_with::<Emulated<2>>(&Allocator::new(), operands, None, sums, &[]) }.unwrap();
     assert_eq!(out[..4], [1.0, 1.0 + 4.0 * step, 1.0 + 2.0 * step, f32::INFINITY]);
     assert!(out[4].is_nan());
 }
 
 #[test]
 fn the_kernel_that_does_less_is_chosen() {
-    let idle: Kernel = |_, _, _, _| Ok(());
-    let busy: Kernel = |_, _, _, _| {
+    let idle: Kernel = |_, _, _, _, _| Ok(());
+    let busy: Kernel = |_, _, _, _, _| {
         std::thread::sleep(std::time::Duration::from_micros(100));
         Ok(())
     };

@@ -4,13 +4,16 @@ use std::sync::Mutex;
 
 use super::simd::{self, vectorized};
 use super::threads::{pieces, share};
-use super::view::{Line, Matrix, round};
+use super::view::{BLOCK, Line, round};
 use super::{Cpu, lock};
 use crate::ops::Residual;
 use crate::{Array, Norm, Result};
 
 /// How many rows add to the `f32` gradients of a norm's parameters before those move to `f64`.
 const ROWS_PER_SUM: usize = 128;
+/// The most rows that take each step together. A short row's sum ends in a long chain of dependent
+/// instructions, which the processor then overlaps with those of the next.
+const TOGETHER: usize = 16;
 
 pub(super) fn norm(
     cpu: &Cpu,
@@ -22,37 +25,34 @@ pub(super) fn norm(
     out: &Array,
 ) -> Result<()> {
     let (rows, width) = (x.shape[0], x.shape[1]);
-    let [x, out] = [x, out].map(|array| Matrix::of(array, &[]));
-    let residual = residual.map(|it| [it.branch, it.sum].map(|array| Matrix::of(array, &[])));
+    let ([x, out], together) = ([x, out].map(Line::of), rows_together(width));
+    let residual = residual.map(|it| [it.branch, it.sum].map(Line::of));
     cpu.threads.split(rows, 2 * width, |rows| {
-        let mut scratch = cpu.allocator.scratch::<f32>(5 * width)?;
-        let [weights, biases, x_buffer, sums, out_buffer] = equal_parts(&mut scratch);
+        let mut scratch = cpu.allocator.scratch::<f32>((2 + 3 * together) * width)?;
+        let (parameters, buffers) = scratch.split_at_mut(2 * width);
+        let [weights, biases] = equal_parts(parameters);
+        let [x_buffer, sums, out_buffer] = equal_parts(buffers);
         Line::of(weight).load(weights);
         match bias {
             Some(bias) => Line::of(bias).load(biases),
             // Adding +0 would turn -0 into it.
             None => biases.fill(-0.0),
         }
-        for row in rows {
-            let mut x = x.row(row).read(x_buffer);
+        for part in pieces(rows.start * width..rows.end * width, together * width) {
+            let mut x = x.part(part.clone()).read(x_buffer);
             if let Some([branch, sum]) = residual {
-                branch.row(row).load(sums);
+                let sums = &mut sums[..x.len()];
+                branch.part(part.clone()).load(sums);
                 add_to(sums, x);
                 round(sums, sum.dtype());
-                // SAFETY: threads write disjoint rows, and that of the branch has been read.
-                unsafe { sum.row(row).store(sums) };
+                // SAFETY: threads write disjoint rows, and those of the branch have been read.
+                unsafe { sum.part(part.clone()).store(sums) };
                 x = sums;
             }
-            let normalise = |out: &mut [f32]| {
-                vectorized!({
-                    let scale = center(norm, x, out);
-                    for ((out, weight), bias) in out.iter_mut().zip(&*weights).zip(&*biases) {
-                        *out = (*out * scale).mul_add(*weight, *bias);
-                    }
-                });
-            };
+            let normalise =
+                |out: &mut [f32]| vectorized!(norm_rows(norm, x, [weights, biases], out));
             // SAFETY: threads write disjoint rows of `out`.
-            unsafe { out.row(row).write(out_buffer, normalise) };
+            unsafe { out.part(part).write(out_buffer, normalise) };
         }
         Ok(())
     })
@@ -66,33 +66,34 @@ pub(super) fn norm_grad(
     [dx, of_parameters]: [&Array; 2],
 ) -> Result<()> {
     let (rows, width) = (x.shape[0], x.shape[1]);
-    let [x, dy, dx] = [x, dy, dx].map(|array| Matrix::of(array, &[]));
-    let addend = addend.map(|array| Matrix::of(array, &[]));
+    let ([x, dy, dx], addend) = ([x, dy, dx].map(Line::of), addend.map(Line::of));
+    let together = rows_together(width);
     // Each thread sums the gradients of the weight and the bias over its own rows.
     let parts = cpu.threads.parts(rows, 4 * width);
     let mut totals = cpu.allocator.scratch::<f64>(parts * 2 * width)?;
     totals.fill(0.0);
     let shares: Vec<_> = totals.chunks_mut(2 * width).map(Mutex::new).collect();
     cpu.threads.run(parts, &|part| {
-        let mut scratch = cpu.allocator.scratch::<f32>(8 * width)?;
+        let mut scratch = cpu.allocator.scratch::<f32>((3 + 5 * together) * width)?;
         let (sums, buffers) = scratch.split_at_mut(2 * width);
-        let [weights, unit, x_buffer, dy_buffer, terms, dx_buffer] = equal_parts(buffers);
+        let (weights, buffers) = buffers.split_at_mut(width);
+        let [units, x_buffer, dy_buffer, terms, dx_buffer] = equal_parts(buffers);
         Line::of(weight).load(weights);
         for rows in pieces(share(rows, parts, part), ROWS_PER_SUM) {
             sums.fill(0.0);
-            for row in rows {
-                let (x, dy) = (x.row(row).read(x_buffer), dy.row(row).read(dy_buffer));
-                let [dweight, dbias] = equal_parts(sums);
-                addend.into_iter().for_each(|addend| addend.row(row).load(terms));
+            for part in pieces(rows.start * width..rows.end * width, together * width) {
+                let x = x.part(part.clone()).read(x_buffer);
+                let (dy, terms) = (dy.part(part.clone()).read(dy_buffer), &mut terms[..x.len()]);
+                addend.into_iter().for_each(|addend| addend.part(part.clone()).load(terms));
                 let differentiate = |dx: &mut [f32]| {
-                    vectorized!(norm_grad_row(norm, [x, dy, weights], unit, dx, dweight, dbias));
+                    vectorized!(norm_grad_rows(norm, [x, dy, weights], units, dx, sums));
                     if let Some(addend) = addend {
                         round(dx, addend.dtype());
                         add_to(dx, terms);
                     }
                 };
-                // SAFETY: threads write disjoint rows, and that of the addend has been read.
-                unsafe { dx.row(row).write(dx_buffer, differentiate) };
+                // SAFETY: threads write disjoint rows, and those of the addend have been read.
+                unsafe { dx.part(part).write(dx_buffer, differentiate) };
             }
             let mut totals = lock(&shares[part]);
             totals.iter_mut().zip(&*sums).for_each(|(total, &sum)| *total += f64::from(sum));
@@ -109,54 +110,97 @@ pub(super) fn norm_grad(
     Ok(())
 }
 
-/// Writes `x` less its mean, and returns the factor that gives it unit variance.
-#[inline(always)]
-fn center(norm: Norm, x: &[f32], centered: &mut [f32]) -> f32 {
-    let width = x.len() as f32;
-    let mean = if norm.centered { simd::sum(x) / width } else { 0.0 };
-    subtract(x, mean, centered);
-    let mut squares = simd::dot(centered, centered);
-    // Far from zero, the rounding of the mean would pass for a deviation. Differences between
-    // the elements have no such error.
-    let is_near_zero = mean * mean < squares && squares.is_finite();
-    if norm.centered && !is_near_zero {
-        subtract(x, x[0], centered);
-        let rest = simd::sum(centered) / width;
-        centered.iter_mut().for_each(|centered| *centered -= rest);
-        squares = simd::dot(centered, centered);
-    }
-    1.0 / (squares / width + norm.eps as f32).sqrt()
+/// How many rows fit a block.
+fn rows_together(width: usize) -> usize {
+    (BLOCK / width).clamp(1, TOGETHER)
 }
 
 #[inline(always)]
-fn subtract(x: &[f32], offset: f32, out: &mut [f32]) {
-    for (out, x) in out.iter_mut().zip(x) {
-        *out = x - offset;
+fn norm_rows(norm: Norm, x: &[f32], [weights, biases]: [&[f32]; 2], out: &mut [f32]) {
+    let width = weights.len();
+    let moments = Moments::of(norm, x, width);
+    for ((x, out), moments) in x.chunks_exact(width).zip(out.chunks_exact_mut(width)).zip(moments) {
+        for (((out, &x), weight), bias) in out.iter_mut().zip(x).zip(weights).zip(biases) {
+            *out = moments.standardize(x).mul_add(*weight, *bias);
+        }
     }
 }
 
+/// Adds to the `sums` for the weight and the bias. `units` takes the standardised rows.
 #[inline(always)]
-fn norm_grad_row(
+fn norm_grad_rows(
     norm: Norm,
-    [x, dy, weight]: [&[f32]; 3],
-    unit: &mut [f32],
+    [x, dy, weights]: [&[f32]; 3],
+    units: &mut [f32],
     dx: &mut [f32],
-    dweight: &mut [f32],
-    dbias: &mut [f32],
+    sums: &mut [f32],
 ) {
-    let (width, scale) = (x.len() as f32, center(norm, x, unit));
-    for (((unit, dweight), dbias), dy) in unit.iter_mut().zip(dweight).zip(dbias).zip(dy) {
-        *unit *= scale;
-        *dweight = dy.mul_add(*unit, *dweight);
-        *dbias += dy;
+    let (width, [dweight, dbias]) = (weights.len(), equal_parts(sums));
+    let moments = Moments::of(norm, x, width);
+    let rows = || (0..x.len()).step_by(width).map(|start| start..start + width);
+    for (row, moments) in rows().zip(moments) {
+        let (x, dy, units) = (&x[row.clone()], &dy[row.clone()], &mut units[row.clone()]);
+        for (((unit, &x), dweight), dy) in units.iter_mut().zip(x).zip(&mut *dweight).zip(dy) {
+            *unit = moments.standardize(x);
+            *dweight = dy.mul_add(*unit, *dweight);
+        }
+        for (((dx, dbias), dy), weight) in dx[row].iter_mut().zip(&mut *dbias).zip(dy).zip(weights)
+        {
+            *dx = dy * weight;
+            *dbias += dy;
+        }
     }
-    for ((dx, dy), weight) in dx.iter_mut().zip(dy).zip(weight) {
-        *dx = dy * weight;
+    let mut projections = [[0.0; 2]; TOGETHER];
+    for (row, projections) in rows().zip(&mut projections) {
+        let mean = if norm.centered { simd::sum(&dx[row.clone()]) } else { 0.0 };
+        *projections = [mean, simd::dot(&dx[row.clone()], &units[row])].map(|it| it / width as f32);
     }
-    let mean = if norm.centered { simd::sum(dx) / width } else { 0.0 };
-    let along_unit = simd::dot(dx, unit) / width;
-    for (dx, unit) in dx.iter_mut().zip(unit) {
-        *dx = unit.mul_add(-along_unit, *dx - mean) * scale;
+    for ((row, [mean, along_unit]), moments) in rows().zip(projections).zip(moments) {
+        for (dx, unit) in dx[row.clone()].iter_mut().zip(&units[row]) {
+            *dx = unit.mul_add(-along_unit, *dx - mean) * moments.scale;
+        }
+    }
+}
+
+/// What takes a row to no mean and unit variance.
+#[derive(Clone, Copy, Default)]
+struct Moments {
+    /// The mean, as two terms that are subtracted in turn.
+    mean: [f32; 2],
+    scale: f32,
+}
+
+impl Moments {
+    #[inline(always)]
+    fn of(norm: Norm, rows: &[f32], width: usize) -> [Moments; TOGETHER] {
+        let (mut all, count) = ([Moments::default(); TOGETHER], width as f32);
+        if norm.centered {
+            for (x, own) in rows.chunks_exact(width).zip(&mut all) {
+                own.mean[0] = simd::sum(x) / count;
+            }
+        }
+        for (x, own) in rows.chunks_exact(width).zip(&mut all) {
+            let mean = own.mean[0];
+            let mut squares = simd::sum_by(x, |x| (x - mean) * (x - mean));
+            // Far from zero, the rounding of the mean would pass for a deviation. Differences between
+            // the elements have no such error.
+            if norm.centered && !(mean * mean < squares && squares.is_finite()) {
+                own.mean = [x[0], simd::sum_by(x, |it| it - x[0]) / count];
+                squares = simd::sum_by(x, |x| own.center(x) * own.center(x));
+            }
+            own.scale = 1.0 / (squares / count + norm.eps as f32).sqrt();
+        }
+        all
+    }
+
+    #[inline(always)]
+    fn center(self, x: f32) -> f32 {
+        x - self.mean[0] - self.mean[1]
+    }
+
+    #[inline(always)]
+    fn standardize(self, x: f32) -> f32 {
+        self.center(x) * self.scale
     }
 }
 

@@ -57,6 +57,16 @@ pub(super) fn fetching_next<T>(block: &[T]) -> impl Iterator<Item = Range<usize>
     )
 }
 
+/// Copies half a head's elements faster than a call to `memcpy` does.
+#[inline(always)]
+pub(super) fn copy_short<T: Copy>(from: &[T], to: &mut [T]) {
+    match from.len() {
+        32 => to[..32].copy_from_slice(&from[..32]),
+        64 => to[..64].copy_from_slice(&from[..64]),
+        _ => to.copy_from_slice(from),
+    }
+}
+
 /// Independent partial results, enough to hide the latency of an addition.
 const LANES: usize = 32;
 

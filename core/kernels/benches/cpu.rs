@@ -1,13 +1,14 @@
-//! Times the CPU kernels on the shapes of GPT-2 training, and `gemm` on the same products.
+//! Times the CPU kernels on the shapes of small language models, and `gemm` on the same products.
 //!
 //! `cargo bench -p oarlock-kernels --bench cpu -- [FILTER] [THREADS]`
 
 use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use oarlock_kernels::{
-    AdamW, Array, Attention, Binary, DType, Device, Distribution, Dropout, Norm, Reduction, Result,
-    Segments, Stream, Unary, Update,
+    AdamW, Array, Attention, Binary, Chain, DType, Device, Distribution, Dropout, Link, Norm,
+    Reduction, Result, Segments, Stream, Unary, Update,
 };
 
 const TIME_PER_CASE: Duration = Duration::from_millis(60);
@@ -36,8 +37,16 @@ fn main() -> Result<()> {
     bench.product("vocabulary x W'", [256, 768, 50257], [false, true])?;
     bench.product("vocabulary dy W", [256, 50257, 768], [false, false])?;
     bench.product("vocabulary dy' x", [50257, 256, 768], [true, false])?;
-    bench.attention(4, 12, SEQUENCE)?;
-    bench.attention(1, 4, 8 * SEQUENCE)?;
+    let skewed = [612, 2, 394, 24, 3, 13, 20, 173, 130, 21, 0, 17, 1, 82, 238, 318];
+    for sizes in [[256, 128], [128, 256]] {
+        bench.experts("even", &[128; 16], sizes)?;
+        bench.experts("skewed", &skewed, sizes)?;
+    }
+    bench.attention(4, [12, 1], SEQUENCE)?;
+    bench.attention(4, [2, 2], SEQUENCE)?;
+    bench.attention(1, [4, 1], 8 * SEQUENCE)?;
+    bench.chains(1024, 256)?;
+    bench.passes(2048, HEAD)?;
     bench.passes(512, 256)?;
     bench.passes(256, 50257)
 }
@@ -90,10 +99,54 @@ impl Bench {
         Ok(())
     }
 
-    fn attention(&self, batch: usize, heads: usize, t: usize) -> Result<()> {
-        let q = self.normal(&[batch, t, heads, 1, HEAD])?.permute(&[0, 2, 3, 1, 4])?;
-        let k = self.normal(&[batch, t, heads, HEAD])?.permute(&[0, 2, 1, 3])?;
-        let scores = [batch, heads, 1, t, t];
+    fn experts(&self, load: &str, sizes: &[usize], [k, n]: [usize; 2]) -> Result<()> {
+        let (rows, shape) = (sizes.iter().sum(), [sizes.len(), n, k]);
+        let [forward, to_inputs, to_weights] =
+            ["x W'", "dy W", "dy' x"].map(|kind| format!("experts, {load}, {kind}"));
+        if ![&forward, &to_inputs, &to_weights].iter().any(|it| it.contains(&self.filter)) {
+            return Ok(());
+        }
+        let (x, dy) = (self.normal(&[rows, k])?, self.normal(&[rows, n])?);
+        let copies = 0..COLD_BYTES.div_ceil(4 * shape.iter().product::<usize>());
+        let (weights, work) = (self.normal(&shape)?, &[rows, k, n]);
+        let copies = copies.map(|_| weights.clone().unary(Unary::Neg));
+        let mut copies = copies.collect::<Result<VecDeque<_>>>()?;
+        for (name, rows, order) in [(forward, &x, [0, 2, 1]), (to_inputs, &dy, [0, 1, 2])] {
+            let mut turns = copies.iter().cycle().map(|it| it.permute(&order));
+            let mut next = || turns.next().expect("there is a copy");
+            self.time(&name, work, || rows.grouped_matmul(&next()?, sizes))?;
+        }
+        self.time(&to_weights, work, || {
+            // The result takes the memory that was used the longest ago.
+            copies.pop_front();
+            dy.grouped_outer(&x, sizes, DType::F32).map(|it| copies.push_back(it))
+        })
+    }
+
+    fn chains(&self, rows: usize, width: usize) -> Result<()> {
+        use Link::Input;
+        let chain = |links: &[Link], swapped: &[usize]| Chain {
+            links: links.iter().map(|&it| (it, DType::F32)).collect(),
+            results: vec![links.len() - 1],
+            swapped: swapped.to_vec(),
+        };
+        let (mul, add) = (|x, y| Link::Binary(Binary::Mul, x, y), Link::Binary(Binary::Add, 4, 5));
+        let shape = &[rows, width];
+        let inputs = vec![self.normal(shape)?, self.normal(shape)?];
+        let swiglu = chain(&[Input(0), Input(1), Link::Unary(Unary::Silu, 0), mul(2, 1)], &[]);
+        self.time("chain, SwiGLU", shape, || swiglu.evaluate(inputs.clone(), shape))?;
+        let heads = self.normal(&[rows / SEQUENCE, SEQUENCE, width / HEAD, HEAD])?;
+        let (heads, turns) = (heads.permute(&[0, 2, 1, 3])?, self.normal(&[SEQUENCE, HEAD])?);
+        let inputs = vec![heads.clone(), turns.clone(), heads.clone(), turns];
+        let links = [Input(0), Input(1), Input(2), Input(3), mul(0, 1), mul(2, 3), add];
+        let (rotation, shape) = (chain(&links, &[2]), heads.shape());
+        self.time("chain, rotation", shape, || rotation.evaluate(inputs.clone(), shape))
+    }
+
+    fn attention(&self, batch: usize, [groups, heads]: [usize; 2], t: usize) -> Result<()> {
+        let q = self.normal(&[batch, t, groups, heads, HEAD])?.permute(&[0, 2, 3, 1, 4])?;
+        let k = self.normal(&[batch, t, groups, HEAD])?.permute(&[0, 2, 1, 3])?;
+        let scores = [batch, groups, heads, t, t];
         let dropout = Dropout { probability: 0.1, stream: stream(&scores) };
         let ids = Array::from_slice(
             &self.device,
@@ -140,9 +193,11 @@ impl Bench {
         self.time("cross-entropy back", shape, || {
             x.clone().cross_entropy_grad(0, &labels, &normalizers, &scales)
         })?;
-        let norm = Norm { centered: true, eps: 1e-5 };
-        self.time("norm", shape, || x.norm(norm, &row, Some(&row)))?;
-        self.time("norm back", shape, || x.norm_grad(norm, &row, &y, None))?;
+        for (name, bias) in [("layer norm", Some(&row)), ("RMS norm", None)] {
+            let norm = Norm { centered: bias.is_some(), eps: 1e-5 };
+            self.time(name, shape, || x.norm(norm, &row, bias))?;
+            self.time(&format!("{name} back"), shape, || x.norm_grad(norm, &row, &y, None))?;
+        }
         let dropout = Dropout { probability: 0.1, stream: stream(shape) };
         self.time("dropout", shape, || x.dropout(&dropout))?;
         self.time("normal", shape, || self.normal(shape))?;

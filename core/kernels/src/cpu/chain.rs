@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::Cpu;
 use super::elementwise::{Functions, choose};
-use super::simd;
+use super::simd::{self, vectorized};
 use super::threads::pieces;
 use super::view::{BLOCK, Line, round};
 use super::walk::Walk;
@@ -104,15 +104,20 @@ impl<'a> Source<'a> {
             return whole.part(range).read(buffer);
         }
         let ([stride], mut filled) = (self.walk.strides(), 0);
-        self.walk.for_each(range, BLOCK, &mut |[offset], len| {
-            // SAFETY: the walk stays within the array.
-            let line = unsafe { Line::within(self.array, offset, len, stride) };
-            match (line.as_slice(), &mut buffer[filled..filled + len]) {
-                (Some(values), to) => to.copy_from_slice(values),
-                (None, to) => line.load(to),
+        vectorized!(self.walk.for_each_inlined(
+            range,
+            BLOCK,
+            #[inline(always)]
+            |[offset], len| {
+                // SAFETY: the walk stays within the array.
+                let line = unsafe { Line::within(self.array, offset, len, stride) };
+                match (line.as_slice(), &mut buffer[filled..filled + len]) {
+                    (Some(values), to) => simd::copy_short(values, to),
+                    (None, to) => line.load(to),
+                }
+                filled += len;
             }
-            filled += len;
-        });
+        ));
         buffer
     }
 }

@@ -23,19 +23,20 @@ pub(super) fn gather(
     }
     cpu.threads.split(out.shape[0] * m, inner, |rows| {
         let zeros = [-0f32; BLOCK];
-        for (outer, j) in rows.map(|row| (row / m, row % m)) {
-            let [indices, out] = [indices, out].map(|array| Matrix::of(array, &[outer]).row(j));
-            let source = Matrix::of(source, &[outer]);
-            for_each_run(indices, |index, start, len| {
-                let (columns, to) = (start..start + len, out.part(start..start + len));
-                // SAFETY: threads write disjoint rows of `out`.
-                unsafe {
-                    match locate(window, n, index) {
-                        Some(row) => to.copy_from(source.row(row).part(columns)),
-                        None => to.store(&zeros[..len]),
+        for (outer, rows) in column_blocks(rows, m) {
+            let [source, indices, out] = [source, indices, out].map(|x| Matrix::of(x, &[outer]));
+            for j in rows {
+                for_each_run(indices.row(j), |index, start, len| {
+                    let (columns, to) = (start..start + len, out.row(j).part(start..start + len));
+                    // SAFETY: threads write disjoint rows of `out`.
+                    unsafe {
+                        match locate(window, n, index) {
+                            Some(row) => to.copy_from(source.row(row).part(columns)),
+                            None => to.store(&zeros[..len]),
+                        }
                     }
-                }
-            });
+                });
+            }
         }
         Ok(())
     })

@@ -36,14 +36,25 @@ impl<const N: usize> Walk<N> {
         self.dims[0].1
     }
 
-    /// Visits the elements in `range`, counted in row-major order, in lines of at most `longest`.
-    /// `visit` gets the offset of a line in each layout, and its length.
+    /// [`Walk::for_each_inlined`], compiled once for all its callers.
     #[inline(never)]
     pub(super) fn for_each(
         &self,
         range: Range<usize>,
         longest: usize,
         visit: &mut dyn FnMut([isize; N], usize),
+    ) {
+        self.for_each_inlined(range, longest, visit);
+    }
+
+    /// Visits the elements in `range`, counted in row-major order, in lines of at most `longest`.
+    /// `visit` gets the offset of a line in each layout, and its length.
+    #[inline(always)]
+    pub(super) fn for_each_inlined(
+        &self,
+        range: Range<usize>,
+        longest: usize,
+        mut visit: impl FnMut([isize; N], usize),
     ) {
         let mut index = SmallVec::<[usize; 6]>::new();
         let (mut offsets, mut rest) = ([0; N], range.start);
@@ -52,13 +63,13 @@ impl<const N: usize> Walk<N> {
             advance(&mut offsets, strides, (rest % size) as isize);
             rest /= size;
         }
-        let mut left = range.len();
+        let (dims, index, mut left) = (&self.dims[..], &mut index[..], range.len());
         while left > 0 {
-            let len = (self.dims[0].0 - index[0]).min(left).min(longest);
+            let len = (dims[0].0 - index[0]).min(left).min(longest);
             visit(offsets, len);
             left -= len;
             let mut step = len;
-            for (at, &(size, strides)) in index.iter_mut().zip(&self.dims) {
+            for (at, &(size, strides)) in index.iter_mut().zip(dims) {
                 *at += step;
                 advance(&mut offsets, strides, step as isize);
                 if *at < size {
@@ -71,6 +82,7 @@ impl<const N: usize> Walk<N> {
     }
 }
 
+#[inline(always)]
 fn advance<const N: usize>(offsets: &mut [isize; N], strides: [isize; N], steps: isize) {
     offsets.iter_mut().zip(strides).for_each(|(offset, stride)| *offset += steps * stride);
 }

@@ -65,8 +65,10 @@ impl Model {
 
 impl Tree for Model {
     /// Buffers hold statistics and tables of positions, for which 16 bits are too few.
-    fn keeps_dtype(&self, path: &str) -> bool {
-        self.weights.iter().any(|it| it.is_buffer() && it.name == path)
+    fn visit_kept_dtypes(&self, prefix: &str, visitor: &mut dyn FnMut(&str)) {
+        for buffer in self.weights.iter().filter(|it| it.is_buffer()) {
+            visitor(&join_path(prefix, &buffer.name));
+        }
     }
 
     fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor)) {

@@ -91,10 +91,8 @@ macro_rules! families {
         }
 
         impl Tree for LanguageModel {
-            /// A norm's weights lie near 1, where `bf16` would round away dozens of updates.
-            fn keeps_dtype(&self, path: &str) -> bool {
-                let layer = path.rsplit('.').nth(1).unwrap_or_default();
-                layer.starts_with("ln_") || layer.ends_with("norm")
+            fn visit_kept_dtypes(&self, prefix: &str, f: &mut dyn FnMut(&str)) {
+                match self { $(Self::$Model(model) => model.visit_kept_dtypes(prefix, f),)* }
             }
 
             fn difference(&self, other: &Self, prefix: &str) -> Option<String> {

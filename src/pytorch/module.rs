@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use crate::optim::Tensors;
-use crate::{Tensor, Tree};
+use crate::{Tensor, Tree, join_path};
 
 #[derive(Clone)]
 pub(super) struct Module {
@@ -14,8 +14,8 @@ pub(super) struct Module {
 }
 
 impl Tree for Module {
-    fn keeps_dtype(&self, path: &str) -> bool {
-        self.buffers.contains(path)
+    fn visit_kept_dtypes(&self, prefix: &str, visitor: &mut dyn FnMut(&str)) {
+        self.buffers.iter().for_each(|name| visitor(&join_path(prefix, name)));
     }
 
     fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor)) {

@@ -1,8 +1,10 @@
 //! The hand-written plans of the model families, by the names of a mesh's axes.
 
+use std::collections::BTreeMap;
+
 use oarlock::models::{LanguageModel, ModelConfig, ModelFiles, gpt2};
-use oarlock::nn::Params;
-use oarlock::{DType, Key, Tree, run_on_threads};
+use oarlock::nn::{Init, LayerNorm, Linear, Params};
+use oarlock::{DType, Key, Plan, Tensor, Tree, run_on_threads};
 
 use crate::job::{Job, assert_same, pytorch};
 
@@ -63,4 +65,38 @@ fn only_the_norms_stay_f32_in_a_step_of_bf16() {
         })
         .unwrap();
     }
+}
+
+#[test]
+fn marked_fields_and_a_pretrained_models_norms_stay_f32_inside_any_struct() {
+    #[derive(Clone, Tree)]
+    struct Head {
+        #[tree(keep_dtype)]
+        scale: LayerNorm,
+        unmarked_norm: LayerNorm,
+        out: Linear,
+    }
+
+    let folder = format!("{}/tests/fixtures/qwen3-moe-tiny", env!("CARGO_MANIFEST_DIR"));
+    let config = ModelConfig::read(&ModelFiles::open(folder).unwrap()).unwrap();
+    run_on_threads(1, |world| {
+        let plan = Plan::new(&world.mesh([("data", 1)])?);
+        let params = Params::random(&plan, Key::new(0));
+        let body = LanguageModel::new(&params, &config)?;
+        let norm = |name| LayerNorm::new(&params.at(name), 4, 1e-5);
+        let out = Linear::new(&params.at("out"), &[4], &[2], Init::Normal(0.1))?;
+        let head = Head { scale: norm("scale")?, unmarked_norm: norm("unmarked_norm")?, out };
+        let wide = |leaves: Vec<(String, &Tensor)>| {
+            Vec::from_iter(
+                leaves.into_iter().filter(|it| it.1.dtype() == DType::F32).map(|it| it.0),
+            )
+        };
+        let alone = wide(plan.compute(&body, DType::BF16)?.leaves());
+        let mut expected = Vec::from_iter(alone.iter().map(|path| format!("0.{path}")));
+        expected.extend(["1.a.0.scale.weight", "1.a.0.scale.bias"].map(String::from));
+        let both = (Some(body), BTreeMap::from([("a", vec![head])]));
+        assert_eq!(wide(plan.compute(&both, DType::BF16)?.leaves()), expected);
+        Ok(())
+    })
+    .unwrap();
 }

@@ -6,6 +6,7 @@ use syn::ext::IdentExt;
 use syn::{Data, DeriveInput, Error, Field, Member, Result, parse_macro_input, parse_quote};
 
 /// Implements `Tree` for a struct whose fields are trees, or are marked `#[tree(skip)]`.
+/// The leaves of a field marked `#[tree(keep_dtype)]` keep their dtype in a step of another.
 #[proc_macro_derive(Tree, attributes(tree))]
 pub fn derive_tree(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     expand(parse_macro_input!(input)).unwrap_or_else(Error::into_compile_error).into()
@@ -16,6 +17,7 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
         return Err(Error::new_spanned(&input.ident, "`Tree` can only be derived for a struct"));
     };
     let (mut members, mut paths, mut differences) = (Vec::new(), Vec::new(), Vec::new());
+    let mut kept_dtypes = Vec::new();
     let bounds = &mut input.generics.make_where_clause().predicates;
     bounds.push(parse_quote!(Self: ::core::clone::Clone));
     let generic = input.generics.type_params().next().is_some();
@@ -24,8 +26,9 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
             Member::Named(name) => name.unraw().to_string(),
             Member::Unnamed(position) => position.index.to_string(),
         };
-        let (skipped, ty, path) =
-            (is_skipped(field)?, &field.ty, quote!(::oarlock::join_path(prefix, #name)));
+        let (mark, ty, path) =
+            (mark(field)?, &field.ty, quote!(::oarlock::join_path(prefix, #name)));
+        let skipped = mark == Some(Mark::Skip);
         if generic {
             let bound =
                 if skipped { quote!(::core::cmp::PartialEq) } else { quote!(::oarlock::Tree) };
@@ -37,6 +40,11 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
         }
         differences
             .push(quote!(::oarlock::Tree::difference(&self.#member, &other.#member, &#path)));
+        kept_dtypes.push(if mark == Some(Mark::KeepDtype) {
+            quote!(::oarlock::Tree::visit(&self.#member, &#path, &mut |path, _| visitor(path)))
+        } else {
+            quote!(::oarlock::Tree::visit_kept_dtypes(&self.#member, &#path, visitor))
+        });
         paths.push(path);
         members.push(member);
     }
@@ -60,6 +68,10 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
                 #(::oarlock::Tree::visit_host_values(&mut self.#members, &#paths, visitor);)*
             }
 
+            fn visit_kept_dtypes(&self, prefix: &str, visitor: &mut dyn FnMut(&str)) {
+                #(#kept_dtypes;)*
+            }
+
             fn difference(&self, other: &Self, prefix: &str) -> ::core::option::Option<::std::string::String> {
                 ::core::option::Option::None #(.or_else(|| #differences))*
             }
@@ -75,13 +87,25 @@ fn expand(mut input: DeriveInput) -> Result<TokenStream> {
     })
 }
 
-fn is_skipped(field: &Field) -> Result<bool> {
-    let mut skipped = false;
+/// What a field's `#[tree(..)]` says.
+#[derive(PartialEq)]
+enum Mark {
+    Skip,
+    KeepDtype,
+}
+
+fn mark(field: &Field) -> Result<Option<Mark>> {
+    let mut mark = None;
     for attribute in field.attrs.iter().filter(|attribute| attribute.path().is_ident("tree")) {
         attribute.parse_nested_meta(|option| {
-            skipped = option.path.is_ident("skip");
-            if skipped { Ok(()) } else { Err(option.error("the only option is `skip`")) }
+            let own = match &option.path {
+                it if it.is_ident("skip") && mark != Some(Mark::KeepDtype) => Mark::Skip,
+                it if it.is_ident("keep_dtype") && mark != Some(Mark::Skip) => Mark::KeepDtype,
+                _ => return Err(option.error("a field takes either `skip` or `keep_dtype`")),
+            };
+            mark = Some(own);
+            Ok(())
         })?;
     }
-    Ok(skipped)
+    Ok(mark)
 }

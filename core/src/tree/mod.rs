@@ -20,6 +20,9 @@ use crate::{DType, Error, Key, Result, Tensor};
 /// Such fields are *host values*, as numbers, booleans, strings and keys in a tree are. They must
 /// be `PartialEq`: a compiled function is captured anew when one differs. A checkpoint holds all
 /// host values but the skipped ones.
+///
+/// A loss sees the leaves of a field marked `#[tree(keep_dtype)]` as they are stored, also in a step
+/// of `bf16`. That suits a norm, whose weights lie near 1, where `bf16` rounds away dozens of updates.
 pub trait Tree: Clone {
     /// Calls `visitor` on each leaf, in a fixed order, with its path after `prefix`.
     fn visit<'a>(&'a self, prefix: &str, visitor: &mut dyn FnMut(&str, &'a Tensor));
@@ -48,6 +51,10 @@ pub trait Tree: Clone {
         }
     }
 
+    /// Calls `visitor` with the path, after `prefix`, of each leaf that keeps its dtype in a step of
+    /// another. The default has none. A tree that is written by hand passes the call on to its fields.
+    fn visit_kept_dtypes(&self, _prefix: &str, _visitor: &mut dyn FnMut(&str)) {}
+
     /// Whether all of it can be made from its stored form, so that a list of it may come back
     /// with another length.
     #[doc(hidden)]
@@ -61,12 +68,6 @@ pub trait Tree: Clone {
     #[doc(hidden)]
     fn from_stored(_: &Stored) -> Option<Self> {
         None
-    }
-
-    /// Whether a loss sees this leaf of a model as it is stored, whatever the dtype of the step.
-    #[doc(hidden)]
-    fn keeps_dtype(&self, _path: &str) -> bool {
-        false
     }
 
     /// Each leaf, with its path.
@@ -253,6 +254,10 @@ impl<T: Tree> Tree for Option<T> {
         }
     }
 
+    fn visit_kept_dtypes(&self, prefix: &str, visitor: &mut dyn FnMut(&str)) {
+        self.iter().for_each(|tree| tree.visit_kept_dtypes(prefix, visitor));
+    }
+
     fn difference(&self, other: &Self, prefix: &str) -> Option<String> {
         match (self, other) {
             (Some(own), Some(other)) => own.difference(other, prefix),
@@ -295,6 +300,12 @@ macro_rules! collection {
                 }
                 for (key, tree) in self.iter_mut()$(.$adapter())? {
                     tree.visit_host_values(&join_path(prefix, key), visitor);
+                }
+            }
+
+            fn visit_kept_dtypes(&self, prefix: &str, visitor: &mut dyn FnMut(&str)) {
+                for (key, tree) in self.iter()$(.$adapter())? {
+                    tree.visit_kept_dtypes(&join_path(prefix, key), visitor);
                 }
             }
 
@@ -341,6 +352,10 @@ macro_rules! tuple {
 
             fn visit_host_values(&mut self, prefix: &str, visitor: &mut dyn FnMut(&str, &mut dyn HostValue)) {
                 $(self.$index.visit_host_values(&join_path(prefix, $index), visitor);)+
+            }
+
+            fn visit_kept_dtypes(&self, prefix: &str, visitor: &mut dyn FnMut(&str)) {
+                $(self.$index.visit_kept_dtypes(&join_path(prefix, $index), visitor);)+
             }
 
             fn difference(&self, other: &Self, prefix: &str) -> Option<String> {

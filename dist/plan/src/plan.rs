@@ -1,5 +1,6 @@
 //! Parallel plans: where the batch and each parameter lie.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -202,9 +203,9 @@ impl Plan {
     /// The same for a model that lies as it is stored. It also tells for each leaf whether that is
     /// gathered for each use, as under FSDP.
     pub(crate) fn computed<T: Tree>(&self, stored: &T, dtype: DType) -> Result<(T, Vec<bool>)> {
-        let mut gathered = Vec::new();
+        let (mut gathered, dtype_of) = (Vec::new(), computed_dtypes(stored, dtype));
         let model = stored.map_leaves(|path, leaf| {
-            let dtype = computed_dtype(stored, path, leaf, dtype);
+            let dtype = dtype_of(path, leaf);
             let Parameter { stored, compute, held, .. } = self.parameter(path, leaf.shape());
             gathered.push(!held && stored != compute);
             if held { leaf.held_as(dtype, &compute.0) } else { leaf.computed_as(dtype, compute.0) }
@@ -317,9 +318,13 @@ impl PlanSpec {
     }
 }
 
-/// The dtype in which a loss that computes in `dtype` sees a leaf.
-pub(crate) fn computed_dtype(model: &impl Tree, path: &str, leaf: &Tensor, dtype: DType) -> DType {
-    if leaf.dtype().is_float() && !model.keeps_dtype(path) { dtype } else { leaf.dtype() }
+/// Gives the dtype in which a loss that computes in `dtype` sees each leaf of a model.
+pub(crate) fn computed_dtypes(model: &impl Tree, dtype: DType) -> impl Fn(&str, &Tensor) -> DType {
+    let mut kept = BTreeSet::new();
+    model.visit_kept_dtypes("", &mut |path| _ = kept.insert(path.to_owned()));
+    move |path, leaf| {
+        if leaf.dtype().is_float() && !kept.contains(path) { dtype } else { leaf.dtype() }
+    }
 }
 
 /// The outermost dimension that cuts about evenly, since its pieces gather with the fewest copies.

@@ -8,7 +8,7 @@ use oarlock_core::planning::{
 };
 use oarlock_core::{DType, Key, Mesh, Result, Shape, Tensor, Tree, World};
 
-use crate::plan::computed_dtype;
+use crate::plan::computed_dtypes;
 use crate::{Figure, Loss, Plan, invalid};
 
 /// What the forward and backward passes of a step give.
@@ -227,9 +227,8 @@ pub fn trace_loss<M: Tree, B: Tree, L: Into<Loss>>(
     loss: impl Fn(&M, &B, Key) -> Result<L>,
 ) -> Result<Trace> {
     let meta = World::meta(0, 1).mesh([("rank", 1)])?.replicated();
-    let computed = |path: &str, leaf: &Tensor| {
-        meta.zeros(leaf.shape(), computed_dtype(model, path, leaf, dtype))
-    };
+    let dtype_of = computed_dtypes(model, dtype);
+    let computed = |path: &str, leaf: &Tensor| meta.zeros(leaf.shape(), dtype_of(path, leaf));
     Ok(capture(mesh, false, (&model.map_leaves(computed)?, batch, Key::new(0)), loss)?.1)
 }
 

@@ -15,6 +15,7 @@ pub struct Gpt2 {
     wte: Embedding,
     wpe: Embedding,
     h: Vec<Block>,
+    #[tree(keep_dtype)]
     ln_f: LayerNorm,
     /// Absent when the output layer is tied to `wte`.
     lm_head: Option<Embedding>,
@@ -24,8 +25,10 @@ pub struct Gpt2 {
 
 #[derive(Debug, Clone, Tree)]
 struct Block {
+    #[tree(keep_dtype)]
     ln_1: LayerNorm,
     attn: SelfAttention,
+    #[tree(keep_dtype)]
     ln_2: LayerNorm,
     mlp: Mlp,
 }

@@ -5,6 +5,7 @@ use crate::{Result, Tensor, Tree};
 /// An RMS norm whose weight may be stored as its difference from one, as Gemma's is.
 #[derive(Debug, Clone, Tree)]
 pub(super) struct Norm {
+    #[tree(keep_dtype)]
     weight: Tensor,
     #[tree(skip)]
     adds_one: bool,

@@ -1,8 +1,8 @@
 //! Joins elementwise nodes of one shape into chains, each a kernel with one result or several.
 //!
 //! A node joins those that give its operands, or that read the same. They move down to it if nothing
-//! has used their results yet. Otherwise it moves up to them, if its result then takes the place of one
-//! of theirs, so that no more is held than before.
+//! has used their results yet. Otherwise it moves up to them, with those that it has joined, if one of
+//! their results then need not be written.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -137,12 +137,10 @@ impl Pass<'_> {
             }
             let Some(other) = &self.groups[earlier] else { continue };
             let is_there = |value| self.makers.get(&value).is_none_or(|&it| it <= earlier);
-            let is_freed = |value: Value| {
-                self.uses[value.index] == 1 && self.makers.get(&value) == Some(&earlier)
-            };
+            let is_freed =
+                |value| self.makers.get(&value) == Some(&earlier) && !self.is_needed(value, &own);
             let inputs = || own.formula.inputs.iter().map(|it| it.value);
-            let may_rise =
-                own.members.len() == 1 && inputs().all(is_there) && inputs().any(is_freed);
+            let may_rise = inputs().all(is_there) && inputs().any(is_freed);
             let Some(joined) =
                 (!other.is_pinned || may_rise).then(|| self.merged(other, &own)).flatten()
             else {
@@ -190,11 +188,14 @@ impl Pass<'_> {
 
     /// The results of a group that are used outside it.
     fn needed(&self, group: &Group) -> Vec<(Value, usize)> {
-        let inputs =
-            || group.members.iter().flat_map(|&it| &self.formulas[it]).flat_map(|it| &it.inputs);
-        let within = |value: Value| inputs().filter(|it| it.value == value).count();
-        let results = group.formula.results.iter().copied();
-        results.filter(|&(value, _)| self.uses[value.index] > within(value)).collect()
+        group.formula.results.iter().copied().filter(|it| self.is_needed(it.0, group)).collect()
+    }
+
+    /// Whether a value is used outside a group.
+    fn is_needed(&self, value: Value, group: &Group) -> bool {
+        let formulas = group.members.iter().flat_map(|&it| &self.formulas[it]);
+        let within = formulas.flat_map(|it| &it.inputs).filter(|it| it.value == value).count();
+        self.uses[value.index] > within
     }
 
     fn joined(&self) -> Vec<Node> {

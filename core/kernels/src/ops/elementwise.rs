@@ -34,6 +34,15 @@ pub enum Unary {
 }
 
 impl Unary {
+    /// Every function.
+    pub const ALL: [Unary; 21] = {
+        use Unary::*;
+        [
+            Neg, Abs, Sign, SignedZero, Relu, Floor, Exp, Log, Log1p, Sqrt, Rsqrt, Tanh, Sigmoid,
+            Gelu, GeluExact, Erf, Softplus, Silu, Sin, Cos, Not,
+        ]
+    };
+
     /// Whether the function is defined on this dtype. The result has the same dtype.
     pub fn accepts(self, dtype: DType) -> bool {
         match self {
@@ -80,6 +89,33 @@ pub enum Binary {
 }
 
 impl Binary {
+    /// Every function.
+    pub const ALL: [Binary; 20] = {
+        use Binary::*;
+        [
+            Add,
+            Sub,
+            Mul,
+            Div,
+            Pow,
+            Maximum,
+            Minimum,
+            FloorDiv,
+            Rem,
+            GeluGrad,
+            GeluExactGrad,
+            SiluGrad,
+            Lt,
+            Le,
+            Gt,
+            Ge,
+            Eq,
+            Ne,
+            And,
+            Or,
+        ]
+    };
+
     /// The dtype of the result, if the function is defined on operands of this dtype.
     pub fn result(self, dtype: DType) -> Option<DType> {
         use Binary::*;

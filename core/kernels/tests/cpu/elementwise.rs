@@ -4,32 +4,6 @@ use oarlock_kernels::{Array, DType, Fault};
 
 use crate::support::*;
 
-const UNARY: [Unary; 21] = [
-    Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin, Cos,
-    Not, Floor, Log1p, GeluExact, Erf, Softplus,
-];
-const BINARY: [Binary; 20] = [
-    Add,
-    Sub,
-    Mul,
-    Div,
-    Pow,
-    Maximum,
-    Minimum,
-    FloorDiv,
-    Rem,
-    GeluGrad,
-    Lt,
-    Le,
-    Gt,
-    Ge,
-    Eq,
-    Ne,
-    And,
-    Or,
-    GeluExactGrad,
-    SiluGrad,
-];
 const SHAPES: [&[usize]; 4] = [&[], &[3, 0], &[3, 5, 7], &[1031]];
 
 fn gelu_argument(x: f64) -> f64 {
@@ -119,13 +93,13 @@ fn every_function_matches_on_every_dtype_and_layout() {
     let device = cpu();
     for (&dtype, shape) in DType::ALL.iter().flat_map(|dtype| SHAPES.map(|shape| (dtype, shape))) {
         let operands = |seed| layouts(&device, dtype, shape, seed);
-        for op in UNARY {
+        for op in Unary::ALL {
             assert_eq!(operands(1).remove(0).unary(op).is_ok(), op.accepts(dtype));
             if op.accepts(dtype) {
                 operands(1).into_iter().for_each(|x| check_unary(op, x));
             }
         }
-        for op in BINARY.into_iter().filter(|op| op.result(dtype).is_some()) {
+        for op in Binary::ALL.into_iter().filter(|op| op.result(dtype).is_some()) {
             for (x, y) in operands(1).into_iter().zip(operands(2).into_iter().rev()) {
                 check_binary(op, x, y);
             }
@@ -157,7 +131,7 @@ fn special_values_behave_as_in_f64() {
     for dtype in [DType::F32, DType::F64] {
         let x = array(&cpu(), dtype, &special, &[n]).broadcast_to(&[n, n]).unwrap();
         let x = x.contiguous().unwrap();
-        for op in UNARY.into_iter().filter(|op| op.accepts(dtype)) {
+        for op in Unary::ALL.into_iter().filter(|op| op.accepts(dtype)) {
             check_unary(op, x.clone());
         }
         for op in [Add, Div, Maximum, Minimum, Lt, Le, Gt, Ge, Eq, Ne] {

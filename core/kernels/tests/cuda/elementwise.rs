@@ -7,13 +7,10 @@ const SHAPE: [usize; 3] = [3, 5, 37];
 
 #[test]
 fn unary_functions() {
-    use Unary::*;
-    let ops = [
-        Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin,
-        Cos, Not, Floor, Log1p, GeluExact, Erf, Softplus,
-    ];
     suite(|suite| {
-        for (op, dtype) in pairs(&ops, DType::ALL).into_iter().filter(|(op, x)| op.accepts(*x)) {
+        for (op, dtype) in
+            pairs(&Unary::ALL, DType::ALL).into_iter().filter(|(op, x)| op.accepts(*x))
+        {
             let what = format!("{op:?} {dtype}");
             suite.check(&format!("{what} edges"), Roundings(8.), |on| edges(on, dtype)?.unary(op));
             for layout in Layout::ALL {
@@ -26,21 +23,7 @@ fn unary_functions() {
 
 #[test]
 fn arithmetic() {
-    use Binary::*;
-    binary_functions(&[
-        Add,
-        Sub,
-        Mul,
-        Div,
-        Pow,
-        Maximum,
-        Minimum,
-        FloorDiv,
-        Rem,
-        GeluGrad,
-        GeluExactGrad,
-        SiluGrad,
-    ]);
+    binary_functions(|op| op.result(DType::Bool).is_none());
 }
 
 #[test]
@@ -57,13 +40,13 @@ fn an_f32_beside_16_bit_floats() {
 
 #[test]
 fn comparisons() {
-    use Binary::*;
-    binary_functions(&[Lt, Le, Gt, Ge, Eq, Ne, And, Or]);
+    binary_functions(|op| op.result(DType::Bool).is_some());
 }
 
-fn binary_functions(ops: &[Binary]) {
+fn binary_functions(is_chosen: fn(&Binary) -> bool) {
+    let ops = Vec::from_iter(Binary::ALL.into_iter().filter(is_chosen));
     suite(|suite| {
-        for (op, dtype) in pairs(ops, DType::ALL) {
+        for (op, dtype) in pairs(&ops, DType::ALL) {
             let within = match op {
                 _ if op.result(dtype).is_none() => continue,
                 Binary::Pow | Binary::GeluGrad | Binary::GeluExactGrad | Binary::SiluGrad => {

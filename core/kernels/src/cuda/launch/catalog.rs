@@ -113,25 +113,6 @@ fn catalog() -> Vec<Kernel> {
 }
 
 fn formulas() -> Vec<Formula> {
-    use {Binary::*, Unary::*};
-    let unary = [
-        Neg, Abs, Sign, SignedZero, Relu, Exp, Log, Sqrt, Rsqrt, Tanh, Sigmoid, Gelu, Silu, Sin,
-        Cos, Not, Floor, Log1p, GeluExact, Erf, Softplus,
-    ];
-    let arithmetic = [
-        Add,
-        Sub,
-        Mul,
-        Div,
-        Pow,
-        Maximum,
-        Minimum,
-        FloorDiv,
-        Rem,
-        GeluGrad,
-        GeluExactGrad,
-        SiluGrad,
-    ];
     let mut formulas = vec![Formula::iota()];
     formulas.extend(
         [Distribution::Bits, Distribution::Uniform, Distribution::Normal].map(Formula::random),
@@ -140,15 +121,15 @@ fn formulas() -> Vec<Formula> {
         formulas.extend([Formula::fill(dtype), Formula::select(dtype)]);
         formulas.extend(dtype.is_float().then(|| Formula::dropout(dtype)));
         let mut links = vec![Link::Input(0), Link::Input(1), Link::Constant(-0.5)];
-        for op in unary.into_iter().filter(|op| op.accepts(dtype)) {
+        for op in Unary::ALL.into_iter().filter(|op| op.accepts(dtype)) {
             links.push(Link::Unary(op, links.len() - 1));
         }
-        for op in arithmetic.into_iter().filter(|op| op.result(dtype).is_some()) {
+        for op in Binary::ALL.into_iter().filter(|op| op.result(dtype) == Some(dtype)) {
             links.push(Link::Binary(op, links.len() - 1, links.len() % 2));
         }
         let (mut links, end) = (Vec::from_iter(links.iter().map(|&it| (it, dtype))), links.len());
         links.extend([
-            (Link::Binary(Lt, 0, 1), DType::Bool),
+            (Link::Binary(Binary::Lt, 0, 1), DType::Bool),
             (Link::Select(end, end - 1, 2), dtype),
             (Link::Cast(end + 1), dtype.widened()),
         ]);
@@ -156,14 +137,14 @@ fn formulas() -> Vec<Formula> {
         formulas.extend(dtype.is_float().then(|| Formula::chain(&chain, 2)));
         formulas.extend(DType::ALL.iter().map(|&to| Formula::copy(dtype, to)));
         formulas.extend(
-            unary.iter().filter(|op| op.accepts(dtype)).map(|&op| Formula::unary(op, dtype)),
+            Unary::ALL.iter().filter(|op| op.accepts(dtype)).map(|&op| Formula::unary(op, dtype)),
         );
-        for op in arithmetic.into_iter().chain([Lt, Le, Gt, Ge, Eq, Ne, And, Or]) {
+        for op in Binary::ALL {
             formulas.extend(op.result(dtype).map(|result| Formula::binary(op, [dtype; 2], result)));
         }
         if dtype.widened() != dtype {
             let mixed = [[dtype, DType::F32], [DType::F32, dtype]];
-            formulas.extend(mixed.map(|operands| Formula::binary(Div, operands, dtype)));
+            formulas.extend(mixed.map(|operands| Formula::binary(Binary::Div, operands, dtype)));
         }
     }
     formulas

@@ -64,6 +64,7 @@ impl Terms {
 }
 
 /// Every rank's value, in rank order.
+#[track_caller]
 pub(crate) fn gather<T: Serialize + DeserializeOwned>(world: &World, own: &T) -> Result<Vec<T>> {
     let all = world.gather_lists(&encoded(own)?, Location::caller())?;
     all.iter().map(|bytes| serde_json::from_slice(bytes).map_err(invalid)).collect()

@@ -60,10 +60,19 @@ pub(super) struct Message<Bytes> {
 
 impl Endpoint {
     pub(super) fn new(link: Box<dyn Link>, timeout: Duration) -> Endpoint {
-        let (properties, posted, moves) = (link.properties(), Instant::now(), 0);
-        let (skipped, packets) = (Skipped::new(properties.size()), vec![[0; 2]; properties.size()]);
-        let (lead, broken) = (None, None);
-        Endpoint { link, properties, timeout, packets, moves, skipped, posted, lead, broken }
+        let properties = link.properties();
+        let ranks = properties.size();
+        Endpoint {
+            link,
+            properties,
+            timeout,
+            packets: vec![[0; 2]; ranks],
+            moves: 0,
+            skipped: Skipped::new(ranks),
+            posted: Instant::now(),
+            lead: None,
+            broken: None,
+        }
     }
 
     /// Rises while this rank makes progress.
@@ -161,10 +170,10 @@ impl Endpoint {
     /// in place of a call that this rank has already made.
     fn survey(&mut self, own: Option<Wait>) -> Result<Vec<Status>> {
         let (me, ranks, mut statuses) = (self.properties.rank, self.properties.size(), Vec::new());
+        let mut link_state = Ok(());
         for peer in (0..ranks).filter(|&peer| peer != me) {
             let mut words = vec![0; status::words(ranks)];
-            // The rank's next use of the link reports an error in it.
-            let _ = self.link.read_status(peer, &mut words);
+            link_state = link_state.and(self.link.read_status(peer, &mut words));
             let status = Status::from_words(&words, ranks);
             if status.wait.is_starved_by(me, self.packets[peer][Direction::Out as usize])
                 && let Some(&missed) = self.skipped.ahead_of(peer, status.skipped[me]).last()
@@ -175,6 +184,10 @@ impl Endpoint {
                 return Err(self.post_disagreement(failure(status.disagreement)));
             }
             statuses.push(status);
+        }
+        // Between calls, the rank's next use of the link reports an error in it.
+        if own.is_some() {
+            link_state?;
         }
         statuses.insert(me, self.status(own));
         Ok(statuses)

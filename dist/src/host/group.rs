@@ -44,14 +44,16 @@ struct Job {
 impl Group {
     /// All the job's ranks. A wait fails once the peer has made no progress for `timeout`.
     pub(crate) fn world(link: Box<dyn Link>, device: Device, timeout: Duration) -> Group {
-        let (link, endpoint) = (link.properties(), Mutex::new(Endpoint::new(link, timeout)).into());
-        let (members, rank) = ((0..link.size()).collect(), link.rank);
-        Group::new(Arc::new(Job { endpoint, link, device, runs: Mutex::default() }), members, rank)
+        let properties = link.properties();
+        let (members, rank) = ((0..properties.size()).collect(), properties.rank);
+        let endpoint = Arc::new(Mutex::new(Endpoint::new(link, timeout)));
+        let job = Job { endpoint, link: properties, device, runs: Mutex::default() };
+        Group::new(Arc::new(job), members, rank)
     }
 
     fn new(job: Arc<Job>, members: Arc<[usize]>, rank: usize) -> Group {
-        let (topology, id) =
-            (Topology::new(&members, rank, &job.link.hosts), digest(&members) as u32);
+        let topology = Topology::new(&members, rank, &job.link.hosts);
+        let id = digest(&members) as u32;
         let (collectives, subject, sequences) = Default::default();
         Group { job, members, topology, rank, id, collectives, subject, sequences }
     }

@@ -86,7 +86,8 @@ impl Queue {
     ///
     /// # Safety
     ///
-    /// The ops read only within the sources and results, and write only within the results.
+    /// The ops read only within the sources and results, and write only within the results,
+    /// which nothing may share.
     pub(super) unsafe fn run(
         &self,
         members: &[usize],

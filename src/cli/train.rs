@@ -111,7 +111,7 @@ fn checked_model(
     }
     options.lora.apply((&mut files, &mut config), options.dropout, options.dtype, weights_key)?;
     Terms::default().and_config(&files)?.and_adapter(&config)?.agree(world)?;
-    if options.lora.is_on() && config.outline().balancing_weight.is_some() {
+    if options.lora.is_on() && config.outline().has_experts() {
         note(world, "the experts and their routers are frozen, and get no adapter");
     }
     options.rows.seq.map(|seq| placement::check_seq(seq.get(), &config)).transpose()?;

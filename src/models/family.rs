@@ -42,6 +42,7 @@ pub(super) trait Family: TensorShards {
 /// The part of a hand-written plan that differs between families.
 pub(super) trait TensorShards {
     /// The parameters that a `tensor` axis of so many ranks shards, and the dimension of each.
+    /// An `expert` axis shards those of them that the table of names marks as experts.
     fn tensor_shards(&self, ranks: usize) -> Vec<(&'static str, usize)>;
 }
 
@@ -65,6 +66,12 @@ pub(crate) struct Outline<'a> {
     pub parameters: f64,
     /// The weight of the balancing loss, if it has experts.
     pub balancing_weight: Option<f64>,
+}
+
+impl Outline<'_> {
+    pub fn has_experts(&self) -> bool {
+        self.balancing_weight.is_some()
+    }
 }
 
 /// A family's model. The forward pass is in three parts, since not every caller needs all three.

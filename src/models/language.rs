@@ -129,7 +129,7 @@ impl ModelConfig {
     /// [`Batches::with_packing`](crate::data::Batches::with_packing). A mixture of experts leaves
     /// padding out of its balancing loss, and LongRoPE goes by each example's length.
     pub fn needs_packing(&self) -> bool {
-        self.outline().balancing_weight.is_some() || self.outline().short_context.is_some()
+        self.outline().has_experts() || self.outline().short_context.is_some()
     }
 
     pub(crate) fn outline(&self) -> Outline<'_> {

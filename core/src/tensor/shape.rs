@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use derive_more::{Deref, From};
+use derive_more::From;
 use oarlock_kernels::{DType, Dims};
 
 use crate::error::ensure;
@@ -9,11 +9,18 @@ use crate::tensor::symbolic::{SymInt, SymShape};
 use crate::{Error, Placement, Result};
 
 /// The global size of each dimension of a tensor. It reads as a slice of `usize`.
-#[derive(derive_more::Debug, Clone, Default, PartialEq, Eq, Hash, Deref, From)]
+#[derive(derive_more::Debug, Clone, Default, PartialEq, Eq, Hash, From)]
 #[debug("{}", self)]
-#[deref(forward)]
 #[from(&[usize], Vec<usize>)]
 pub struct Shape(Dims);
+
+impl std::ops::Deref for Shape {
+    type Target = [usize];
+
+    fn deref(&self) -> &[usize] {
+        &self.0
+    }
+}
 
 /// All that an op's type rule sees of a tensor.
 #[derive(Debug, Clone, PartialEq, Eq)]

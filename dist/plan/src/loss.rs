@@ -85,7 +85,6 @@ impl Loss {
     }
 
     /// The paths of the leaves that it updates.
-    #[doc(hidden)]
     pub fn updated_paths(&self) -> impl Iterator<Item = &str> {
         self.updates.iter().map(|it| it.path.as_str())
     }
@@ -112,10 +111,11 @@ impl Loss {
         for (index, Figure { name, sum, count, .. }) in self.figures.iter().enumerate() {
             let is_new = self.figures[..index].iter().all(|earlier| earlier.name != *name);
             ensure!(is_new, "the loss has two figures named `{name}`");
-            let (sum, count) = (sum.shape(), count.shape());
             ensure!(
-                sum.is_empty() && count.is_empty(),
-                "`{name}` must give a float scalar, and a scalar count, not the shapes {sum} and {count}"
+                sum.ndim() == 0 && count.ndim() == 0,
+                "`{name}` must give a float scalar, and a scalar count, not the shapes {} and {}",
+                sum.shape(),
+                count.shape()
             );
         }
         let mut updated = Vec::new();

@@ -86,9 +86,11 @@ pub(super) fn missing(items: &Items, index: i64) -> Error {
 pub(super) enum Edit {
     /// An item and an index.
     Write,
-    /// An index, as for the next two.
+    /// An index, whose slot it empties.
     Erase,
+    /// An index, whose slot it takes out.
     Remove,
+    /// An index, at which it inserts an empty slot.
     Open,
     /// The two ends of a range, whose slots it keeps.
     Cut,

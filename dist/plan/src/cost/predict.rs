@@ -113,7 +113,10 @@ pub(crate) fn predict(
         Ok(simulate(device, cost, spec.timetable()))
     };
     let mut worst = on_rank(0)?;
-    for &rank in ranks_run(spec)[1..].iter().filter(|_| is_final) {
+    if !is_final {
+        return Ok(worst);
+    }
+    for rank in ranks_run(spec).into_iter().filter(|&it| it != 0) {
         let own = on_rank(rank)?;
         if own.peak_bytes > worst.peak_bytes {
             (worst.peak_bytes, worst.memory) = (own.peak_bytes, own.memory);

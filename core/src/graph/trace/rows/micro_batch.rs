@@ -51,6 +51,7 @@ impl MicroBatch<'_> {
     /// The op of a node, for these rows. `operands` are those of the whole batch.
     pub(crate) fn op(&self, node: &Node, op: &Arc<dyn Op>, operands: &[&Type]) -> Arc<dyn Op> {
         let result = node.results[0].value;
+        // A batch that is not cut lists no operands, and leaves a custom op its own rows.
         let Some(custom) = custom(op).filter(|_| !self.taken(node).is_empty()) else {
             let rows = self.range(self.cut.role(result));
             return rows.and_then(|it| op.on_rows(operands, it)).unwrap_or_else(|| op.clone());

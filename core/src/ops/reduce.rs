@@ -17,30 +17,29 @@ use crate::tensor::symbolic::{SymInt, SymShape};
 use crate::{DType, Error, Int, Ints, Result, Shape, Tensor};
 
 macro_rules! reductions {
-    ($($what:literal $(, $note:literal)?: $name:ident $keepdim:ident $all:ident $(($option:ident))? => $fold:expr;)*) => {
+    ($($what:literal $(, $note:literal)?: $name:ident $keepdim:ident $all:ident => $fold:expr;)*) => {
         impl Tensor {$(
             #[doc = concat!($what, " over one axis or several, which are dropped.")]
             $(#[doc = $note])?
             #[track_caller]
-            pub fn $name(&self, axes: impl Ints $(, $option: usize)?) -> Result<Tensor> {
+            pub fn $name(&self, axes: impl Ints) -> Result<Tensor> {
                 self.fold(stringify!($name), axes, false, $fold)
             }
 
             #[doc = concat!($what, " over one axis or several, which are kept with size 1.")]
             #[track_caller]
-            pub fn $keepdim(&self, axes: impl Ints $(, $option: usize)?) -> Result<Tensor> {
+            pub fn $keepdim(&self, axes: impl Ints) -> Result<Tensor> {
                 self.fold(stringify!($name), axes, true, $fold)
             }
 
             #[doc = concat!($what, " over all axes.")]
             #[track_caller]
-            pub fn $all(&self $(, $option: usize)?) -> Result<Tensor> {
+            pub fn $all(&self) -> Result<Tensor> {
                 self.fold(stringify!($name), Vec::from_iter(0..self.ndim()), false, $fold)
             }
         )*}
     };
 }
-pub(super) use reductions;
 
 reductions! {
     "The sum", "Integers and booleans are summed as `i64`. Over a sharded axis, the result is partial.":

@@ -2,19 +2,55 @@
 
 use oarlock_kernels::Reduction;
 
-use super::reduce::{Over, mean, reductions};
+use super::reduce::{Over, mean};
 use crate::tensor::symbolic::SymInt;
 use crate::{Int, Ints, Result, Tensor};
 
-reductions! {
-    "The variance",
-    "It is the sum of the `n` squared deviations from the mean, divided by `n - correction`. \
-     PyTorch's default correction is 1, and NumPy's is 0.":
-        var var_keepdim var_all(correction) =>
-        |x, over| wide_variance(x, over, correction)?.into_dtype(x.dtype());
-    "The standard deviation",
-    "It is the square root of [`var`](Tensor::var). Where it is 0, so is its gradient.":
-        std std_keepdim std_all(correction) => |x, over| std(x, over, correction);
+impl Tensor {
+    /// The variance over one axis or several, which are dropped.
+    ///
+    /// It is the sum of the `n` squared deviations from the mean, divided by `n - correction`.
+    /// PyTorch's default correction is 1, and NumPy's is 0.
+    #[track_caller]
+    pub fn var(&self, axes: impl Ints, correction: usize) -> Result<Tensor> {
+        self.fold("var", axes, false, |x, over| var(x, over, correction))
+    }
+
+    /// [`var`](Tensor::var) over one axis or several, which are kept with size 1.
+    #[track_caller]
+    pub fn var_keepdim(&self, axes: impl Ints, correction: usize) -> Result<Tensor> {
+        self.fold("var", axes, true, |x, over| var(x, over, correction))
+    }
+
+    /// [`var`](Tensor::var) over all axes.
+    #[track_caller]
+    pub fn var_all(&self, correction: usize) -> Result<Tensor> {
+        self.var(Vec::from_iter(0..self.ndim()), correction)
+    }
+
+    /// The standard deviation over one axis or several, which are dropped.
+    ///
+    /// It is the square root of [`var`](Tensor::var). Where it is 0, so is its gradient.
+    #[track_caller]
+    pub fn std(&self, axes: impl Ints, correction: usize) -> Result<Tensor> {
+        self.fold("std", axes, false, |x, over| std(x, over, correction))
+    }
+
+    /// [`std`](Tensor::std) over one axis or several, which are kept with size 1.
+    #[track_caller]
+    pub fn std_keepdim(&self, axes: impl Ints, correction: usize) -> Result<Tensor> {
+        self.fold("std", axes, true, |x, over| std(x, over, correction))
+    }
+
+    /// [`std`](Tensor::std) over all axes.
+    #[track_caller]
+    pub fn std_all(&self, correction: usize) -> Result<Tensor> {
+        self.std(Vec::from_iter(0..self.ndim()), correction)
+    }
+}
+
+fn var(x: &Tensor, over: Over, correction: usize) -> Result<Tensor> {
+    wide_variance(x, over, correction)?.into_dtype(x.dtype())
 }
 
 fn std(x: &Tensor, over: Over, correction: usize) -> Result<Tensor> {

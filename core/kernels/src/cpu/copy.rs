@@ -90,7 +90,9 @@ pub(super) unsafe fn copy_matrix(from: Matrix, to: Matrix) {
     unsafe {
         #[cfg(target_arch = "x86_64")]
         if super::x86::available() {
-            let ([rows, columns], [m, n]) = (super::x86::transpose(from, to), to.shape());
+            use super::x86::{copy_short_rows, transpose};
+            let copied = copy_short_rows(from, to).unwrap_or_else(|| transpose(from, to));
+            let ([rows, columns], [m, n]) = (copied, to.shape());
             for (rows, columns) in [(0..rows, columns..n), (rows..m, 0..n)] {
                 let [from, to] = [from, to].map(|x| x.rows(rows.clone()).columns(columns.clone()));
                 copy_by_rows(from, to);

@@ -179,15 +179,18 @@ impl Moments {
                 own.mean[0] = simd::sum(x) / count;
             }
         }
-        for (x, own) in rows.chunks_exact(width).zip(&mut all) {
+        let mut sums = [0.0; TOGETHER];
+        for ((x, own), squares) in rows.chunks_exact(width).zip(&mut all).zip(&mut sums) {
             let mean = own.mean[0];
-            let mut squares = simd::sum_by(x, |x| (x - mean) * (x - mean));
+            *squares = simd::sum_by(x, |x| (x - mean) * (x - mean));
             // Far from zero, the rounding of the mean would pass for a deviation. Differences between
             // the elements have no such error.
-            if norm.centered && !(mean * mean < squares && squares.is_finite()) {
+            if norm.centered && !(mean * mean < *squares && squares.is_finite()) {
                 own.mean = [x[0], simd::sum_by(x, |it| it - x[0]) / count];
-                squares = simd::sum_by(x, |x| own.center(x) * own.center(x));
+                *squares = simd::sum_by(x, |x| own.center(x) * own.center(x));
             }
+        }
+        for (own, squares) in all.iter_mut().zip(sums) {
             own.scale = 1.0 / (squares / count + norm.eps as f32).sqrt();
         }
         all

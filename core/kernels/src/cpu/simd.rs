@@ -1,5 +1,6 @@
 //! Run-time choice of vector instructions, and loops shaped for the compiler to use them.
 
+use std::hint::black_box;
 use std::ops::Range;
 
 use super::number::Number;
@@ -87,19 +88,25 @@ fn fold<T: Copy>(
                 lanes[lane] = step(lanes[lane], x[lane], y[lane]);
             }
         }
-        // Seeing the halving below, the compiler would narrow the vectors of the loop above.
-        let mut lanes = std::hint::black_box(lanes);
-        for width in [16, 8, 4, 2, 1] {
-            for lane in 0..width {
-                lanes[lane] = merge(lanes[lane], lanes[lane + width]);
-            }
-        }
-        total = lanes[0];
+        // Seeing each next halving, the compiler would narrow the vectors before it.
+        let sixteen: [T; 16] = halved(&black_box(lanes), &merge);
+        let eight: [T; 8] = halved(&sixteen, &merge);
+        let [a, b, c, d] = black_box(halved(&eight, &merge));
+        total = merge(merge(a, c), merge(b, d));
     }
     for (&x, &y) in x_rest.iter().zip(y_rest) {
         total = step(total, x, y);
     }
     total
+}
+
+#[inline(always)]
+fn halved<T: Copy, const HALF: usize>(lanes: &[T], merge: impl Fn(T, T) -> T) -> [T; HALF] {
+    let mut merged = [lanes[0]; HALF];
+    for lane in 0..HALF {
+        merged[lane] = merge(lanes[lane], lanes[lane + HALF]);
+    }
+    merged
 }
 
 #[inline(always)]

@@ -1,9 +1,11 @@
 //! The few loops that the compiler cannot vectorise well, written for AVX2 with FMA.
 
 mod philox;
+mod rows;
 mod transpose;
 
 pub(super) use philox::philox_blocks;
+pub(super) use rows::copy_short_rows;
 pub(super) use transpose::transpose;
 
 use super::isa::{self, Level};

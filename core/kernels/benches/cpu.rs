@@ -114,7 +114,7 @@ impl Bench {
         for (name, rows, order) in [(forward, &x, [0, 2, 1]), (to_inputs, &dy, [0, 1, 2])] {
             let mut turns = copies.iter().cycle().map(|it| it.permute(&order));
             let mut next = || turns.next().expect("there is a copy");
-            self.time(&name, work, || rows.grouped_matmul(&next()?, sizes))?;
+            self.time(&name, work, || rows.grouped_matmul(&next()?, sizes, None))?;
         }
         self.time(&to_weights, work, || {
             // The result takes the memory that was used the longest ago.
@@ -135,6 +135,19 @@ impl Bench {
         let inputs = vec![self.normal(shape)?, self.normal(shape)?];
         let swiglu = chain(&[Input(0), Input(1), Link::Unary(Unary::Silu, 0), mul(2, 1)], &[]);
         self.time("chain, SwiGLU", shape, || swiglu.evaluate(inputs.clone(), shape))?;
+        // With a weight for each row, as in a mixture. The inputs come from memory.
+        let [silu, slope] = [Link::Unary(Unary::Silu, 0), Link::Binary(Binary::SiluGrad, 0, 9)];
+        let inputs = [0, 1, 2, 3].map(Input);
+        let rest = [silu, mul(4, 1), mul(5, 2), mul(2, 3), mul(7, 4), mul(7, 1), slope];
+        let back = Chain { results: vec![6, 8, 10], ..chain(&[&inputs[..], &rest].concat(), &[]) };
+        let (weights, count) = (self.normal(&[rows, 1])?, COLD_BYTES / (12 * rows * width));
+        let set = |_| (0..3).map(|_| self.normal(shape)).collect::<Result<Vec<_>>>();
+        let mut sets = (0..count).map(set).collect::<Result<VecDeque<_>>>()?;
+        self.time("chain, SwiGLU back", shape, || {
+            let mut inputs = sets.pop_front().expect("there is a set");
+            inputs.push(weights.clone());
+            back.evaluate(inputs, shape).map(|it| sets.push_back(it))
+        })?;
         let heads = self.normal(&[rows / SEQUENCE, SEQUENCE, width / HEAD, HEAD])?;
         let (heads, turns) = (heads.permute(&[0, 2, 1, 3])?, self.normal(&[SEQUENCE, HEAD])?);
         let inputs = vec![heads.clone(), turns.clone(), heads.clone(), turns];

@@ -108,8 +108,9 @@ pub(crate) trait Backend: Any + Send + Sync {
     /// Those two have the dtype of the factors, or `f32` for 16-bit ones.
     fn matmul(&self, a: &Array, b: &Array, addend: Option<&Array>, out: &Array) -> Result<()>;
     /// The `a`, `b` and `out` of several products, each a batch of one. No two results overlap.
-    fn matmuls(&self, products: &[[Array; 3]]) -> Result<()> {
-        products.iter().try_for_each(|[a, b, out]| self.matmul(a, b, None, out))
+    /// If it `adds`, each `out` is its own addend.
+    fn matmuls(&self, products: &[[Array; 3]], adds: bool) -> Result<()> {
+        products.iter().try_for_each(|[a, b, out]| self.matmul(a, b, adds.then_some(out), out))
     }
 
     // The kernels for images take contiguous floats.

@@ -31,7 +31,9 @@ impl Program {
             let prefetched = layers.as_ref().map(|it| it.prefetch(block, &mut specs));
             overlap::overlap(block, &mut specs, prefetched);
         });
-        if !world.device().acts_as_host() {
+        if world.device().acts_as_host() {
+            fuse::sum_while_cached(&mut block);
+        } else {
             fuse::cast_for_each_gather(&mut block, &mut specs);
             fuse::batch(&mut block);
         }

@@ -43,6 +43,7 @@ pub(crate) use contract::AddProduct;
 pub use contract::einsum;
 pub use cross_entropy::IGNORED_LABEL;
 pub use custom::CustomOp;
+pub(crate) use experts::Grouped;
 use experts::RoutedOp;
 pub use experts::Routing;
 pub use image::{Convolution, Pooling};
@@ -52,6 +53,7 @@ pub use operators::Operand;
 pub(crate) use random::Dropout;
 pub(crate) use rearrange::Rearrange;
 pub use rearrange::{concat, concat_by, stack};
+pub(crate) use reduce::Reduce;
 pub(crate) use scalar::WithScalar;
 pub(crate) use unary::{Cast, Casts};
 

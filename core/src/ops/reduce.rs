@@ -183,8 +183,8 @@ impl Over {
 }
 
 #[derive(Debug, PartialEq)]
-struct Reduce {
-    reduction: Reduction,
+pub(crate) struct Reduce {
+    pub reduction: Reduction,
     over: Over,
     needs_elements: bool,
 }

@@ -9,6 +9,10 @@ use crate::spmd::rule::{Factors, Rule};
 use crate::tensor::shape::Type;
 use crate::{DType, Result, Tensor};
 
+/// On CPUs, a tensor with so many elements for each rank is summed alone, so that a graph can do that
+/// while it is still in the cache.
+const LARGE: usize = 1 << 17;
+
 impl Tensor {
     /// Terms that add up to the [`wide_sum_of_squares`](Tensor::wide_sum_of_squares) of all these
     /// tensors, in the order of the first that each covers. Those that are cut alike share a term.
@@ -38,7 +42,7 @@ impl Tensor {
 }
 
 /// For each mesh axis, the factor that it cuts. `None` for a tensor that needs an op of its own: one
-/// that has a gradient, or does not yet lie where it will be read.
+/// that has a gradient, does not yet lie where it will be read, or is [`LARGE`].
 fn cuts(tensor: &Tensor) -> Option<Vec<Option<usize>>> {
     let is_settled = tensor.origin.is_none()
         && tensor.compute.is_none()
@@ -48,7 +52,9 @@ fn cuts(tensor: &Tensor) -> Option<Vec<Option<usize>>> {
         && tensor.spec.ty.routed.is_none()
         && !tensor.placements().contains(&Partial)
         && !tensor.mesh().world().is_tracing();
-    let factors = is_settled.then(|| factors(tensor))?;
+    let (world, shape) = (tensor.mesh().world(), tensor.shape());
+    let is_large = || world.device().acts_as_host() && shape.numel() >= LARGE * world.size();
+    let factors = (is_settled && !is_large()).then(|| factors(tensor))?;
     let cut = |placement| if let &Shard(dim) = placement { factors[dim] } else { None };
     Some(tensor.placements().iter().map(cut).collect())
 }

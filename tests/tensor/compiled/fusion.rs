@@ -1,8 +1,9 @@
 //! What a graph joins into one kernel gives the results of the ops one by one.
 
 use oarlock::nn::Rotary;
+use oarlock::optim::global_norm;
 use oarlock::{
-    DType, Key, Layout, Mesh, Replicate, Result, Shard, Tensor, compile, value_and_grad,
+    DType, Key, Layout, Mesh, Replicate, Result, Routing, Shard, Tensor, compile, value_and_grad,
 };
 
 use crate::support::{Draw, assert_close, on_mesh, values};
@@ -140,6 +141,71 @@ fn a_product_adds_to_a_sum_as_the_two_ops_do() {
                 of_x,
             );
         }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_mixture_has_one_chain_in_each_pass_and_adds_its_gradients_in_place() {
+    on_mesh(&[2], |mesh| {
+        for [of_tokens, of_gate, of_down] in [
+            [Replicate; 3],
+            [Shard(0); 3],
+            [Shard(0), Replicate, Replicate],
+            [Replicate, Shard(1), Shard(2)],
+        ] {
+            let step = |inputs: [Tensor; 5]| {
+                value_and_grad(&inputs, |[x, scores, gate, up, down]| {
+                    let routing = Routing::top_k(scores, 2, gate)?;
+                    let rows = routing.dispatch(x)?;
+                    let gated = routing.grouped_linear(&rows, gate)?.silu()?;
+                    let hidden = routing.weigh(&(gated * routing.grouped_linear(&rows, up))?)?;
+                    let y = routing.combine_unweighted(&routing.grouped_linear(&hidden, down)?)?;
+                    y.sum_of_squares()
+                })
+            };
+            let draw = |placement, shape: &[usize], seed| {
+                normal(&mesh.place([placement]), shape, DType::F32, seed)
+            };
+            let inputs = [
+                draw(of_tokens, &[9, 4], 1)?,
+                draw(of_tokens, &[9, 3], 2)?,
+                draw(of_gate, &[3, 6, 4], 3)?,
+                draw(of_gate, &[3, 6, 4], 4)?,
+                draw(of_down, &[3, 4, 6], 5)?,
+            ];
+            let compiled = compile(step);
+            let graph = compiled.lowered(&inputs)?;
+            assert_eq!(graph.matches("silu").count(), 3, "{graph}");
+            assert_eq!(graph.lines().filter(|it| it.contains("silu")).count(), 2, "{graph}");
+            assert!(graph.contains("add_grouped_linear"), "{graph}");
+            let [fused, eager] = [compiled.call(inputs.clone())?, step(inputs)?];
+            for (fused, eager) in fused.1.iter().zip(&eager.1) {
+                assert_close(&values(fused)?, &values(eager)?, 1e-5, of_gate);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_large_gradient_is_squared_before_the_next_is_computed() {
+    on_mesh(&[1], |mesh| {
+        let norm = |(weights, x): ([Tensor; 2], Tensor)| {
+            let loss = |[a, b]: &[Tensor; 2]| x.matmul(a)?.tanh()?.matmul(b)?.sum_of_squares();
+            global_norm(&value_and_grad(&weights, loss)?.1)
+        };
+        let ([x], compiled) = (weights(mesh, &[2, 400]), compile(norm));
+        let inputs = (weights(mesh, &[400, 400]), x);
+        let graph = compiled.lowered(&inputs)?;
+        let lines = Vec::from_iter(graph.lines());
+        let gives_gradient = |line: &str| line.contains("[400, 400]") && line.contains("contract");
+        let after = Vec::from_iter(lines.windows(2).filter(|it| gives_gradient(it[0])));
+        assert!(
+            after.len() == 2 && after.iter().all(|it| it[1].contains("sum_of_squares")),
+            "{graph}"
+        );
+        assert_eq!(values(&compiled.call(inputs.clone())?)?, values(&norm(inputs)?)?);
         Ok(())
     });
 }

@@ -191,7 +191,7 @@ impl Backend for Cpu {
         normalizers(x: &Array, out: &Array) => reduce::normalizers;
         gather(window: Window, source: &Array, indices: &Array, out: &Array) => index::gather;
         matmul(a: &Array, b: &Array, addend: Option<&Array>, out: &Array) => matmul::matmul;
-        matmuls(products: &[[Array; 3]]) => matmul::matmuls;
+        matmuls(products: &[[Array; 3]], adds: bool) => matmul::matmuls;
         convolve(conv: &Convolution, toward: Side, sides: [&Array; 3], bias: Option<&Array>)
             => conv::convolve;
         max_pool(windows: [Windows; 2], x: &Array, out: [&Array; 2]) => pool::max_pool;

@@ -8,22 +8,33 @@ use crate::{Array, DType, Error, Result, Scalar};
 impl Array {
     /// Multiplies each group of the rows `[n, k]` by its own of the `matrices`, which are
     /// `[groups, k, m]`. The groups follow one another, and `sizes` has the rows of each.
-    pub fn grouped_matmul(&self, matrices: &Array, sizes: &[usize]) -> Result<Array> {
+    /// An `addend` is `[n, m]`.
+    pub fn grouped_matmul(
+        &self,
+        matrices: &Array,
+        sizes: &[usize],
+        addend: Option<Array>,
+    ) -> Result<Array> {
         let (&[n, k], &[_, _, m]) = (self.shape(), matrices.shape()) else {
             return Err(Error::Invalid(format!("cannot multiply {self:?} by {matrices:?}")));
         };
         self.expect(matrices, self.dtype, &[sizes.len(), k, m])?;
         let groups = self.groups(sizes)?.enumerate().filter(|(_, rows)| !rows.is_empty());
-        if k == 0 {
-            return Array::zeros(self.device(), self.dtype, &[n, m]);
+        addend.iter().try_for_each(|it| self.expect(it, self.dtype, &[n, m]))?;
+        if [n, k, m].contains(&0) {
+            return addend.map_or_else(|| Array::zeros(self.device(), self.dtype, &[n, m]), Ok);
         }
-        self.compute(self.dtype, &[n, m], |backend, out| {
-            let product = |(group, rows): (usize, Range<usize>)| {
-                let matrix = matrices.narrow(0, group..group + 1)?;
-                Ok([self.batch_of(&rows)?, matrix, out.batch_of(&rows)?])
-            };
-            backend.matmuls(&groups.map(product).collect::<Result<Vec<_>>>()?)
-        })
+        let adds = addend.is_some();
+        let out = match addend {
+            Some(addend) => addend.into_writable()?,
+            None => Array::scratch(self.device(), self.dtype, &[n, m])?,
+        };
+        let product = |(group, rows): (usize, Range<usize>)| {
+            let matrix = matrices.narrow(0, group..group + 1)?;
+            Ok([self.batch_of(&rows)?, matrix, out.batch_of(&rows)?])
+        };
+        self.backend().matmuls(&groups.map(product).collect::<Result<Vec<_>>>()?, adds)?;
+        Ok(out)
     }
 
     /// For each group of rows, the transpose of those in `[n, k]` times those in `other`, which is
@@ -47,7 +58,7 @@ impl Array {
                 let transposed = self.batch_of(&rows)?.permute(&[0, 2, 1])?;
                 products.push([transposed, other.batch_of(&rows)?, out]);
             }
-            backend.matmuls(&products)
+            backend.matmuls(&products, false)
         })
     }
 

@@ -26,7 +26,10 @@ fn threads_share_groups_of_any_sizes() {
             start += size;
         }
         let values = |x: oarlock_kernels::Result<Array>| x.unwrap().to_vec::<f32>().unwrap();
-        assert!(values(rows.grouped_matmul(&matrices, &sizes)) == products);
+        assert!(values(rows.grouped_matmul(&matrices, &sizes, None)) == products);
+        let sums = values(rows.grouped_matmul(&matrices, &sizes, Some(others.clone())));
+        let terms = products.iter().zip(values(Ok(others.clone())));
+        assert!(sums == Vec::from_iter(terms.map(|(product, addend)| product + addend)));
         assert!(values(rows.grouped_outer(&others, &sizes, rows.dtype())) == outers);
         assert!(rows.grouped_outer(&others, &sizes[1..], rows.dtype()).is_err());
     }

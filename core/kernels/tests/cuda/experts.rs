@@ -33,7 +33,8 @@ fn grouped_products() {
                     let matrices = layout.sample(on, dtype, &[groups, k, m], 2)?;
                     let others = sample(on, dtype, &[n, m], 3)?;
                     Ok([
-                        rows.grouped_matmul(&matrices, sizes)?,
+                        rows.grouped_matmul(&matrices, sizes, None)?,
+                        rows.grouped_matmul(&matrices, sizes, Some(others.clone()))?,
                         rows.grouped_outer(&others, sizes, dtype)?,
                         rows.grouped_outer(&others, sizes, dtype.widened())?,
                     ])

@@ -8,6 +8,7 @@ mod chains;
 mod formula;
 mod products;
 mod residuals;
+mod totals;
 
 use std::any::Any;
 use std::collections::BTreeMap;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 
 pub(super) use batches::{batch, cast_for_each_gather};
 use oarlock_kernels::Binary;
+pub(super) use totals::sum_while_cached;
 
 use super::{Action, Block, Node, Value, prune};
 use crate::ops::Op;

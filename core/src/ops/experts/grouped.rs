@@ -1,5 +1,7 @@
 //! The product of each row with the matrix of its expert, and its two gradients.
 
+use std::sync::Arc;
+
 use oarlock_kernels::Array;
 
 use super::{RoutedOp, has_no_arrays, slots_of, token_factors, width_of};
@@ -21,20 +23,34 @@ pub(super) enum Part {
 
 /// The operands are the other two parts, in order, and then the choices with their experts.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Grouped {
-    pub routed: Routed,
-    pub gives: Part,
+pub(crate) struct Grouped {
+    pub(super) routed: Routed,
+    pub(super) gives: Part,
     /// Whether 16-bit operands give weights in `f32`.
-    pub widens: bool,
+    pub(super) widens: bool,
 }
 
+/// A product that gives rows, and adds them in place to a last operand.
+#[derive(Debug, PartialEq)]
+struct AddGrouped(Grouped);
+
 impl Grouped {
+    /// The op that takes an addend after the same operands, if there is one.
+    pub fn adding(&self) -> Option<Arc<dyn Op>> {
+        (self.gives != Part::Weights).then(|| Arc::new(AddGrouped(*self)) as _)
+    }
+
     fn takes(&self) -> [Part; 2] {
         match self.gives {
             Part::Inputs => [Part::Weights, Part::Outputs],
             Part::Weights => [Part::Inputs, Part::Outputs],
             Part::Outputs => [Part::Inputs, Part::Weights],
         }
+    }
+
+    fn operand_factors(&self) -> [Factors; 3] {
+        let [first, second] = self.takes().map(|part| self.factors(part));
+        [first, second, token_factors(self.routed, [Some(self.routed.dim)])]
     }
 
     fn factors(&self, part: Part) -> Factors {
@@ -88,9 +104,7 @@ impl Op for Grouped {
 
     /// It names no linear set: the ranks would each repeat the whole product on their terms.
     fn rule(&self, _: &[&Type], _: &[Type]) -> Rule {
-        let [first, second] = self.takes().map(|part| self.factors(part));
-        let slots = token_factors(self.routed, [Some(self.routed.dim)]);
-        Rule::new([first, second, slots], [self.factors(self.gives)])
+        Rule::new(self.operand_factors(), [self.factors(self.gives)])
     }
 
     fn run(&self, _: &Local, _: Vec<Array>) -> Result<Vec<Array>> {
@@ -124,7 +138,8 @@ impl Op for Grouped {
 }
 
 impl RoutedOp for Grouped {
-    fn run_routed(&self, local: &Local, operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+    fn run_routed(&self, local: &Local, mut operands: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let addend = operands.drain(3..).next();
         let [first, second, choices] = exactly(operands)?;
         let (slots, spec) = (slots_of(choices, self.routed)?, local.results[0].clone());
         let (rows, matrices) = match self.gives {
@@ -136,6 +151,31 @@ impl RoutedOp for Grouped {
                 return Ok(vec![Tensor::new(spec, sums)]);
             }
         };
-        Ok(vec![Tensor::routed(spec, rows.grouped_matmul(&matrices, &slots.sizes)?, &slots)])
+        let addend = addend.map(|it| it.into_rows(&slots)).transpose()?;
+        let rows = rows.grouped_matmul(&matrices, &slots.sizes, addend)?;
+        Ok(vec![Tensor::routed(spec, rows, &slots)])
+    }
+}
+
+impl Op for AddGrouped {
+    fn name(&self) -> &'static str {
+        "add_grouped_linear"
+    }
+
+    fn attributes(&self) -> String {
+        self.0.attributes()
+    }
+
+    fn rule(&self, _: &[&Type], _: &[Type]) -> Rule {
+        let sum = self.0.factors(self.0.gives);
+        Rule::new(self.0.operand_factors().into_iter().chain([sum.clone()]), [sum])
+    }
+
+    fn run(&self, _: &Local, _: Vec<Array>) -> Result<Vec<Array>> {
+        Err(has_no_arrays())
+    }
+
+    fn on_rows_of_experts(&self) -> Option<&dyn RoutedOp> {
+        Some(&self.0)
     }
 }

@@ -9,7 +9,8 @@ mod transfer;
 
 use std::sync::Arc;
 
-use self::grouped::{Grouped, Part};
+pub(crate) use self::grouped::Grouped;
+use self::grouped::Part;
 use self::route::Route;
 use self::transfer::{Direction, Transfer};
 use super::{Local, exactly};

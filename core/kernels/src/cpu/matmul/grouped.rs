@@ -10,9 +10,11 @@ use crate::{Array, Result};
 const FEW_TERMS: usize = 64;
 
 /// Each thread takes an equal part of the multiply-adds, so that one large group delays no other.
-pub(in crate::cpu) fn matmuls(cpu: &Cpu, products: &[[Array; 3]]) -> Result<()> {
+pub(in crate::cpu) fn matmuls(cpu: &Cpu, products: &[[Array; 3]], adds: bool) -> Result<()> {
     if products.iter().any(|[a, ..]| needs_widening(a.dtype)) {
-        return products.iter().try_for_each(|[a, b, out]| matmul(cpu, a, b, None, out));
+        return products
+            .iter()
+            .try_for_each(|[a, b, out]| matmul(cpu, a, b, adds.then_some(out), out));
     }
     let work = |[a, _, out]: &[Array; 3]| out.len() * a.shape[2];
     let total: usize = products.iter().map(work).sum();
@@ -29,8 +31,9 @@ pub(in crate::cpu) fn matmuls(cpu: &Cpu, products: &[[Array; 3]]) -> Result<()> 
                 line.next_multiple_of(STRIP).min(lines)
             });
             if start < end {
+                let (addend, later) = (adds.then_some(out), &matrices[index + 1..]);
                 // SAFETY: threads write disjoint strips of the results.
-                unsafe { strip(cpu, [a, b], None, out, 0, start..end, &matrices[index + 1..])? };
+                unsafe { strip(cpu, [a, b], addend, out, 0, start..end, later)? };
             }
             done += work(product);
         }

@@ -4,39 +4,46 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 
-use super::Cpu;
-use super::elementwise::{Functions, choose};
+use super::elementwise::{Functions, choose, silu_with_slope};
+use super::number::Float;
 use super::simd::{self, vectorized};
 use super::threads::pieces;
 use super::view::{BLOCK, Line, round};
 use super::walk::Walk;
-use crate::{Array, Chain, Link, Result, Scalar};
+use super::{Cpu, rotation};
+use crate::{Array, Binary, Chain, Link, Result, Scalar, Unary};
 
-pub(super) fn chain<T: Functions>(
+pub(super) fn chain<T: Float>(
     cpu: &Cpu,
     chain: &Chain,
     inputs: &[Array],
     outs: &[Array],
 ) -> Result<()> {
+    if let Some(factors) = rotation::factors::<T>(chain, inputs, outs) {
+        return rotation::rotate::<T>(cpu, factors, &outs[0]);
+    }
     let links = &chain.links;
     let sources = Vec::from_iter(inputs.iter().map(|input| Source::of(input, outs)));
-    let results = chain.results.iter().zip(outs.iter().map(Line::of));
+    let out_of =
+        |index| chain.results.iter().position(|&it| it == index).map(|at| Line::of(&outs[at]));
+    let link_outs = Vec::from_iter((0..links.len()).map(out_of));
     let is_operand = |index| links.iter().any(|(link, _)| link.operands().any(|it| it == index));
     let are_operands = Vec::from_iter((0..links.len()).map(is_operand));
     // The next block of the inputs is fetched in so many parts, since the functions read only caches.
     let functions = links.iter().filter(|it| it.0.is_function()).count().max(1);
+    let twins = silu_and_its_gradient(chain);
     cpu.threads.split(outs[0].len(), links.len(), |range| {
         let longest = range.len().min(BLOCK);
-        let mut scratch = cpu.allocator.scratch::<T>((inputs.len() + links.len()) * longest)?;
+        let mut scratch = cpu.allocator.scratch::<T>((1 + inputs.len() + links.len()) * longest)?;
         for block in pieces(range, BLOCK) {
             let mut buffers = scratch.chunks_mut(longest).map(|it| &mut it[..block.len()]);
+            let slope = buffers.next().expect("there is a buffer for it");
             let read = sources.iter().zip(&mut buffers).map(|(it, to)| it.read(block.clone(), to));
             let loaded: SmallVec<[&[T]; Chain::MOST_INPUTS]> = read.collect();
             let mut values = SmallVec::<[&[T]; Chain::MOST_LINKS]>::new();
             let mut next = pieces(block.end..block.end + BLOCK, BLOCK.div_ceil(functions));
             for ((index, &(link, dtype)), buffer) in links.iter().enumerate().zip(buffers) {
-                let out = results.clone().find(|(link, _)| **link == index);
-                let out = out.map(|(_, line)| line.part(block.clone()));
+                let out = link_outs[index].map(|line| line.part(block.clone()));
                 if let (Link::Input(input), None) = (link, out) {
                     values.push(loaded[input]);
                     continue;
@@ -48,7 +55,15 @@ pub(super) fn chain<T: Functions>(
                 if let Some(part) = next.next() {
                     sources.iter().for_each(|it| it.fetch(part.clone()));
                 }
-                evaluate(link, &loaded, &values, value);
+                match (link, twins) {
+                    (Link::Unary(_, x), Some([silu, _])) if index == silu => {
+                        silu_with_slope(values[x], value, slope)
+                    }
+                    (Link::Binary(_, _, dy), Some([_, gradient])) if index == gradient => {
+                        T::binary(Binary::Mul, slope, values[dy], value)
+                    }
+                    _ => evaluate(link, &loaded, &values, value),
+                }
                 if let Some(line) = to_store {
                     // SAFETY: as above.
                     unsafe { line.store(value) };
@@ -61,6 +76,17 @@ pub(super) fn chain<T: Functions>(
         }
         Ok(())
     })
+}
+
+/// The positions of two such links, which can share their sigmoid. SwiGLU's backward pass has them.
+fn silu_and_its_gradient(chain: &Chain) -> Option<[usize; 2]> {
+    let mut links = chain.links.iter().map(|it| it.0).enumerate();
+    let (silu, x) = links.find_map(|(index, link)| match link {
+        Link::Unary(Unary::Silu, x) => Some((index, x)),
+        _ => None,
+    })?;
+    let is_gradient = |link| matches!(link, Link::Binary(Binary::SiluGrad, of, _) if of == x);
+    links.find(|it| is_gradient(it.1)).map(|(gradient, _)| [silu, gradient])
 }
 
 fn evaluate<T: Functions>(link: Link, inputs: &[&[T]], values: &[&[T]], out: &mut [T]) {

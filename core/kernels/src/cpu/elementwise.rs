@@ -127,6 +127,14 @@ fn gated<T: Float>(
     });
 }
 
+/// The same values as [`Unary::Silu`] gives, and as [`Binary::SiluGrad`] multiplies by.
+pub(super) fn silu_with_slope<T: Float>(x: &[T], out: &mut [T], slopes: &mut [T]) {
+    gated(slopes, [x, x], |x| x, |_, _, small| small);
+    vectorized!(for ((out, slope), &x) in out.iter_mut().zip(slopes).zip(x) {
+        (*out, *slope) = (x * sigmoid(x, *slope), silu_slope(x, *slope));
+    });
+}
+
 impl<T: Float> Functions for T {
     fn unary(op: Unary, x: &[T], out: &mut [T]) {
         match op {

@@ -25,6 +25,7 @@ mod number;
 mod pool;
 mod random;
 mod reduce;
+mod rotation;
 mod simd;
 mod threads;
 mod view;

@@ -118,6 +118,44 @@ fn a_chain_gives_several_dtypes_from_swapped_halves() {
 }
 
 #[test]
+fn a_silu_shares_its_sigmoid_only_with_its_own_gradient() {
+    let (silu, gradient) = (Link::Unary(Unary::Silu, 0), |x| Link::Binary(Binary::SiluGrad, x, 1));
+    for (device, shape) in on_devices(&[[1, 1], [33, 2100]]) {
+        for dtype in [DType::F64, DType::F32, DType::BF16] {
+            for last in [[silu, gradient(0)], [gradient(0), silu], [silu, gradient(2)]] {
+                let links = [[Input(0), Input(1)], last].concat();
+                let chain = Chain { results: vec![2, 3], ..chain_in(dtype, &links) };
+                check(
+                    &chain,
+                    [1, 2].map(|seed| sample(&device, dtype, &shape, seed)).into(),
+                    &shape,
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_rotation_takes_any_views() {
+    let (mul, add) = (|x, y| Link::Binary(Binary::Mul, x, y), Link::Binary(Binary::Add, 4, 5));
+    let links = [Input(0), Input(1), Input(2), Input(3), mul(0, 1), mul(2, 3), add];
+    for (device, shape) in on_devices(&[[3, 0, 2], [2, 3, 2], [7, 150, 64], [2, 9, 4100]]) {
+        for dtype in [DType::F64, DType::F32, DType::BF16] {
+            for (x, swapped) in layouts(&device, dtype, &shape, 1)
+                .into_iter()
+                .flat_map(|x| [(x.clone(), vec![2]), (x, vec![2, 3])])
+            {
+                let [cos, sin] = [2, 3].map(|seed| sample(&device, dtype, &shape[1..], seed));
+                let chain = Chain { swapped, ..chain_in(dtype, &links) };
+                check(&chain, vec![x.clone(), cos.clone(), x.clone(), sin.clone()], &shape);
+                // This one is overwritten.
+                check(&chain, vec![sample(&device, dtype, &shape, 4), cos, x, sin], &shape);
+            }
+        }
+    }
+}
+
+#[test]
 fn results_lie_in_memory_as_the_first_input_does() {
     let x = sample(&cpu(), DType::F32, &[2, 5, 3, 4], 1).permute(&[0, 2, 1, 3]).unwrap();
     let chain = chain_in(DType::F32, &[Input(0), Link::Unary(Unary::Neg, 0)]);

@@ -26,6 +26,7 @@ pub(super) fn gather(
         for (outer, rows) in column_blocks(rows, m) {
             let [source, indices, out] = [source, indices, out].map(|x| Matrix::of(x, &[outer]));
             for j in rows {
+                out.fetch_row(j + 2);
                 for_each_run(indices.row(j), |index, start, len| {
                     let (columns, to) = (start..start + len, out.row(j).part(start..start + len));
                     // SAFETY: threads write disjoint rows of `out`.

@@ -119,8 +119,10 @@ pub struct BatchNorm {
     /// Starts at zero.
     pub bias: Tensor,
     /// State, which starts at zero.
+    #[tree(keep_dtype)]
     pub running_mean: Tensor,
     /// State, which starts at one.
+    #[tree(keep_dtype)]
     pub running_var: Tensor,
     #[tree(skip)]
     path: String,

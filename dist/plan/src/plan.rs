@@ -192,8 +192,8 @@ impl Plan {
         })
     }
 
-    /// The model as its forward pass should see it, with float parameters in `dtype`. A parameter
-    /// that does not lie where it is stored goes there first.
+    /// The model as its forward pass should see it, with float parameters in `dtype`, except those
+    /// marked `#[tree(keep_dtype)]`. A parameter that does not lie where it is stored goes there first.
     /// Call it inside the function that is differentiated.
     pub fn compute<T: Tree>(&self, model: &T, dtype: DType) -> Result<T> {
         self.check(model)?;

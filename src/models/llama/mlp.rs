@@ -77,6 +77,13 @@ impl Tree for FeedForward {
         }
     }
 
+    fn visit_kept_dtypes(&self, prefix: &str, f: &mut dyn FnMut(&str)) {
+        match self {
+            Self::Dense(mlp) => mlp.visit_kept_dtypes(prefix, f),
+            Self::Sparse(mixture) => mixture.visit_kept_dtypes(prefix, f),
+        }
+    }
+
     fn visit<'a>(&'a self, prefix: &str, f: &mut dyn FnMut(&str, &'a Tensor)) {
         match self {
             Self::Dense(mlp) => mlp.visit(prefix, f),

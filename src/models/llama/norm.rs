@@ -23,7 +23,8 @@ impl Norm {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Result<Tensor> {
         match self.adds_one {
-            true => x.rms_norm(&(&self.weight + 1.0)?, self.eps),
+            // A frozen weight may be stored in 16 bits, which the sum would not fit.
+            true => x.rms_norm(&(self.weight.cast(x.dtype().widened())? + 1.0)?, self.eps),
             false => x.rms_norm(&self.weight, self.eps),
         }
     }

@@ -129,3 +129,16 @@ fn a_layer_that_runs_twice_moves_its_statistics_twice() {
         Ok(())
     });
 }
+
+#[test]
+fn running_statistics_are_not_rounded_in_a_step_of_bf16() {
+    on_mesh(&[1], |mesh| {
+        let (plan, everywhere) = (Plan::new(mesh), mesh.replicated());
+        let mut norm = BatchNorm::new(&Params::random(&plan, Key::new(0)), 1, 0.0, MOMENTUM)?;
+        norm.running_mean = everywhere.from_slice(&[100.25f32], [1])?;
+        let x = everywhere.from_slice(&[100f32], [1, 1])?.cast(DType::BF16)?;
+        let y = plan.compute(&norm, DType::BF16)?.forward(&x, &mut RunningStats::new(false))?;
+        assert_eq!(values(&y)?, [-0.25]);
+        Ok(())
+    });
+}

@@ -12,14 +12,14 @@ pub(in crate::graph) fn sum_while_cached(block: &mut Block) {
     let is_total = |node: &Node| {
         node.kernel_of::<Reduce>().is_some_and(|it| it.reduction == Reduction::WideSumOfSquares)
     };
-    let placed = |(position, node): (usize, &Node)| {
-        let is_plain = is_total(node) && !node.once && node.operands.len() == 1;
-        match is_plain.then(|| makers.get(&node.operands[0])).flatten() {
-            Some(&made) => (made, Node { task: block.nodes[made].task, ..node.clone() }),
-            None => (position, node.clone()),
-        }
-    };
-    let mut nodes = Vec::from_iter(block.nodes.iter().enumerate().map(placed));
+    let mut nodes = Vec::<(usize, Node)>::new();
+    for (position, node) in block.nodes.drain(..).enumerate() {
+        let is_plain = is_total(&node) && !node.once && node.operands.len() == 1;
+        nodes.push(match is_plain.then(|| makers.get(&node.operands[0])).flatten() {
+            Some(&made) => (made, Node { task: nodes[made].1.task, ..node }),
+            None => (position, node),
+        });
+    }
     nodes.sort_by_key(|(position, _)| *position);
     block.nodes = nodes.into_iter().map(|(_, node)| node).collect();
 }

@@ -12,7 +12,10 @@ use crate::{Combine, DType, Result, World};
 /// then those of [`CoreSpeeds`](oarlock_plan::CoreSpeeds).
 pub(super) type Timings = [f64; 13];
 
-const ROUNDS: usize = 9;
+const ROUNDS: usize = 5;
+/// A shared host has slow spells that outlast a kernel's rounds, most often as a job starts. So a
+/// CPU's kernels are timed in turn so many times, and each one's fastest pass counts.
+const PASSES: usize = 6;
 /// Stands for a unit that takes no time, or that is not measured.
 const NO_TIME: f64 = 1e-17;
 
@@ -59,26 +62,37 @@ fn on_gpus(world: &World) -> Result<[f64; 3]> {
     Ok([product(DType::F32)?, product(DType::BF16)?, byte])
 }
 
-/// As on GPUs, and then the core's speeds. What is measured on counts toward a rank's peak memory, so
-/// it stays small. A step finds most of its operands in memory, so these are dropped from the caches.
+/// As on GPUs, and then the core's speeds.
 fn on_cpus(world: &World) -> Result<([f64; 3], [f64; 5])> {
+    let mut fastest = samples(world)?;
+    for _ in 1..PASSES {
+        for (kept, new) in fastest.iter_mut().zip(samples(world)?) {
+            kept.seconds = kept.seconds.min(new.seconds);
+        }
+    }
+    let [streaming, thin, wide, functions, short, wide_heads, thin_heads] = fastest;
+    let byte = streaming.seconds / streaming.bytes;
+    let [flop, packed_byte] = rates([wide, thin].map(|it| [it.flops, it.bytes, it.seconds]));
+    let [attention_flop, score] = rates(
+        [wide_heads, thin_heads].map(|it| [it.flops, it.scores, it.seconds - it.bytes * byte]),
+    );
+    let [operation, line] = [functions.seconds / functions.operations, short.seconds / short.lines];
+    let [f32_peak, bf16_peak] = [DType::F32, DType::BF16].map(|it| peak_flops_of_all(world, it));
+    let slowdown = Some(f32_peak? / bf16_peak?).filter(|it| it.is_finite()).unwrap_or(1.0);
+    Ok(([flop, flop * slowdown, byte], [packed_byte, operation, line, attention_flop, score]))
+}
+
+/// One pass over a CPU's kernels. What is measured on counts toward a rank's peak memory, so it stays
+/// small. A step finds most of its operands in memory, so these are dropped from the caches.
+fn samples(world: &World) -> Result<[Sample; 7]> {
     let (threads, few) = (world.device().threads(), world.device().threads().min(8));
     let sum = |it: &[Array]| add(&it[0], &it[1]);
-    let streaming = Sample::of(world, true, &[&[few << 19][..]; 2], sum)?;
-    let byte = streaming.seconds / streaming.bytes;
-
     let product = |rows| {
         let product = |it: &[Array]| Ok(it[0].matmul(&it[1], None)?);
         Sample::of(world, true, &[&[few, rows, 512], &[few, 512, 768]], product)
     };
-    let [thin, wide] = [product(16)?, product(384)?].map(|it| [it.flops, it.bytes, it.seconds]);
-    let [flop, packed_byte] = rates(wide, thin);
-
     let gelu = |it: &[Array]| Ok(it[0].clone().unary(Unary::Gelu)?);
-    let functions = Sample::of(world, false, &[&[threads << 16]], gelu)?;
     let halves = |it: &[Array]| add(&it[0].narrow(1, 0..8)?, &it[0].narrow(1, 8..16)?);
-    let short = Sample::of(world, false, &[&[threads << 13, 16]], halves)?;
-
     let attention = |width| {
         let both_passes = |it: &[Array]| {
             let op = Attention { causal: true, ..Attention::default() };
@@ -87,14 +101,17 @@ fn on_cpus(world: &World) -> Result<([f64; 3], [f64; 5])> {
             Ok(op.backward(qkv, [&y, &log_sums], &y)?)
         };
         let shapes: [&[usize]; 2] = [&[threads, 1, 1, 512, width], &[threads, 1, 512, width]];
-        let it = Sample::of(world, false, &shapes, both_passes)?;
-        Ok::<_, crate::Error>([it.flops, it.scores, it.seconds - it.bytes * byte])
+        Sample::of(world, false, &shapes, both_passes)
     };
-    let [attention_flop, score] = rates(attention(64)?, attention(16)?);
-    let [operation, line] = [functions.seconds / functions.operations, short.seconds / short.lines];
-    let [wide, narrow] = [DType::F32, DType::BF16].map(|it| peak_flops_of_all(world, it));
-    let slowdown = Some(wide? / narrow?).filter(|it| it.is_finite()).unwrap_or(1.0);
-    Ok(([flop, flop * slowdown, byte], [packed_byte, operation, line, attention_flop, score]))
+    Ok([
+        Sample::of(world, true, &[&[few << 19][..]; 2], sum)?,
+        product(16)?,
+        product(384)?,
+        Sample::of(world, false, &[&[threads << 16]], gelu)?,
+        Sample::of(world, false, &[&[threads << 13, 16]], halves)?,
+        attention(64)?,
+        attention(16)?,
+    ])
 }
 
 /// The time of some kernels, and the work that the cost model counts for them.
@@ -146,7 +163,7 @@ impl Sample {
 
 /// The seconds of each of two units of work, from two samples that each have their amounts and
 /// their seconds. The first has more of the first unit, in proportion.
-fn rates([a, b, seconds]: [f64; 3], [c, d, other_seconds]: [f64; 3]) -> [f64; 2] {
+fn rates([[a, b, seconds], [c, d, other_seconds]]: [[f64; 3]; 2]) -> [f64; 2] {
     let second = (a * other_seconds - c * seconds) / (a * d - c * b);
     // A disturbed sample must leave neither rate negative.
     let second = second.min(seconds / b / 2.0).max(0.0);

@@ -38,3 +38,25 @@ pub(super) fn normed(norm: &Option<Norm>, x: Tensor) -> Result<Tensor> {
         None => Ok(x),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{DType, run_on_threads};
+
+    #[test]
+    fn one_plus_a_weight_of_16_bits_is_not_rounded() {
+        run_on_threads(1, |world| {
+            let layout = world.mesh([("data", 1)])?.replicated();
+            // In bf16, the next number after 1 is 1 + 1/128.
+            let weight = layout.from_slice(&[1.0f32 / 256.0; 2], [2])?.cast(DType::BF16)?;
+            let norm = Norm { weight, adds_one: true, eps: 0.0 };
+            let x = layout.from_slice(&[1.0f32, 0.0], [2])?.cast(DType::BF16)?;
+            // The root of 2 is 181.02 / 128, which the weight lifts to 181.73 / 128.
+            let y = norm.forward(&x)?.cast(DType::F32)?.to_vec::<f32>()?;
+            assert_eq!(y, [182.0 / 128.0, 0.0]);
+            Ok(())
+        })
+        .unwrap();
+    }
+}

@@ -24,7 +24,8 @@ def deep_in_a_long_container() -> Case:
 
 
 def past_the_limit_on_recursion() -> Case:
-    chain = last = [1.0]
+    last = [1.0]
+    chain: Any = last
     for _ in range(5000):
         chain = [chain]
 
@@ -61,7 +62,7 @@ def attribute_of_a_dictionary() -> Case:
     class Options(dict):
         __getattr__ = dict.__getitem__
 
-    options = Options(scale=1.0)
+    options: Any = Options(scale=1.0)
     options.weight = 1.0
     return lambda: options.scale * options.weight, lambda: setattr(options, "weight", 2.0)
 
@@ -82,7 +83,7 @@ def attribute_of_a_base_class() -> Case:
 
 
 def variable_of_a_python_module() -> Case:
-    options = types.ModuleType("options")
+    options: Any = types.ModuleType("options")
     options.weight = 1.0
     return lambda: options.weight, lambda: setattr(options, "weight", 2.0)
 
@@ -188,7 +189,7 @@ def test_what_no_code_names_in_a_class_or_a_python_module_may_change_freely() ->
     class Options:
         weight, count = 1.0, 0
 
-    options = types.ModuleType("options")
+    options: Any = types.ModuleType("options")
     options.weight = 1.0
     trainer = trainer_of(lambda: Options.weight * options.weight)
     for count in range(3):

@@ -269,3 +269,18 @@ def test_state_in_a_plain_attribute_is_refused_and_a_cache_is_not() -> None:
     Pair(Keeping(carries=False), parallel="data").train([points(), points()])
     with pytest.raises(oarlock.Error, match="attribute `last`"):
         Pair(Keeping(carries=True), parallel="data").train([points()])
+
+
+def test_a_change_deep_in_a_long_container_is_seen() -> None:
+    class Scheduled(Classifier):
+        def forward(self, x: Tensor, y: Tensor, weight: float = 1.0) -> dict[str, Tensor]:
+            return super().forward(x, y, self.plan["a"][0]["b"][0]["weights"][99])
+
+    model = Scheduled()
+    model.plan = {"a": [{"b": [{"weights": [1.0] * 100}]}]}
+    pair = Pair(model, parallel="data")
+    pair.train([points(), points()])
+    for model in pair.models:
+        model.plan["a"][0]["b"][0]["weights"][99] = 0.5
+    pair.train([points()])
+    assert pair.captures == 2
